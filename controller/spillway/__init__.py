@@ -1,0 +1,1 @@
+"""The Spillway controller. This file stays empty so that `spillway.api` loads alone."""

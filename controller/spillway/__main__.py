@@ -1,0 +1,3 @@
+from spillway.cli.main import main
+
+main(prog_name="spillway")

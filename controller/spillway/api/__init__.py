@@ -1,0 +1,1 @@
+"""The API's messages and its client. Imports nothing else of Spillway."""

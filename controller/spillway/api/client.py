@@ -1,0 +1,185 @@
+"""An asyncio client for the controller's API."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Self, TypeVar
+from urllib.parse import quote, urlsplit
+
+import aiohttp
+from pydantic import BaseModel, ValidationError
+
+from spillway.api import messages as m
+
+DEFAULT_URL = f"http://127.0.0.1:{m.DEFAULT_PORT}"
+TIMEOUT = 15.0
+HEARTBEAT = 4.0
+
+Reply = TypeVar("Reply", bound=BaseModel)
+
+
+class Unreachable(Exception):
+    """No controller answered. The request may or may not have taken effect; a retry is safe."""
+
+
+def check_token(token: str) -> str:
+    if not 16 <= len(token) <= 256 or not all("!" <= c <= "~" for c in token):
+        raise ValueError("a token is one word of 16 to 256 printable ASCII characters")
+    return token
+
+
+def read_token(path: Path) -> str:
+    try:
+        return check_token(path.read_text(encoding="utf-8-sig", errors="replace").strip())
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def find_token(path: Path | None, environment: Mapping[str, str]) -> str:
+    """A command's token. It is never an argument, since other users can read those."""
+    if path is not None:
+        return read_token(path)
+    if "SPILLWAY_TOKEN" not in environment:
+        raise ValueError("no token: set SPILLWAY_TOKEN, or give --token-file")
+    try:
+        return check_token(environment["SPILLWAY_TOKEN"].strip())
+    except ValueError as error:
+        raise ValueError(f"SPILLWAY_TOKEN: {error}") from None
+
+
+def check_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError(f"expected a URL such as {DEFAULT_URL}")
+    return url.rstrip("/")
+
+
+class Stream:
+    """One WebSocket to the controller. Keep receiving: that also answers its pings."""
+
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
+        self._socket = socket
+
+    async def send(self, op: m.Op) -> None:
+        try:
+            await self._socket.send_str(op.model_dump_json())
+        except (aiohttp.ClientError, OSError) as error:
+            raise Unreachable(f"lost the controller: {error}") from None
+
+    async def receive(self) -> m.Event:
+        while True:
+            frame = await self._socket.receive()
+            if frame.type is not aiohttp.WSMsgType.TEXT:
+                raise Unreachable(f"lost the controller: {frame.extra or 'the stream closed'}")
+            try:
+                return m.EVENT.validate_json(frame.data)
+            except ValidationError as error:
+                # A later controller may send kinds of events that this client has no use for.
+                if error.errors()[0]["type"] != "union_tag_invalid":
+                    raise Unreachable("the controller sent an unreadable event") from error
+
+
+class Client:
+    """Use as `async with Client(url, token) as client`.
+
+    Every call raises `Refusal` if the controller says no, and `Unreachable` if it says nothing.
+    """
+
+    def __init__(self, url: str, token: str) -> None:
+        self._url = check_url(url)
+        self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {check_token(token)}"},
+            timeout=aiohttp.ClientTimeout(total=TIMEOUT),
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def status(self) -> m.Status:
+        return await self._call(m.Status, "GET", "status")
+
+    async def shunts(self, **filters: str) -> list[m.ShuntView]:
+        """All live shunts that the token may see, by `client`, `id`, `domain` or `action`."""
+        page = await self._call(m.ShuntPage, "GET", "shunts", query=filters)
+        found = list(page.shunts)
+        while page.next is not None:
+            query = filters | {"after": page.next}
+            page = await self._call(m.ShuntPage, "GET", "shunts", query=query)
+            found += page.shunts
+        return found
+
+    async def get(self, shunt_id: str, *, client: str = "") -> m.Outcome:
+        return await self._call(m.Outcome, "GET", _route(shunt_id), query={"client": client})
+
+    async def request(self, shunt_id: str, shunt: m.ShuntRequest) -> m.Outcome:
+        return await self._call(m.Outcome, "PUT", _route(shunt_id), body=shunt)
+
+    async def renew(self, shunt_id: str, lifetime: float) -> m.Outcome:
+        body = m.Renewal(lifetime=lifetime)
+        return await self._call(m.Outcome, "POST", f"{_route(shunt_id)}/renew", body=body)
+
+    async def revoke(self, shunt_id: str, *, client: str = "", reason: str = "") -> m.Outcome:
+        query = {"client": client, "reason": reason}
+        return await self._call(m.Outcome, "DELETE", _route(shunt_id), query=query)
+
+    @asynccontextmanager
+    async def stream(self) -> AsyncIterator[Stream]:
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                socket = await self._session.ws_connect(
+                    f"{self._url}/api/v1/stream",
+                    heartbeat=HEARTBEAT,
+                    timeout=aiohttp.ClientWSTimeout(ws_close=1.0),
+                )
+        except (aiohttp.ClientError, OSError) as error:
+            if isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 401:
+                reason = f"the controller at {self._url} does not know this token"
+                raise m.Refusal(m.Code.UNAUTHORIZED, reason) from None
+            raise self._unreachable(error) from None
+        async with socket:
+            yield Stream(socket)
+
+    async def _call(
+        self,
+        reply: type[Reply],
+        method: str,
+        route: str,
+        *,
+        query: dict[str, str] | None = None,
+        body: BaseModel | None = None,
+    ) -> Reply:
+        try:
+            async with self._session.request(
+                method,
+                f"{self._url}/api/v1/{route}",
+                params={key: value for key, value in (query or {}).items() if value},
+                json=body.model_dump(mode="json") if body else None,
+            ) as response:
+                content = await response.read()
+            if response.ok:
+                return reply.model_validate_json(content)
+            refused = m.Refused.model_validate_json(content)
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._unreachable(error) from None
+        except ValidationError:
+            raise Unreachable(
+                f"{self._url} answered HTTP {response.status}, but not as a controller does"
+            ) from None
+        raise m.Refusal(refused.code, refused.reason)
+
+    def _unreachable(self, error: Exception) -> Unreachable:
+        return Unreachable(f"no controller at {self._url}: {str(error) or 'timed out'}")
+
+
+def _route(shunt_id: str) -> str:
+    return f"shunts/{quote(shunt_id, safe='')}"

@@ -1,0 +1,65 @@
+"""The plain values that requests and the config are made of, and how their faults are worded."""
+
+import ipaddress
+from typing import Annotated
+
+from pydantic import Field, PlainSerializer, PlainValidator, ValidationError
+
+IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+MAX_SECONDS = 10 * 365 * 86400
+ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,63}$"
+
+
+def _check_spelling(address: IPAddress) -> None:
+    if isinstance(address, ipaddress.IPv6Address):
+        if address.scope_id is not None:
+            raise ValueError("a switch cannot match a zone; leave out the part after %")
+        if address.ipv4_mapped is not None:
+            raise ValueError(f"write an IPv4 address as such: {address.ipv4_mapped}")
+
+
+def parse_address(value: object) -> IPAddress:
+    try:
+        address = ipaddress.ip_address(str(value))
+    except ValueError:
+        raise ValueError("expected an address such as 192.0.2.10 or 2001:db8::10") from None
+    _check_spelling(address)
+    return address
+
+
+def parse_network(value: object) -> IPNetwork:
+    """Read a prefix; a bare address is a prefix of one host."""
+    try:
+        interface = ipaddress.ip_interface(str(value))
+    except ValueError:
+        raise ValueError("expected a prefix such as 192.0.2.0/24 or 2001:db8::/48") from None
+    _check_spelling(ipaddress.ip_address(str(value).partition("/")[0]))
+    if interface.ip != interface.network.network_address:
+        raise ValueError(f"host bits are set; write {interface.network} or {interface.ip}")
+    return interface.network
+
+
+Address = Annotated[IPAddress, PlainValidator(parse_address), PlainSerializer(str)]
+Network = Annotated[IPNetwork, PlainValidator(parse_network), PlainSerializer(str)]
+# Port 0 is what a switch reads from a fragment, so no shunt may name it.
+Port = Annotated[int, Field(ge=1, le=65535)]
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False)]
+Id = Annotated[str, Field(pattern=ID_PATTERN)]
+Text = Annotated[str, Field(max_length=4096)]
+
+
+def printable(text: str) -> str:
+    """Escape whatever could move a terminal's cursor or forge a line in a log."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def explain(error: ValidationError) -> str:
+    """Name the first few fields at fault, on one line."""
+    faults = [
+        f"{'.'.join(map(str, fault['loc']))[:100] or 'body'}: "
+        f"{fault['msg'].removeprefix('Value error, ')[:300]}"
+        for fault in error.errors()[:5]
+    ]
+    return printable("; ".join(faults))

@@ -1,0 +1,89 @@
+"""What the commands share: reaching the controller, and printing."""
+
+import asyncio
+import functools
+import json
+import os
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from pydantic import ValidationError
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from spillway.api.client import DEFAULT_URL, Client, Unreachable, check_url, find_token
+from spillway.api.messages import Refusal
+from spillway.api.values import explain, printable
+
+T = TypeVar("T")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Parsed(click.ParamType[T]):
+    """An option that one of our own parsers reads."""
+
+    def __init__(self, name: str, parse: Callable[[str], T]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> T:
+        try:
+            return self._parse(value)
+        except ValueError as error:
+            self.fail(printable(f"{value}: {error}"), param, ctx)
+
+
+def with_client(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
+    """Run an async command with a `Client` as its first argument."""
+
+    @click.option(
+        "--url",
+        envvar="SPILLWAY_URL",
+        default=DEFAULT_URL,
+        type=Parsed("url", check_url),
+        show_default=True,
+        show_envvar=True,
+        help="The controller's API.",
+    )
+    @click.option(
+        "--token-file",
+        type=click.Path(path_type=Path),
+        help="A file with the token. Default: the token in SPILLWAY_TOKEN.",
+    )
+    @functools.wraps(command)
+    def run(url: str, token_file: Path | None, **options: object) -> None:
+        async def call(token: str) -> None:
+            async with Client(url, token) as client:
+                await command(client, **options)
+
+        try:
+            token = find_token(token_file, os.environ)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+        try:
+            asyncio.run(call(token))
+        except ValidationError as error:
+            raise click.UsageError(explain(error)) from None
+        except (Refusal, Unreachable) as error:
+            raise click.ClickException(printable(str(error))) from None
+
+    return run
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells stay text: neither markup nor control characters take effect, and none is cut."""
+    table = Table(*(Column(h, no_wrap=True) for h in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = Console(width=20_000)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -1,0 +1,26 @@
+"""The command group. Other packages add commands through the `spillway.commands` entry points."""
+
+from importlib.metadata import entry_points
+
+import click
+
+from spillway.cli.controller import check, controller
+from spillway.cli.shunts import shunts
+from spillway.cli.status import status
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*self.commands, *entry_points(group="spillway.commands").names})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.commands:
+            for entry in entry_points(group="spillway.commands", name=cmd_name):
+                self.add_command(entry.load(), cmd_name)
+        return self.commands.get(cmd_name)
+
+
+@click.group(cls=_Commands, commands=[controller, check, status, shunts])
+@click.version_option(package_name="spillway")
+def main() -> None:
+    """Switch approved transfers around the firewall and the IDS sensors."""

@@ -1,0 +1,1 @@
+"""The controller's TOML config. docs/configuration.md is the reference."""

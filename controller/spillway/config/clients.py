@@ -1,0 +1,62 @@
+"""The API's clients: each one's token, role and limits."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, StrictBool, StrictInt, model_validator
+
+from spillway.api.messages import Action
+from spillway.api.values import Id
+from spillway.config.base import BadKey, Duration, Listed, Networks, Section
+
+
+class Role(StrEnum):
+    READER = "reader"
+    CLIENT = "client"
+    OPERATOR = "operator"
+
+
+_OPERATOR_DEFAULTS: dict[str, object] = {
+    "actions": list(Action),
+    "open_ports": 2,
+    "widest_block_ipv4": 8,
+    "widest_block_ipv6": 16,
+    "max_lifetime": "365d",
+    "permanent_blocks": True,
+    "table_share": 1.0,
+}
+
+
+class ClientConfig(Section):
+    role: Role = Role.CLIENT
+    token_file: Path | None = None
+    token_sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
+    actions: Annotated[tuple[Action, ...], Listed] = (Action.BYPASS, Action.WHITELIST)
+    domains: Annotated[tuple[Id, ...], Listed] | None = None
+    local_nets: Networks | None = None
+    open_ports: Annotated[StrictInt, Field(ge=0, le=2)] = 1
+    widest_block_ipv4: Annotated[StrictInt, Field(ge=1, le=32)] = 32
+    widest_block_ipv6: Annotated[StrictInt, Field(ge=1, le=128)] = 64
+    max_lifetime: Duration = 86400.0
+    permanent_blocks: StrictBool = False
+    rate: Annotated[float, Field(gt=0, le=1e6, strict=True)] = 200.0
+    burst: Annotated[StrictInt, Field(ge=1, le=1_000_000)] = 1000
+    table_share: Annotated[float, Field(gt=0, le=1, strict=True)] = 0.5
+    never_bypass: Networks = ()
+    never_block: Networks = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_for_operators(cls, table: object) -> object:
+        if isinstance(table, dict) and table.get("role") == Role.OPERATOR:
+            return _OPERATOR_DEFAULTS | table
+        return table
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.token_file is None) == (self.token_sha256 is None):
+            raise BadKey("token_file", "give exactly one of token_file and token_sha256")
+        if self.open_ports == 2 and self.role is not Role.OPERATOR:
+            raise BadKey("open_ports", "only an operator may leave both ports open; use 0 or 1")
+        return self

@@ -1,0 +1,91 @@
+"""The whole config, and the rules that span its sections."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, PlainValidator, model_validator
+
+from spillway.api.messages import DEFAULT_PORT
+from spillway.api.values import Id
+from spillway.config.base import BadKey, Duration, Section
+from spillway.config.clients import ClientConfig
+from spillway.config.network import Domain, SwitchConfig
+from spillway.config.units import Listen, parse_listen
+
+ListenAddress = Annotated[Listen, PlainValidator(parse_listen)]
+
+
+class ApiConfig(Section):
+    listen: ListenAddress = parse_listen(f"127.0.0.1:{DEFAULT_PORT}")
+    watch_grace: Duration = 10.0
+
+
+class OpenFlowConfig(Section):
+    listen: ListenAddress = parse_listen("127.0.0.1:6653")
+    poll_interval: Duration = 1.0
+    timeout: Duration = 5.0
+
+
+class StoreConfig(Section):
+    path: Path = Path("spillway.db")
+
+
+class Config(Section):
+    api: ApiConfig = ApiConfig()
+    openflow: OpenFlowConfig = OpenFlowConfig()
+    store: StoreConfig = StoreConfig()
+    switches: Annotated[dict[Id, SwitchConfig], Field(min_length=1, max_length=64)]
+    domains: Annotated[dict[Id, Domain], Field(min_length=1, max_length=256)]
+    clients: Annotated[dict[Id, ClientConfig], Field(min_length=1, max_length=256)]
+
+    def domains_on(self, switch: str) -> dict[str, Domain]:
+        return {name: domain for name, domain in self.domains.items() if domain.switch == switch}
+
+    def domains_of(self, client: ClientConfig) -> dict[str, Domain]:
+        names = self.domains if client.domains is None else client.domains
+        return {name: self.domains[name] for name in names}
+
+    @model_validator(mode="after")
+    def _check_switches(self) -> Self:
+        dpids: dict[int, str] = {}
+        for name, switch in self.switches.items():
+            if (owner := dpids.setdefault(switch.dpid, name)) != name:
+                raise BadKey(
+                    f"switches.{name}.dpid", f"switch {owner} has it too; each needs its own"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _check_domains(self) -> Self:
+        used: dict[tuple[str, int], str] = {}
+        for name, domain in self.domains.items():
+            if domain.switch not in self.switches:
+                known = ", ".join(self.switches)
+                raise BadKey(f"domains.{name}.switch", f"no such switch; use one of {known}")
+            if domain.early_bypass and not self.switches[domain.switch].tcp_flags:
+                raise BadKey(
+                    f"domains.{name}.early_bypass",
+                    "needs a switch that matches TCP flags; if this one does, "
+                    f"set switches.{domain.switch}.tcp_flags = true",
+                )
+            for subkey, port in domain.ports():
+                key = f"domains.{name}.{subkey}"
+                if (owner := used.setdefault((domain.switch, port), key)) != key:
+                    raise BadKey(key, f"port {port} is already {owner}; a port has one use")
+        return self
+
+    @model_validator(mode="after")
+    def _check_clients(self) -> Self:
+        for name, client in self.clients.items():
+            for domain in client.domains or ():
+                if domain not in self.domains:
+                    known = ", ".join(self.domains)
+                    raise BadKey(f"clients.{name}.domains", f"no domain {domain}; use {known}")
+            local = [p for domain in self.domains_of(client).values() for p in domain.prefixes]
+            for net in client.local_nets or ():
+                if not any(net.overlaps(prefix) for prefix in local):
+                    raise BadKey(
+                        f"clients.{name}.local_nets",
+                        f"{net} is outside the client's domains; use a part of their prefixes",
+                    )
+        return self

@@ -1,0 +1,87 @@
+"""Entries of a flow table, in no particular OpenFlow version."""
+
+import hashlib
+from dataclasses import dataclass, field, fields
+from enum import Enum, IntEnum
+from typing import NamedTuple
+
+from spillway.api.values import IPNetwork
+
+ETH_ARP = 0x0806
+ETH_IP = {4: 0x0800, 6: 0x86DD}
+PROTOCOLS = {"tcp": 6, "udp": 17, "icmpv6": 58}
+FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
+
+# The top 16 bits of a cookie, "SP", tell our entries from other programs'.
+COOKIE_MARK = 0x5350 << 48
+COOKIE_MARK_MASK = 0xFFFF << 48
+
+
+class Band(IntEnum):
+    """An entry's priority is its band plus a rank below 1000; narrower matches rank higher."""
+
+    CATCH_ALL = 1000
+    ASSIGNMENT = 2000
+    LOCAL = 3000
+    BYPASS = 4000
+    MIRRORED_BYPASS = 5000
+    WHITELIST = 6000
+    BLOCK = 7000
+
+
+class Direction(Enum):
+    OUT = "out"
+    IN = "in"
+
+
+class Flags(NamedTuple):
+    value: int
+    mask: int
+
+    def __str__(self) -> str:
+        return f"{self.value:#x}/{self.mask:#x}"
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """None matches anything. There is no VLAN field: tagged and untagged frames fare alike."""
+
+    in_port: int
+    multicast: bool | None = None
+    eth_type: int | None = None
+    src: IPNetwork | None = None
+    dst: IPNetwork | None = None
+    proto: int | None = None
+    src_port: int | None = None
+    dst_port: int | None = None
+    icmpv6_type: int | None = None
+    tcp_flags: Flags | None = None
+
+    def __post_init__(self) -> None:
+        if prefix := self.src or self.dst:
+            object.__setattr__(self, "eth_type", ETH_IP[prefix.version])
+
+    def __str__(self) -> str:
+        values = ((f.name, getattr(self, f.name)) for f in fields(self))
+        return ",".join(f"{name}={value}" for name, value in values if value is not None)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    priority: int
+    match: Match
+    # No outputs means drop.
+    outputs: tuple[int, ...]
+    # Which of a shunt's byte counts this entry adds to, if any.
+    counts_as: Direction | None = None
+    cookie: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Cookies outlive the controller in the switch. Only the fields that are set go into
+        # the hash, so that a version with more fields still recognises them.
+        digest = hashlib.blake2b(f"{self.priority} {self.match}".encode(), digest_size=6).digest()
+        object.__setattr__(self, "cookie", COOKIE_MARK | int.from_bytes(digest))
+
+
+def is_ours(cookie: int) -> bool:
+    return cookie & COOKIE_MARK_MASK == COOKIE_MARK

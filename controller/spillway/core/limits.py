@@ -1,0 +1,178 @@
+"""What each client may ask for. Every check raises a `Refusal` that says what would pass."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from ipaddress import ip_network
+
+from spillway.api.messages import Action, Code, Flow, Prefix, Refusal, ShuntRequest
+from spillway.api.values import IPNetwork
+from spillway.config.clients import ClientConfig, Role
+from spillway.config.network import Domain
+from spillway.config.schema import Config
+from spillway.config.units import format_duration
+from spillway.core.shunts import Shunt
+
+DEFAULT_LIFETIME = 3600.0
+DEFAULT_IDLE_TIMEOUT = 300.0
+
+
+def admit(config: Config, client: ClientConfig, request: ShuntRequest) -> str:
+    """Check a request's action and match against a client's limits; return its domain's name."""
+    check_writer(client)
+    if request.action not in client.actions:
+        allowed = ", ".join(client.actions) or "none"
+        raise Refusal(
+            Code.FORBIDDEN, f"this client may not {request.action}; its actions: {allowed}"
+        )
+    name = _find_domain(config, client, request)
+    domain = config.domains[name]
+    _check_local_nets(client, domain, request.match)
+    if request.action is Action.BLOCK or isinstance(request.match, Prefix):
+        _check_block(client, domain, request.match)
+    else:
+        _check_pass(client, domain, request.action, request.match)
+    return name
+
+
+def readmit(config: Config, shunt: Shunt) -> None:
+    """Check a stored shunt against a config that may have changed."""
+    if shunt.domain not in config.domains:
+        raise Refusal(Code.FORBIDDEN, f"there is no domain {shunt.domain}")
+    client = config.clients.get(shunt.key.client)
+    if shunt.request.action is Action.BLOCK:
+        # Taking away a client or its rights must not let in what it kept out.
+        domain = config.domains[shunt.domain]
+        protected = domain.never_block + (client.never_block if client else ())
+        _check_never("never_block", protected, shunt.request.match)
+    elif client is None:
+        raise Refusal(Code.FORBIDDEN, f"there is no client {shunt.key.client}")
+    else:
+        admit(config, client, shunt.request.model_copy(update={"domain": shunt.domain}))
+        check_lifetime(client, shunt.lifetime)
+
+
+def check_writer(client: ClientConfig) -> None:
+    if client.role is Role.READER:
+        raise Refusal(Code.FORBIDDEN, "this token may only read")
+
+
+def lifetime_of(client: ClientConfig, request: ShuntRequest) -> float | None:
+    default = min(DEFAULT_LIFETIME, client.max_lifetime)
+    lifetime = None if request.permanent else request.lifetime or default
+    check_lifetime(client, lifetime)
+    return lifetime
+
+
+def idle_timeout_of(request: ShuntRequest) -> float | None:
+    # A block that is quiet is doing its job.
+    return request.idle_timeout or (
+        None if request.action is Action.BLOCK else DEFAULT_IDLE_TIMEOUT
+    )
+
+
+def check_lifetime(client: ClientConfig, lifetime: float | None) -> None:
+    if lifetime is None:
+        if not client.permanent_blocks:
+            raise Refusal(
+                Code.FORBIDDEN, "this client's blocks cannot be permanent; give a lifetime"
+            )
+    elif lifetime > client.max_lifetime:
+        longest = format_duration(client.max_lifetime)
+        raise Refusal(Code.FORBIDDEN, f"this client's shunts last at most {longest} from install")
+
+
+def allows_early(config: Config, client: ClientConfig) -> bool:
+    """Whether it is worth the client's while to ask for early bypasses."""
+    domains = config.domains_of(client).values()
+    return client.open_ports > 0 and any(domain.early_bypass for domain in domains)
+
+
+@dataclass
+class RateLimit:
+    """A token bucket."""
+
+    rate: float
+    burst: int
+    _debt: float = 0.0
+    _at: float = 0.0
+
+    def spend(self, now: float) -> None:
+        self._debt = max(0.0, self._debt - (now - self._at) * self.rate)
+        self._at = now
+        if self._debt + 1 > self.burst:
+            raise Refusal(Code.RATE_LIMITED, f"more than {self.rate:g} requests a second")
+        self._debt += 1
+
+
+def _networks(match: Flow | Prefix) -> list[IPNetwork]:
+    if isinstance(match, Prefix):
+        return [match.prefix]
+    return [ip_network(match.orig_h), ip_network(match.resp_h)]
+
+
+def _local_parts(domain: Domain, match: Flow | Prefix) -> list[IPNetwork]:
+    return [
+        max(net, prefix, key=lambda n: n.prefixlen)
+        for net in _networks(match)
+        for lan in domain.lan
+        for prefix in lan.prefixes
+        if net.overlaps(prefix)
+    ]
+
+
+def _find_domain(config: Config, client: ClientConfig, request: ShuntRequest) -> str:
+    domains = config.domains_of(client)
+    if request.domain is not None:
+        if request.domain not in domains:
+            known = ", ".join(domains) or "none"
+            raise Refusal(Code.FORBIDDEN, f"no domain {request.domain}; this client has: {known}")
+        domains = {request.domain: domains[request.domain]}
+    names = [name for name, domain in domains.items() if _local_parts(domain, request.match)]
+    if not names and isinstance(request.match, Prefix):
+        names = list(domains)
+    if not names:
+        raise Refusal(Code.FORBIDDEN, f"{request.match} has no address in a local prefix")
+    if len(names) > 1:
+        raise Refusal(Code.INVALID, f"domain: name one of {', '.join(names)}")
+    return names[0]
+
+
+def _check_local_nets(client: ClientConfig, domain: Domain, match: Flow | Prefix) -> None:
+    if client.local_nets is None:
+        return
+    for part in _local_parts(domain, match):
+        if not any(n.overlaps(part) and n.prefixlen <= part.prefixlen for n in client.local_nets):
+            raise Refusal(Code.FORBIDDEN, f"{part} is outside this client's local_nets")
+
+
+def _check_never(key: str, protected: Iterable[IPNetwork], match: Flow | Prefix) -> None:
+    for prefix in protected:
+        if any(net.overlaps(prefix) for net in _networks(match)):
+            raise Refusal(Code.FORBIDDEN, f"{prefix} is listed in {key}")
+
+
+def _check_block(client: ClientConfig, domain: Domain, match: Flow | Prefix) -> None:
+    _check_never("never_block", client.never_block + domain.never_block, match)
+    if isinstance(match, Prefix):
+        widest = client.widest_block_ipv4 if match.prefix.version == 4 else client.widest_block_ipv6
+        if match.prefix.prefixlen < widest:
+            raise Refusal(Code.TOO_WIDE, f"this client may block nothing wider than a /{widest}")
+
+
+def _check_pass(client: ClientConfig, domain: Domain, action: Action, flow: Flow) -> None:
+    _check_never("never_bypass", client.never_bypass + domain.never_bypass, flow)
+    if len(_local_parts(domain, flow)) == 2:
+        raise Refusal(Code.FORBIDDEN, "both hosts are local; only a block applies between them")
+    for host in (flow.orig_h, flow.resp_h):
+        broadcast = host.packed == b"\xff" * 4
+        if broadcast or host.is_multicast or host.is_link_local or host.is_unspecified:
+            raise Refusal(Code.FORBIDDEN, f"{host} is not a routed unicast address")
+    if flow.open_ports > client.open_ports:
+        needed = "both ports" if client.open_ports == 0 else "at least one port"
+        raise Refusal(Code.TOO_WIDE, f"this client must name {needed}")
+    if action is Action.BYPASS and flow.open_ports:
+        if flow.proto == "tcp" and not domain.early_bypass:
+            raise Refusal(Code.TOO_WIDE, "early_bypass is off in this domain; name both ports")
+        # UDP has no SYN that could be left to the firewall.
+        if flow.proto == "udp" and client.role is not Role.OPERATOR:
+            raise Refusal(Code.TOO_WIDE, "only an operator may leave a UDP port open; name both")

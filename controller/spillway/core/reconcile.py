@@ -1,0 +1,90 @@
+"""Compare the table that a switch holds with the one it should hold."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from spillway.core.entries import Band, is_ours
+from spillway.core.table import Table, Wanted
+
+MAX_TIMEOUT = 0xFFFF
+# A switch counts whole seconds, and its answer takes a moment to arrive.
+_SLACK = 2
+
+
+class Row(NamedTuple):
+    """An entry as a switch reports it."""
+
+    cookie: int
+    # None if the entry does anything that none of ours would.
+    outputs: tuple[int, ...] | None
+    # Seconds until the switch removes it; None if it never will.
+    time_left: int | None
+    byte_count: int
+
+
+def hard_timeout(wanted: Wanted, now: float) -> int:
+    """The timeout that ends an entry even if the controller is dead; 0 is OpenFlow's "never"."""
+    if wanted.deadline is None:
+        return 0
+    seconds = max(1, math.ceil(wanted.deadline - now))
+    if seconds <= MAX_TIMEOUT:
+        return seconds
+    # Beyond 16 bits the entry must be added again later. Should no controller be there to
+    # do so, a bypass had better end too soon, and a block too late.
+    return 0 if wanted.entry.priority >= Band.BLOCK else MAX_TIMEOUT
+
+
+def is_current(row: Row, wanted: Wanted, now: float) -> bool:
+    if row.outputs is None or sorted(row.outputs) != sorted(wanted.entry.outputs):
+        return False
+    timeout = hard_timeout(wanted, now)
+    if timeout == 0 or row.time_left is None:
+        return timeout == 0 and row.time_left is None
+    if timeout == MAX_TIMEOUT:
+        return row.time_left > MAX_TIMEOUT // 2
+    return abs(row.time_left - timeout) <= _SLACK
+
+
+class Survey:
+    """One reading of a switch's table, taken in part by part.
+
+    The table goes on changing meanwhile. Cookies put into `changed` are left alone, since
+    what the reading says of them is out of date.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self.changed: set[int] = set()
+        self._table = table
+        self._seen: set[int] = set()
+        self._wrong: set[int] = set()
+        self._foreign = 0
+
+    def take(self, rows: Iterable[Row], now: float) -> None:
+        for row in rows:
+            if not is_ours(row.cookie):
+                self._foreign += 1
+            elif row.cookie not in self.changed:
+                self._seen.add(row.cookie)
+                wanted = self._table.wanted(row.cookie)
+                if wanted is None or not is_current(row, wanted, now):
+                    self._wrong.add(row.cookie)
+                for claim in self._table.claims_on(row.cookie):
+                    claim.observe(row.cookie, row.byte_count, now)
+
+    def finish(self, now: float) -> list[int]:
+        """The cookies to add or delete, in a safe order."""
+        self._table.foreign_entries = self._foreign
+        missing = self._table.cookies() - self._seen - self.changed
+        for cookie in missing:
+            for claim in self._table.claims_on(cookie):
+                claim.observe(cookie, None, now)
+        return sorted((missing | self._wrong) - self.changed, key=self._urgency)
+
+    def _urgency(self, cookie: int) -> tuple[int, int]:
+        """Blocks before anything forwards, then the default paths, other shunts, and deletions."""
+        wanted = self._table.wanted(cookie)
+        if wanted is None:
+            return 3, 0
+        priority = wanted.entry.priority
+        return 0 if priority >= Band.BLOCK else 1 if priority < Band.BYPASS else 2, -priority

@@ -1,0 +1,126 @@
+"""The table that one switch should hold: its default entries, and shunts' claims on more."""
+
+from collections import Counter
+from collections.abc import Iterable, KeysView
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from spillway.api.messages import Code, Refusal
+from spillway.config.network import SwitchConfig
+from spillway.core.entries import Band, Direction, Entry
+from spillway.core.shunts import Key
+
+
+@dataclass(slots=True)
+class Meter:
+    """A shunt's bytes, and the reading of each entry's counter that they include."""
+
+    bytes_out: int = 0
+    bytes_in: int = 0
+    # False once an entry has vanished with bytes that may not have been read.
+    complete: bool = True
+    readings: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    key: Key
+    entries: dict[int, Entry]
+    deadline: float | None
+    active_at: float
+    meter: Meter = field(default_factory=Meter)
+
+    def observe(self, cookie: int, count: int | None, now: float) -> None:
+        """Take in an entry's byte counter; None says that the entry is gone."""
+        meter = self.meter
+        before = meter.readings.get(cookie, 0)
+        if count is None or count < before:
+            # Traffic may have flowed unseen, so this is no evidence of idleness either.
+            meter.complete, before, self.active_at = False, 0, now
+        meter.readings[cookie] = count = count or 0
+        direction = self.entries[cookie].counts_as
+        if count > before and direction is not None:
+            self.active_at = now
+            if direction is Direction.OUT:
+                meter.bytes_out += count - before
+            else:
+                meter.bytes_in += count - before
+
+
+class Wanted(NamedTuple):
+    entry: Entry
+    deadline: float | None
+
+
+class Table:
+    """Adding or releasing a claim costs the same however many others there are."""
+
+    def __init__(self, switch: SwitchConfig, defaults: Iterable[Entry]) -> None:
+        self.foreign_entries = 0
+        self._switch = switch
+        self._wanted = {entry.cookie: Wanted(entry, None) for entry in defaults}
+        self._claims: dict[int, list[Claim]] = {}
+        self._usage: Counter[str] = Counter()
+
+    def __len__(self) -> int:
+        return len(self._wanted)
+
+    def cookies(self) -> KeysView[int]:
+        return self._wanted.keys()
+
+    def wanted(self, cookie: int) -> Wanted | None:
+        return self._wanted.get(cookie)
+
+    def claims_on(self, cookie: int) -> list[Claim]:
+        return self._claims.get(cookie, [])
+
+    def check_room(self, claim: Claim, share: float) -> None:
+        """Refuse a claim that the table, or its client's share of it, has no room for."""
+        size = self._switch.max_entries
+        new = 0
+        for cookie, entry in claim.entries.items():
+            if (held := self._wanted.get(cookie)) is None:
+                new += 1
+            elif (held.entry.priority, held.entry.match) != (entry.priority, entry.match):
+                raise Refusal(Code.CONFLICT, "another entry has the same cookie")
+        blocks = all(entry.priority >= Band.BLOCK for entry in claim.entries.values())
+        reserved = 0 if blocks else self._switch.reserved_entries
+        if new and len(self) + self.foreign_entries + new > size - reserved:
+            kept = f", {reserved} of them kept for blocks" if reserved else ""
+            raise Refusal(Code.TABLE_FULL, f"the table is full: {size} entries{kept}")
+        # A client's bypasses must not use up the room for its own blocks either.
+        allowed = int(size * share)
+        extra = self._switch.reserved_entries if blocks else 0
+        if self._usage[claim.key.client] + len(claim.entries) > allowed + extra:
+            raise Refusal(Code.TABLE_FULL, f"this client's share, {allowed} entries, is used up")
+
+    def add(self, claim: Claim) -> None:
+        for cookie in claim.entries:
+            claims = self._claims.setdefault(cookie, [])
+            if claims:
+                # What the entry has carried so far is not this shunt's.
+                claim.meter.readings.setdefault(cookie, claims[0].meter.readings.get(cookie, 0))
+            claims.append(claim)
+            self._settle(cookie)
+        self._usage[claim.key.client] += len(claim.entries)
+
+    def move_deadline(self, claim: Claim, deadline: float | None) -> None:
+        claim.deadline = deadline
+        for cookie in claim.entries:
+            self._settle(cookie)
+
+    def release(self, claim: Claim) -> None:
+        for cookie in claim.entries:
+            self._claims[cookie].remove(claim)
+            self._settle(cookie)
+        self._usage[claim.key.client] -= len(claim.entries)
+
+    def _settle(self, cookie: int) -> None:
+        """An entry acts as its oldest claim says, and lasts as long as its longest."""
+        claims = self._claims[cookie]
+        if not claims:
+            del self._claims[cookie], self._wanted[cookie]
+            return
+        deadlines = [claim.deadline for claim in claims if claim.deadline is not None]
+        deadline = max(deadlines) if len(deadlines) == len(claims) else None
+        self._wanted[cookie] = Wanted(claims[0].entries[cookie], deadline)

@@ -1,0 +1,77 @@
+"""Start the controller's parts in order, and stop them in reverse."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from aiohttp import web
+
+from spillway.config.load import Site
+from spillway.config.units import Listen
+from spillway.controller import Controller
+from spillway.openflow.listener import Listener
+from spillway.server.app import make_app
+from spillway.store import Store
+from spillway.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+
+class CannotListen(Exception):
+    pass
+
+
+@asynccontextmanager
+async def running(site: Site) -> AsyncIterator[Controller]:
+    config = site.config
+    async with AsyncExitStack() as stack:
+        store = Store(site.store_path)
+        stack.callback(store.close)
+        controller = Controller(site, store)
+        # Before any switch can connect: reconciling without them would delete every shunt.
+        controller.shunts.restore()
+        stack.push_async_callback(controller.shunts.stop)
+
+        listener = Listener(
+            config.openflow, controller.switches.values(), controller.shunts.reconciled
+        )
+        await _listen("openflow.listen", config.openflow.listen, listener.start())
+        stack.push_async_callback(listener.stop)
+
+        runner = web.AppRunner(make_app(controller), access_log=None, shutdown_timeout=2.0)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        host, port = config.api.listen
+        await _listen("api.listen", config.api.listen, web.TCPSite(runner, str(host), port).start())
+
+        tasks = Tasks()
+        tasks.start(controller.keep_checkpoints())
+        stack.push_async_callback(tasks.cancel)
+        log.info(
+            "OpenFlow on %s, API on %s, %d shunts restored",
+            config.openflow.listen,
+            config.api.listen,
+            len(controller.shunts.live),
+        )
+        yield controller
+
+
+async def run(site: Site) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with running(site):
+        await stop.wait()
+
+
+async def _listen(key: str, address: Listen, start: Awaitable[None]) -> None:
+    try:
+        await start
+    except OSError as error:
+        why = os.strerror(error.errno) if error.errno else error
+        raise CannotListen(f"{key}: cannot listen on {address}: {why}") from None
+    if not address.host.is_loopback:
+        log.warning("%s: %s is beyond loopback, and is not encrypted", key, address)

@@ -1,0 +1,1 @@
+"""OpenFlow 1.3: the wire format, one connection, and the listener."""

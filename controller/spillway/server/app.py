@@ -1,0 +1,69 @@
+"""The web application: its routes, who may call them, and how a refusal is sent."""
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+
+from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal, Refused
+from spillway.api.values import explain
+from spillway.config.load import token_digest
+from spillway.controller import Controller
+from spillway.server import routes, stream
+from spillway.server.context import CALLER, CONTROLLER, respond
+
+_HTTP_STATUS: dict[str, int] = {
+    Code.INVALID: 400,
+    Code.UNAUTHORIZED: 401,
+    Code.FORBIDDEN: 403,
+    Code.TOO_WIDE: 403,
+    Code.NOT_FOUND: 404,
+    Code.CONFLICT: 409,
+    Code.TABLE_FULL: 409,
+    Code.ENDED: 410,
+    Code.TOO_LARGE: 413,
+    Code.RATE_LIMITED: 429,
+    Code.SWITCH_ERROR: 502,
+    Code.UNAVAILABLE: 503,
+}
+
+
+def make_app(controller: Controller) -> web.Application:
+    app = web.Application(middlewares=[_refusals, _tokens], client_max_size=MAX_MESSAGE_BYTES)
+    app[CONTROLLER] = controller
+    app.add_routes(routes.table)
+    app.router.add_get("/api/v1/stream", stream.handle)
+    app.on_shutdown.append(stream.close_all)
+    return app
+
+
+@web.middleware
+async def _tokens(request: web.Request, handler: Handler) -> web.StreamResponse:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    # Looking up a digest takes no time that depends on the token itself.
+    name = request.app[CONTROLLER].site.client_by_digest.get(token_digest(token.strip()))
+    if scheme.lower() != "bearer" or name is None:
+        raise Refusal(Code.UNAUTHORIZED, "send a known token, as Authorization: Bearer TOKEN")
+    request[CALLER] = name
+    return await handler(request)
+
+
+@web.middleware
+async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    status = None
+    try:
+        return await handler(request)
+    except Refusal as refusal:
+        code, reason = refusal.code, refusal.reason
+    except ValidationError as error:
+        code, reason = Code.INVALID, explain(error)
+    except web.HTTPRequestEntityTooLarge:
+        code, reason = Code.TOO_LARGE, f"a body is at most {MAX_MESSAGE_BYTES} bytes"
+    except (web.RequestPayloadError, ConnectionError):
+        code, reason = Code.INVALID, "the body cannot be read as its headers describe it"
+    except web.HTTPClientError as error:
+        code = Code.NOT_FOUND if error.status == 404 else Code.INVALID
+        reason, status = error.text or error.reason, error.status
+    response = respond(Refused(code=code, reason=reason), status or _HTTP_STATUS[code])
+    if code == Code.UNAUTHORIZED:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

@@ -1,0 +1,275 @@
+"""The life of a shunt: requested, confirmed, renewed, ended, and restored after a restart."""
+
+import asyncio
+import time
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from time import monotonic
+
+from spillway import views
+from spillway.api.messages import Action, Code, Flow, Outcome, Refusal, ShuntRequest
+from spillway.config.schema import Config
+from spillway.config.units import format_duration
+from spillway.core import limits
+from spillway.core.assignment import Assignment
+from spillway.core.shunts import Key, Shunt, ends_of, shunt_entries
+from spillway.core.table import Claim, Meter
+from spillway.journal import Journal
+from spillway.openflow.codec import SwitchError
+from spillway.openflow.switch import Switch
+from spillway.store import Record
+from spillway.tasks import Tasks, Turns
+from spillway.watch import Watches
+
+# The controller ends a shunt this long before the switch would, to read its counters first.
+_HEAD_START = 0.1
+_CHECKPOINT_BATCH = 200
+
+
+@dataclass(eq=False)
+class Live:
+    shunt: Shunt
+    switch: Switch
+    claim: Claim
+    # The monotonic time at which its lifetime began. The wall clock may be stepped.
+    began: float
+    timer: asyncio.TimerHandle | None = None
+    checkpointed_at: float = 0.0
+
+    @property
+    def record(self) -> Record:
+        return Record(self.shunt.key, self.shunt, self.claim.meter)
+
+
+class Shunts:
+    """Operations on one id take turns, in the order in which they arrive; others overlap."""
+
+    def __init__(
+        self,
+        config: Config,
+        switches: Mapping[str, Switch],
+        assignments: Mapping[str, Assignment],
+        journal: Journal,
+        on_end: Callable[[str, Outcome, Hashable], None],
+    ) -> None:
+        self.live: dict[Key, Live] = {}
+        self.watches = Watches(config.api.watch_grace, self._end_soon)
+        self._config = config
+        self._switches = switches
+        self._assignments = assignments
+        self._journal = journal
+        self._on_end = on_end
+        self._rates = {
+            name: limits.RateLimit(c.rate, c.burst) for name, c in config.clients.items()
+        }
+        self._turns = Turns()
+        self._tasks = Tasks()
+
+    def restore(self) -> None:
+        """Take up the stored shunts, less those that are overdue or that the config now forbids."""
+        for record in self._journal.live():
+            assert record.shunt is not None
+            shunt, age = record.shunt, max(0.0, time.time() - record.shunt.requested_at)
+            if reason := _why_not_restored(self._config, shunt, age):
+                meter = replace(record.meter, complete=False)
+                self._journal.end(Record(shunt.key, shunt, meter, time.time(), reason), None)
+                continue
+            live = self._prepare(shunt, monotonic() - age, record.meter)
+            live.switch.table.add(live.claim)
+            self._begin(live)
+            if shunt.request.watched:
+                self.watches.orphan(shunt.key)
+
+    async def stop(self) -> None:
+        """Shunts stay in the switch and in the store, for the next start."""
+        await self._tasks.cancel()
+        await self.checkpoint()
+
+    def find(self, key: Key) -> Outcome:
+        if live := self.live.get(key):
+            return views.outcome(live.record)
+        if record := self._journal.ended(key):
+            domain = self._config.domains.get(record.shunt.domain) if record.shunt else None
+            unsure = domain is not None and not self._switches[domain.switch].ready
+            return views.outcome(record, confirmed=not unsure)
+        raise Refusal(Code.NOT_FOUND, f"there is no shunt {key}")
+
+    async def request(self, key: Key, request: ShuntRequest, stream: Hashable = None) -> Outcome:
+        """Install a shunt. Asking again changes nothing, and tells how it stands."""
+        if request.watched and stream is None:
+            raise Refusal(
+                Code.INVALID, "watched: needs a stream, which shows that the client lives"
+            )
+        async with self._turns.take(key):
+            if live := self.live.get(key):
+                if _effect(live.shunt.request) != _effect(request):
+                    raise Refusal(Code.CONFLICT, f"{key} is another shunt; choose a new id")
+            elif not self._journal.ended(key):
+                live = await self._install(key, request)
+            if live and request.watched:
+                self.watches.adopt(key, stream)
+            return self.find(key)
+
+    async def renew(self, key: Key, lifetime: float) -> Outcome:
+        """Set the deadline to `lifetime` seconds from now."""
+        client = self._config.clients[key.client]
+        async with self._turns.take(key):
+            if (live := self.live.get(key)) is None:
+                return self.find(key)
+            total = monotonic() - live.began + lifetime
+            limits.check_lifetime(client, total)
+            live.switch.check_ready()
+            self._rates[key.client].spend(monotonic())
+            table, before = live.switch.table, live.claim.deadline
+            renewed = replace(live.shunt, lifetime=total)
+            table.move_deadline(live.claim, live.began + total)
+            try:
+                await live.switch.confirm(live.claim)
+                record = replace(live.record, shunt=renewed)
+                self._journal.grant(record, key.client, "renewed", format_duration(lifetime))
+            except Refusal:
+                # The next reconciliation puts the old timeout back.
+                table.move_deadline(live.claim, before)
+                raise
+            live.shunt = renewed
+            self._begin(live)
+            return views.outcome(record)
+
+    async def revoke(self, key: Key, actor: str, why: str, stream: Hashable = None) -> Outcome:
+        reason = f"revoked by {actor}" + (f": {why}" if why else "")
+        async with self._turns.take(key):
+            if live := self.live.get(key):
+                return await self._end(live, reason, actor, stream)
+            if actor == key.client and not self._journal.ended(key):
+                # The request may still be on its way.
+                record = Record(key, None, Meter(), time.time(), reason)
+                self._journal.end(record, actor)
+                return views.outcome(record)
+            return self.find(key)
+
+    def reconciled(self, switch: Switch, began: float, refused: Mapping[int, SwitchError]) -> None:
+        """The switch's counters are fresh as of `began`: end what is idle, or only half there."""
+        for key, live in self.live.items():
+            timeout = live.shunt.idle_timeout
+            if live.switch is switch and timeout and began - live.claim.active_at >= timeout:
+                self._end_soon(key, f"idle for {format_duration(timeout)}")
+        for cookie, error in refused.items():
+            for claim in switch.table.claims_on(cookie):
+                # A block is tried again and again, and status shows that the switch refuses it.
+                owner = self.live.get(claim.key)
+                if owner and owner.shunt.request.action is not Action.BLOCK:
+                    self._end_soon(claim.key, f"the switch refused it: {error}")
+
+    async def checkpoint(self) -> None:
+        """Store the byte counts that have changed."""
+        changed = [
+            k for k, live in self.live.items() if live.claim.active_at > live.checkpointed_at
+        ]
+        for start in range(0, len(changed), _CHECKPOINT_BATCH):
+            keys = changed[start : start + _CHECKPOINT_BATCH]
+            batch = [self.live[key] for key in keys if key in self.live]
+            self._journal.checkpoint(live.record for live in batch)
+            for live in batch:
+                live.checkpointed_at = monotonic()
+            await asyncio.sleep(0)
+        self._journal.tidy()
+
+    async def _install(self, key: Key, request: ShuntRequest) -> Live:
+        client = self._config.clients[key.client]
+        domain = limits.admit(self._config, client, request)
+        shunt = Shunt(
+            key,
+            request,
+            domain,
+            sensor_group=None,
+            requested_at=time.time(),
+            lifetime=limits.lifetime_of(client, request),
+            idle_timeout=limits.idle_timeout_of(request),
+        )
+        self._rates[key.client].spend(monotonic())
+        live = self._prepare(shunt, monotonic(), Meter())
+        live.switch.check_ready()
+        live.switch.table.check_room(live.claim, client.table_share)
+        live.switch.table.add(live.claim)
+        try:
+            await live.switch.confirm(live.claim)
+            live.shunt = replace(live.shunt, installed_at=time.time())
+            self._journal.grant(
+                live.record, key.client, "installed", f"{request.action} {request.match}"
+            )
+        except Refusal:
+            await live.switch.withdraw(live.claim)
+            raise
+        self._begin(live)
+        return live
+
+    def _prepare(self, shunt: Shunt, began: float, meter: Meter) -> Live:
+        domain, request = self._config.domains[shunt.domain], shunt.request
+        if shunt.sensor_group not in domain.sensor_groups and isinstance(request.match, Flow):
+            local, _ = ends_of(request.match, domain)
+            shunt = replace(
+                shunt, sensor_group=self._assignments[shunt.domain].group_of(local.host)
+            )
+        switch = self._switches[domain.switch]
+        entries = shunt_entries(
+            request, domain, shunt.sensor_group, tcp_flags=switch.config.tcp_flags
+        )
+        deadline = None if shunt.lifetime is None else began + shunt.lifetime
+        claim = Claim(shunt.key, {e.cookie: e for e in entries}, deadline, monotonic(), meter)
+        return Live(shunt, switch, claim, began, checkpointed_at=monotonic())
+
+    def _begin(self, live: Live) -> None:
+        self.live[live.shunt.key] = live
+        if live.timer is not None:
+            live.timer.cancel()
+        if (deadline := live.claim.deadline) is not None:
+            live.timer = asyncio.get_running_loop().call_later(
+                deadline - _HEAD_START - monotonic(),
+                lambda: self._tasks.start(self._expire(live.shunt.key, deadline)),
+            )
+
+    async def _expire(self, key: Key, deadline: float) -> None:
+        async with self._turns.take(key):
+            # A renewal may have been under way.
+            if (live := self.live.get(key)) and live.claim.deadline == deadline:
+                await self._end(live, "reached its deadline")
+
+    def _end_soon(self, key: Key, reason: str) -> None:
+        async def end() -> None:
+            async with self._turns.take(key):
+                if live := self.live.get(key):
+                    await self._end(live, reason)
+
+        self._tasks.start(end())
+
+    async def _end(
+        self, live: Live, reason: str, actor: str | None = None, stream: Hashable = None
+    ) -> Outcome:
+        key = live.shunt.key
+        del self.live[key]
+        self.watches.forget(key)
+        if live.timer is not None:
+            live.timer.cancel()
+        # The store comes first: after a crash, reconciliation then finishes the job.
+        record = replace(live.record, ended_at=time.time(), end_reason=reason)
+        self._journal.end(replace(record, meter=replace(record.meter, complete=False)), actor)
+        confirmed = await live.switch.withdraw(live.claim)
+        self._journal.amend(record)
+        outcome = views.outcome(record, confirmed=confirmed)
+        self._on_end(key.client, outcome, stream)
+        return outcome
+
+
+def _effect(request: ShuntRequest) -> tuple[object, ...]:
+    """What a retry must repeat. Its lifetime will have shrunk, and its labels may differ."""
+    return request.action, request.match, request.domain, request.mirror, request.watched
+
+
+def _why_not_restored(config: Config, shunt: Shunt, age: float) -> str | None:
+    if shunt.lifetime is not None and age >= shunt.lifetime:
+        return "reached its deadline while the controller was down"
+    try:
+        limits.readmit(config, shunt)
+    except Refusal as refusal:
+        return f"the config no longer allows it: {refusal.reason}"
+    return None

@@ -1,0 +1,184 @@
+"""SQLite: the shunts, live and ended, and the audit trail. docs/controller.md has the format."""
+
+import fcntl
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from spillway.api.messages import ShuntRequest
+from spillway.core.shunts import Key, Shunt
+from spillway.core.table import Meter
+
+APPLICATION_ID = 0x53504C57
+MAX_ENDED_PER_CLIENT = 100_000
+MAX_AUDIT_ROWS = 1_000_000
+
+# Step n takes a store from version n to n + 1. A released step is never edited.
+MIGRATIONS = (
+    """
+    CREATE TABLE shunts (
+        client TEXT NOT NULL, id TEXT NOT NULL,
+        request TEXT, domain TEXT, sensor_group TEXT,
+        requested_at REAL, installed_at REAL, lifetime REAL, idle_timeout REAL,
+        bytes_out INTEGER NOT NULL, bytes_in INTEGER NOT NULL,
+        bytes_complete INTEGER NOT NULL, readings TEXT NOT NULL,
+        ended_at REAL, end_reason TEXT,
+        PRIMARY KEY (client, id)
+    );
+    CREATE INDEX shunts_by_end ON shunts (client, ended_at);
+    CREATE TABLE audit (
+        seq INTEGER PRIMARY KEY, at REAL NOT NULL, actor TEXT, event TEXT NOT NULL,
+        client TEXT, id TEXT, detail TEXT NOT NULL
+    );
+    """,
+)
+
+
+class StoreError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Record:
+    key: Key
+    # None for an id that was revoked before it was requested.
+    shunt: Shunt | None
+    meter: Meter
+    ended_at: float | None = None
+    end_reason: str = ""
+
+
+@dataclass(frozen=True)
+class Audit:
+    at: float
+    # The token's name, or None where the controller acted by itself.
+    actor: str | None
+    event: str
+    detail: str
+
+
+class Store:
+    """A write that has returned survives `kill -9`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with ExitStack() as stack, self._errors():
+            lock = stack.enter_context(path.with_name(f"{path.name}.lock").open("w"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StoreError(f"{path}: another controller is using it") from None
+            if not path.exists():
+                path.touch(mode=0o640)
+            self._db = sqlite3.connect(path, timeout=0.1)
+            stack.callback(self._db.close)
+            self._db.row_factory = sqlite3.Row
+            self._migrate()
+            self._close = stack.pop_all().close
+
+    def close(self) -> None:
+        self._close()
+
+    def live(self) -> list[Record]:
+        """Oldest first."""
+        with self._errors():
+            query = "SELECT * FROM shunts WHERE ended_at IS NULL ORDER BY requested_at"
+            return [_record(row) for row in self._db.execute(query)]
+
+    def find(self, key: Key) -> Record | None:
+        with self._errors():
+            row = self._db.execute(
+                "SELECT * FROM shunts WHERE client = ? AND id = ?", key
+            ).fetchone()
+            return _record(row) if row else None
+
+    def save(self, changes: Iterable[tuple[Record, Audit | None]]) -> None:
+        """Write all of these, or none."""
+        with self._errors(), self._db:
+            for record, audit in changes:
+                self._db.execute(
+                    f"REPLACE INTO shunts VALUES ({', '.join('?' * 15)})", _row(record)
+                )
+                if audit is not None:
+                    self._db.execute(
+                        "INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+                        (audit.at, audit.actor, audit.event, *record.key, audit.detail),
+                    )
+
+    def prune(self, client: str) -> None:
+        """Forget a client's oldest ended shunts, and the oldest audit rows, beyond the limits."""
+        with self._errors(), self._db:
+            self._db.execute(
+                "DELETE FROM shunts WHERE client = :client AND ended_at <= ("
+                " SELECT ended_at FROM shunts WHERE client = :client AND ended_at IS NOT NULL"
+                " ORDER BY ended_at DESC LIMIT 1 OFFSET :keep)",
+                {"client": client, "keep": MAX_ENDED_PER_CLIENT},
+            )
+            self._db.execute(
+                "DELETE FROM audit WHERE seq <= (SELECT max(seq) FROM audit) - ?", (MAX_AUDIT_ROWS,)
+            )
+
+    def _migrate(self) -> None:
+        (owner,) = self._db.execute("PRAGMA application_id").fetchone()
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        (tables,) = self._db.execute("SELECT count(*) FROM sqlite_master").fetchone()
+        if owner != APPLICATION_ID and (owner or version or tables):
+            raise StoreError(f"{self._path}: this database is not a Spillway store")
+        if version > len(MIGRATIONS):
+            raise StoreError(
+                f"{self._path}: the store has format {version}, and this Spillway reads "
+                f"up to {len(MIGRATIONS)}; upgrade Spillway"
+            )
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        for number, step in enumerate(MIGRATIONS[version:], start=version + 1):
+            self._db.executescript(
+                f"BEGIN; {step} PRAGMA application_id = {APPLICATION_ID};"
+                f"PRAGMA user_version = {number}; COMMIT;"
+            )
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError, ValueError, OverflowError) as error:
+            raise StoreError(f"{self._path}: {error}") from error
+
+
+def _row(record: Record) -> tuple[object, ...]:
+    shunt, meter = record.shunt, record.meter
+    asked: tuple[object, ...] = (None,) * 7
+    if shunt is not None:
+        asked = (
+            shunt.request.model_dump_json(exclude_defaults=True),
+            shunt.domain,
+            shunt.sensor_group,
+            shunt.requested_at,
+            shunt.installed_at,
+            shunt.lifetime,
+            shunt.idle_timeout,
+        )
+    readings = json.dumps({f"{cookie:x}": count for cookie, count in meter.readings.items()})
+    counted = (meter.bytes_out, meter.bytes_in, meter.complete, readings)
+    return (*record.key, *asked, *counted, record.ended_at, record.end_reason)
+
+
+def _record(row: sqlite3.Row) -> Record:
+    key, shunt = Key(row["client"], row["id"]), None
+    if row["request"] is not None:
+        shunt = Shunt(
+            key,
+            ShuntRequest.model_validate_json(row["request"]),
+            domain=row["domain"],
+            sensor_group=row["sensor_group"],
+            requested_at=row["requested_at"],
+            lifetime=row["lifetime"],
+            idle_timeout=row["idle_timeout"],
+            installed_at=row["installed_at"],
+        )
+    readings = {int(cookie, 16): count for cookie, count in json.loads(row["readings"]).items()}
+    meter = Meter(row["bytes_out"], row["bytes_in"], bool(row["bytes_complete"]), readings)
+    return Record(key, shunt, meter, row["ended_at"], row["end_reason"])

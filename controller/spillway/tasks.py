@@ -1,0 +1,50 @@
+"""Small asyncio tools."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Coroutine, Hashable
+from contextlib import asynccontextmanager
+from typing import Any
+from weakref import WeakValueDictionary
+
+log = logging.getLogger(__name__)
+
+
+class Tasks:
+    """Background tasks. Unlike in a `TaskGroup`, one that fails is logged and the rest go on."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[object]] = set()
+
+    def start(self, work: Coroutine[Any, Any, object]) -> None:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+
+    async def wait(self) -> None:
+        """Wait for those that are running now."""
+        if self._running:
+            await asyncio.wait(self._running)
+
+    async def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await self.wait()
+
+    def _finished(self, task: asyncio.Task[object]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a background task failed", exc_info=error)
+
+
+class Turns:
+    """A lock for each key, granted in order of arrival. Only locks in use take up memory."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def take(self, key: Hashable) -> AsyncIterator[None]:
+        lock = self._locks.setdefault(key, asyncio.Lock())
+        async with lock:
+            yield

@@ -1,0 +1,40 @@
+"""The controller's records, as the API shows them."""
+
+from spillway.api.messages import Outcome, ShuntView
+from spillway.core.shunts import Shunt
+from spillway.core.table import Meter
+from spillway.store import Record
+
+
+def view(shunt: Shunt, meter: Meter, ended_at: float | None = None) -> ShuntView:
+    request = shunt.request
+    return ShuntView(
+        client=shunt.key.client,
+        id=shunt.key.id,
+        domain=shunt.domain,
+        action=request.action,
+        match=request.match,
+        mirror=request.mirror,
+        watched=request.watched,
+        policy=request.policy,
+        user=request.user,
+        path=request.path,
+        note=request.note,
+        installed_at=shunt.installed_at or shunt.requested_at,
+        deadline=None if shunt.lifetime is None else shunt.requested_at + shunt.lifetime,
+        idle_timeout=shunt.idle_timeout,
+        bytes_out=meter.bytes_out,
+        bytes_in=meter.bytes_in,
+        bytes_complete=meter.complete,
+        ended_at=ended_at,
+    )
+
+
+def outcome(record: Record, *, confirmed: bool = True) -> Outcome:
+    return Outcome(
+        id=record.key.id,
+        status="installed" if record.ended_at is None else "ended",
+        reason=record.end_reason,
+        confirmed=confirmed,
+        shunt=view(record.shunt, record.meter, record.ended_at) if record.shunt else None,
+    )
