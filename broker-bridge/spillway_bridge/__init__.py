@@ -1,0 +1,1 @@
+"""Carries Zeek's requests to the controller and the outcomes back. It decides nothing."""

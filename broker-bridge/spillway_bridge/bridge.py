@@ -1,0 +1,160 @@
+"""Join Zeek to the controller, and join them again whenever anything goes wrong.
+
+The bridge remembers nothing. Zeek knows which shunts it wants, and says so again at the start
+of every session. So every fault has one remedy, a new session: a lost event, a request that
+has gone stale, a restart on either side. Nothing is ever replayed.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import Counter
+from contextlib import AsyncExitStack, suppress
+from typing import NoReturn
+
+from spillway.api import messages as m
+from spillway.api.client import Client, Stream, Unreachable
+from spillway.api.values import printable
+from spillway_bridge import events
+from spillway_bridge.transport import Connect, Transport, ZeekLost
+
+log = logging.getLogger(__name__)
+
+# The bridge's only queue: with this many operations unanswered, it stops reading from Zeek.
+MAX_IN_FLIGHT = 256
+STALE_AFTER = 2.0
+PING_INTERVAL = 1.0
+SILENCE_LIMIT = 5.0
+RETRY_INTERVAL = 0.25
+
+
+class Session:
+    def __init__(self, zeek: Transport, controller: Stream, welcome: m.Welcome) -> None:
+        self.synced = False
+        self._zeek = zeek
+        self._controller = controller
+        self._welcome = welcome
+        self._id = secrets.token_hex(8)
+        self._in_flight: Counter[str] = Counter()
+        self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
+
+    async def run(self) -> None:
+        """Runs until it raises `ZeekLost` or `Unreachable`."""
+        await self._zeek.send(events.hello(self._id, self._welcome))
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._carry_requests())
+                group.create_task(self._carry_outcomes())
+                group.create_task(self._ping())
+        except ExceptionGroup as faults:
+            raise faults.exceptions[0] from None
+
+    async def _carry_requests(self) -> NoReturn:
+        expected = 1
+        while True:
+            event = await self._next_from_zeek()
+            if event.seq != expected:
+                raise ZeekLost(f"events from Zeek were lost: expected {expected}, got {event.seq}")
+            expected += 1
+            if isinstance(event.content, m.Refused):
+                await self._zeek.send(events.refusal(event.content))
+            elif event.content is not None:
+                await self._pass_on(event.content, event.sent)
+
+    async def _next_from_zeek(self) -> events.FromZeek:
+        try:
+            async with asyncio.timeout(SILENCE_LIMIT):
+                while (event := events.from_zeek(await self._zeek.receive())).session != self._id:
+                    pass
+        except TimeoutError:
+            raise ZeekLost(
+                f"Zeek has not answered for {SILENCE_LIMIT:g} s: it is overloaded, has not loaded "
+                "the spillway package, or talks to another bridge"
+            ) from None
+        return event
+
+    async def _pass_on(self, op: m.Op, sent: float) -> None:
+        if not isinstance(op, m.SyncOp):
+            await self._room.acquire()
+            self._in_flight[op.id] += 1
+        if isinstance(op, m.RequestOp | m.RenewOp) and time.time() - sent > STALE_AFTER:
+            raise ZeekLost(f"a request waited for more than {STALE_AFTER:g} s, and was dropped")
+        await self._controller.send(op)
+
+    async def _carry_outcomes(self) -> NoReturn:
+        while True:
+            match event := await self._controller.receive():
+                case m.Outcome():
+                    self._answered(event.id)
+                    await self._zeek.send(events.outcome(event))
+                case m.Refused():
+                    self._answered(event.id or "")
+                    await self._zeek.send(events.refusal(event))
+                case m.Synced(last=False):
+                    await self._zeek.send(events.pull(self._id))
+                case m.Synced():
+                    self.synced = True
+                    log.info("Zeek and the controller are in step")
+
+    def _answered(self, shunt_id: str) -> None:
+        if shunt_id in self._in_flight:
+            self._in_flight -= Counter([shunt_id])
+            self._room.release()
+
+    async def _ping(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(PING_INTERVAL)
+            await self._zeek.send(events.ping(self._id))
+
+
+class Bridge:
+    def __init__(self, connect_zeek: Connect, client: Client) -> None:
+        self._connect_zeek = connect_zeek
+        self._client = client
+        self._complaint = ""
+
+    async def run(self) -> NoReturn:
+        while True:
+            try:
+                if not await self._try_session():
+                    await self._wait_for_zeek()
+            except (ZeekLost, Unreachable, m.Refusal) as fault:
+                self._complain(fault)
+            await asyncio.sleep(RETRY_INTERVAL)
+
+    async def _try_session(self) -> bool:
+        """Hold one session until it fails; return False at once if there is no Zeek."""
+        async with AsyncExitStack() as stack:
+            controller = await stack.enter_async_context(self._client.stream())
+            welcome = await controller.receive()
+            if not isinstance(welcome, m.Welcome):
+                raise Unreachable("the controller's stream did not begin with a welcome")
+            try:
+                zeek = await stack.enter_async_context(self._connect_zeek())
+            except ZeekLost as fault:
+                self._complain(fault)
+                # No one is reading any control channel, so watched shunts need not wait out
+                # their grace.
+                await controller.send(m.SyncOp(last=True))
+                return False
+            session = Session(zeek, controller, welcome)
+            try:
+                await session.run()
+            finally:
+                if session.synced:
+                    self._complaint = ""
+        return True
+
+    async def _wait_for_zeek(self) -> None:
+        while True:
+            await asyncio.sleep(RETRY_INTERVAL)
+            with suppress(ZeekLost):
+                async with self._connect_zeek():
+                    return
+
+    def _complain(self, fault: Exception) -> None:
+        """Once for each outage, not at each attempt."""
+        if str(fault) != self._complaint:
+            self._complaint = str(fault)
+            log.warning("%s; trying again", printable(self._complaint))

@@ -1,0 +1,103 @@
+"""Zeek's events as API messages, and back. zeek-pkg/scripts/bridge.zeek is the other half."""
+
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from pydantic import ValidationError
+
+from spillway.api import messages as m
+from spillway.api.values import explain
+from spillway_bridge.transport import Value, ZeekEvent, ZeekLost
+
+_MODULE = "Spillway::Bridge::"
+_HEAD: dict[str, type[Value]] = {"session": str, "seq": int, "sent": float}
+_FIELDS: dict[str, dict[str, type[Value]]] = {
+    "request_v1": {
+        "id": str,
+        "action": str,
+        "prefix": str,
+        "proto": str,
+        "orig_h": str,
+        "orig_p": int,
+        "resp_h": str,
+        "resp_p": int,
+        "lifetime": float,
+        "idle_timeout": float,
+        "mirror": bool,
+        "watched": bool,
+        "policy": str,
+        "user": str,
+        "path": str,
+        "note": str,
+    },
+    "renew_v1": {"id": str, "lifetime": float},
+    "revoke_v1": {"id": str, "reason": str},
+    "sync_v1": {"last": bool},
+    "pong_v1": {},
+}
+_MATCH_FIELDS = ("prefix", "proto", "orig_h", "orig_p", "resp_h", "resp_p")
+_MAX_TEXT = 4096
+
+
+class FromZeek(NamedTuple):
+    session: str
+    seq: int
+    sent: float
+    # What to pass on; a refusal, if the event makes no valid operation; None for a pong.
+    content: m.Op | m.Refused | None
+
+
+def from_zeek(event: ZeekEvent) -> FromZeek:
+    name = event.name.removeprefix(_MODULE)
+    layout = _HEAD | _FIELDS.get(name, {})
+    if name not in _FIELDS or [type(arg) for arg in event.args] != list(layout.values()):
+        raise ZeekLost(f"unknown event {event.name!r}; install one version of package and bridge")
+    session, seq, sent, *args = event.args
+    fields = {key: _decoded(value) for key, value in zip(_FIELDS[name], args, strict=True)}
+    return FromZeek(
+        str(session), int(seq), float(sent), _operation(name.removesuffix("_v1"), fields)
+    )
+
+
+def _decoded(value: Value) -> Value:
+    if isinstance(value, str):
+        return unquote(value, errors="backslashreplace")[:_MAX_TEXT]
+    return value
+
+
+def _operation(op: str, fields: dict[str, Value]) -> m.Op | m.Refused | None:
+    if op == "pong":
+        return None
+    message: dict[str, object] = {"op": op, **fields}
+    if op == "request":
+        # A flat event has no optional fields: "" and 0 stand for what is left out.
+        shunt: dict[str, object] = {k: v for k, v in fields.items() if v and k != "id"}
+        shunt["match"] = {key: shunt.pop(key) for key in _MATCH_FIELDS if key in shunt}
+        message = {"op": op, "id": fields["id"], "shunt": shunt}
+    try:
+        return m.OP.validate_python(message, strict=False)
+    except ValidationError as error:
+        return m.Refused(op=op, id=str(fields["id"]), code=m.Code.INVALID, reason=explain(error))
+
+
+def hello(session: str, welcome: m.Welcome) -> ZeekEvent:
+    return ZeekEvent(f"{_MODULE}hello_v1", (session, welcome.early_bypass, welcome.max_lifetime))
+
+
+def pull(session: str) -> ZeekEvent:
+    return ZeekEvent(f"{_MODULE}pull_v1", (session,))
+
+
+def ping(session: str) -> ZeekEvent:
+    return ZeekEvent(f"{_MODULE}ping_v1", (session,))
+
+
+def outcome(event: m.Outcome) -> ZeekEvent:
+    total = event.shunt.bytes_out + event.shunt.bytes_in if event.shunt else 0
+    reason = event.reason + ("" if event.confirmed else " (not confirmed by the switch)")
+    return ZeekEvent(f"{_MODULE}outcome_v1", (event.id, event.status, quote(reason), total))
+
+
+def refusal(event: m.Refused) -> ZeekEvent:
+    args = (quote(event.id or "", safe=":"), event.op or "", str(event.code), quote(event.reason))
+    return ZeekEvent(f"{_MODULE}refusal_v1", args)
