@@ -1,0 +1,5 @@
+"""The half of `spillway demo` and `spillway lab` that runs inside the sandbox."""
+
+from spillway_lab.cli import inside
+
+inside()

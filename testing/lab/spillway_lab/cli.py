@@ -1,0 +1,117 @@
+"""`spillway demo` and `spillway lab`. Each checks the machine, then runs again in the sandbox."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+from rich.console import Console
+
+from spillway_lab import demo as the_demo
+from spillway_lab import gridftp, sandbox
+from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, OTHER, Settings, running
+from spillway_lab.requirements import LabError, check_machine, find_zeek
+
+_early_option = click.option(
+    "--early/--no-early",
+    default=True,
+    help="Whether a bypass may be in place before its connection exists.  [default: early]",
+)
+
+_WELCOME = f"""\
+You are beside the switch. The hosts are dtn, campus, remote and firewall. Try:
+
+  ip netns exec remote globus-url-copy -vb -p 2 \\
+      {gridftp.url_of(ALLOWED / "sample")} file://{DOWNLOADS}/
+  spillway shunts list
+  spillway status
+  ovs-ofctl -O OpenFlow13 dump-flows border
+
+{OTHER}/sample is outside the policy. Logs are in {FOLDER}. Leaving the shell ends the lab.
+"""
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except LabError as error:
+        raise click.ClickException(str(error)) from None
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _enter(*arguments: str, interactive: bool = False) -> None:
+    check_machine()
+    sandbox.check_possible()
+    command = [sys.executable, "-P", "-m", "spillway_lab", *arguments]
+    sys.exit(sandbox.run(command, interactive=interactive))
+
+
+@click.command()
+@_early_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def demo(early: bool, as_json: bool) -> None:
+    """Watch a real GridFTP transfer leave the firewall, in a private lab."""
+    with _plain_errors():
+        find_zeek()
+        _enter("demo", "--early" if early else "--no-early", *["--json"] * as_json)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@_early_option
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def lab(early: bool, command: tuple[str, ...]) -> None:
+    """Open a shell in the demo's lab, or run one COMMAND there."""
+    with _plain_errors():
+        _enter("lab", "--early" if early else "--no-early", "--", *command, interactive=not command)
+
+
+@click.group()
+def inside() -> None:
+    pass
+
+
+@inside.command("demo")
+@_early_option
+@click.option("--json", "as_json", is_flag=True)
+def _demo_inside(early: bool, as_json: bool) -> None:
+    console = Console(stderr=as_json)
+    console.print(
+        "Starting a switch, a firewall, a WAN, GridFTP, Zeek, the bridge and the controller."
+    )
+    with _plain_errors(), running(Settings(early_bypass=early)) as the_lab:
+        result = the_demo.run(the_lab, console)
+    if as_json:
+        click.echo(json.dumps(the_demo.as_json(the_lab, result), indent=2))
+    else:
+        the_demo.show(the_lab, result, console)
+    sys.exit(0 if result.checksum_ok else 1)
+
+
+@inside.command("lab")
+@_early_option
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def _lab_inside(early: bool, command: tuple[str, ...]) -> None:
+    try:
+        zeek = bool(find_zeek())
+    except LabError as error:
+        click.echo(f"{error}\nThe lab starts without it; add shunts by hand.", err=True)
+        zeek = False
+    with _plain_errors(), running(Settings(early_bypass=early, zeek=zeek)) as the_lab:
+        for folder in (ALLOWED, OTHER):
+            gridftp.make_file(folder / "sample", the_demo.FILE_BYTES)
+        environment = the_lab.environment | {"GLOBUS_TCP_PORT_RANGE": gridftp.DATA_PORTS}
+        if not command:
+            click.echo(_WELCOME)
+            command = ("bash", "--norc")
+            environment |= {"PS1": r"lab:\w\$ ", "HISTFILE": os.devnull}
+        try:
+            status = subprocess.call(command, env=environment)
+        except OSError as error:
+            raise LabError(f"cannot run {command[0]}: {error.strerror}") from None
+    sys.exit(status if status >= 0 else 128 - status)

@@ -1,0 +1,133 @@
+"""Copy one file that the policy allows and one that it does not, and report what happened."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from spillway.api.values import printable
+from spillway_lab import gridftp
+from spillway_lab.lab import ALLOWED, DOWNLOADS, OTHER, Lab
+from spillway_lab.processes import wait_for
+from spillway_lab.requirements import LabError
+from spillway_lab.zeek_logs import Row
+
+FILE_BYTES = 100_000_000
+_COPY_TIMEOUT = 45.0
+_STREAMS = "2"
+
+
+@dataclass(frozen=True)
+class Transfer:
+    mbps: float
+    firewall_share: float
+    checksum_ok: bool
+
+
+@dataclass(frozen=True)
+class Result:
+    allowed: Transfer
+    other: Transfer
+    reaction_ms: float
+    rows: list[Row]
+
+    @property
+    def checksum_ok(self) -> bool:
+        return self.allowed.checksum_ok and self.other.checksum_ok
+
+
+def run(lab: Lab, console: Console) -> Result:
+    files = {"allowed by policy": ALLOWED / "genome.bam", "not allowed": OTHER / "payroll.db"}
+    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[rate]}")
+    with Progress(*columns, console=console) as progress:
+        allowed, other = (_copy(lab, path, label, progress) for label, path in files.items())
+
+    def settled() -> list[Row] | None:
+        rows = lab.log()
+        statuses = [row["status"] for row in rows]
+        ended = statuses.count("ended") == statuses.count("installed")
+        return rows if ended and "declined" in statuses else None
+
+    rows = wait_for("Zeek to log both transfers", settled, timeout=15)
+    return Result(allowed, other, _reaction_ms(lab, rows), rows)
+
+
+def _copy(lab: Lab, source: Path, label: str, progress: Progress) -> Transfer:
+    gridftp.make_file(source, FILE_BYTES)
+    target = DOWNLOADS / source.name
+    task = progress.add_task(
+        f"{source.parent.name}/{source.name} ({label})", total=FILE_BYTES, rate=""
+    )
+    before = lab.network.firewall_bytes()
+    copy = lab.download(source, "-p", _STREAMS)
+    while True:
+        done = copy.done()
+        size = target.stat().st_size if target.exists() else 0
+        mbps = size * 8 / copy.seconds / 1e6
+        progress.update(task, completed=size, rate=f"{mbps:5.0f} Mb/s")
+        if done:
+            break
+        if copy.seconds > _COPY_TIMEOUT:
+            raise LabError(f"{source.name} was not copied within {_COPY_TIMEOUT:g} s")
+        time.sleep(0.02)
+    share = (lab.network.firewall_bytes() - before) / FILE_BYTES
+    return Transfer(mbps, share, gridftp.same_checksum(source, target))
+
+
+def _reaction_ms(lab: Lab, rows: list[Row]) -> float:
+    """From the capture of the packet that decided the first shunt to the switch's confirmation."""
+    installed = {row["shunt_id"] for row in rows if row["status"] == "installed"}
+    for row in rows:
+        if row["status"] == "requested" and row["shunt_id"] in installed:
+            break
+    else:
+        said = "; ".join(f"{row['status']}: {row.get('reason')}" for row in rows)
+        raise LabError(f"no bypass was installed. spillway.log says: {printable(said)}")
+    shunt = lab.api(lambda client: client.get(row["shunt_id"], client="zeek")).shunt
+    assert shunt is not None
+    return (shunt.installed_at - float(row["ts"])) * 1000
+
+
+def as_json(lab: Lab, result: Result) -> dict[str, object]:
+    return {
+        "detector": "zeek",
+        "firewall_mbps": round(result.other.mbps, 1),
+        "bypass_mbps": round(result.allowed.mbps, 1),
+        "reaction_ms": round(result.reaction_ms, 2),
+        "checksum_ok": result.checksum_ok,
+        "firewall_share": round(result.allowed.firewall_share, 5),
+        "early_bypass": lab.settings.early_bypass,
+        "emulated": {"firewall_mbps": lab.settings.firewall_mbps, "rtt_ms": lab.settings.rtt_ms},
+        "log": result.rows,
+    }
+
+
+def show(lab: Lab, result: Result, console: Console) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("status", "data connection", "file", "detail"):
+        table.add_column(heading, overflow="fold")
+    for row in result.rows:
+        ends = f"{row['orig_h']}:{row.get('orig_p', '*')} > {row['resp_h']}:{row['resp_p']}"
+        counted = f"{row['bytes']:,} bytes" if "bytes" in row else ""
+        detail = counted or row.get("reason") or f"{row['action']} by {row['policy']}"
+        cells = row["status"], ends, Path(row.get("path", "")).name, detail
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    console.print("\n[bold]spillway.log[/]", table, sep="\n")
+
+    allowed, other = result.allowed, result.other
+    gain = allowed.mbps / other.mbps
+    console.print(
+        f"\nThrough the firewall  {other.mbps:6.0f} Mb/s",
+        f"Around it             {allowed.mbps:6.0f} Mb/s, {gain:.1f} times as fast",
+        f"Seen by the firewall  {allowed.firewall_share:6.2%} of the allowed file",
+        f"Reaction              {result.reaction_ms:6.1f} ms from packet to confirmed bypass",
+        f"Checksums             {'both match' if result.checksum_ok else '[red]DO NOT MATCH[/]'}",
+        f"\nThe firewall's {lab.settings.firewall_mbps:g} Mb/s and the WAN's "
+        f"{lab.settings.rtt_ms:g} ms round trip are emulated.",
+        sep="\n",
+        highlight=False,
+    )

@@ -1,0 +1,73 @@
+"""Globus GridFTP: a server on the data transfer node, and copies made from the remote host."""
+
+import hashlib
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from spillway_lab.network import DTN, REMOTE
+from spillway_lab.processes import Daemon, run, wait_for
+from spillway_lab.requirements import LabError
+
+PORT = 2811
+DATA_PORTS = "50000,51000"
+_ENVIRONMENT = {"GLOBUS_TCP_PORT_RANGE": DATA_PORTS}
+
+
+def start_server(folder: Path) -> Daemon:
+    options = f"-port {PORT} -allow-anonymous -anonymous-user nobody -disable-usage-stats"
+    # With no config file of its own, it would take the host's from /etc.
+    config = folder / "gridftp.conf"
+    config.touch()
+    command = ["globus-gridftp-server", "-c", config, *options.split()]
+    server = Daemon(folder / "gridftp.log", command, host=DTN.name, env=_ENVIRONMENT)
+    server.wait_until(
+        "the GridFTP server", lambda: run("ss", "-Htln", f"sport = {PORT}", host=DTN.name)
+    )
+    return server
+
+
+def url_of(path: Path, *, ipv6: bool = False) -> str:
+    return f"ftp://{f'[{DTN.ipv6}]' if ipv6 else DTN.ipv4}:{PORT}{path}"
+
+
+def make_file(path: Path, size: int) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(os.urandom(size))
+    return path
+
+
+def same_checksum(first: Path, second: Path) -> bool:
+    with first.open("rb") as a, second.open("rb") as b:
+        return (
+            hashlib.file_digest(a, "sha256").digest() == hashlib.file_digest(b, "sha256").digest()
+        )
+
+
+class Copy:
+    """A running `globus-url-copy`."""
+
+    def __init__(self, log: Path, arguments: Sequence[object]) -> None:
+        self._started = time.monotonic()
+        self._ended: float | None = None
+        command = ["globus-url-copy", *arguments]
+        self._client = Daemon(log, command, host=REMOTE.name, env=_ENVIRONMENT)
+
+    @property
+    def seconds(self) -> float:
+        return (self._ended or time.monotonic()) - self._started
+
+    def done(self) -> bool:
+        """Raises `LabError` if the copy has failed."""
+        if self._client.process.poll():
+            raise LabError(f"globus-url-copy failed: {self._client.output().strip()}")
+        if self._ended is None and self._client.process.returncode == 0:
+            self._ended = time.monotonic()
+        return self._ended is not None
+
+    def wait(self, timeout: float = 60.0) -> None:
+        wait_for("globus-url-copy to finish", self.done, timeout)
+
+    def stop(self) -> None:
+        self._client.stop()

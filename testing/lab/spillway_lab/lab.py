@@ -1,0 +1,159 @@
+"""The whole lab: the network, the switch, a GridFTP server, and Spillway's three parts."""
+
+import asyncio
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from spillway.api.client import DEFAULT_URL, Client, Unreachable
+from spillway_lab import gridftp, sandbox
+from spillway_lab.network import BRIDGE, PORTS, Network
+from spillway_lab.ovs import OpenVSwitch
+from spillway_lab.processes import Daemon
+from spillway_lab.requirements import LabError, find_zeek
+from spillway_lab.zeek_logs import Row, read_log
+
+T = TypeVar("T")
+
+HERE = Path(__file__).parent
+FOLDER = Path("/run/lab")
+ALLOWED = FOLDER / "data/project-x"
+OTHER = FOLDER / "data/private"
+DOWNLOADS = FOLDER / "downloads"
+
+
+@dataclass(frozen=True)
+class Settings:
+    early_bypass: bool = True
+    zeek: bool = True
+    rtt_ms: float = 7.0
+    firewall_mbps: float = 50.0
+    policy: Path = HERE / "policy.zeek"
+
+
+def zeek_package() -> Path:
+    """The package's scripts: inside a wheel, or in the checkout."""
+    bundled = HERE / "zeek/spillway"
+    return bundled if bundled.is_dir() else HERE.parents[2] / "zeek-pkg/scripts"
+
+
+class Lab:
+    """Made by `running`. Tests may stop and start each daemon."""
+
+    zeek: Daemon
+    bridge: Daemon
+
+    def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
+        self.settings = settings
+        self._cleanup = cleanup
+        for folder in (ALLOWED, OTHER, DOWNLOADS):
+            folder.mkdir(parents=True)
+        cleanup.callback(shutil.rmtree, FOLDER)
+        self._write_config()
+        self.controller = self.spawn(
+            "controller", sys.executable, "-m", "spillway", "controller", "-c", "spillway.toml"
+        )
+        self.network = Network(FOLDER, settings.rtt_ms, settings.firewall_mbps)
+        cleanup.callback(self.network.stop)
+        if settings.zeek:
+            self._start_zeek()
+        self.ovs = OpenVSwitch(FOLDER)
+        cleanup.callback(self.ovs.stop)
+        self.ovs.add_bridge(BRIDGE, 1, PORTS, "127.0.0.1:6653")
+        cleanup.callback(gridftp.start_server(FOLDER).stop)
+        self.wait_for_switch()
+        if settings.zeek:
+            self.zeek.wait_until("Zeek to listen", lambda: "listening on" in self.zeek.output())
+            self.bridge.wait_until("the bridge to join", lambda: "in step" in self.bridge.output())
+
+    @property
+    def token(self) -> str:
+        """An operator's."""
+        return (FOLDER / "admin.token").read_text()
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {**os.environ, "SPILLWAY_URL": DEFAULT_URL, "SPILLWAY_TOKEN": self.token}
+
+    def api(self, call: Callable[[Client], Awaitable[T]]) -> T:
+        async def ask() -> T:
+            async with Client(DEFAULT_URL, self.token) as client:
+                return await call(client)
+
+        return asyncio.run(ask())
+
+    def wait_for_switch(self) -> None:
+        def ready() -> bool:
+            with suppress(Unreachable):
+                return all(s.state == "ready" for s in self.api(Client.status).switches)
+            return False
+
+        self.controller.wait_until("the controller to program the switch", ready)
+
+    def spawn(
+        self,
+        name: str,
+        *command: object,
+        host: str | None = None,
+        env: dict[str, str] | None = None,
+    ) -> Daemon:
+        """Start a process that ends with the lab, with its output in NAME.log."""
+        daemon = Daemon(FOLDER / f"{name}.log", command, host=host, env=env)
+        self._cleanup.callback(daemon.stop)
+        return daemon
+
+    def copy(self, *arguments: object) -> gridftp.Copy:
+        """Start `globus-url-copy` on the remote host."""
+        copy = gridftp.Copy(FOLDER / "globus-url-copy.log", arguments)
+        self._cleanup.callback(copy.stop)
+        return copy
+
+    def download(self, source: Path, *options: str, ipv6: bool = False) -> gridftp.Copy:
+        """Start copying one of the node's files into `DOWNLOADS`."""
+        target = DOWNLOADS / source.name
+        target.unlink(missing_ok=True)
+        return self.copy(
+            *options, *["-ipv6"] * ipv6, gridftp.url_of(source, ipv6=ipv6), f"file://{target}"
+        )
+
+    def log(self, name: str = "spillway") -> list[Row]:
+        """The rows of one of Zeek's logs."""
+        return read_log(FOLDER / f"{name}.log")
+
+    def _write_config(self) -> None:
+        config = (HERE / "spillway.toml").read_text()
+        if not self.settings.early_bypass:
+            config = config.replace("early_bypass = true", "early_bypass = false")
+        (FOLDER / "spillway.toml").write_text(config)
+        for client in ("zeek", "admin"):
+            token = FOLDER / f"{client}.token"
+            token.touch(0o600)
+            token.write_text(secrets.token_hex(16))
+
+    def _start_zeek(self) -> None:
+        # Zeek searches its working directory first, so this makes `@load spillway` work.
+        (FOLDER / "spillway").symlink_to(zeek_package())
+        self.zeek = self.spawn(
+            "zeek",
+            *(find_zeek(), "--no-checksums", "-i", "sensor-a", self.settings.policy),
+            *("LogAscii::use_json=T", "Log::flush_interval=0.1sec"),
+        )
+        self.bridge = self.spawn(
+            "bridge", sys.executable, "-m", "spillway_bridge", "--token-file", "zeek.token"
+        )
+
+
+@contextmanager
+def running(settings: Settings) -> Iterator[Lab]:
+    if not sandbox.is_inside():
+        raise LabError("the lab runs only inside its sandbox, so as not to change this host")
+    umask = os.umask(0o022)
+    with ExitStack() as cleanup:
+        cleanup.callback(os.umask, umask)
+        yield Lab(settings, cleanup)

@@ -1,0 +1,68 @@
+"""What the lab needs of the machine. Imports only the standard library: `make` runs it first."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ZEEK_INSTALL_PAGE = "https://docs.zeek.org/en/current/install.html"
+OLDEST_ZEEK = (8, 0)
+
+DEBIAN_PACKAGES = {
+    "ethtool": "ethtool",
+    "globus-gridftp-server": "globus-gridftp-server-progs",
+    "globus-url-copy": "globus-gass-copy-progs",
+    "ip": "iproute2",
+    "iperf3": "iperf3",
+    "nft": "nftables",
+    "ovs-vswitchd": "openvswitch-switch",
+    "ping": "iputils-ping",
+    "setpriv": "util-linux",
+    "sysctl": "procps",
+    "unshare": "util-linux",
+}
+
+
+class LabError(Exception):
+    """The lab cannot start or go on. The message is for the user."""
+
+
+def search_path() -> str:
+    """PATH, then where Debian keeps administrators' programs and where Zeek is often put."""
+    extra = ["/usr/sbin", "/sbin", "/opt/zeek/bin", "/usr/local/zeek/bin"]
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), *extra])
+
+
+def missing_packages() -> list[str]:
+    path = search_path()
+    return sorted({p for name, p in DEBIAN_PACKAGES.items() if not shutil.which(name, path=path)})
+
+
+def check_machine() -> None:
+    if sys.platform != "linux":
+        raise LabError("the lab needs Linux")
+    if missing := missing_packages():
+        raise LabError(f"the lab needs more programs: apt-get install {' '.join(missing)}")
+    if os.geteuid() != 0:
+        raise LabError("the lab needs root, to make its private namespaces; use sudo")
+
+
+def find_zeek() -> Path:
+    zeek = shutil.which("zeek", path=search_path())
+    if zeek is None:
+        raise LabError(
+            "Zeek is not on PATH, in /opt/zeek or in /usr/local/zeek. "
+            f"Install Zeek 8.0 or later: {ZEEK_INSTALL_PAGE}"
+        )
+    said = subprocess.run([zeek, "--version"], capture_output=True, text=True, check=False)
+    version = re.search(r"version (\d+)\.(\d+)", said.stdout)
+    if version is None or (int(version[1]), int(version[2])) < OLDEST_ZEEK:
+        found = (said.stdout or said.stderr).strip()
+        raise LabError(f"Zeek 8.0 or later is needed, but found: {found}. See {ZEEK_INSTALL_PAGE}")
+    return Path(zeek)
+
+
+if __name__ == "__main__":
+    print(*missing_packages())
