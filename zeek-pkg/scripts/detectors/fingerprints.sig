@@ -1,0 +1,55 @@
+# A MODE E block header: flags, a 64-bit length and a 64-bit offset. The length
+# must not be 0, which is also what keeps XRootD's handshake from matching.
+signature spillway-mode-e-block {
+  ip-proto == tcp
+  payload /[\x00\x08]\x00{4}(\x00\x00\x00[^\x00]|\x00\x00[^\x00].|\x00[^\x00]..|[\x01-\x3f]...)\x00\x00/
+  tcp-state originator
+  event Spillway::mode_e_seen
+}
+
+# A stream that got no block of the first file starts with "end of data".
+signature spillway-mode-e-end {
+  ip-proto == tcp
+  payload /\x08\x00{16}|[\x40\x48]\x00{15}[^\x00]/
+  tcp-state originator
+  event Spillway::mode_e_seen
+}
+
+signature spillway-xrootd-client {
+  ip-proto == tcp
+  payload /\x00{15}\x04\x00\x00\x07\xdc/
+  tcp-state originator
+}
+
+signature spillway-xrootd-server {
+  ip-proto == tcp
+  payload /\x00{7}\x08/
+  tcp-state responder
+  requires-reverse-signature spillway-xrootd-client
+  event Spillway::xrootd_seen
+}
+
+# Every TCP connection of an iperf3 test starts with the test's cookie.
+signature spillway-iperf3-cookie {
+  ip-proto == tcp
+  payload /[a-z2-7]{36}\x00/
+  tcp-state originator
+  event Spillway::iperf3_seen
+}
+
+# On the control connection, a length and the test's parameters follow.
+signature spillway-iperf3-control {
+  ip-proto == tcp
+  payload /[a-z2-7]{36}\x00\x00\x00..\{\"/
+  tcp-state originator
+  event Spillway::iperf3_control_seen
+}
+
+# The first datagram of a UDP test, in either byte order and from old versions.
+signature spillway-iperf3-udp {
+  ip-proto == udp
+  payload /9876|6789|\x15\xcd\x5b\x07|\x07\x5b\xcd\x15/
+  payload-size == 4
+  udp-state originator
+  event Spillway::iperf3_seen
+}

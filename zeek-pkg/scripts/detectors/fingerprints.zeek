@@ -1,0 +1,139 @@
+##! Recognise transfers by their first packets: GridFTP data channels, XRootD
+##! and iperf3. Anyone can fake these, so they tell what a connection looks
+##! like and no more.
+
+@load base/protocols/ftp
+@load ./connections
+
+module Spillway;
+
+export {
+	## A host is taken for the sender once it has sent this many bytes, and
+	## twice as many as the other. That is more than a TLS handshake takes.
+	option sender_bytes = 12288;
+
+	## Raised by signatures.
+	global mode_e_seen: event(state: signature_state, data: string);
+	global xrootd_seen: event(state: signature_state, data: string);
+	global iperf3_seen: event(state: signature_state, data: string);
+	global iperf3_control_seen: event(state: signature_state, data: string);
+}
+
+@load-sigs ./fingerprints.sig
+
+# Skipping would hide the connection's close, which is what ends its shunt.
+redef GridFTP::skip_data = F;
+
+redef record connection += {
+	# The byte count at which to look for the sender next.
+	spillway_sender_at: count &optional;
+	spillway_iperf3: bool &optional;
+};
+
+redef record SSL::Info += {
+	# The client's hello has an extension that Globus never sends.
+	spillway_ordinary: bool &default=F;
+};
+
+const null_ciphers = set(0x0001, 0x0002, 0x003b, 0xc006, 0xc010);
+const camellia_128_sha = 0x0041;
+const aria_128_gcm = 0xc050;
+
+function look_for_sender(c: connection, bytes: count)
+	{
+	if ( c$spillway?$sender || ! connection_exists(c$id) )
+		return;
+
+	c$spillway_sender_at = bytes;
+	ConnThreshold::set_bytes_threshold(c, bytes, T);
+	ConnThreshold::set_bytes_threshold(c, bytes, F);
+	}
+
+event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is_orig: bool) &priority=5
+	{
+	if ( ! c?$spillway_sender_at || threshold != c$spillway_sender_at || c$spillway?$sender )
+		return;
+
+	local sent = is_orig ? c$orig$size : c$resp$size;
+	local received = is_orig ? c$resp$size : c$orig$size;
+
+	if ( sent < 2 * received )
+		{
+		look_for_sender(c, 2 * threshold);
+		return;
+		}
+
+	c$spillway$sender = is_orig ? c$id$orig_h : c$id$resp_h;
+
+	# Only now is it certain that this is not the test's control connection.
+	if ( c?$spillway_iperf3 )
+		recognise(c, IPERF3);
+	else
+		report_again(c);
+	}
+
+event mode_e_seen(state: signature_state, data: string)
+	{
+	local c = state$conn;
+
+	if ( c$id$resp_p < 1024/tcp )
+		return;
+
+	# In MODE E it is the sender that connects.
+	sighting_of(c)$sender = c$id$orig_h;
+	c$spillway$tls$absent = T;
+	recognise(c, GRIDFTP_DATA);
+	}
+
+event xrootd_seen(state: signature_state, data: string)
+	{
+	recognise(state$conn, XROOTD);
+	look_for_sender(state$conn, sender_bytes);
+	}
+
+event iperf3_seen(state: signature_state, data: string)
+	{
+	local c = state$conn;
+	c$spillway_iperf3 = T;
+	sighting_of(c)$tls$absent = T;
+	look_for_sender(c, sender_bytes);
+	}
+
+event iperf3_control_seen(state: signature_state, data: string)
+	{
+	note_control_channel(state$conn);
+	}
+
+event ssl_extension(c: connection, is_client: bool, code: count, val: string) &priority=-5
+	{
+	if ( is_client && ( code == SSL::SSL_EXTENSION_SESSIONTICKET_TLS ||
+	                    code == SSL::SSL_EXTENSION_APPLICATION_LAYER_PROTOCOL_NEGOTIATION ) && c?$ssl )
+		c$ssl$spillway_ordinary = T;
+	}
+
+# Globus offers NULL ciphers unless the data is to be encrypted, and then all of
+# OpenSSL's strong ones. For a server name it sends the name on the credential.
+function is_globus_hello(ssl: SSL::Info, ciphers: index_vec): bool
+	{
+	local offered: set[count];
+
+	for ( _, cipher in ciphers )
+		add offered[cipher];
+
+	return |offered & null_ciphers| > 0 || ( camellia_128_sha in offered && aria_128_gcm in offered ) ||
+	    ( ssl?$server_name && " " in ssl$server_name );
+	}
+
+event ssl_client_hello(c: connection, version: count, record_version: count, possible_ts: time,
+                       client_random: string, session_id: string, ciphers: index_vec,
+                       comp_methods: index_vec) &priority=-5
+	{
+	if ( is_tcp_port(c$id$resp_p) && c$id$resp_p >= 1024/tcp && c?$ssl &&
+	     ! c$ssl$spillway_ordinary && is_globus_hello(c$ssl, ciphers) )
+		{
+		recognise(c, GRIDFTP_DATA);
+		look_for_sender(c, sender_bytes);
+		}
+	else
+		report_again(c);
+	}

@@ -1,0 +1,183 @@
+##! Feed control channels from the wire to their state machines.
+##!
+##! This reads the raw stream. Zeek's FTP analyzer drops Telnet sequences and
+##! invalid lines without telling, and a path must be judged on the very bytes
+##! that the server gets.
+
+@load base/protocols/conn/removal-hooks
+@load ../connections
+@load ./session
+
+module Spillway::FTP;
+
+export {
+	## A session with a longer line, or a longer reply, is no longer followed.
+	option max_line_length = 32768;
+
+	## How long a control channel may be silent while a transfer runs.
+	option busy_timeout = 1day;
+
+	## Raised by the signature for a server's greeting.
+	global greeting_seen: event(state: signature_state, data: string);
+}
+
+@load-sigs ./wire.sig
+
+const idle_timeout = 1hr;
+
+type Wire: record {
+	session: Session;
+	# For each direction, the start of a line whose end has not come.
+	from_client: string &default="";
+	from_server: string &default="";
+	# The reply that is being continued, if any.
+	code: string &default="";
+	text: string &default="";
+	busy: bool &default=F;
+};
+
+redef record connection += {
+	spillway_ftp: Wire &optional;
+};
+
+hook finalize(c: connection)
+	{
+	close(c$spillway_ftp$session, zeek_is_terminating() ? "" : "the control channel timed out");
+	}
+
+event greeting_seen(state: signature_state, data: string)
+	{
+	local c = state$conn;
+
+	if ( c?$spillway_ftp )
+		return;
+
+	c$spillway_ftp = Wire($session=Session($uid=c$uid, $client=c$id$orig_h, $server=c$id$resp_h));
+	Conn::register_removal_hook(c, finalize);
+
+	if ( /^S.*h/ !in c$history )
+		lose_sight(c$spillway_ftp$session, "its start was not seen");
+	}
+
+function client_line(c: connection, w: Wire, line: string)
+	{
+	# Servers differ on whether a bare LF ends a command.
+	if ( ! ends_with(line, "\r") )
+		{
+		lose_sight(w$session, "a command does not end in CRLF");
+		return;
+		}
+
+	# Mail servers greet with 220 too.
+	if ( ! w$session$logged_in && /^(EHLO|HELO|LHLO)/i in line )
+		{
+		lose_sight(w$session, "it is not FTP");
+		return;
+		}
+
+	Spillway::note_control_channel(c);
+	command(w$session, line[:-1]);
+	}
+
+function server_line(w: Wire, line: string)
+	{
+	line = rstrip(line, "\r");
+
+	if ( w$code == "" && /^[1-6][0-9][0-9]([ \-]|$)/ !in line )
+		{
+		lose_sight(w$session, "a reply is invalid");
+		return;
+		}
+
+	if ( w$code == "" )
+		{
+		w$code = line[:3];
+		w$text = line[4:];
+		}
+	else
+		w$text += "\n" + line;
+
+	if ( line == w$code || starts_with(line, w$code + " ") )
+		{
+		reply(w$session, to_count(w$code), w$text);
+		w$code = w$text = "";
+		}
+	}
+
+function stop_reading(c: connection, w: Wire)
+	{
+	w$from_client = w$from_server = w$text = "";
+
+	if ( w$session$flooded )
+		Reporter::conn_weird("spillway_ftp_flood", c, w$session$blind, "Spillway");
+
+	if ( ! connection_exists(c$id) )
+		return;
+
+	local analyzer = lookup_connection_analyzer_id(c$id, Analyzer::ANALYZER_STREAM_EVENT);
+
+	if ( analyzer != 0 )
+		disable_analyzer(c$id, analyzer, F);
+	}
+
+event stream_deliver(c: connection, is_orig: bool, data: string)
+	{
+	if ( ! c?$spillway_ftp || c$spillway_ftp$session?$blind )
+		return;
+
+	local w = c$spillway_ftp;
+	local s = w$session;
+	local lines = split_string(( is_orig ? w$from_client : w$from_server ) + data, /\n/);
+
+	if ( is_orig )
+		w$from_client = lines[-1];
+	else
+		w$from_server = lines[-1];
+
+	for ( _, line in lines[:-1] )
+		if ( s?$blind )
+			break;
+		else if ( is_orig )
+			client_line(c, w, line);
+		else
+			server_line(w, line);
+
+	if ( |lines[-1]| > max_line_length || |w$text| > max_line_length )
+		flood(s, "a line or a reply is too long");
+
+	if ( s?$blind )
+		{
+		stop_reading(c, w);
+		return;
+		}
+
+	# Unless told otherwise, Zeek would forget the connection in the middle of a long transfer.
+	local busy = |s$pending| > 0 && s$pending[0]$started;
+
+	if ( busy != w$busy && connection_exists(c$id) )
+		set_inactivity_timeout(c$id, busy ? busy_timeout : idle_timeout);
+
+	w$busy = busy;
+	}
+
+event stream_undelivered(c: connection, is_orig: bool, seq: count, len: count)
+	{
+	if ( c?$spillway_ftp && ! c$spillway_ftp$session?$blind )
+		{
+		lose_sight(c$spillway_ftp$session, "there is a gap in it");
+		stop_reading(c, c$spillway_ftp);
+		}
+	}
+
+event connection_finished(c: connection)
+	{
+	if ( c?$spillway_ftp )
+		close(c$spillway_ftp$session);
+	}
+
+# Zeek believes a reset that the server may never get.
+event connection_reset(c: connection)
+	{
+	if ( c?$spillway_ftp )
+		close(c$spillway_ftp$session, "the control channel was reset");
+	}

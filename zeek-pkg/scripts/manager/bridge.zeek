@@ -1,0 +1,192 @@
+##! The link to spillway-bridge. broker-bridge/spillway_bridge/events.py is the
+##! other half, and docs/bridge.md describes the events.
+
+@load base/frameworks/cluster
+@load ../reports
+
+module Spillway::Bridge;
+
+export {
+	## Where the manager listens for the bridge's WebSocket; 0/tcp for nowhere.
+	const listen_port = 27750/tcp &redef;
+
+	## The bridge counts as lost when it has been silent for this long.
+	const silence_limit = 5sec &redef;
+
+	## To the bridge. *seq* counts a session's events from 1, and *sent* is the
+	## wall-clock time. Strings are percent-encoded; "" and 0 mean "not given".
+	global request_v1: event(session: string, seq: count, sent: double, id: string, action: string,
+	                         prefix: string, proto: string, orig_h: string, orig_p: count,
+	                         resp_h: string, resp_p: count, lifetime: double, idle_timeout: double,
+	                         mirror: bool, watched: bool, policy: string, user: string, path: string,
+	                         note: string);
+	global renew_v1: event(session: string, seq: count, sent: double, id: string, lifetime: double);
+	global revoke_v1: event(session: string, seq: count, sent: double, id: string, reason: string);
+	global sync_v1: event(session: string, seq: count, sent: double, last: bool);
+	global pong_v1: event(session: string, seq: count, sent: double);
+
+	## From the bridge.
+	global hello_v1: event(session: string, early_bypass: bool, max_lifetime: double);
+	global pull_v1: event(session: string);
+	global ping_v1: event(session: string);
+	global outcome_v1: event(id: string, status: string, reason: string, bytes: count);
+	global refusal_v1: event(id: string, op: string, code: string, reason: string);
+
+	## What a shunt covers: a prefix, or two hosts and perhaps their ports.
+	type Match: record {
+		prefix: subnet &optional;
+		proto: transport_proto &default=unknown_transport;
+		orig_h: addr &optional;
+		orig_p: port &optional;
+		resp_h: addr &optional;
+		resp_p: port &optional;
+	};
+
+	## What to ask the controller for.
+	type Request: record {
+		action: Spillway::Action;
+		match: Match;
+		idle_timeout: interval &default=0sec;
+		mirror: bool &default=F;
+		watched: bool &default=F;
+		policy: string &default="";
+		user: string &default="";
+		path: string &default="";
+		note: string &default="";
+	};
+
+	## Whether a bridge is there. If not, the functions below must not be called.
+	global is_up: function(): bool;
+
+	## Whether this is the session of the bridge that is there.
+	global is_current: function(session: string): bool;
+
+	## Send one operation.
+	global request: function(id: string, r: Request, lifetime: interval);
+	global renew: function(id: string, lifetime: interval);
+	global revoke: function(id: string, reason: string);
+	global sync: function(last: bool);
+
+	## Raised when a bridge has been silent for too long, or has never come.
+	global lost: event();
+
+	## What the controller last said of this client's limits. Until it has,
+	## and so in a dry run, early bypasses are assumed.
+	global early_allowed = T;
+	global longest_lifetime = 3650days;
+}
+
+const to_bridge = "spillway/to-bridge";
+const to_zeek = "spillway/to-zeek";
+const max_text = 4096;
+
+global current = "";
+global seq = 0;
+global heard: time;
+global missed = F;
+
+function is_up(): bool
+	{
+	return current != "";
+	}
+
+function is_current(session: string): bool
+	{
+	return is_up() && session == current;
+	}
+
+function now(): double
+	{
+	return time_to_double(current_time());
+	}
+
+# Zeek's JSON encoder would pass control bytes and bad UTF-8 through as they are.
+function encode(text: string): string
+	{
+	local result = "";
+
+	for ( i, part in split_string_all(text[:max_text], /[^A-Za-z0-9 \/._:\-]/) )
+		result += i % 2 == 0 ? part : "%" + bytestring_to_hexstr(part);
+
+	return result;
+	}
+
+function request(id: string, r: Request, lifetime: interval)
+	{
+	local m = r$match;
+
+	Cluster::publish(to_bridge, request_v1, current, ++seq, now(), id, Spillway::word(r$action),
+	                 m?$prefix ? cat(m$prefix) : "", m$proto == unknown_transport ? "" : cat(m$proto),
+	                 m?$orig_h ? cat(m$orig_h) : "", m?$orig_p ? port_to_count(m$orig_p) : 0,
+	                 m?$resp_h ? cat(m$resp_h) : "", m?$resp_p ? port_to_count(m$resp_p) : 0,
+	                 interval_to_double(lifetime), interval_to_double(r$idle_timeout), r$mirror,
+	                 r$watched, encode(r$policy), encode(r$user), encode(r$path), encode(r$note));
+	}
+
+function renew(id: string, lifetime: interval)
+	{
+	Cluster::publish(to_bridge, renew_v1, current, ++seq, now(), id, interval_to_double(lifetime));
+	}
+
+function revoke(id: string, reason: string)
+	{
+	Cluster::publish(to_bridge, revoke_v1, current, ++seq, now(), id, encode(reason));
+	}
+
+function sync(last: bool)
+	{
+	Cluster::publish(to_bridge, sync_v1, current, ++seq, now(), last);
+	}
+
+event hello_v1(session: string, early_bypass: bool, max_lifetime: double) &priority=10
+	{
+	current = session;
+	seq = 0;
+	heard = current_time();
+	missed = F;
+	early_allowed = early_bypass;
+	longest_lifetime = double_to_interval(max_lifetime);
+	}
+
+event ping_v1(session: string) &priority=10
+	{
+	if ( ! is_current(session) )
+		return;
+
+	heard = current_time();
+	Cluster::publish(to_bridge, pong_v1, current, ++seq, now());
+	}
+
+event listen_for_silence()
+	{
+	if ( zeek_is_terminating() )
+		return;
+
+	# A bridge that has never come may just be starting.
+	if ( ! missed && current_time() - heard > ( is_up() ? 1 : 6 ) * silence_limit )
+		{
+		current = "";
+		missed = T;
+		event Spillway::Bridge::lost();
+		}
+
+	schedule 1sec { listen_for_silence() };
+	}
+
+event zeek_init()
+	{
+	local live = Cluster::is_enabled() || reading_live_traffic() || exit_only_after_terminate;
+
+	if ( ! Spillway::is_manager() || ! live )
+		return;
+
+	Cluster::subscribe(to_zeek);
+	heard = current_time();
+	schedule 1sec { listen_for_silence() };
+
+	# Zeek's WebSocket has no authentication, so loopback is not negotiable.
+	if ( listen_port != 0/tcp &&
+	     ! Cluster::listen_websocket(Cluster::WebSocketServerOptions($listen_addr=127.0.0.1,
+	                                                                 $listen_port=listen_port)) )
+		Reporter::error(fmt("Spillway cannot listen for its bridge on 127.0.0.1:%d", listen_port));
+	}

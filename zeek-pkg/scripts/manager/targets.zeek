@@ -1,0 +1,122 @@
+##! Turn a verdict into a step in a shunt's life. A target is what one shunt
+##! would cover: one connection, or all from one host to an announced port.
+
+@load ../policy/judge
+@load ./lifecycle
+
+module Spillway;
+
+type Target: record {
+	# Its latest shunt, which may have ended.
+	shunt: Shunt &optional;
+	held: Held &default=Held();
+	# What that shunt was asked for on. If the controller ends or refuses it,
+	# Zeek asks again only on other grounds.
+	grounds: string &default="";
+	# The last file that the log shows on it.
+	serial: count &default=0;
+};
+
+function has_shunt(target: Target): bool
+	{
+	return target?$shunt && is_live(target$shunt);
+	}
+
+function held_by(target: Target): Held
+	{
+	return has_shunt(target) ? target$held : Held();
+	}
+
+function deadline_for(v: Verdict, since: time): time
+	{
+	return earlier(v$until, since + ( v$action == BLOCK ? block_lifetime : max_lifetime ));
+	}
+
+function request_for(v: Verdict): Spillway::Bridge::Request
+	{
+	local t = v$transfer;
+	local r = Spillway::Bridge::Request($action=v$action, $mirror=v$mirror, $watched=v$watched,
+	                          $policy=v$policy, $note=policies[v$policy]$note,
+	                          $idle_timeout=grants(v$action) ? idle_timeout : 0sec,
+	                          $user=t?$user ? t$user : "", $path=t?$path ? t$path$literal : "",
+	                          $match=Spillway::Bridge::Match($proto=get_port_transport_proto(t$resp_p),
+	                                               $orig_h=t$orig_h, $resp_h=t$resp_h, $resp_p=t$resp_p));
+
+	if ( t?$orig_p )
+		r$match$orig_p = t$orig_p;
+
+	return r;
+	}
+
+function serves(s: Shunt, v: Verdict): bool
+	{
+	return s$request$action == v$action && s$request$mirror == v$mirror &&
+	    ( s$request$watched || ! v$watched );
+	}
+
+# Log each file that has joined the shunt since the last one.
+function log_kept(target: Target, verdicts: vector of Verdict)
+	{
+	for ( _, v in verdicts )
+		if ( v$transfer$serial > target$serial && ! v$transfer$listing )
+			{
+			target$serial = v$transfer$serial;
+			local row = row_for_verdict(v);
+			row$shunt_id = target$shunt$id;
+			row$action = target$shunt$about$action;
+			write_row(row, "kept");
+			}
+	}
+
+# Give the target the shunt that `v` calls for. `verdicts` are those on each of its files.
+function grant(target: Target, v: Verdict, verdicts: vector of Verdict)
+	{
+	local grounds = cat_sep(" ", "", v$action, v$mirror, v$policy, v$until, verdicts[-1]$transfer$serial);
+
+	if ( has_shunt(target) && serves(target$shunt, v) )
+		move_deadline(target$shunt, deadline_for(v, target$shunt$requested));
+	else if ( has_shunt(target) && target$shunt$request$action == BLOCK )
+		return;
+	else if ( has_shunt(target) || grounds != target$grounds )
+		{
+		# The new one first, so that no packet falls between the two.
+		local fresh = request_shunt(request_for(v), deadline_for(v, network_time()), row_for_verdict(v));
+
+		if ( has_shunt(target) )
+			revoke(target$shunt, fmt("a %s takes its place", word(v$action)), row_for_verdict(v));
+
+		target$shunt = fresh;
+		target$serial = v$transfer$serial;
+		}
+
+	target$grounds = grounds;
+
+	if ( ! has_shunt(target) )
+		return;
+
+	target$held = Held($policy=v$policy, $until=v$until);
+	target$shunt$request$policy = v$policy;
+
+	if ( grants(v$action) )
+		log_kept(target, verdicts);
+	}
+
+# Take away the target's bypass or whitelist, and say if it had one. A block runs its course.
+function withdraw(target: Target, v: Verdict): bool
+	{
+	if ( ! has_shunt(target) )
+		target$grounds = "";
+
+	if ( ! has_shunt(target) || target$shunt$request$action == BLOCK )
+		return F;
+
+	revoke(target$shunt, v$reason, row_for_verdict(v));
+	target$grounds = "";
+	return T;
+	}
+
+function retire(target: Target, reason: string)
+	{
+	if ( has_shunt(target) && target$shunt$request$action != BLOCK )
+		release(target$shunt, reason);
+	}

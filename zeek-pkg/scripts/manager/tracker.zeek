@@ -1,0 +1,274 @@
+##! Keep the manager's state in step with the workers' reports and with the
+##! clock, and have it reviewed whenever it changes.
+
+@load ./review
+
+module Spillway;
+
+export {
+	## How long a channel that has been replaced or closed is remembered, in
+	## case the report of one of its connections is late.
+	const settle_time = 2sec &redef;
+}
+
+function announce_listener(l: Listener)
+	{
+	local peers: set[addr];
+
+	for ( _, o in l$offers )
+		if ( o$channel?$peer )
+			add peers[o$channel$peer];
+
+	if ( Cluster::is_enabled() )
+		Cluster::publish(Cluster::worker_topic, listener_opened, l$at, peers);
+	else
+		event Spillway::listener_opened(l$at, peers);
+	}
+
+function close_listener(l: Listener)
+	{
+	delete listeners[l$at$h, l$at$p];
+
+	if ( Cluster::is_enabled() )
+		Cluster::publish(Cluster::worker_topic, listener_closed, l$at);
+	else
+		event Spillway::listener_closed(l$at);
+	}
+
+function is_spent(o: Offer, l: Listener): bool
+	{
+	if ( ! o$channel?$retired || network_time() < o$channel$retired + settle_time )
+		return F;
+
+	for ( _, f in l$flows )
+		if ( belongs_to(f, o, l) )
+			return F;
+
+	return T;
+	}
+
+function update(at: Endpoint)
+	{
+	if ( [at$h, at$p] !in listeners )
+		return;
+
+	local l = listeners[at$h, at$p];
+	local spent: vector of string;
+
+	for ( id, o in l$offers )
+		if ( is_spent(o, l) )
+			spent += id;
+
+	for ( _, id in spent )
+		delete l$offers[id];
+
+	review(l);
+
+	if ( |l$offers| == 0 )
+		close_listener(l);
+	}
+
+function update_flow(f: Flow)
+	{
+	local id = f$sighting$id;
+
+	if ( [id$resp_h, id$resp_p] !in listeners || f$sighting$uid !in listeners[id$resp_h, id$resp_p]$flows )
+		review_flow(f);
+
+	for ( _, l in listeners_of(id) )
+		update(l$at);
+	}
+
+event update_soon(at: Endpoint)
+	{
+	update(at);
+	}
+
+# Goes round the event queue once more, behind the reports that listener_opened causes.
+event update_after_reports(at: Endpoint)
+	{
+	event update_soon(at);
+	}
+
+function overrun(l: Listener)
+	{
+	if ( ! l$overrun )
+		Reporter::net_weird("spillway_port_overrun", fmt("%s %s", l$at$h, l$at$p));
+
+	l$overrun = T;
+	}
+
+function take_offer(at: Endpoint, node: string, channel: Channel)
+	{
+	if ( [at$h, at$p] !in listeners )
+		{
+		if ( |listeners| >= max_listeners )
+			{
+			Reporter::net_weird("spillway_too_many_listeners");
+			return;
+			}
+
+		listeners[at$h, at$p] = Listener($at=at);
+		}
+
+	local l = listeners[at$h, at$p];
+
+	if ( channel?$retired )
+		schedule settle_time { update_soon(at) };
+
+	if ( channel$id in l$offers )
+		{
+		l$offers[channel$id]$channel = channel;
+		update(at);
+		return;
+		}
+
+	if ( |l$offers| < max_per_listener )
+		l$offers[channel$id] = Offer($channel=channel, $node=node);
+	else
+		overrun(l);
+
+	announce_listener(l);
+	event update_after_reports(at);
+	}
+
+event channel_reported(node: string, seq: count, channel: Channel)
+	{
+	for ( _, at in channel$listeners )
+		take_offer(at, node, channel);
+	}
+
+function is_busy(l: Listener, peer: addr): bool
+	{
+	for ( _, f in l$flows )
+		if ( peer_of(f, l) == peer )
+			return T;
+
+	for ( _, o in l$offers )
+		if ( ! o$channel?$retired )
+			for ( _, c in o$channel$commands )
+				if ( ! c$done )
+					return T;
+
+	return F;
+	}
+
+function close_flow(f: Flow)
+	{
+	local id = f$sighting$id;
+	local touched = listeners_of(id);
+	local unexplained = f?$undecided && ! f$target?$shunt;
+
+	delete flows[f$sighting$uid];
+	retire(f$target, "its connection has closed");
+
+	for ( _, l in touched )
+		{
+		local offers = offers_for(f, l);
+		delete l$flows[f$sighting$uid];
+
+		if ( unexplained && |offers| > 0 )
+			unexplained = is_news(f$undecided$transfer, offers[0]);
+
+		if ( |offers| > 0 && id$orig_h in l$early && ! is_busy(l, id$orig_h) )
+			retire(l$early[id$orig_h], "its connections have closed");
+		}
+
+	if ( unexplained )
+		write_declined(f$undecided);
+
+	tally(f);
+
+	for ( _, l in touched )
+		update(l$at);
+	}
+
+event sighting_reported(node: string, seq: count, sighting: Sighting)
+	{
+	local uid = sighting$uid;
+
+	if ( sighting$closed )
+		{
+		if ( uid in flows )
+			close_flow(flows[uid]);
+
+		return;
+		}
+
+	if ( uid in flows )
+		flows[uid]$sighting = sighting;
+	else if ( |flows| < max_flows )
+		flows[uid] = Flow($sighting=sighting, $node=node);
+	else
+		Reporter::net_weird("spillway_too_many_flows");
+
+	local followed = uid in flows;
+
+	for ( _, l in listeners_of(sighting$id) )
+		if ( uid in flows && ( uid in l$flows || |l$flows| < max_per_listener ) )
+			l$flows[uid] = flows[uid];
+		else
+			{
+			followed = F;
+			overrun(l);
+			update(l$at);
+			}
+
+	if ( followed )
+		update_flow(flows[uid]);
+	}
+
+hook shunt_heard_of(s: Shunt)
+	{
+	if ( s$ended && ! s?$ending && s?$listener )
+		event update_soon(s$listener);
+
+	if ( s$ended && s?$flow && s$flow in flows && flows[s$flow]?$carrier && flows[s$flow]$carrier$id == s$id )
+		clear_carrier(flows[s$flow]);
+	}
+
+function review_everything()
+	{
+	for ( _, l in listeners )
+		review(l);
+
+	for ( uid, f in flows )
+		if ( [f$sighting$id$resp_h, f$sighting$id$resp_p] !in listeners )
+			review_flow(f);
+	}
+
+event time_has_come(t: time)
+	{
+	delete rechecks[t];
+
+	if ( ! zeek_is_terminating() )
+		review_everything();
+	}
+
+event policies_switched()
+	{
+	review_everything();
+
+	# Blocks, and shunts whose connections are no longer followed.
+	local left: vector of Shunt;
+
+	for ( _, s in shunts )
+		if ( is_live(s) && s$request$policy in disabled_policies && s$request$policy in policies )
+			left += s;
+
+	for ( _, s in left )
+		revoke(s, "the policy is switched off", copy(s$about));
+	}
+
+# A handler runs before the option changes, so the review is left to an event.
+function on_policies_switched(id: string, names: set[string]): set[string]
+	{
+	event policies_switched();
+	return names;
+	}
+
+event zeek_init()
+	{
+	if ( is_manager() )
+		Option::set_change_handler("Spillway::disabled_policies", on_policies_switched);
+	}

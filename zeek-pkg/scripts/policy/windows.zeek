@@ -1,0 +1,216 @@
+##! Weekly time windows, by the wall clock of Zeek's time zone.
+
+module Spillway::Windows;
+
+export {
+	## A stretch of the week, in seconds from Monday 00:00. It may run over
+	## into the next week.
+	type Span: record {
+		start: int;
+		length: int;
+	};
+
+	## Read a window such as "Mon-Fri 22:00-06:00", "sat,sun" or "9:00-17:00".
+	##
+	## Returns: its spans, or none if it is malformed.
+	global parse: function(text: string): vector of Span;
+
+	## Whether one of the spans holds this moment.
+	global is_open: function(spans: vector of Span, t: time): bool;
+
+	## The first moment after *t* at which :zeek:see:`Spillway::Windows::is_open`
+	## changes; :zeek:see:`Spillway::Windows::never` if it does not.
+	global next_change: function(spans: vector of Span, t: time): time;
+
+	## The moment at which a day, written as YYYY-MM-DD, is over; 0 if there
+	## is no such day.
+	global end_of_day: function(date: string): time;
+
+	## Later than any deadline.
+	const never = double_to_time(1e11);
+}
+
+const day: int = 86400;
+const week: int = 7 * day;
+const day_names = vector("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday");
+const hours_syntax = /[0-9]{1,2}:[0-9]{2}-[0-9]{1,2}:[0-9]{2}/;
+
+function in_week(seconds: int): int
+	{
+	return ( seconds % week + week ) % week;
+	}
+
+function parse_day(name: string): int
+	{
+	for ( i, full in day_names )
+		if ( |name| >= 3 && ( starts_with(full, name) || name == full + "s" ) )
+			return i;
+
+	return -1;
+	}
+
+# Returns no days if the text is malformed.
+function parse_days(text: string): set[int]
+	{
+	local days: set[int];
+	local none: set[int];
+
+	for ( _, item in split_string(text == "" ? "mon-sun" : text, /[, ]+/) )
+		{
+		local ends = split_string(item, /-/);
+		local first = parse_day(ends[0]);
+		local last = parse_day(ends[-1]);
+
+		if ( |ends| > 2 || first < 0 || last < 0 )
+			return none;
+
+		while ( first != last )
+			{
+			add days[first];
+			first = ( first + 1 ) % 7;
+			}
+
+		add days[last];
+		}
+
+	return days;
+	}
+
+function parse_clock(text: string): int
+	{
+	local parts = split_string(text, /:/);
+	local seconds = to_int(parts[0]) * 3600 + to_int(parts[1]) * 60;
+	return to_int(parts[1]) < 60 && seconds <= day ? seconds : -1;
+	}
+
+function parse(text: string): vector of Span
+	{
+	local spans: vector of Span;
+	local start: int = 0;
+	local length = day;
+
+	# Word processors turn hyphens into en dashes.
+	text = gsub(strip(to_lower(text)), /[ \t]*(-|\xe2\x80\x93)[ \t]*/, "-");
+	local words = split_string(text, /[ \t]+/);
+
+	if ( text == "" )
+		return spans;
+
+	if ( words[-1] == hours_syntax )
+		{
+		local ends = split_string(words[-1], /-/);
+		start = parse_clock(ends[0]);
+		local end = parse_clock(ends[1]);
+
+		if ( start < 0 || end < 0 || start == day || start == end )
+			return spans;
+
+		length = end > start ? end - start : end + day - start;
+		words = words[:-1];
+		}
+
+	for ( d in parse_days(rstrip(join_string_vec(words, " "), ",")) )
+		spans += Span($start=d * day + start, $length=length);
+
+	return spans;
+	}
+
+# What the wall clock shows, in seconds from Monday 00:00.
+function wall_clock(t: int): int
+	{
+	local shown = split_string(strftime("%u %H %M %S", double_to_time(t)), / /);
+	return ( to_int(shown[0]) - 1 ) * day + to_int(shown[1]) * 3600 + to_int(shown[2]) * 60 +
+	    to_int(shown[3]);
+	}
+
+function whole_seconds(t: time): int
+	{
+	return double_to_int(floor(time_to_double(t)));
+	}
+
+function holds(spans: vector of Span, clock: int): bool
+	{
+	for ( _, span in spans )
+		if ( in_week(clock - span$start) < span$length )
+			return T;
+
+	return F;
+	}
+
+function is_open(spans: vector of Span, t: time): bool
+	{
+	return holds(spans, wall_clock(whole_seconds(t)));
+	}
+
+# Whether the wall clock runs evenly from one moment to another.
+function is_even(from: int, to: int): bool
+	{
+	return in_week(wall_clock(from) + to - from) == wall_clock(to);
+	}
+
+# Go forward, but stop where daylight saving makes the wall clock jump.
+function advance(t: int, seconds: int): int
+	{
+	local early = t;
+	local late = t + seconds;
+
+	if ( is_even(t, late) )
+		return late;
+
+	while ( late - early > 1 )
+		{
+		local middle = ( early + late ) / 2;
+
+		if ( is_even(t, middle) )
+			early = middle;
+		else
+			late = middle;
+		}
+
+	return late;
+	}
+
+function next_change(spans: vector of Span, t: time): time
+	{
+	local now = whole_seconds(t);
+	local was_open = is_open(spans, t);
+
+	# Two weeks, since a jump of the clock may skip a whole window once.
+	local horizon = now + 2 * week + day;
+
+	while ( now < horizon )
+		{
+		local clock = wall_clock(now);
+
+		if ( holds(spans, clock) != was_open )
+			return double_to_time(now);
+
+		local step = week;
+
+		for ( _, span in spans )
+			for ( _, edge in vector(span$start, span$start + span$length) )
+				if ( in_week(edge - clock) > 0 && in_week(edge - clock) < step )
+					step = in_week(edge - clock);
+
+		now = advance(now, step);
+		}
+
+	return never;
+	}
+
+function end_of_day(date: string): time
+	{
+	local invalid = double_to_time(0);
+
+	if ( date != /[2-9][0-9]{3}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])/ )
+		return invalid;
+
+	# strptime knows nothing of daylight saving, but noon is on the right day anyhow.
+	local t = strptime("%Y-%m-%d %H", date + " 12");
+
+	if ( strftime("%Y-%m-%d", t) != date )
+		return invalid;
+
+	local clock = wall_clock(whole_seconds(t));
+	return next_change(vector(Span($start=clock - clock % day, $length=day)), t);
+	}
