@@ -23,6 +23,7 @@ _FIELDS: dict[str, dict[str, type[Value]]] = {
         "resp_p": int,
         "lifetime": float,
         "idle_timeout": float,
+        "permanent": bool,
         "mirror": bool,
         "watched": bool,
         "policy": str,

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 TO_BRIDGE = "spillway/to-bridge"
 TO_ZEEK = "spillway/to-zeek"
+CONNECT_TIMEOUT = 5.0
 
 # Zeek's string, count, double and bool. Events are flat, so nothing else occurs.
 Value = str | int | float | bool

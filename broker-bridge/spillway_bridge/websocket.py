@@ -7,10 +7,16 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
 
-from spillway_bridge.transport import TO_BRIDGE, TO_ZEEK, Value, ZeekEvent, ZeekLost
+from spillway_bridge.transport import (
+    CONNECT_TIMEOUT,
+    TO_BRIDGE,
+    TO_ZEEK,
+    Value,
+    ZeekEvent,
+    ZeekLost,
+)
 
 MAX_FRAME_BYTES = 256 * 1024
-CONNECT_TIMEOUT = 5.0
 
 _BROKER_TYPES: dict[type[Value], str] = {
     str: "string",

@@ -57,7 +57,7 @@ def check_url(url: str) -> str:
     except ValueError:
         valid = False
     if not valid:
-        raise ValueError(f"expected a URL such as {DEFAULT_URL}")
+        raise ValueError(f"the controller's URL must be like {DEFAULT_URL}")
     return url.rstrip("/")
 
 

@@ -141,8 +141,14 @@ class Lab:
         (FOLDER / "spillway").symlink_to(zeek_package())
         self.zeek = self.spawn(
             "zeek",
-            *(find_zeek(), "--no-checksums", "-i", "sensor-a", self.settings.policy),
-            *("LogAscii::use_json=T", "Log::flush_interval=0.1sec"),
+            *(
+                find_zeek(),
+                "--no-checksums",
+                "-i",
+                "sensor-a",
+                HERE / "sensor.zeek",
+                self.settings.policy,
+            ),
         )
         self.bridge = self.spawn(
             "bridge", sys.executable, "-m", "spillway_bridge", "--token-file", "zeek.token"

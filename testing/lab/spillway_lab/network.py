@@ -132,7 +132,8 @@ def _build_firewall(mbps: float) -> None:
     _sysctl(
         FIREWALL, {"net.ipv6.conf.all.disable_ipv6": 1, "net.ipv6.conf.default.disable_ipv6": 1}
     )
-    _ip(FIREWALL, f"link add wall up mtu {MTU} type bridge mcast_snooping 0")
+    # An MTU given at creation does not reach br_netfilter, which then drops jumbo fragments.
+    _ip(FIREWALL, "link add wall up type bridge mcast_snooping 0", f"link set wall mtu {MTU}")
     for side in ("inside", "outside"):
         _ip(
             FIREWALL,

@@ -1,5 +1,6 @@
 """What the lab needs of the machine. Imports only the standard library: `make` runs it first."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ DEBIAN_PACKAGES = {
     "ethtool": "ethtool",
     "globus-gridftp-server": "globus-gridftp-server-progs",
     "globus-url-copy": "globus-gass-copy-progs",
+    "git": "git",
     "ip": "iproute2",
     "iperf3": "iperf3",
     "nft": "nftables",
@@ -65,4 +67,6 @@ def find_zeek() -> Path:
 
 
 if __name__ == "__main__":
-    print(*missing_packages())
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("Spillway needs Python 3.11 or later; name one as in `make PYTHON=python3.11`")
+    print(*missing_packages(), *[] if importlib.util.find_spec("ensurepip") else ["python3-venv"])

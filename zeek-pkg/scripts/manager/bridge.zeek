@@ -7,6 +7,9 @@
 module Spillway::Bridge;
 
 export {
+	## Whether a bridge is meant to come. If not, this is a dry run.
+	const expected = T &redef;
+
 	## Where the manager listens for the bridge's WebSocket; 0/tcp for nowhere.
 	const listen_port = 27750/tcp &redef;
 
@@ -18,8 +21,8 @@ export {
 	global request_v1: event(session: string, seq: count, sent: double, id: string, action: string,
 	                         prefix: string, proto: string, orig_h: string, orig_p: count,
 	                         resp_h: string, resp_p: count, lifetime: double, idle_timeout: double,
-	                         mirror: bool, watched: bool, policy: string, user: string, path: string,
-	                         note: string);
+	                         permanent: bool, mirror: bool, watched: bool, policy: string,
+	                         user: string, path: string, note: string);
 	global renew_v1: event(session: string, seq: count, sent: double, id: string, lifetime: double);
 	global revoke_v1: event(session: string, seq: count, sent: double, id: string, reason: string);
 	global sync_v1: event(session: string, seq: count, sent: double, last: bool);
@@ -47,6 +50,7 @@ export {
 		action: Spillway::Action;
 		match: Match;
 		idle_timeout: interval &default=0sec;
+		permanent: bool &default=F;
 		mirror: bool &default=F;
 		watched: bool &default=F;
 		policy: string &default="";
@@ -119,8 +123,9 @@ function request(id: string, r: Request, lifetime: interval)
 	                 m?$prefix ? cat(m$prefix) : "", m$proto == unknown_transport ? "" : cat(m$proto),
 	                 m?$orig_h ? cat(m$orig_h) : "", m?$orig_p ? port_to_count(m$orig_p) : 0,
 	                 m?$resp_h ? cat(m$resp_h) : "", m?$resp_p ? port_to_count(m$resp_p) : 0,
-	                 interval_to_double(lifetime), interval_to_double(r$idle_timeout), r$mirror,
-	                 r$watched, encode(r$policy), encode(r$user), encode(r$path), encode(r$note));
+	                 r$permanent ? 0.0 : interval_to_double(lifetime),
+	                 interval_to_double(r$idle_timeout), r$permanent, r$mirror, r$watched,
+	                 encode(r$policy), encode(r$user), encode(r$path), encode(r$note));
 	}
 
 function renew(id: string, lifetime: interval)
@@ -177,8 +182,15 @@ event zeek_init()
 	{
 	local live = Cluster::is_enabled() || reading_live_traffic() || exit_only_after_terminate;
 
-	if ( ! Spillway::is_manager() || ! live )
+	if ( ! expected || ! live || ! Spillway::is_manager() || getenv("ZEEKCTL_DISABLE_LISTEN") != "" )
 		return;
+
+	# From 8.1 on, a Zeek that zeekctl has not started has no backend.
+	if ( ends_with(cat(Cluster::backend), "_NONE") )
+		{
+		Reporter::error("Spillway's bridge needs a cluster backend; @load frameworks/cluster/backend/broker");
+		return;
+		}
 
 	Cluster::subscribe(to_zeek);
 	heard = current_time();

@@ -47,6 +47,8 @@ type Shunt: record {
 	# Why it is being taken back.
 	ending: string &optional;
 	ended: bool &default=F;
+	# Why it ended or was refused.
+	reason: string &default="";
 	# What the switch had counted at the last word from the controller.
 	bytes: count &optional;
 };
@@ -71,8 +73,9 @@ function is_live(s: Shunt): bool
 	return ! s$ended && ! s?$ending;
 	}
 
-function forget(s: Shunt)
+function forget(s: Shunt, reason: string)
 	{
+	s$reason = reason;
 	s$ended = T;
 	delete shunts[s$id];
 	delete unanswered[s$id];
@@ -87,7 +90,7 @@ function conclude(s: Shunt, reason: string)
 		row$bytes = s$bytes;
 
 	write_row(row, "ended", reason);
-	forget(s);
+	forget(s, reason);
 	}
 
 function time_left(s: Shunt): interval
@@ -103,7 +106,7 @@ function tell(s: Shunt)
 	if ( ! Spillway::Bridge::is_up() )
 		return;
 
-	if ( ! s?$ending && time_left(s) < 0.2sec )
+	if ( ! s?$ending && ! s$request$permanent && time_left(s) < 0.2sec )
 		s$ending = "its time is up";
 
 	if ( s?$ending )
@@ -147,7 +150,8 @@ function request_shunt(r: Spillway::Bridge::Request, deadline: time, about: Info
 
 	if ( |shunts| >= max_shunts )
 		{
-		write_row(about, "declined", "Spillway::max_shunts is reached");
+		s$reason = "Spillway::max_shunts is reached";
+		write_row(about, "declined", s$reason);
 		Reporter::net_weird("spillway_too_many_shunts");
 		s$ended = s$refused = T;
 		return s;
@@ -267,10 +271,11 @@ event Spillway::Bridge::outcome_v1(id: string, status: string, reason: string, b
 		}
 
 	if ( ! s$installed )
+		{
+		s$installed = T;
+		s$refused = F;
 		write_row(s$about, "installed");
-
-	s$installed = T;
-	s$refused = F;
+		}
 
 	if ( s?$ending )
 		return;
@@ -305,7 +310,7 @@ event Spillway::Bridge::refusal_v1(id: string, op: string, code: string, reason:
 	else if ( op == "request" && s?$ending )
 		return;
 	else if ( op == "request" )
-		forget(s);
+		forget(s, reason);
 	else
 		s$renewed = F;
 	}

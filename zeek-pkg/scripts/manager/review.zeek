@@ -270,10 +270,10 @@ function review_early(l: Listener, peer: addr, offers: vector of Offer, cases: v
 
 	if ( v$action == INSPECT )
 		{
-		# A revoked row explains itself, and a passive port's connections explain theirs.
+		# A revoked row explains itself. Connections explain theirs, and a passive port waits for one.
 		if ( has_shunt(early) )
 			is_news(v$transfer, offers[0]);
-		else if ( ! channel$passive && ! v$waiting && is_news(v$transfer, offers[0]) )
+		else if ( |cases| == 0 && ! channel$passive && ! v$waiting && is_news(v$transfer, offers[0]) )
 			write_declined(v);
 
 		return v;

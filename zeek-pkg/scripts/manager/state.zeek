@@ -49,6 +49,8 @@ type Listener: record {
 	early: table[addr] of Target &default=table() &ordered;
 	# It has had more than can be followed, so nothing is certain of it.
 	overrun: bool &default=F;
+	# Connections that it had before its announcement are about to be reported.
+	surveying: bool &default=F;
 };
 
 redef record Shunt += {

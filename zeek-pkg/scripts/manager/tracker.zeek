@@ -49,7 +49,8 @@ function is_spent(o: Offer, l: Listener): bool
 
 function update(at: Endpoint)
 	{
-	if ( [at$h, at$p] !in listeners )
+	# At the end of a capture, connections close in no meaningful order.
+	if ( [at$h, at$p] !in listeners || listeners[at$h, at$p]$surveying || zeek_is_terminating() )
 		return;
 
 	local l = listeners[at$h, at$p];
@@ -84,10 +85,16 @@ event update_soon(at: Endpoint)
 	update(at);
 	}
 
-# Goes round the event queue once more, behind the reports that listener_opened causes.
-event update_after_reports(at: Endpoint)
+event survey_ends(l: Listener)
 	{
-	event update_soon(at);
+	l$surveying = F;
+	update(l$at);
+	}
+
+# Goes round the event queue once more, behind the reports that listener_opened causes.
+event survey_begins(l: Listener)
+	{
+	event survey_ends(l);
 	}
 
 function overrun(l: Listener)
@@ -129,7 +136,8 @@ function take_offer(at: Endpoint, node: string, channel: Channel)
 		overrun(l);
 
 	announce_listener(l);
-	event update_after_reports(at);
+	l$surveying = T;
+	event survey_begins(l);
 	}
 
 event channel_reported(node: string, seq: count, channel: Channel)

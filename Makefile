@@ -1,0 +1,48 @@
+# `make demo` and `make test` install all that they need, except Zeek.
+
+PYTHON ?= python3
+BIN := .venv/bin
+# The lab makes namespaces, which takes root. PATH is kept so that it finds Zeek.
+ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
+
+.PHONY: demo test lint packages
+
+demo: packages .venv/installed
+	@$(ROOT) $(BIN)/spillway demo $(ARGS)
+
+test: packages lint .venv/wheels
+	$(ROOT) $(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@echo "zeek-script parse (every Zeek script)"
+	@find zeek-pkg testing -name '*.zeek' -not -path '*/.tmp/*' | while read -r script; do \
+		$(BIN)/zeek-script parse --quiet "$$script" || { echo "$$script: syntax error"; exit 1; }; done
+
+packages:
+	@missing=$$($(PYTHON) testing/lab/spillway_lab/requirements.py) || exit 1; \
+	if [ -n "$$missing" ]; then \
+		echo "Installing Debian packages with apt-get: $$missing" >&2; \
+		$(ROOT) apt-get update -qq >&2 && \
+		$(ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $$missing >&2; \
+	fi
+
+$(BIN)/pip: | packages
+	@$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing Python packages into .venv" >&2
+	@$(BIN)/pip install --quiet --disable-pip-version-check --editable . >&2
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@touch $@ .venv/installed
+
+# The tests that install Spillway run in the lab, which has no way out.
+.venv/wheels: pyproject.toml | $(BIN)/pip
+	@rm -rf $@ $@.new
+	$(BIN)/pip wheel --quiet --disable-pip-version-check --wheel-dir $@.new . hatchling
+	@rm $@.new/spillway-*.whl && mv $@.new $@

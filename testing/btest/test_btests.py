@@ -1,0 +1,36 @@
+"""Run each btest as a test of its own, so that one summary counts them all."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from spillway_lab.requirements import search_path
+
+HERE = Path(__file__).parent
+TESTS = sorted(
+    str(path.relative_to(HERE))
+    for path in HERE.glob("[a-z]*/*")
+    if path.is_file() and b"@TEST-DOC" in path.read_bytes()
+)
+
+
+@pytest.mark.zeek
+@pytest.mark.parametrize("name", TESTS)
+def test_btest(name, tmp_path):
+    path = os.pathsep.join([str(Path(sys.executable).parent), search_path()])
+    done = subprocess.run(
+        ["btest", "--diagnostics", "--verbose", "--set", f"TmpDir={tmp_path}", name],
+        cwd=HERE,
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert "all 1 tests successful" in done.stderr, done.stdout + done.stderr
+
+
+def test_every_capture_has_a_btest():
+    words = {word for name in TESTS for word in (HERE / name).read_text().split()}
+    assert {trace.stem for trace in (HERE.parent / "traces").glob("*.pcap")} <= words

@@ -1,0 +1,33 @@
+import pytest
+
+from spillway_lab.lab import Settings, running
+from spillway_lab.ovs import OpenVSwitch
+from support.rig import Rig
+
+
+@pytest.fixture(scope="module")
+def ovs(tmp_path_factory):
+    switch = OpenVSwitch(tmp_path_factory.mktemp("ovs"))
+    yield switch
+    switch.stop()
+
+
+@pytest.fixture
+async def rig(ovs, tmp_path):
+    made = Rig(ovs, tmp_path)
+    yield made
+    await made.close()
+
+
+@pytest.fixture(scope="module")
+def running_lab():
+    with running(Settings(zeek=False)) as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(running_lab):
+    """The lab without Zeek, shared by a module's tests and cleared of shunts between them."""
+    yield running_lab
+    for shunt in running_lab.api(lambda api: api.shunts()):
+        running_lab.api(lambda api, shunt=shunt: api.revoke(shunt.id, client=shunt.client))

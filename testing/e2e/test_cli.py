@@ -1,0 +1,93 @@
+"""`spillway status` and `spillway shunts`, against a running controller."""
+
+import asyncio
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from spillway.cli.main import main
+from spillway_lab.processes import run
+from spillway_lab.requirements import LabError
+from support import sites
+
+ADMIN = sites.token_of("admin")
+
+pytestmark = pytest.mark.lab
+
+
+async def spillway(line, token=ADMIN, status=0):
+    runner = CliRunner(env={"SPILLWAY_TOKEN": token}, catch_exceptions=False)
+    result = await asyncio.to_thread(runner.invoke, main, line)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+async def test_add_list_and_remove(rig):
+    await rig.start()
+    added = await spillway("shunts add bypass 192.0.2.10:41000 198.51.100.20:50000 --for 2h --id x")
+    assert added.startswith("Installed admin/x: bypass tcp 192.0.2.10:41000 198.51.100.20:50000")
+    await spillway("shunts add whitelist 2001:db8:1::10 [2001:db8:2::20]:443 --proto udp --id y")
+    await spillway("shunts add block 203.0.113.0/24 --permanent --id z")
+    listing = await spillway("shunts list")
+    assert "udp [2001:db8:1::10]:* [2001:db8:2::20]:443" in listing
+    assert "no end" in listing
+    [block] = json.loads(await spillway("shunts list --action block --json"))
+    assert (block["match"], block["deadline"]) == ({"prefix": "203.0.113.0/24"}, None)
+    assert json.loads(await spillway("status --json"))["domains"][0]["shunts"] == {
+        "bypass": 1,
+        "whitelist": 1,
+        "block": 1,
+    }
+    assert "ready" in await spillway("status")
+
+    assert "Removed x" in await spillway("shunts remove x")
+    assert "had already ended" in await spillway("shunts remove x")
+    assert "no shunt admin/typo" in await spillway("shunts remove typo", status=1)
+    assert [shunt.id for shunt in await rig.admin.shunts()] == ["y", "z"]
+
+
+async def test_an_id_that_several_clients_use_must_be_named_in_full(rig):
+    await rig.start()
+    for client in (rig.zeek, rig.other):
+        await client.request("a", sites.bypass())
+    assert "name one of other/a, zeek/a" in await spillway("shunts remove a", status=1)
+    await spillway("shunts remove other/a")
+    await spillway("shunts remove a")
+    assert rig.shunt_flows() == []
+
+
+async def test_text_from_traffic_stays_text(rig, caplog):
+    caplog.set_level("INFO")
+    await rig.start()
+    await rig.zeek.request("a", sites.bypass(path="/data/\x1b[2J[red]x\nforged"))
+    assert "/data/\\x1b[2J[red]x\\nforged" in await spillway("shunts list")
+    await rig.zeek.revoke("a", reason="one\nforged line")
+    assert "one\\nforged line" in caplog.text
+
+
+async def test_errors_are_plain(rig):
+    assert "no controller at http://127.0.0.1:8653" in await spillway("status", status=1)
+    await rig.start()
+    assert "set SPILLWAY_TOKEN" in await spillway("status", token=None, status=2)
+    assert "known token" in await spillway("status", token="wrong-" * 4, status=1)
+    assert "only a block takes a prefix" in await spillway(
+        "shunts add bypass 192.0.2.0/24", status=2
+    )
+    assert "expected an address" in await spillway("shunts add bypass dtn:1 198.51.100.1", status=2)
+    assert "orig_p" in await spillway("shunts add bypass 192.0.2.1:70000 198.51.100.1", status=2)
+    assert "both hosts are local" in await spillway(
+        "shunts add bypass 192.0.2.1 192.0.2.2", status=1
+    )
+
+
+async def test_a_second_controller_says_what_is_in_use(rig):
+    await rig.start()
+    second = rig.folder / "second.toml"
+    for store, message in (
+        ("spillway.db", "another controller"),
+        ("2.db", "openflow.listen: cannot"),
+    ):
+        second.write_text(f'[store]\npath = "{store}"\n{sites.TOML}')
+        with pytest.raises(LabError, match=f"failed: Error: .*{message}"):
+            await asyncio.to_thread(run, "spillway", "controller", "-c", second)

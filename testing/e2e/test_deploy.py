@@ -1,0 +1,265 @@
+"""A site's way in: `zkg install`, two lines in zeekctl.cfg, and `zeekctl deploy`."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from spillway_lab.lab import ALLOWED, FOLDER, HERE, OTHER, Settings, running
+from spillway_lab.processes import run, wait_for
+from spillway_lab.requirements import find_zeek
+from spillway_lab.zeek_logs import read_log
+from support.installs import offline_pip, snapshot
+from support.transfers import slow_download, wait_for_row
+
+pytestmark = [pytest.mark.lab, pytest.mark.zeek]
+
+STANDALONE = "[zeek]\ntype=standalone\nhost=localhost\ninterface=sensor-a\n"
+NO_LOGGER = """
+[manager]
+type=manager
+host=localhost
+[proxy]
+type=proxy
+host=localhost
+[control]
+type=worker
+host=localhost
+interface=sensor-a
+[data]
+type=worker
+host=localhost
+interface=sensor-a
+"""
+CLUSTER = "[logger]\ntype=logger\nhost=localhost\n" + NO_LOGGER
+
+# Control and data connections are made to reach different workers.
+LOCAL = """
+@load packages
+redef ignore_checksums = T;
+redef LogAscii::use_json = T;
+redef Log::flush_interval = 0.1sec;
+redef Broker::log_batch_interval = 0.1sec;
+@if ( Cluster::node == "control" )
+redef restrict_filters += { ["split"] = "port 2811" };
+@endif
+@if ( Cluster::node == "data" )
+redef restrict_filters += { ["split"] = "not port 2811" };
+@endif
+""" + (HERE / "policy.zeek").read_text()
+
+SETTINGS = f"""
+spillway.url = http://127.0.0.1:8653
+spillway.token_file = {FOLDER}/zeek.token
+"""
+
+
+class Site:
+    def __init__(self, folder):
+        self.prefix = Path(run(find_zeek().with_name("zeek-config"), "--prefix").strip())
+        self.folder = folder
+        self.spool = folder / "spool"
+        self.spool.mkdir()
+        python = {"SPILLWAY_PYTHON": sys.executable}
+        zkg = {
+            "ZKG_DEFAULT_SOURCE": "",
+            "ZKG_CONFIG_FILE": str(folder / "zkg.config"),
+            "HOME": str(folder),
+        }
+        self.env = os.environ | offline_pip() | python | zkg
+
+    def run(self, *command, status=0):
+        done = subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=900)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    def configure(self, nodes, settings=SETTINGS, local=LOCAL):
+        base = (
+            f"SendMail =\nMetricsPort = 0\nLogDir = {self.folder}/logs\nSpoolDir = {self.spool}\n"
+        )
+        base += "SitePolicyScripts = local.zeek\nMinDiskSpace = 0\nUseWebSocket = 0\n"
+        config = Path(run(find_zeek().with_name("zeek-config"), "--config_dir").strip())
+        (config / "zeekctl.cfg").write_text(base + settings)
+        (config / "node.cfg").write_text(nodes)
+        (self.site_dir / "local.zeek").write_text(local)
+
+    @property
+    def site_dir(self):
+        return Path(run(find_zeek().with_name("zeek-config"), "--site_dir").strip())
+
+    @contextmanager
+    def deployed(self, nodes, settings=SETTINGS, local=LOCAL):
+        self.configure(nodes, settings, local)
+        (self.spool / "spillway-bridge.log").unlink(missing_ok=True)
+        try:
+            self.run("zeekctl", "deploy")
+            wait_for(
+                "the bridge", lambda: "in step" in (self.spool / "spillway-bridge.log").read_text()
+            )
+            if "worker" in nodes:
+                wait_for("the workers to join", self._workers_have_joined)
+            yield
+        finally:
+            self.run("zeekctl", "stop")
+
+    def _workers_have_joined(self):
+        rows = [row for row in self.log("cluster") if "hello from manager" in row["message"]]
+        return {"control", "data"} <= {row["node"] for row in rows}
+
+    def log(self, name="spillway"):
+        return read_log(self.folder / f"logs/current/{name}.log")
+
+    def pid(self, name):
+        if name == "bridge":
+            return int((self.spool / "spillway-bridge.pid").read_text())
+        return int((self.spool / name / ".pid").read_text())
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Zeek's own installation, under an overlay that only this sandbox sees."""
+    site = Site(tmp_path_factory.mktemp("site"))
+    layers = Path("/run/zeek-overlay")
+    for name in ("upper", "work"):
+        (layers / name).mkdir(parents=True, exist_ok=True)
+    options = f"lowerdir={site.prefix},upperdir={layers}/upper,workdir={layers}/work"
+    run("mount", "-t", "overlay", "overlay", "-o", options, site.prefix)
+    try:
+        plugins = run(find_zeek().with_name("zeek-config"), "--plugin_dir").strip()
+        (site.folder / "zkg.config").write_text(
+            f"[paths]\nstate_dir = {site.folder}/zkg\nscript_dir = {site.site_dir}\nplugin_dir = {plugins}\n"
+        )
+        site.package = snapshot(site.folder / "some-checkout")
+        site.run("zkg", "install", "--force", "--skiptests", site.package)
+        yield site
+    finally:
+        run("umount", "--lazy", site.prefix)
+
+
+@pytest.fixture(scope="module")
+def running_lab():
+    with running(Settings(zeek=False)) as lab:
+        yield lab
+
+
+def test_zkg_test_passes(site):
+    assert "all tests passed" in site.run("zkg", "test", site.package)
+
+
+def test_the_bridge_is_installed_without_the_controllers_libraries(site):
+    [pointer] = site.prefix.rglob("bridge-python")
+    assert "No module named 'os_ken'" in site.run(
+        pointer.read_text().strip(), "-c", "import os_ken", status=1
+    )
+
+
+@pytest.mark.parametrize(
+    ("nodes", "backend", "transport"),
+    [
+        (CLUSTER, "Broker", "websocket"),
+        (CLUSTER, "ZeroMQ", "websocket"),
+        (CLUSTER, "Broker", "broker"),
+        (STANDALONE, "Broker", "websocket"),
+        (STANDALONE, "ZeroMQ", "websocket"),
+        (STANDALONE, "Broker", "broker"),
+    ],
+    ids=lambda value: {CLUSTER: "cluster", STANDALONE: "standalone"}.get(value, value),
+)
+def test_a_deployed_site_bypasses_a_live_transfer_and_revokes_one(
+    site, lab, nodes, backend, transport
+):
+    with site.deployed(
+        nodes, f"{SETTINGS}ClusterBackend = {backend}\nspillway.transport = {transport}\n"
+    ):
+        with slow_download(ALLOWED / "whole") as download:
+            installed = wait_for_row(site.log, "installed", resp_p=download.port)
+            before = lab.network.firewall_bytes()
+            assert download.finish()
+            assert lab.network.firewall_bytes() - before < 1_000_000
+        with slow_download(ALLOWED / "cut") as download:
+            wait_for_row(site.log, "installed", resp_p=download.port)
+            download.control.putcmd(f"RETR {OTHER}/secret")
+            assert "outside" in wait_for_row(site.log, "ended", resp_p=download.port)["reason"]
+
+        def counted():
+            return [
+                r["spillway_bytes"]
+                for r in site.log("conn")
+                if r.get("spillway_shunt") == installed["shunt_id"]
+            ]
+
+        assert wait_for("conn.log", counted)[0] > 15_000_000
+        assert [
+            row["message"] for row in site.log("reporter") if row["level"] != "Reporter::INFO"
+        ] == []
+    assert "spillway-bridge: stopped" in site.run("zeekctl", "status", status=1)
+
+
+def test_either_worker_may_be_first_and_losing_one_revokes(site, lab):
+    # With the port as a condition, no shunt comes before both workers have reported.
+    local = LOCAL.replace("$direction", '$local_ports=set("1024-65535"), $direction')
+    with site.deployed(CLUSTER, local=local):
+        for late in ("control", "data"):
+            os.kill(site.pid(late), signal.SIGSTOP)
+            with slow_download(ALLOWED / late) as download:
+                os.kill(site.pid(late), signal.SIGCONT)
+                assert "orig_p" in wait_for_row(site.log, "installed", resp_p=download.port)
+                assert download.finish()
+        with slow_download(ALLOWED / "blind") as download:
+            wait_for_row(site.log, "installed", resp_p=download.port)
+            os.kill(site.pid("control"), signal.SIGKILL)
+            assert "control" in wait_for_row(site.log, "ended", resp_p=download.port)["reason"]
+
+
+def test_the_bridge_is_watched_and_a_bad_deploy_leaves_the_old_one_running(site, lab):
+    with site.deployed(STANDALONE):
+        zeek, supervisor = site.pid("zeek"), site.pid("bridge")
+        log = site.spool / "spillway-bridge.log"
+        assert f"spillway-bridge: running, pid {supervisor}" in site.run("zeekctl", "status")
+
+        os.kill(int(run("pgrep", "--parent", supervisor)), signal.SIGKILL)
+        wait_for("the bridge to be restarted", lambda: log.read_text().count("in step") == 2)
+        os.killpg(supervisor, signal.SIGKILL)
+        wait_for("status to show it", lambda: "bridge: stopped" in site.run("zeekctl", "status"))
+        site.run("zeekctl", "cron")
+        wait_for("cron to restart it", lambda: log.read_text().count("in step") == 3)
+
+        site.configure(
+            STANDALONE, local=LOCAL.replace("$direction", '$windows=set("Fry"), $direction')
+        )
+        assert 'policy "project-x": windows: cannot read "Fry"' in site.run(
+            "zeekctl", "deploy", status=1
+        )
+        assert str(zeek) in site.run("zeekctl", "status")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "settings", "message"),
+    [
+        (NO_LOGGER, f"{SETTINGS}ClusterBackend = ZeroMQ", "ZeroMQ needs a logger"),
+        (
+            CLUSTER,
+            f"{SETTINGS}ClusterBackend = ZeroMQ\nspillway.transport = broker",
+            "needs ClusterBackend = Broker",
+        ),
+        (STANDALONE, f"{SETTINGS}spillway.transport = pigeon", "must be websocket or broker"),
+        (
+            STANDALONE,
+            "spillway.url = http://127.0.0.1:8653",
+            "set both spillway.url and spillway.token_file",
+        ),
+        (
+            STANDALONE,
+            "spillway.url = http://127.0.0.1:8653\nspillway.token_file = /no/such",
+            "cannot read /no/such",
+        ),
+    ],
+    ids=range(5),
+)
+def test_a_layout_that_cannot_work_is_refused_by_name(site, nodes, settings, message):
+    site.configure(nodes, settings + "\n")
+    assert message in site.run("zeekctl", "deploy", status=1)

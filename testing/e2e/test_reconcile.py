@@ -1,0 +1,148 @@
+"""Restarts, reconnects, other programs' entries, and peers that are not our switch."""
+
+import asyncio
+import signal
+import struct
+
+import pytest
+
+from spillway.api.messages import Refusal
+from spillway_lab.processes import run
+from support import sites
+from support.rig import SETTINGS, eventually
+from support.sites import block, bypass, flow, with_keys
+
+pytestmark = pytest.mark.lab
+
+FOREIGN = "cookie=0x77,priority=9000,udp,tp_dst=9,actions=drop"
+HELLO = struct.pack("!BBHI", 4, 0, 8, 1)
+
+
+def without_timeouts(flows):
+    return sorted(" ".join(w for w in flow.split() if "timeout" not in w) for flow in flows)
+
+
+async def populate(rig, toml=sites.TOML):
+    await rig.start(toml)
+    rig.ovs.ofctl("add-flow", "border", FOREIGN)
+    await rig.zeek.request("pass", bypass())
+    await rig.admin.request("stop", block(permanent=True))
+    return without_timeouts(rig.flows())
+
+
+async def test_a_restart_touches_nothing(rig, caplog):
+    await populate(rig)
+    before = rig.flows()
+    await rig.stop()
+    caplog.set_level("INFO")
+    await rig.start()
+    assert rig.flows() == before
+    assert "added 0 entries, deleted 0" in caplog.text
+    assert [shunt.id for shunt in await rig.admin.shunts()] == ["stop", "pass"]
+
+
+async def test_a_switch_that_comes_back_empty_gets_every_shunt_again(rig):
+    before = await populate(rig)
+    rig.point_switch_at(1)
+    await rig.until_state("disconnected")
+    rig.ovs.ofctl("del-flows", "border")
+    rig.ovs.ofctl("add-flow", "border", FOREIGN)
+    rig.point_switch_at(6653)
+    await rig.until_state("ready")
+    assert without_timeouts(rig.flows()) == before
+    assert not (await rig.zeek.get("pass")).shunt.bytes_complete
+
+
+async def test_entries_that_are_deleted_altered_or_added_in_our_name_are_put_right(rig):
+    before = await populate(rig)
+    rig.ovs.ofctl("del-flows", "border", "ip,nw_src=198.51.100.66")
+    rig.ovs.ofctl("mod-flows", "border", "in_port=5,actions=drop")
+    rig.ovs.ofctl(
+        "add-flow", "border", "cookie=0x5350000000000001,priority=4500,in_port=3,actions=1"
+    )
+    await eventually(lambda: without_timeouts(rig.flows()) == before)
+
+
+async def test_while_the_switch_is_away_a_request_is_refused_and_a_revoke_waits_for_it(rig):
+    await populate(rig)
+    rig.point_switch_at(1)
+    await rig.until_state("disconnected")
+    with pytest.raises(Refusal, match="switch border is disconnected"):
+        await rig.zeek.request("new", bypass(flow(1)))
+    assert not (await rig.zeek.revoke("pass")).confirmed
+    assert any("tp_src=40000" in entry for entry in rig.flows())
+    rig.point_switch_at(6653)
+    await rig.until_state("ready")
+    assert not any("tp_src=40000" in entry for entry in rig.flows())
+
+
+async def test_a_switch_that_stalls_is_dropped_and_the_request_leaves_nothing(rig):
+    await rig.start(settings=SETTINGS + 'timeout = "2s"\n')
+    rig.ovs.switch.process.send_signal(signal.SIGSTOP)
+    try:
+        with pytest.raises(Refusal, match="no reply for 2 s"):
+            await rig.zeek.request("a", bypass())
+    finally:
+        rig.ovs.switch.process.send_signal(signal.SIGCONT)
+    await rig.until_state("ready")
+    await eventually(lambda: rig.shunt_flows() == [])
+
+
+async def test_a_restart_ends_what_the_new_config_forbids_and_moves_the_default_paths(rig):
+    await populate(rig)
+    await rig.stop()
+    toml = with_keys(sites.TOML, "domains.campus", 'never_bypass = ["198.51.100.20"]')
+    await rig.start(toml.replace("wan_port = 3", "wan_port = 9"))
+    assert "no longer allows it" in (await rig.zeek.get("pass")).reason
+    assert not any("in_port=3" in entry or "output:3" in entry for entry in rig.flows())
+    assert all(entry.endswith("actions=drop") for entry in rig.shunt_flows())
+    assert any("in_port=9" in entry for entry in rig.shunt_flows())
+
+
+async def test_a_switch_too_small_for_its_shunts_keeps_the_blocks_and_says_so(rig):
+    await populate(rig)
+    rig.point_switch_at(1)
+    await rig.until_state("disconnected")
+    limit = f"--id=@t create Flow_Table flow_limit={len(rig.flows()) - 3} overflow_policy=refuse"
+    rig.ovs.ofctl("del-flows", "border")
+    run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
+    rig.point_switch_at(6653)
+    assert "the switch refused it" in (await rig.ended("zeek", "pass")).reason
+    await eventually(lambda: [e.endswith("actions=drop") for e in rig.shunt_flows()] == [True] * 6)
+
+
+def features_reply(dpid):
+    return struct.pack("!BBHIQ16x", 4, 6, 32, 1, dpid)
+
+
+@pytest.mark.parametrize(
+    ("source", "data", "reason"),
+    [
+        ("127.0.0.1", b"GET / HTTP/1.1\r\n\r\n", "not an OpenFlow 1.3 header"),
+        ("127.0.0.1", struct.pack("!BBHI", 1, 0, 8, 1), "does not offer OpenFlow 1.3"),
+        ("127.0.0.1", features_reply(1), "the first message is not a hello"),
+        ("127.0.0.1", HELLO + struct.pack("!BBHI", 4, 6, 8, 1), "cut short"),
+        (
+            "127.0.0.1",
+            HELLO + features_reply(0xBAD),
+            "no switch in the config has datapath id 0000000000000bad",
+        ),
+        ("127.0.0.1", HELLO + features_reply(1), "switch border is already connected"),
+        ("127.0.0.2", HELLO + features_reply(1), "must connect from 127.0.0.1"),
+        ("127.0.0.1", b"", "no reply for 2 s"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_garbled_or_unknown_peer_is_dropped_and_the_switch_carries_on(
+    rig, caplog, source, data, reason
+):
+    toml = with_keys(sites.TOML, "switches.border", 'address = "127.0.0.1"')
+    await rig.start(toml, settings=SETTINGS + 'timeout = "2s"\n')
+    connection = rig.controller.switches["border"].connection
+    reader, writer = await asyncio.open_connection("127.0.0.1", 6653, local_addr=(source, 0))
+    _hello_and_features_request = await reader.readexactly(16)
+    writer.write(data)
+    await eventually(lambda: reason in caplog.text)
+    writer.close()
+    assert (await rig.zeek.request("a", bypass())).status == "installed"
+    assert rig.controller.switches["border"].connection is connection

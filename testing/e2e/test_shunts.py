@@ -1,0 +1,178 @@
+"""A shunt's life, through the API and in a real switch's table."""
+
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from spillway.api.messages import Refusal
+from spillway_lab.processes import run
+from support import sites
+from support.rig import eventually
+from support.sites import block, bypass, flow, with_keys
+
+pytestmark = pytest.mark.lab
+
+
+async def refusal_of(call):
+    with pytest.raises(Refusal) as raised:
+        await call
+    return raised.value
+
+
+async def test_installed_means_in_the_switch_and_in_the_store(rig):
+    await rig.start()
+    outcome = await rig.zeek.request("a", bypass(lifetime=600, policy="p", path="/data/x"))
+    assert (outcome.status, outcome.shunt.domain, outcome.shunt.path) == (
+        "installed",
+        "campus",
+        "/data/x",
+    )
+    assert (len(rig.shunt_flows()), rig.timeouts()) == (4, {600})
+    with closing(sqlite3.connect(rig.folder / "spillway.db")) as db:
+        assert db.execute("SELECT client, id, ended_at FROM shunts").fetchall() == [
+            ("zeek", "a", None)
+        ]
+
+    outcome = await rig.zeek.revoke("a", reason="done")
+    assert (outcome.status, outcome.reason, outcome.confirmed) == (
+        "ended",
+        "revoked by zeek: done",
+        True,
+    )
+    assert rig.shunt_flows() == []
+
+
+async def test_a_retry_changes_nothing_and_an_id_names_one_shunt(rig):
+    await rig.start()
+    first, second = await asyncio.gather(
+        *(rig.zeek.request("a", bypass(lifetime=60)) for _ in "12")
+    )
+    assert first == second == await rig.zeek.request("a", bypass(lifetime=600))
+    assert (await refusal_of(rig.zeek.request("a", bypass(flow(1))))).code == "conflict"
+    assert rig.timeouts() == {60}
+
+
+async def test_an_ended_id_stays_ended_even_if_its_revoke_comes_first(rig):
+    await rig.start()
+    await rig.zeek.revoke("late")
+    await rig.stop()
+    await rig.start()
+    assert (await refusal_of(rig.zeek.request("late", bypass()))).code == "ended"
+    assert rig.shunt_flows() == []
+    assert (await rig.other.request("late", bypass())).status == "installed"
+
+
+async def test_one_clients_revoke_leaves_anothers_shunt(rig):
+    await rig.start()
+    await rig.zeek.request("a", bypass(lifetime=900))
+    await rig.other.request("a", bypass(lifetime=60))
+    assert (await refusal_of(rig.other.revoke("a", client="zeek"))).code == "forbidden"
+    await rig.admin.revoke("a", client="zeek")
+    assert len(rig.shunt_flows()) == 4
+    assert max(rig.timeouts()) <= 60
+    await rig.other.revoke("a")
+    assert rig.shunt_flows() == []
+
+
+async def test_the_deadline_and_idleness_each_end_a_shunt(rig):
+    await rig.start()
+    await rig.zeek.request("brief", bypass(flow(1), lifetime=0.5))
+    await rig.zeek.request("idle", bypass(flow(2), idle_timeout=1))
+    assert (await rig.ended("zeek", "brief")).reason == "reached its deadline"
+    assert (await rig.ended("zeek", "idle")).reason == "idle for 1s"
+    await eventually(lambda: rig.shunt_flows() == [])
+
+
+async def test_a_renewal_moves_the_deadline_but_not_past_the_longest_lifetime(rig):
+    await rig.start(with_keys(sites.TOML, "clients.zeek", 'max_lifetime = "1h"'))
+    first = await rig.zeek.request("a", bypass(lifetime=60))
+    renewed = await rig.zeek.renew("a", 1800)
+    assert renewed.shunt.deadline >= first.shunt.deadline + 1740
+    assert rig.timeouts() == {1800}
+    assert "at most 1h from install" in (await refusal_of(rig.zeek.renew("a", 3600))).reason
+    assert rig.timeouts() == {1800}
+    await rig.zeek.renew("a", 0.3)
+    assert (await rig.ended("zeek", "a")).reason == "reached its deadline"
+
+
+@pytest.mark.parametrize(
+    ("request_", "timeout"),
+    [
+        (bypass(lifetime=30 * 86400), 65535),
+        (block(lifetime=30 * 86400), 0),
+        (block(permanent=True), 0),
+    ],
+)
+async def test_lifetimes_beyond_16_bits(rig, request_, timeout):
+    await rig.start()
+    await rig.admin.request("a", request_)
+    assert rig.timeouts() == {timeout}
+
+
+async def test_a_full_table_refuses_a_bypass_and_still_takes_a_block(rig):
+    await rig.start(
+        with_keys(sites.TOML, "switches.border", "max_entries = 40\nblock_reserve = 0.15")
+    )
+    await rig.admin.request("a", bypass())
+    before = rig.flows()
+    assert (await refusal_of(rig.admin.request("b", bypass(flow(2))))).code == "table_full"
+    assert rig.flows() == before
+    assert (await rig.admin.request("c", block())).status == "installed"
+
+
+async def test_a_switchs_error_reaches_the_caller_and_no_half_stays_behind(rig):
+    await rig.start()
+    before = rig.flows()
+    limit = f"--id=@t create Flow_Table flow_limit={len(before) + 2} overflow_policy=refuse"
+    run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
+    refusal = await refusal_of(rig.zeek.request("a", bypass()))
+    assert (refusal.code, "OFPFMFC_TABLE_FULL" in refusal.reason) == ("table_full", True)
+    assert rig.flows() == before
+    assert await rig.admin.shunts() == []
+    assert (await rig.zeek.request("a", bypass(flow(proto="udp")))).status == "installed"
+
+
+async def test_a_shunt_that_cannot_be_stored_is_not_left_in_the_switch(rig):
+    await rig.start()
+    with closing(sqlite3.connect(rig.folder / "spillway.db")) as rival:
+        rival.execute("BEGIN IMMEDIATE")
+        assert (await refusal_of(rig.zeek.request("a", bypass()))).code == "unavailable"
+    assert rig.shunt_flows() == []
+
+
+async def test_requests_are_rate_limited_and_revokes_are_not(rig):
+    await rig.start(with_keys(sites.TOML, "clients.zeek", "rate = 0.001\nburst = 2"))
+    for port in (1, 2):
+        await rig.zeek.request(f"s{port}", bypass(flow(port)))
+    assert (await refusal_of(rig.zeek.request("s3", bypass()))).code == "rate_limited"
+    assert (await rig.zeek.request("s1", bypass(flow(1)))).status == "installed"
+    for port in (1, 2):
+        assert (await rig.zeek.revoke(f"s{port}")).confirmed
+
+
+async def test_several_switches_and_domains(rig):
+    third = (
+        sites.SECOND_DOMAIN.replace("annex", "far")
+        .replace("border", "edge")
+        .replace("203.0.113", "10.9.0")
+    )
+    await rig.start(sites.TOML + sites.SECOND_DOMAIN + third + '[switches.edge]\ndpid = "02"\n')
+    for name, host in {"campus": "192.0.2.10", "annex": "203.0.113.5", "far": "10.9.0.5"}.items():
+        assert (await rig.zeek.request(name, bypass(flow(orig_h=host)))).shunt.domain == name
+    assert len(rig.shunt_flows("border")) == 8
+    assert len(rig.shunt_flows("edge")) == 2
+    assert not any("tcp_flags" in entry for entry in rig.flows("edge"))
+
+
+async def test_a_long_list_comes_in_pages(rig):
+    await rig.start(
+        with_keys(sites.TOML, "switches.border", "max_entries = 9000").replace(
+            "[clients.zeek]", "[clients.zeek]\nburst = 2000"
+        )
+    )
+    ids = [f"s{port}" for port in range(1, 1051)]
+    await asyncio.gather(*(rig.zeek.request(i, bypass(flow(int(i[1:]), proto="udp"))) for i in ids))
+    assert [shunt.id for shunt in await rig.viewer.shunts()] == sorted(ids)
+    assert await rig.other.shunts() == []

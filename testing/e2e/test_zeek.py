@@ -1,0 +1,153 @@
+"""Real transfers, from Zeek to the switch, while each part in turn restarts."""
+
+import ftplib
+import io
+import random
+
+import pytest
+
+from spillway_lab import gridftp
+from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, OTHER, Settings, running
+from spillway_lab.network import DTN, REMOTE
+from spillway_lab.processes import wait_for
+from support.hosts import on_host
+from support.transfers import slow_download, wait_for_row
+
+pytestmark = [pytest.mark.lab, pytest.mark.zeek]
+
+
+@pytest.fixture(scope="module")
+def running_lab():
+    with running(Settings()) as lab:
+        yield lab
+
+
+def in_step(lab):
+    lab.bridge.wait_until("the bridge", lambda: lab.bridge.output().rstrip().endswith("in step"))
+
+
+def outcome(lab, row):
+    return lab.api(lambda api: api.get(row["shunt_id"], client="zeek"))
+
+
+def test_an_ipv6_transfer_is_bypassed_and_logged_with_the_switchs_count(lab):
+    source = gridftp.make_file(ALLOWED / "v6", 30_000_000)
+    before = lab.network.firewall_bytes()
+    lab.download(source, "-p", "2", ipv6=True).wait()
+    assert gridftp.same_checksum(source, DOWNLOADS / "v6")
+    assert lab.network.firewall_bytes() - before < 1_500_000
+
+    ended = wait_for_row(lab.log, "ended", path=str(source))
+    assert 28_000_000 < ended["bytes"] < 33_000_000
+
+    def streams():
+        rows = [row for row in lab.log("conn") if row["id.resp_p"] == ended["resp_p"]]
+        return rows if len(rows) >= 2 else None
+
+    rows = wait_for("conn.log", streams)
+    assert [(r["spillway_shunt"], r["spillway_bytes"]) for r in rows] == [
+        (ended["shunt_id"], ended["bytes"])
+    ] * 2
+    assert [row for row in lab.log("weird") if row.get("uid") in {r["uid"] for r in rows}] == []
+
+
+def test_a_forbidden_command_revokes_the_bypass(lab):
+    with slow_download(ALLOWED / "then-secret") as download:
+        installed = wait_for_row(lab.log, "installed", resp_p=download.port)
+        download.control.putcmd(f"RETR {OTHER}/secret")
+        wait_for_row(lab.log, "ended", shunt_id=installed["shunt_id"])
+        assert "the file is outside" in outcome(lab, installed).reason
+        assert f"tp_dst={download.port}" not in lab.ovs.ofctl("dump-flows", "border")
+
+
+@pytest.mark.parametrize("part", ["controller", "bridge"])
+def test_a_watched_bypass_survives_a_restart(lab, part):
+    with slow_download(ALLOWED / part) as download:
+        installed = wait_for_row(lab.log, "installed", resp_p=download.port)
+        before, sessions = lab.network.firewall_bytes(), lab.bridge.log.read_text().count("in step")
+        getattr(lab, part).stop()
+        getattr(lab, part).start()
+        wait_for("a new session", lambda: lab.bridge.log.read_text().count("in step") > sessions)
+        assert outcome(lab, installed).status == "installed"
+        assert download.finish()
+        assert lab.network.firewall_bytes() - before < 10_000
+    assert (
+        wait_for_row(lab.log, "ended", shunt_id=installed["shunt_id"])["reason"]
+        == "its connections have closed"
+    )
+
+
+def test_what_zeek_decides_while_the_bridge_is_away_is_made_good(lab):
+    with slow_download(ALLOWED / "revoked-meanwhile") as old:
+        installed = wait_for_row(lab.log, "installed", resp_p=old.port)
+        lab.bridge.stop()
+        old.control.putcmd(f"RETR {OTHER}/secret")
+        wait_for_row(lab.log, "revoked", resp_p=old.port)
+        with slow_download(ALLOWED / "begun-meanwhile") as new:
+            wait_for_row(lab.log, "requested", resp_p=new.port)
+            lab.bridge.start()
+            wait_for_row(lab.log, "installed", resp_p=new.port)
+            assert new.finish()
+        assert outcome(lab, installed).status == "ended"
+
+
+def test_a_lost_bridge_raises_a_notice(lab):
+    lab.bridge.stop()
+    wait_for(
+        "the notice", lambda: "Spillway::Bridge_Lost" in {row["note"] for row in lab.log("notice")}
+    )
+    lab.bridge.start()
+    in_step(lab)
+
+
+def test_no_path_that_zeek_allows_leads_globus_to_a_file_elsewhere(lab):
+    """Globus has its own ideas of dots and odd bytes, so ask it."""
+    root = FOLDER / "data"
+    for folder in (
+        "",
+        "project-x",
+        "project-x/x",
+        "private",
+        "private/project-x",
+        "x",
+        "project-xx",
+    ):
+        gridftp.make_file(root / folder / "f", 0).write_text(f"{root / folder}/")
+    steps = ["..", "..", ".", "x", "project-x", "project-x", "private", "..x", "x.", ".é.", "é", ""]
+    chance, served = random.Random(1), {}
+    with on_host(REMOTE.name), ftplib.FTP(timeout=20) as ftp:
+        ftp.connect(DTN.ipv4, gridftp.PORT)
+        ftp.login()
+        for _ in range(150):
+            path = "/".join(
+                [f"{root}/project-x", *chance.choices(steps, k=chance.randint(1, 3)), "f"]
+            )
+            content = io.BytesIO()
+            try:
+                with ftp.transfercmd(f"RETR {path}") as data:
+                    port = data.getpeername()[1]
+                    content.write(data.recv(1000))
+                ftp.voidresp()
+            except ftplib.error_perm:
+                continue
+            served[port] = path, content.getvalue().decode()
+
+    wait_for("the last row", lambda: any(row["resp_p"] == port for row in lab.log()))
+    granted = {row["resp_p"] for row in lab.log() if row["status"] == "requested"}
+    outside = {p for p, (_, folder) in served.items() if not folder.startswith(f"{ALLOWED}/")}
+    assert len(outside) >= 5
+    assert len(granted & served.keys()) >= 5
+    assert [served[port] for port in granted & outside] == []
+
+
+def test_a_watched_bypass_ends_when_zeek_does_and_the_next_zeek_carries_on(lab):
+    with slow_download(ALLOWED / "orphan") as download:
+        installed = wait_for_row(lab.log, "installed", resp_p=download.port)
+        lab.zeek.stop()
+        wait_for("the bypass to end", lambda: outcome(lab, installed).status == "ended")
+        assert outcome(lab, installed).reason == "its client no longer watches it"
+    lab.zeek.start()
+    in_step(lab)
+    with slow_download(ALLOWED / "next") as download:
+        wait_for_row(lab.log, "installed", resp_p=download.port)
+        assert download.finish()

@@ -1,0 +1,89 @@
+"""A controller in the test's own loop, with a real Open vSwitch that has no cables."""
+
+import asyncio
+import inspect
+import re
+import time
+from contextlib import AsyncExitStack
+
+from spillway import daemon
+from spillway.api.client import DEFAULT_URL, Client
+from spillway.config.load import load
+from spillway_lab.processes import run
+from support import sites
+
+SETTINGS = """
+[openflow]
+poll_interval = "0.1s"
+"""
+
+
+async def eventually(condition, timeout=20.0):
+    """Return the first true value of a function, which may be async."""
+    deadline = time.monotonic() + timeout
+    while True:
+        value = condition()
+        if inspect.isawaitable(value):
+            value = await value
+        if value:
+            return value
+        assert time.monotonic() < deadline, f"waited {timeout} s for {inspect.getsource(condition)}"
+        await asyncio.sleep(0.02)
+
+
+class Rig:
+    def __init__(self, ovs, folder):
+        self.ovs = ovs
+        self.folder = folder
+        self.bridges = []
+        self.clients = {name: Client(DEFAULT_URL, sites.token_of(name)) for name in sites.CLIENTS}
+        self.admin, self.zeek, self.other, self.viewer = self.clients.values()
+        self._running = AsyncExitStack()
+
+    async def start(self, toml=sites.TOML, settings=SETTINGS):
+        """Start the controller, and wait until it has programmed every switch."""
+        site = load(sites.write_site(self.folder, settings + toml))
+        self.controller = await self._running.enter_async_context(daemon.running(site))
+        for name, switch in site.config.switches.items():
+            if name not in self.bridges:
+                self.bridges.append(name)
+                await asyncio.to_thread(
+                    self.ovs.add_bridge, name, switch.dpid, {}, "127.0.0.1:6653"
+                )
+        await self.until_state("ready")
+
+    async def until_state(self, state):
+        await eventually(lambda: all(s.state == state for s in self.controller.status().switches))
+
+    async def stop(self):
+        await self._running.aclose()
+
+    async def close(self):
+        await self.stop()
+        for client in self.clients.values():
+            await client.__aexit__()
+        for bridge in self.bridges:
+            run("ovs-vsctl", "del-br", bridge)
+
+    def point_switch_at(self, port, bridge="border"):
+        run("ovs-vsctl", "set", "controller", bridge, f'target="tcp:127.0.0.1:{port}"')
+
+    def flows(self, bridge="border"):
+        """The switch's own account of its table."""
+        return sorted(self.ovs.ofctl("--no-stats", "dump-flows", bridge).splitlines())
+
+    def shunt_flows(self, bridge="border"):
+        return [flow for flow in self.flows(bridge) if re.search(r"priority=[4-7]\d{3}\b", flow)]
+
+    def timeouts(self):
+        return {
+            int(m[1]) if (m := re.search(r"hard_timeout=(\d+)", f)) else 0
+            for f in self.shunt_flows()
+        }
+
+    async def ended(self, client, shunt_id):
+        async def outcome():
+            found = await self.admin.get(shunt_id, client=client)
+            return found.status == "ended" and found
+
+        return await eventually(outcome)

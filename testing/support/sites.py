@@ -1,0 +1,90 @@
+"""Configs and requests to test with."""
+
+import tomllib
+from pathlib import Path
+
+from spillway.api.messages import Action, Flow, Prefix, ShuntRequest
+from spillway.config.schema import Config
+
+REPOSITORY = Path(__file__).parents[2]
+CLIENTS = ("admin", "zeek", "other", "viewer")
+
+TOML = """
+[switches.border]
+dpid = "01"
+tcp_flags = true
+
+[domains.campus]
+switch = "border"
+lan = [
+    { port = 1, prefixes = ["192.0.2.0/25", "2001:db8:1::/49"] },
+    { port = 2, prefixes = ["192.0.2.128/25"] },
+]
+wan_port = 3
+firewall = { lan_port = 4, wan_port = 5 }
+sensor_groups.a.sensors = { zeek-1 = 6, suricata-1 = 8 }
+sensor_groups.b.sensors = { zeek-2 = 7 }
+early_bypass = true
+
+[clients.admin]
+role = "operator"
+token_file = "admin.token"
+
+[clients.zeek]
+token_file = "zeek.token"
+
+[clients.other]
+token_file = "other.token"
+actions = ["bypass", "block"]
+
+[clients.viewer]
+role = "reader"
+token_file = "viewer.token"
+"""
+
+SECOND_DOMAIN = """
+[domains.annex]
+switch = "border"
+lan = [{ port = 11, prefixes = ["203.0.113.0/24"] }]
+wan_port = 12
+firewall = { lan_port = 13, wan_port = 14 }
+sensor_groups.only.sensors = { zeek-3 = 15 }
+"""
+
+
+def token_of(client):
+    return f"{client}-token-0123456789abcdef"
+
+
+def with_keys(toml, table, keys):
+    """The TOML with more keys in one of its tables."""
+    assert f"[{table}]\n" in toml
+    return toml.replace(f"[{table}]\n", f"[{table}]\n{keys}\n")
+
+
+def config(toml=TOML):
+    return Config.model_validate(tomllib.loads(toml))
+
+
+def write_site(folder, toml=TOML):
+    for client in CLIENTS:
+        (folder / f"{client}.token").write_text(token_of(client) + "\n")
+    (folder / "spillway.toml").write_text(toml)
+    return folder / "spillway.toml"
+
+
+def flow(orig_p=40000, resp_p=50000, orig_h="192.0.2.10", resp_h="198.51.100.20", proto="tcp"):
+    return Flow(proto=proto, orig_h=orig_h, orig_p=orig_p, resp_h=resp_h, resp_p=resp_p)
+
+
+def bypass(match=None, **options):
+    return ShuntRequest(action=Action.BYPASS, match=match or flow(), **options)
+
+
+def whitelist(match=None, **options):
+    return ShuntRequest(action=Action.WHITELIST, match=match or flow(), **options)
+
+
+def block(match="198.51.100.66", **options):
+    match = Prefix(prefix=match) if isinstance(match, str) else match
+    return ShuntRequest(action=Action.BLOCK, match=match, **options)

@@ -1,0 +1,74 @@
+"""GridFTP transfers in the lab, and what Zeek logs of them."""
+
+import ftplib
+import socket
+import threading
+from contextlib import contextmanager, suppress
+
+from spillway_lab import gridftp
+from spillway_lab.network import DTN, REMOTE
+from spillway_lab.processes import wait_for
+from support.hosts import make_socket, on_host
+
+
+def wait_for_row(rows, status, **columns):
+    def found():
+        wanted = {"status": status, **columns}.items()
+        return next((row for row in rows() if wanted <= row.items()), None)
+
+    return wait_for(f"a {status} row with {columns}", found)
+
+
+class Download:
+    """One file in active mode. It is read slowly, so that it runs until `finish`."""
+
+    def __init__(self, source):
+        self.source = source
+        self.received = bytearray()
+        self._hurry = threading.Event()
+        with on_host(REMOTE.name):
+            self.control = ftplib.FTP(timeout=20)
+            self.control.connect(DTN.ipv4, gridftp.PORT)
+        self.control.login()
+        self.control.voidcmd("TYPE I")
+        self._listener = make_socket(REMOTE, REMOTE.ipv4)
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+        self._listener.listen()
+        self.port = self._listener.getsockname()[1]
+        self.control.sendport(REMOTE.ipv4, self.port)
+        self.control.sendcmd(f"RETR {source}")
+        self._data, _ = self._listener.accept()
+        self._reader = threading.Thread(target=self._read)
+        self._reader.start()
+
+    def _read(self):
+        with suppress(OSError):
+            while chunk := self._data.recv(16384):
+                self.received += chunk
+                self._hurry.wait(0.1)
+
+    def finish(self):
+        """Read the rest, and say whether the file came whole."""
+        self._hurry.set()
+        self._reader.join(60)
+        self._data.close()
+        self.control.voidresp()
+        self.control.quit()
+        return self.received == self.source.read_bytes()
+
+    def close(self):
+        self._hurry.set()
+        with suppress(OSError):
+            self._data.shutdown(socket.SHUT_RDWR)
+        self._reader.join()
+        for each in (self._data, self._listener, self.control):
+            each.close()
+
+
+@contextmanager
+def slow_download(source, size=20_000_000):
+    download = Download(gridftp.make_file(source, size))
+    try:
+        yield download
+    finally:
+        download.close()

@@ -1,0 +1,246 @@
+"""The bridge, fed with frames that a real Zeek sent. The btest bridge/frames keeps them current."""
+
+import asyncio
+import json
+import time
+from contextlib import asynccontextmanager
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from click.testing import CliRunner
+
+from spillway.api import messages as m
+from spillway.api.client import Unreachable
+from spillway_bridge import bridge, cli, events, websocket
+from spillway_bridge.transport import ZeekEvent, ZeekLost
+from support.rig import eventually
+from support.sites import REPOSITORY
+
+RECORDING = REPOSITORY / "testing/btest/Baseline/bridge.frames/frames"
+FRAMES = [line for line in RECORDING.read_text().splitlines() if not line.startswith("###")]
+SYNC, REQUEST, _, RENEW, REVOKE, BLOCK, *_, PONG = FRAMES
+WELCOME = m.Welcome(client="zeek", early_bypass=True, max_lifetime=7200)
+
+
+def content(frame):
+    return events.from_zeek(websocket.decode(frame)).content
+
+
+def test_the_recorded_frames_become_operations():
+    request = content(REQUEST)
+    assert request.shunt == m.ShuntRequest(
+        action=m.Action.BYPASS,
+        match=m.Flow(proto="tcp", orig_h="192.0.2.10", resp_h="198.51.100.20", resp_p=50000),
+        lifetime=7200,
+        idle_timeout=300,
+        watched=True,
+        policy="one",
+        user="alice",
+        path='/one/"100%" données \\xe9.bam',
+        note="ticket #1",
+    )
+    assert content(RENEW) == m.RenewOp(id=request.id, lifetime=3600)
+    assert content(REVOKE) == m.RevokeOp(id=request.id, reason="paths: the file is outside them")
+    assert (content(BLOCK).shunt.action, content(BLOCK).shunt.idle_timeout) == ("block", None)
+    assert (content(SYNC), content(PONG)) == (m.SyncOp(last=True), None)
+
+
+def test_a_request_that_makes_no_sense_is_refused_back_to_zeek():
+    refused = content(REQUEST.replace("192.0.2.10", "2001:db8::1"))
+    assert (refused.id, refused.code) == (content(REQUEST).id, "invalid")
+    assert "both be IPv4" in refused.reason
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "",
+        "[]",
+        REQUEST[:200],
+        REQUEST.replace("request_v1", "request_v2"),
+        REQUEST.replace('"count","data":50000', '"string","data":"x"'),
+        REQUEST.replace('"boolean"', '"table"'),
+        '{"type": "error", "code": "deserialization_failed", "context": "no such event"}',
+    ],
+    ids=range(7),
+)
+def test_a_frame_that_cannot_be_read_ends_the_session(frame):
+    with pytest.raises(ZeekLost):
+        content(frame)
+
+
+class End:
+    """One side of the bridge, as two queues. An exception in the first is raised."""
+
+    def __init__(self):
+        self.to_bridge, self.heard = asyncio.Queue(), asyncio.Queue()
+
+    async def send(self, message):
+        self.heard.put_nowait(message)
+
+    async def receive(self):
+        if isinstance(message := await self.to_bridge.get(), Exception):
+            raise message
+        return message
+
+    async def next(self):
+        while getattr(message := await asyncio.wait_for(self.heard.get(), 20), "name", "").endswith(
+            "ping_v1"
+        ):
+            pass
+        return message
+
+
+class Zeek(End):
+    async def greeted(self):
+        hello = await self.next()
+        assert (hello.name, hello.args[1:]) == ("Spillway::Bridge::hello_v1", (True, 7200.0))
+        self.session, self.seq = hello.args[0], 0
+
+    def replay(self, frame, age=0.0, session=None):
+        event = websocket.decode(frame)
+        self.seq += session is None
+        head = session or self.session, self.seq, time.time() - age
+        self.to_bridge.put_nowait(ZeekEvent(event.name, (*head, *event.args[3:])))
+
+
+@pytest.fixture
+async def joined():
+    zeek, controller = Zeek(), End()
+    session = asyncio.create_task(bridge.Session(zeek, controller, WELCOME).run())
+    await zeek.greeted()
+    yield zeek, controller, session
+    session.cancel()
+
+
+async def test_operations_go_one_way_and_outcomes_the_other(joined):
+    zeek, controller, _ = joined
+    zeek.replay(BLOCK, session="an earlier one")
+    for frame in (REQUEST, PONG, REVOKE):
+        zeek.replay(frame)
+    request = await controller.next()
+    assert (request, await controller.next()) == (content(REQUEST), content(REVOKE))
+    controller.to_bridge.put_nowait(m.Outcome(id=request.id, status="ended", reason="idle\n"))
+    assert await zeek.next() == (
+        "Spillway::Bridge::outcome_v1",
+        (request.id, "ended", "idle%0A", 0),
+    )
+
+
+async def test_a_resynchronisation_goes_batch_by_batch(joined):
+    zeek, controller, _ = joined
+    zeek.replay(SYNC.replace("true", "false"))
+    assert await controller.next() == m.SyncOp(last=False)
+    controller.to_bridge.put_nowait(m.Synced(last=False))
+    assert await zeek.next() == events.pull(zeek.session)
+
+
+async def test_a_stale_request_is_not_passed_on_but_a_revoke_of_any_age_is(joined):
+    zeek, controller, session = joined
+    zeek.replay(REVOKE, age=3600)
+    zeek.replay(REQUEST, age=3600)
+    with pytest.raises(ZeekLost, match="was dropped"):
+        await session
+    assert (await controller.next(), controller.heard.empty()) == (content(REVOKE), True)
+
+
+async def test_a_lost_event_ends_the_session(joined):
+    zeek, controller, session = joined
+    zeek.seq += 1
+    zeek.replay(REQUEST)
+    with pytest.raises(ZeekLost, match="expected 1, got 2"):
+        await session
+    assert controller.heard.empty()
+
+
+async def test_a_slow_controller_makes_the_bridge_stop_reading(joined):
+    zeek, controller, _ = joined
+    for _ in range(bridge.MAX_IN_FLIGHT + 50):
+        zeek.replay(REVOKE)
+    await eventually(lambda: zeek.to_bridge.qsize() <= 49)
+    assert controller.heard.qsize() == bridge.MAX_IN_FLIGHT
+    controller.to_bridge.put_nowait(m.Outcome(id=content(REVOKE).id, status="ended"))
+    await eventually(lambda: zeek.to_bridge.qsize() <= 48)
+    assert controller.heard.qsize() == bridge.MAX_IN_FLIGHT + 1
+
+
+async def test_a_silent_zeek_ends_the_session(monkeypatch):
+    monkeypatch.setattr(bridge, "SILENCE_LIMIT", 0.01)
+    with pytest.raises(ZeekLost, match="has not answered"):
+        await bridge.Session(Zeek(), End(), WELCOME).run()
+
+
+async def test_start_order_does_not_matter_and_either_side_may_restart(monkeypatch, caplog):
+    monkeypatch.setattr(bridge, "RETRY_INTERVAL", 0.001)
+    zeek, controller, up, attempts = Zeek(), End(), set(), []
+
+    class Client:
+        @asynccontextmanager
+        async def stream(self):
+            attempts.append("controller")
+            if "controller" not in up:
+                raise Unreachable("no controller")
+            controller.to_bridge.put_nowait(WELCOME)
+            yield controller
+
+    @asynccontextmanager
+    async def connect():
+        if "zeek" not in up:
+            raise ZeekLost("no Zeek")
+        yield zeek
+
+    running = asyncio.create_task(bridge.Bridge(connect, Client()).run())
+    await eventually(lambda: len(attempts) > 5)
+    assert caplog.text.count("no controller") == 1
+    up.add("controller")
+    assert await controller.next() == m.SyncOp(last=True)
+    up.add("zeek")
+    sessions = set()
+    for side, fault in ((zeek, ZeekLost("gone")), (controller, Unreachable("gone"))) * 2:
+        await zeek.greeted()
+        sessions.add(zeek.session)
+        side.to_bridge.put_nowait(fault)
+    running.cancel()
+    assert len(sessions) == 4
+
+
+async def test_the_websocket_subscribes_and_carries_recorded_frames():
+    heard = []
+
+    async def replay(request):
+        socket = web.WebSocketResponse()
+        await socket.prepare(request)
+        heard.append(await socket.receive_json())
+        await socket.send_json({"type": "ack"})
+        await socket.send_str(REVOKE)
+        heard.append(await socket.receive_json())
+        await socket.close()
+        return socket
+
+    app = web.Application()
+    app.router.add_get("/v1/messages/json", replay)
+    async with (
+        TestServer(app) as server,
+        websocket.connect(f"ws://127.0.0.1:{server.port}") as zeek,
+    ):
+        assert await zeek.receive() == websocket.decode(REVOKE)
+        await zeek.send(events.ping("s"))
+        with pytest.raises(ZeekLost):
+            await zeek.receive()
+    assert heard[0] == [json.loads(REVOKE)["topic"]]
+    assert websocket.decode(json.dumps(heard[1])) == events.ping("s")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--zeek localhost", "--zeek: expected a URL"),
+        ("--url 127.0.0.1:8653", "URL must be like"),
+        ("--token-file /no/such", "cannot read /no/such"),
+        ("--zeek broker://127.0.0.1:9999", "cannot load Zeek's Broker bindings"),
+    ],
+)
+def test_bad_settings_are_named(options, message):
+    result = CliRunner(env={"SPILLWAY_TOKEN": "x" * 20}).invoke(cli.main, f"--check {options}")
+    assert (result.exit_code, message in result.output) == (2, True)

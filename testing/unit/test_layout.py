@@ -1,0 +1,56 @@
+"""Which part may import which."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from support.sites import REPOSITORY
+
+
+def imports_under(folder):
+    files = list((REPOSITORY / folder).rglob("*.py"))
+    assert files
+    names = set()
+    for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return names
+
+
+@pytest.mark.parametrize(
+    ("folder", "allowed"),
+    [
+        ("controller/spillway/api", ("spillway.api.",)),
+        ("controller/spillway/core", ("spillway.api.", "spillway.config.", "spillway.core.")),
+        ("controller", ("spillway.",)),
+        ("broker-bridge", ("spillway.api.", "spillway_bridge.")),
+        ("zeek-pkg/zeekctl", ()),
+    ],
+)
+def test_imports_of_our_own(folder, allowed):
+    ours = {name for name in imports_under(folder) if name.startswith("spillway")}
+    assert {name for name in ours if not name.startswith(allowed)} == set()
+
+
+def test_the_core_has_no_io_and_no_clock():
+    roots = {name.split(".")[0] for name in imports_under("controller/spillway/core")}
+    assert roots <= {
+        "spillway",
+        "collections",
+        "dataclasses",
+        "enum",
+        "hashlib",
+        "ipaddress",
+        "math",
+        "typing",
+    }
+
+
+def test_the_bridge_runs_without_os_ken():
+    script = "import sys; sys.modules['os_ken'] = None; import spillway_bridge.__main__"
+    done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
+    assert done.stdout.startswith("Usage: spillway-bridge"), done.stderr

@@ -1,0 +1,107 @@
+"""The store, and the journal's conduct when it fails."""
+
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from spillway import store as store_module
+from spillway.api.messages import Refusal
+from spillway.core.shunts import Key, Shunt
+from spillway.core.table import Meter
+from spillway.journal import Journal
+from spillway.store import Audit, Record, Store, StoreError
+from support import sites
+
+
+def record(name="a", **options):
+    key = Key("zeek", name)
+    request = sites.bypass(
+        sites.flow(None), watched=True, path="/data/'; DROP TABLE shunts; --\x1b"
+    )
+    shunt = Shunt(key, request, "campus", "a", 1000.0, 60.0, 30.0, installed_at=1000.002)
+    return Record(key, shunt, Meter(7, 2**40, False, {0x5350FFFFFFFFFFFF: 9}), **options)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "spillway.db"
+
+
+def test_a_shunt_comes_back_as_it_went_in(path):
+    ended = record("b", ended_at=1010.0, end_reason="idle")
+    with closing(Store(path)) as store:
+        store.save([(record(), None), (ended, None)])
+    with closing(Store(path)) as store:
+        assert store.live() == [record()]
+        assert store.find(ended.key) == ended
+        assert store.find(Key("other", "a")) is None
+
+
+def test_a_store_of_format_1_opens_whole(path):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript((sites.REPOSITORY / "testing/unit/store-format-1.sql").read_text())
+    with closing(Store(path)) as store:
+        assert store.live() == [record()]
+        assert store.find(Key("zeek", "b")).end_reason == "idle"
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (
+            f"PRAGMA application_id = {store_module.APPLICATION_ID}; PRAGMA user_version = 99",
+            "format 99",
+        ),
+        ("CREATE TABLE theirs (x)", "not a Spillway store"),
+        (None, "not a database"),
+    ],
+)
+def test_a_file_that_is_not_our_store_is_refused_and_left_as_it_is(path, script, message):
+    if script is None:
+        path.write_bytes(b"precious" * 1000)
+    else:
+        with closing(sqlite3.connect(path)) as db:
+            db.executescript(script)
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=message):
+        Store(path)
+    assert path.read_bytes() == before
+
+
+def test_two_controllers_cannot_share_a_store(path):
+    with closing(Store(path)), pytest.raises(StoreError, match="another controller"):
+        Store(path)
+
+
+def test_pruning_forgets_only_the_oldest_ended(path, monkeypatch):
+    monkeypatch.setattr(store_module, "MAX_ENDED_PER_CLIENT", 2)
+    monkeypatch.setattr(store_module, "MAX_AUDIT_ROWS", 3)
+    with closing(Store(path)) as store:
+        ends = [record(str(n), ended_at=2000.0 + n) for n in range(5)]
+        store.save((each, Audit(0.0, None, "ended", "")) for each in [record("live"), *ends])
+        store.prune("zeek")
+        kept = [name for name in ("live", *"01234") if store.find(Key("zeek", name))]
+    assert kept == ["live", "3", "4"]
+    with closing(sqlite3.connect(path)) as db:
+        assert db.execute("SELECT id FROM audit").fetchall() == [("2",), ("3",), ("4",)]
+
+
+def test_while_the_store_fails_grants_are_refused_and_ends_are_kept_for_later(path):
+    with closing(Store(path)) as store, closing(sqlite3.connect(path)) as rival:
+        journal = Journal(store)
+        journal.grant(record(), "zeek", "installed", "")
+        rival.execute("BEGIN IMMEDIATE")
+        with pytest.raises(Refusal, match="store failed: database is locked"):
+            journal.grant(record("b"), "zeek", "installed", "")
+        ended = replace(record(), ended_at=1010.0, end_reason="revoked")
+        journal.end(ended, "admin")
+        assert journal.ended(ended.key) == ended
+        rival.rollback()
+        journal.tidy()
+        assert store.live() == []
+        assert rival.execute("SELECT actor, event FROM audit").fetchall() == [
+            ("zeek", "installed"),
+            ("admin", "ended"),
+        ]

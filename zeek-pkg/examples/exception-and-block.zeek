@@ -1,0 +1,24 @@
+##! All of /data may go to a partner, except that the climate group's files stay
+##! under inspection, and nothing from /data/private may leave at all.
+
+@load spillway
+
+const transfer_node = set(192.0.2.10/32);
+
+redef Spillway::policies += {
+	["partner"] = Spillway::Policy(
+		$local_nets=transfer_node,
+		$remote_nets=set(198.51.100.0/24),
+		$paths=set("/data/")),
+	["climate"] = Spillway::Policy(
+		$local_nets=transfer_node,
+		$remote_nets=set(0.0.0.0/0),
+		$paths=set("/data/climate/"),
+		$action=Spillway::INSPECT),
+	["private"] = Spillway::Policy(
+		$local_nets=transfer_node,
+		$remote_nets=set(0.0.0.0/0),
+		$direction=Spillway::OUTBOUND,
+		$paths=set("/data/private/"),
+		$action=Spillway::BLOCK),
+};

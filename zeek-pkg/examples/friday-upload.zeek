@@ -1,0 +1,15 @@
+##! One project's results go to one partner, early on Fridays. Paths can be read
+##! only from a control channel in clear text.
+
+@load spillway
+
+redef Spillway::policies += {
+	["project-x"] = Spillway::Policy(
+		$local_nets=set(192.0.2.10/32),
+		$remote_nets=set(198.51.100.0/24),
+		$direction=Spillway::OUTBOUND,
+		$paths=set("/data/genomics/project-x/"),
+		$windows=set("Fri 02:00-08:00"),
+		$grace=15min,
+		$note="genomics core, ticket 4711"),
+};

@@ -1,0 +1,25 @@
+##! Globus with any peer, although the control channel is encrypted: by the data
+##! ports and the look of a data channel. Data may leave unseen; what comes in
+##! skips the firewall, but still reaches the sensors.
+
+@load spillway
+
+const transfer_nodes = set(192.0.2.8/29, [2001:db8:1::10]/128);
+const anyone = set(0.0.0.0/0, [::]/0);
+
+# It is the sender that connects, so the data port is the receiver's.
+redef Spillway::policies += {
+	["globus-out"] = Spillway::Policy(
+		$local_nets=transfer_nodes,
+		$remote_nets=anyone,
+		$remote_ports=set("50000-51000"),
+		$direction=Spillway::OUTBOUND,
+		$triggers=set(Spillway::GRIDFTP_DATA)),
+	["globus-in"] = Spillway::Policy(
+		$local_nets=transfer_nodes,
+		$remote_nets=anyone,
+		$local_ports=set("50000-51000"),
+		$direction=Spillway::INBOUND,
+		$triggers=set(Spillway::GRIDFTP_DATA),
+		$mirror=T),
+};
