@@ -42,13 +42,16 @@ class Session:
     async def run(self) -> None:
         """Runs until it raises `ZeekLost` or `Unreachable`."""
         await self._zeek.send(events.hello(self._id, self._welcome))
+        # Not a TaskGroup: that loses a cancellation which comes together with a fault.
+        jobs = self._carry_requests(), self._carry_outcomes(), self._ping()
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(self._carry_requests())
-                group.create_task(self._carry_outcomes())
-                group.create_task(self._ping())
-        except ExceptionGroup as faults:
-            raise faults.exceptions[0] from None
+            failed, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        failed.pop().result()
 
     async def _carry_requests(self) -> NoReturn:
         expected = 1

@@ -1,4 +1,4 @@
-"""Zeek's events as API messages, and back. zeek-pkg/scripts/bridge.zeek is the other half."""
+"""Zeek's events as API messages, and back. The package's manager/bridge.zeek is the other half."""
 
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -95,7 +95,7 @@ def ping(session: str) -> ZeekEvent:
 
 def outcome(event: m.Outcome) -> ZeekEvent:
     total = event.shunt.bytes_out + event.shunt.bytes_in if event.shunt else 0
-    reason = event.reason + ("" if event.confirmed else " (not confirmed by the switch)")
+    reason = event.reason + ("" if event.confirmed else " (not yet confirmed)")
     return ZeekEvent(f"{_MODULE}outcome_v1", (event.id, event.status, quote(reason), total))
 
 

@@ -26,8 +26,9 @@ def load_bindings() -> Any:
         importlib.import_module("broker.zeek")
     except ImportError as error:
         raise ValueError(
-            f"cannot load Zeek's Broker bindings ({error}). Put `zeek-config --python_dir` on "
-            "PYTHONPATH and use the Python that Zeek was built with, or use the WebSocket"
+            f"cannot load Zeek's Broker bindings ({error.__context__ or error}). "
+            "Put `zeek-config --python_dir` on PYTHONPATH and use the Python that Zeek "
+            "was built with, or use the WebSocket"
         ) from None
     return broker
 
@@ -95,7 +96,7 @@ class Native:
 async def connect(broker: Any, host: str, port: int) -> AsyncIterator[Native]:
     with ExitStack() as stack:
         endpoint = stack.enter_context(broker.Endpoint())
-        events = stack.enter_context(endpoint.make_subscriber([TO_BRIDGE], QUEUE_SIZE))
+        events = stack.enter_context(endpoint.make_subscriber(TO_BRIDGE, QUEUE_SIZE))
         statuses = stack.enter_context(endpoint.make_status_subscriber(True))
         transport = Native(broker, endpoint, events, statuses)
         # `peer` would block the loop. With no retry interval, this tries once.

@@ -49,9 +49,10 @@ class Journal:
         self._grown.add(record.key.client)
         self._save_or_keep(record, audit)
 
-    def amend(self, record: Record) -> None:
-        """Add the last bytes to a shunt that has ended."""
+    def amend(self, record: Record) -> bool:
+        """Add the last bytes to a shunt that has ended, and say if its end is now stored."""
         self._save_or_keep(record, self._unsaved.get(record.key, (record, None))[1])
+        return record.key not in self._unsaved
 
     def checkpoint(self, records: Iterable[Record]) -> None:
         try:

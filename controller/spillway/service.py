@@ -17,13 +17,15 @@ from spillway.core.table import Claim, Meter
 from spillway.journal import Journal
 from spillway.openflow.codec import SwitchError
 from spillway.openflow.switch import Switch
-from spillway.store import Record
+from spillway.store import Record, StoreError
 from spillway.tasks import Tasks, Turns
 from spillway.watch import Watches
 
 # The controller ends a shunt this long before the switch would, to read its counters first.
 _HEAD_START = 0.1
 _CHECKPOINT_BATCH = 200
+# Thousands of shunts may end at once. They queue, so that requests get through meanwhile.
+_ENDS_AT_ONCE = 8
 
 
 @dataclass(eq=False)
@@ -59,15 +61,21 @@ class Shunts:
         self._assignments = assignments
         self._journal = journal
         self._on_end = on_end
+        # Blocks have a limit of their own, which a burst of bypasses cannot use up.
         self._rates = {
-            name: limits.RateLimit(c.rate, c.burst) for name, c in config.clients.items()
+            (name, blocks): limits.RateLimit(client.rate, client.burst)
+            for name, client in config.clients.items()
+            for blocks in (False, True)
         }
+        self._ending = asyncio.Semaphore(_ENDS_AT_ONCE)
         self._turns = Turns()
         self._tasks = Tasks()
 
     def restore(self) -> None:
         """Take up the stored shunts, less those that are overdue or that the config now forbids."""
-        for record in self._journal.live():
+        records = self._journal.live()
+        _check_blocks_have_domains(self._config, records)
+        for record in records:
             assert record.shunt is not None
             shunt, age = record.shunt, max(0.0, time.time() - record.shunt.requested_at)
             if reason := _why_not_restored(self._config, shunt, age):
@@ -116,10 +124,12 @@ class Shunts:
         async with self._turns.take(key):
             if (live := self.live.get(key)) is None:
                 return self.find(key)
+            if live.shunt.lifetime is None:
+                raise Refusal(Code.CONFLICT, f"{key} is permanent, and has no deadline to move")
             total = monotonic() - live.began + lifetime
             limits.check_lifetime(client, total)
             live.switch.check_ready()
-            self._rates[key.client].spend(monotonic())
+            self._spend(live.shunt)
             table, before = live.switch.table, live.claim.deadline
             renewed = replace(live.shunt, lifetime=total)
             table.move_deadline(live.claim, live.began + total)
@@ -186,7 +196,7 @@ class Shunts:
             lifetime=limits.lifetime_of(client, request),
             idle_timeout=limits.idle_timeout_of(request),
         )
-        self._rates[key.client].spend(monotonic())
+        self._spend(shunt)
         live = self._prepare(shunt, monotonic(), Meter())
         live.switch.check_ready()
         live.switch.table.check_room(live.claim, client.table_share)
@@ -202,6 +212,9 @@ class Shunts:
             raise
         self._begin(live)
         return live
+
+    def _spend(self, shunt: Shunt) -> None:
+        self._rates[shunt.key.client, shunt.request.action is Action.BLOCK].spend(monotonic())
 
     def _prepare(self, shunt: Shunt, began: float, meter: Meter) -> Live:
         domain, request = self._config.domains[shunt.domain], shunt.request
@@ -225,19 +238,15 @@ class Shunts:
         if (deadline := live.claim.deadline) is not None:
             live.timer = asyncio.get_running_loop().call_later(
                 deadline - _HEAD_START - monotonic(),
-                lambda: self._tasks.start(self._expire(live.shunt.key, deadline)),
+                lambda: self._end_soon(live.shunt.key, "reached its deadline", deadline),
             )
 
-    async def _expire(self, key: Key, deadline: float) -> None:
-        async with self._turns.take(key):
-            # A renewal may have been under way.
-            if (live := self.live.get(key)) and live.claim.deadline == deadline:
-                await self._end(live, "reached its deadline")
+    def _end_soon(self, key: Key, reason: str, deadline: float | None = None) -> None:
+        """With `deadline`, only if no renewal has moved it meanwhile."""
 
-    def _end_soon(self, key: Key, reason: str) -> None:
         async def end() -> None:
-            async with self._turns.take(key):
-                if live := self.live.get(key):
+            async with self._ending, self._turns.take(key):
+                if (live := self.live.get(key)) and deadline in (None, live.claim.deadline):
                     await self._end(live, reason)
 
         self._tasks.start(end())
@@ -254,15 +263,32 @@ class Shunts:
         record = replace(live.record, ended_at=time.time(), end_reason=reason)
         self._journal.end(replace(record, meter=replace(record.meter, complete=False)), actor)
         confirmed = await live.switch.withdraw(live.claim)
-        self._journal.amend(record)
-        outcome = views.outcome(record, confirmed=confirmed)
+        stored = self._journal.amend(record)
+        outcome = views.outcome(record, confirmed=confirmed and stored)
         self._on_end(key.client, outcome, stream)
         return outcome
 
 
 def _effect(request: ShuntRequest) -> tuple[object, ...]:
     """What a retry must repeat. Its lifetime will have shrunk, and its labels may differ."""
-    return request.action, request.match, request.domain, request.mirror, request.watched
+    return (
+        request.action,
+        request.match,
+        request.domain,
+        request.mirror,
+        request.watched,
+        request.permanent,
+    )
+
+
+def _check_blocks_have_domains(config: Config, records: list[Record]) -> None:
+    """Renaming a domain must not lift its blocks unnoticed."""
+    for shunt in (record.shunt for record in records if record.shunt):
+        if shunt.request.action is Action.BLOCK and shunt.domain not in config.domains:
+            raise StoreError(
+                f"the store has blocks, such as {shunt.key}, in domain {shunt.domain}, which the "
+                "config lacks; put it back, and remove its blocks before you drop or rename it"
+            )
 
 
 def _why_not_restored(config: Config, shunt: Shunt, age: float) -> str | None:

@@ -64,6 +64,7 @@ class Site:
         self.folder = folder
         self.spool = folder / "spool"
         self.spool.mkdir()
+        (folder / "logs").mkdir()
         python = {"SPILLWAY_PYTHON": sys.executable}
         zkg = {
             "ZKG_DEFAULT_SOURCE": "",
@@ -131,7 +132,8 @@ def site(tmp_path_factory):
     try:
         plugins = run(find_zeek().with_name("zeek-config"), "--plugin_dir").strip()
         (site.folder / "zkg.config").write_text(
-            f"[paths]\nstate_dir = {site.folder}/zkg\nscript_dir = {site.site_dir}\nplugin_dir = {plugins}\n"
+            f"[paths]\nstate_dir = {site.folder}/zkg\nscript_dir = {site.site_dir}\n"
+            f"plugin_dir = {plugins}\n"
         )
         site.package = snapshot(site.folder / "some-checkout")
         site.run("zkg", "install", "--force", "--skiptests", site.package)

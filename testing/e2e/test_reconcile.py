@@ -7,6 +7,7 @@ import struct
 import pytest
 
 from spillway.api.messages import Refusal
+from spillway.store import StoreError
 from spillway_lab.processes import run
 from support import sites
 from support.rig import SETTINGS, eventually
@@ -97,6 +98,15 @@ async def test_a_restart_ends_what_the_new_config_forbids_and_moves_the_default_
     assert not any("in_port=3" in entry or "output:3" in entry for entry in rig.flows())
     assert all(entry.endswith("actions=drop") for entry in rig.shunt_flows())
     assert any("in_port=9" in entry for entry in rig.shunt_flows())
+
+
+async def test_renaming_a_domain_does_not_lift_its_blocks(rig):
+    await populate(rig)
+    await rig.stop()
+    with pytest.raises(StoreError, match="admin/stop, in domain campus"):
+        await rig.start(sites.TOML.replace("domains.campus", "domains.main"))
+    await rig.start()
+    assert [shunt.id for shunt in await rig.admin.shunts()] == ["stop", "pass"]
 
 
 async def test_a_switch_too_small_for_its_shunts_keeps_the_blocks_and_says_so(rig):

@@ -97,6 +97,14 @@ async def test_a_renewal_moves_the_deadline_but_not_past_the_longest_lifetime(ri
     assert (await rig.ended("zeek", "a")).reason == "reached its deadline"
 
 
+async def test_a_permanent_block_stays_permanent(rig):
+    await rig.start()
+    await rig.admin.request("a", block(permanent=True))
+    assert (await refusal_of(rig.admin.renew("a", 1))).code == "conflict"
+    assert (await refusal_of(rig.admin.request("a", block(lifetime=1)))).code == "conflict"
+    assert rig.timeouts() == {0}
+
+
 @pytest.mark.parametrize(
     ("request_", "timeout"),
     [
@@ -140,6 +148,25 @@ async def test_a_shunt_that_cannot_be_stored_is_not_left_in_the_switch(rig):
         rival.execute("BEGIN IMMEDIATE")
         assert (await refusal_of(rig.zeek.request("a", bypass()))).code == "unavailable"
     assert rig.shunt_flows() == []
+
+
+async def test_a_revoke_that_cannot_be_stored_takes_effect_and_says_so(rig):
+    await rig.start()
+    await rig.zeek.request("a", bypass())
+    with closing(sqlite3.connect(rig.folder / "spillway.db")) as rival:
+        rival.execute("BEGIN IMMEDIATE")
+        assert not (await rig.zeek.revoke("a")).confirmed
+    assert rig.shunt_flows() == []
+    await rig.stop()
+    await rig.start()
+    assert await rig.admin.shunts() == []
+
+
+async def test_bypasses_cannot_use_up_the_rate_for_blocks(rig):
+    await rig.start(with_keys(sites.TOML, "clients.other", "rate = 0.001\nburst = 1"))
+    await rig.other.request("a", bypass())
+    assert (await refusal_of(rig.other.request("b", bypass(flow(2))))).code == "rate_limited"
+    assert (await rig.other.request("c", block())).status == "installed"
 
 
 async def test_requests_are_rate_limited_and_revokes_are_not(rig):

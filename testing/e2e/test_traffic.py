@@ -166,6 +166,18 @@ def test_a_block_drops_both_directions_until_it_is_revoked(lab, family):
         crosses(far, near)
 
 
+def test_fragments_do_not_slip_past_a_block_of_their_ports(lab):
+    near, far = udp_pair("ipv4")
+    with near, far:
+        crosses(near, far)
+        name = add(lab, block(flow_of(near, "udp")))
+        near.send(bytes(30000))
+        wait_for(
+            "the switch to drop them all",
+            lambda: lab.api(lambda api: api.get(name)).shunt.bytes_out > 30000,
+        )
+
+
 def test_a_shunt_reports_its_bytes_in_each_direction_and_one_way_traffic_keeps_it_alive(lab):
     near, far = udp_pair("ipv4")
     with near, far:

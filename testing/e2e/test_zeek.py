@@ -1,8 +1,9 @@
 """Real transfers, from Zeek to the switch, while each part in turn restarts."""
 
 import ftplib
-import io
 import random
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -102,42 +103,29 @@ def test_a_lost_bridge_raises_a_notice(lab):
 
 def test_no_path_that_zeek_allows_leads_globus_to_a_file_elsewhere(lab):
     """Globus has its own ideas of dots and odd bytes, so ask it."""
-    root = FOLDER / "data"
-    for folder in (
-        "",
-        "project-x",
-        "project-x/x",
-        "private",
-        "private/project-x",
-        "x",
-        "project-xx",
-    ):
-        gridftp.make_file(root / folder / "f", 0).write_text(f"{root / folder}/")
+    root, chance, served = FOLDER / "data", random.Random(1), {}
+    folders = ["", "project-x", "project-x/x", "private", "private/project-x", "x", "project-xx"]
     steps = ["..", "..", ".", "x", "project-x", "project-x", "private", "..x", "x.", ".é.", "é", ""]
-    chance, served = random.Random(1), {}
     with on_host(REMOTE.name), ftplib.FTP(timeout=20) as ftp:
         ftp.connect(DTN.ipv4, gridftp.PORT)
         ftp.login()
-        for _ in range(150):
-            path = "/".join(
-                [f"{root}/project-x", *chance.choices(steps, k=chance.randint(1, 3)), "f"]
-            )
-            content = io.BytesIO()
-            try:
+        for name in (f"probe-{n}" for n in range(200)):
+            for folder in folders:
+                gridftp.make_file(root / folder / name, 0).write_text(f"{root / folder}/")
+            path = "/".join([str(ALLOWED), *chance.choices(steps, k=chance.randint(1, 3)), name])
+            with suppress(ftplib.error_perm):
                 with ftp.transfercmd(f"RETR {path}") as data:
-                    port = data.getpeername()[1]
-                    content.write(data.recv(1000))
+                    served[name] = path, data.recv(1000).decode()
                 ftp.voidresp()
-            except ftplib.error_perm:
-                continue
-            served[port] = path, content.getvalue().decode()
 
-    wait_for("the last row", lambda: any(row["resp_p"] == port for row in lab.log()))
-    granted = {row["resp_p"] for row in lab.log() if row["status"] == "requested"}
-    outside = {p for p, (_, folder) in served.items() if not folder.startswith(f"{ALLOWED}/")}
-    assert len(outside) >= 5
-    assert len(granted & served.keys()) >= 5
-    assert [served[port] for port in granted & outside] == []
+    def names(*statuses):
+        return {Path(row.get("path", "")).name for row in lab.log() if row["status"] in statuses}
+
+    wait_for("a row for each file", lambda: served.keys() <= names("requested", "kept", "declined"))
+    granted = names("requested", "kept") & served.keys()
+    outside = {name for name, (_, at) in served.items() if not at.startswith(f"{ALLOWED}/")}
+    assert min(len(granted), len(outside)) >= 10
+    assert [served[name] for name in granted & outside] == []
 
 
 def test_a_watched_bypass_ends_when_zeek_does_and_the_next_zeek_carries_on(lab):

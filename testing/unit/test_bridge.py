@@ -202,6 +202,8 @@ async def test_start_order_does_not_matter_and_either_side_may_restart(monkeypat
         sessions.add(zeek.session)
         side.to_bridge.put_nowait(fault)
     running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
     assert len(sessions) == 4
 
 

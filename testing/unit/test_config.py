@@ -95,6 +95,13 @@ def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
             '[store]\npath = "no/db"\n[switches.border]',
             "store.path: the folder",
         ),
+        ("[switches.border]", '[store]\npath = "."\n[switches.border]', "is a folder"),
+        (
+            "[switches.border]",
+            '[api]\nlisten = "127.0.0.1:6653"\n[switches.border]',
+            "openflow.listen is the same",
+        ),
+        pytest.param("wan_port = 3", "wan_port = " + "[" * 5000, "not valid TOML", id="nested"),
         ("[switches.border]", "[[switches]]", "switches: expected a table of names"),
     ],
 )

@@ -53,6 +53,15 @@ def admit(toml, name, request):
         (zeek('max_lifetime = "1h"'), "zeek", bypass(lifetime=3601), "forbidden", "at most 1h"),
         (TOML, "other", block(permanent=True), "forbidden", "cannot be permanent"),
         (TOML, "other", block("198.51.100.0/24"), "too_wide", "/32"),
+        (TOML, "other", block("fe80::/64"), "forbidden", "not a routed unicast"),
+        (TOML, "other", block("224.0.0.5"), "forbidden", "not a routed unicast"),
+        (
+            with_keys(TOML, "clients.other", 'local_nets = ["192.0.2.0/29"]'),
+            "other",
+            block(),
+            "forbidden",
+            "198.51.100.66/32 is outside this client's local_nets",
+        ),
         (TOML, "other", block("2001:db8:2::/48"), "too_wide", "/64"),
         (TOML, "admin", block("0.0.0.0/0"), "too_wide", "/8"),
         (

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from ipaddress import ip_address
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -27,6 +28,8 @@ def covers(request, packet):
         return False
     if isinstance(match, Prefix):
         return read.src in match.prefix or read.dst in match.prefix
+    if request.action is Action.BLOCK and packet.fragment:
+        match = match.model_copy(update={"orig_p": None, "resp_p": None})
     ends = [(read.src, read.src_port), (read.dst, read.dst_port)]
     return match.proto in (None, {TCP: "tcp", UDP: "udp"}.get(read.proto, "other")) and any(
         (a, b) == (match.orig_h, match.resp_h)
@@ -85,11 +88,11 @@ def test_both_directions_reach_one_whole_sensor_group(data, site):
 @given(configs())
 def test_the_split_gives_every_local_address_to_one_group_and_about_evenly(config):
     domain = config.domains["campus"]
-    pieces = [piece for piece in even_split(domain).pieces]
+    pieces = even_split(domain).pieces
     for prefix in domain.prefixes:
         parts = sorted(p.prefix for p in pieces if p.prefix.overlaps(prefix))
         assert sum(part.num_addresses for part in parts) == prefix.num_addresses
-        assert not any(a.overlaps(b) for a, b in zip(parts, parts[1:], strict=False))
+        assert not any(a.overlaps(b) for a, b in pairwise(parts))
     for version in (4, 6):
         sizes = dict.fromkeys(domain.sensor_groups, 0)
         for prefix, group in pieces:

@@ -73,7 +73,7 @@ def test_a_full_table_refuses_a_bypass_and_keeps_room_for_blocks():
     table = make_table(max_entries=len(DEFAULTS) + 16, block_reserve=8 / (len(DEFAULTS) + 16))
     for port in (1, 2):
         admit(table, claim(f"zeek/{port}", sites.bypass(sites.flow(port))))
-    with pytest.raises(Refusal, match="table is full.*8 of them kept for blocks"):
+    with pytest.raises(Refusal, match=r"table is full.*8 of them kept for blocks"):
         admit(table, claim("zeek/3", sites.bypass(sites.flow(3))))
     admit(table, claim("other/same-entries", sites.bypass(sites.flow(1))))
     admit(table, claim("admin/b", sites.block()))
@@ -86,6 +86,12 @@ def test_other_programs_entries_take_room_too():
     assert repairs(table, [*rows_of(table), Row(7, (), None, 0)]) == []
     with pytest.raises(Refusal, match="table is full"):
         admit(table, claim("zeek/a", sites.bypass()))
+
+
+def test_foreign_entries_that_can_take_our_packets_are_counted():
+    table = make_table()
+    repairs(table, [*rows_of(table), Row(7, (), None, 0, 999), Row(8, (), None, 0, 1000)])
+    assert (table.foreign_entries, table.rival_entries) == (2, 1)
 
 
 def test_a_client_keeps_to_its_share():

@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import ZeekControl.config
 import ZeekControl.plugin
 from ZeekControl.exceptions import ConfigurationError
 
@@ -101,33 +102,38 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
 
     def zeekctl_config(self) -> str:
         port = self.getOption("port") if self._transport == "websocket" else 0
-        return "\n".join(
-            [
-                "@ifdef ( Spillway::Bridge::listen_port )",
-                f"redef Spillway::Bridge::listen_port = {port}/tcp;",
-                f"redef Spillway::Bridge::expected = {'T' if self.getOption('url') else 'F'};",
-                "@endif",
+        lines = [
+            "@ifdef ( Spillway::Bridge::listen_port )",
+            f"redef Spillway::Bridge::listen_port = {port}/tcp;",
+            f"redef Spillway::Bridge::expected = {'T' if self.getOption('url') else 'F'};",
+            "@endif",
+        ]
+        if self._zeromq and self._manager.type == "standalone" and self.getOption("url"):
+            # Zeek 8.0 runs ZeroMQ's exchange only on a manager; without it no event gets through.
+            lines += [
+                "@load policy/frameworks/cluster/backend/zeromq",
+                "redef Cluster::Backend::ZeroMQ::run_proxy_thread = T;",
             ]
-        )
+        return "\n".join(lines)
 
     def cmd_check_pre(self, nodes: list[Any]) -> None:
         # `deploy` checks first, so this leaves a running cluster as it is.
         if fault := self._fault():
             raise ConfigurationError(f"spillway: {fault}")
 
-    def cmd_start_post(self, results: list[tuple[Any, bool]]) -> None:
-        if any(node.name == self._manager.name and started for node, started in results):
+    def cmd_start_post(self, results: list[tuple[Any, ...]]) -> None:
+        if any(node.name == self._manager.name and started for node, started, *_ in results):
             self._start()
 
-    def cmd_stop_post(self, results: list[tuple[Any, bool]]) -> None:
-        stopped = any(node.name == self._manager.name and done for node, done in results)
+    def cmd_stop_post(self, results: list[tuple[Any, ...]]) -> None:
+        stopped = any(node.name == self._manager.name and done for node, done, *_ in results)
         if stopped and self._bridge.pid() is not None:
             self.message("stopping spillway-bridge ...")
             self._bridge.stop()
 
     def cmd_cron_post(self, arg: str, watch: bool) -> None:
         # Cron restarts nodes without running the hooks of `start`.
-        watching = not arg and watch and self.getGlobalOption("CronEnabled")
+        watching = not arg and watch and ZeekControl.config.Config.cronenabled
         if watching and self.getOption("url") and self._manager.getExpectRunning():
             self._start()
 
@@ -149,6 +155,10 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
     @property
     def _transport(self) -> str:
         return str(self.getOption("transport")).lower()
+
+    @property
+    def _zeromq(self) -> bool:
+        return str(self.getGlobalOption("ClusterBackend")).lower() == "zeromq"
 
     @property
     def _manager(self) -> Any:
@@ -191,7 +201,6 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
     def _fault(self) -> str | None:
         """What is wrong with the settings or the layout, and how to mend it."""
         url, token_file = self.getOption("url"), self.getOption("token_file")
-        zeromq = self.getGlobalOption("ClusterBackend").lower() == "zeromq"
         types = {node.type for node in self.nodes()}
         if self._transport not in ("websocket", "broker"):
             return f"spillway.transport is {self._transport}; it must be websocket or broker"
@@ -201,9 +210,9 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
             return None
         if not url or not Path(token_file).is_absolute():
             return "set both spillway.url and spillway.token_file, an absolute path, in zeekctl.cfg"
-        if zeromq and self._transport == "broker":
+        if self._zeromq and self._transport == "broker":
             return "spillway.transport = broker needs ClusterBackend = Broker; use websocket"
-        if zeromq and "manager" in types and "logger" not in types:
+        if self._zeromq and "manager" in types and "logger" not in types:
             return "ClusterBackend = ZeroMQ needs a logger in node.cfg, or the manager would hang"
         try:
             check = subprocess.run(
@@ -215,4 +224,5 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
             )
         except OSError as error:
             return f"the bridge is not installed ({error}); install the package with zkg"
-        return check.stderr.strip().splitlines()[-1] if check.returncode else None
+        last_line = check.stderr.strip().rpartition("\n")[2]
+        return last_line.removeprefix("Error: ") if check.returncode else None

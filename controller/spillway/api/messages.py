@@ -168,7 +168,7 @@ class Outcome(Outbound):
     id: str
     status: Literal["installed", "ended"]
     reason: str = ""
-    # False while a shunt that has ended may still be in a switch that cannot be reached.
+    # False for an end that has not yet reached the switch, or the store.
     confirmed: bool = True
     # None for an id that was revoked before it was requested.
     shunt: ShuntView | None = None
@@ -194,6 +194,8 @@ class SwitchStatus(Outbound):
     problem: str | None
     entries: int
     foreign_entries: int
+    # Those of them with a priority that can take packets from ours.
+    rival_entries: int
     max_entries: int
 
 

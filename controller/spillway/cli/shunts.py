@@ -139,7 +139,7 @@ async def remove(client: Client, name: str, reason: str, as_json: bool) -> None:
         click.echo(f"Removed {name}: {decimal(shunt.bytes_out)} out, {decimal(shunt.bytes_in)} in")
     if not outcome.confirmed:
         raise click.ClickException(
-            "the switch has not confirmed this; its entries stay until it reconnects or time is up"
+            "this has not reached the switch or the store yet; see `spillway status` and the log"
         )
 
 

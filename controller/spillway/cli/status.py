@@ -30,6 +30,12 @@ async def status(client: Client, as_json: bool) -> None:
             for s in now.switches
         ),
     )
+    for switch in now.switches:
+        if switch.rival_entries:
+            click.echo(
+                f"Warning: {switch.rival_entries} foreign entries on {switch.name} have priority "
+                "1000 or more, and can take packets from Spillway's, blocks included."
+            )
     click.echo()
     print_table(
         ["domain", "switch", "early bypass", *Action],

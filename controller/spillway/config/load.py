@@ -52,6 +52,8 @@ def load(path: Path) -> Site:
         )
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(path, f"not valid TOML: {error}") from None
+    except RecursionError:
+        raise ConfigError(path, "not valid TOML: it is nested too deeply") from None
     except ValidationError as error:
         raise ConfigError(path, *_describe_all(error.errors())) from None
     except BadKey as error:
@@ -102,8 +104,13 @@ def _describe(fault: ErrorDetails) -> str:
 
 def _store_path(config: Config, folder: Path) -> Path:
     path = folder / config.store.path
-    if not path.parent.is_dir():
-        raise BadKey("store.path", f"the folder {path.parent} does not exist; create it")
+    try:
+        if not path.parent.is_dir():
+            raise BadKey("store.path", f"the folder {path.parent} does not exist; create it")
+        if path.is_dir():
+            raise BadKey("store.path", f"{path} is a folder; name a file in it")
+    except OSError as error:
+        raise BadKey("store.path", f"cannot be used: {error.strerror}") from None
     return path
 
 

@@ -46,6 +46,12 @@ class Config(Section):
         return {name: self.domains[name] for name in names}
 
     @model_validator(mode="after")
+    def _check_addresses(self) -> Self:
+        if self.api.listen == self.openflow.listen:
+            raise BadKey("api.listen", "openflow.listen is the same; each needs its own port")
+        return self
+
+    @model_validator(mode="after")
     def _check_switches(self) -> Self:
         dpids: dict[int, str] = {}
         for name, switch in self.switches.items():

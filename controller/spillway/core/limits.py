@@ -15,6 +15,11 @@ from spillway.core.shunts import Shunt
 DEFAULT_LIFETIME = 3600.0
 DEFAULT_IDLE_TIMEOUT = 300.0
 
+_NOT_ROUTED = [
+    ip_network(net)
+    for net in ("0.0.0.0/32", "169.254.0.0/16", "224.0.0.0/3", "::/128", "fe80::/10", "ff00::/8")
+]
+
 
 def admit(config: Config, client: ClientConfig, request: ShuntRequest) -> str:
     """Check a request's action and match against a client's limits; return its domain's name."""
@@ -140,7 +145,8 @@ def _find_domain(config: Config, client: ClientConfig, request: ShuntRequest) ->
 def _check_local_nets(client: ClientConfig, domain: Domain, match: Flow | Prefix) -> None:
     if client.local_nets is None:
         return
-    for part in _local_parts(domain, match):
+    # A remote prefix has no local part, and blocking it would affect the whole domain.
+    for part in _local_parts(domain, match) or _networks(match):
         if not any(n.overlaps(part) and n.prefixlen <= part.prefixlen for n in client.local_nets):
             raise Refusal(Code.FORBIDDEN, f"{part} is outside this client's local_nets")
 
@@ -151,8 +157,17 @@ def _check_never(key: str, protected: Iterable[IPNetwork], match: Flow | Prefix)
             raise Refusal(Code.FORBIDDEN, f"{prefix} is listed in {key}")
 
 
+def _check_routed(match: Flow | Prefix) -> None:
+    """Neighbour discovery, DHCP and routing protocols live on these."""
+    for net in _networks(match):
+        if any(net.overlaps(special) for special in _NOT_ROUTED):
+            raise Refusal(Code.FORBIDDEN, f"{net} is not a routed unicast address")
+
+
 def _check_block(client: ClientConfig, domain: Domain, match: Flow | Prefix) -> None:
     _check_never("never_block", client.never_block + domain.never_block, match)
+    if client.role is not Role.OPERATOR:
+        _check_routed(match)
     if isinstance(match, Prefix):
         widest = client.widest_block_ipv4 if match.prefix.version == 4 else client.widest_block_ipv6
         if match.prefix.prefixlen < widest:
@@ -163,10 +178,7 @@ def _check_pass(client: ClientConfig, domain: Domain, action: Action, flow: Flow
     _check_never("never_bypass", client.never_bypass + domain.never_bypass, flow)
     if len(_local_parts(domain, flow)) == 2:
         raise Refusal(Code.FORBIDDEN, "both hosts are local; only a block applies between them")
-    for host in (flow.orig_h, flow.resp_h):
-        broadcast = host.packed == b"\xff" * 4
-        if broadcast or host.is_multicast or host.is_link_local or host.is_unspecified:
-            raise Refusal(Code.FORBIDDEN, f"{host} is not a routed unicast address")
+    _check_routed(flow)
     if flow.open_ports > client.open_ports:
         needed = "both ports" if client.open_ports == 0 else "at least one port"
         raise Refusal(Code.TOO_WIDE, f"this client must name {needed}")

@@ -21,6 +21,7 @@ class Row(NamedTuple):
     # Seconds until the switch removes it; None if it never will.
     time_left: int | None
     byte_count: int
+    priority: int = 0
 
 
 def hard_timeout(wanted: Wanted, now: float) -> int:
@@ -59,11 +60,13 @@ class Survey:
         self._seen: set[int] = set()
         self._wrong: set[int] = set()
         self._foreign = 0
+        self._rivals = 0
 
     def take(self, rows: Iterable[Row], now: float) -> None:
         for row in rows:
             if not is_ours(row.cookie):
                 self._foreign += 1
+                self._rivals += row.priority >= Band.CATCH_ALL
             elif row.cookie not in self.changed:
                 self._seen.add(row.cookie)
                 wanted = self._table.wanted(row.cookie)
@@ -75,6 +78,7 @@ class Survey:
     def finish(self, now: float) -> list[int]:
         """The cookies to add or delete, in a safe order."""
         self._table.foreign_entries = self._foreign
+        self._table.rival_entries = self._rivals
         missing = self._table.cookies() - self._seen - self.changed
         for cookie in missing:
             for claim in self._table.claims_on(cookie):

@@ -25,6 +25,7 @@ _DATA = Flags(ACK, ACK | SYN | FIN | RST)
 _NO_SYN = Flags(0, SYN)
 _ABOVE_EVERY_PREFIX = 200
 _ABOVE_EVERY_FLOW = 100
+_BLOCKED_FRAGMENTS = _ABOVE_EVERY_PREFIX + _ABOVE_EVERY_FLOW
 
 
 class Key(NamedTuple):
@@ -99,7 +100,12 @@ def _block(what: Flow | Prefix, domain: Domain) -> Iterator[Entry]:
             rank = _ABOVE_EVERY_PREFIX + (what.proto is not None) + _narrowness(local, remote)
             matches = _one_way(port, what, local, remote), _one_way(port, what, remote, local)
         direction = Direction.IN if port == domain.wan_port else Direction.OUT
-        yield from (Entry(Band.BLOCK + rank, match, (), direction) for match in matches)
+        for match in matches:
+            yield Entry(Band.BLOCK + rank, match, (), direction)
+            if match.src_port or match.dst_port:
+                # A fragment shows no ports, so all between the two hosts have to go.
+                fragments = replace(match, src_port=0, dst_port=0)
+                yield Entry(Band.BLOCK + _BLOCKED_FRAGMENTS, fragments, (), direction)
 
 
 def _pass(

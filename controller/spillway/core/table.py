@@ -17,7 +17,7 @@ class Meter:
 
     bytes_out: int = 0
     bytes_in: int = 0
-    # False once an entry has vanished with bytes that may not have been read.
+    # False if the switch may have carried bytes that were never read.
     complete: bool = True
     readings: dict[int, int] = field(default_factory=dict)
 
@@ -57,6 +57,7 @@ class Table:
 
     def __init__(self, switch: SwitchConfig, defaults: Iterable[Entry]) -> None:
         self.foreign_entries = 0
+        self.rival_entries = 0
         self._switch = switch
         self._wanted = {entry.cookie: Wanted(entry, None) for entry in defaults}
         self._claims: dict[int, list[Claim]] = {}

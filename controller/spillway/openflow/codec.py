@@ -24,8 +24,8 @@ _GROUP_BIT = "01:00:00:00:00:00"
 
 _HEADER = struct.Struct("!BBHI")
 _TLV = struct.Struct("!HH")
-# Length, duration, idle timeout, hard timeout, cookie, bytes, and the match's length.
-_FLOW_STATS = struct.Struct("!H2xI4x2xHH6xQ8xQ2xH")
+# Length, duration, priority, idle timeout, hard timeout, cookie, bytes, and the match's length.
+_FLOW_STATS = struct.Struct("!H2xI4xHHH6xQ8xQ2xH")
 _MATCH_OFFSET = 48
 
 
@@ -209,13 +209,14 @@ def parse_rows(body: bytes) -> Iterator[Row]:
     """The entries in one part of the reply to `read_request`."""
     offset = 8
     while offset < len(body):
-        length, age, idle, hard, cookie, count, match_length = _unpack(_FLOW_STATS, body, offset)
+        fields = _unpack(_FLOW_STATS, body, offset)
+        length, age, priority, idle, hard, cookie, count, match_length = fields
         instructions = _MATCH_OFFSET + _padded(match_length)
         if not instructions <= length <= len(body) - offset:
             raise Garbled("a flow entry has an impossible length")
         outputs = None if idle else _outputs(body[offset + instructions : offset + length])
         # All ones is how a switch says that it has no such counter.
-        yield Row(cookie, outputs, hard - age if hard else None, count % _EVERY_BIT)
+        yield Row(cookie, outputs, hard - age if hard else None, count % _EVERY_BIT, priority)
         offset += length
 
 

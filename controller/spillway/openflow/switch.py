@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 _BATCH = 50
 # Reading a large table is hard work for a switch; it gets at most this share of the time.
 _READING_SHARE = 0.2
+# A switch's counters trail its traffic, so only those that have stood still this long are whole.
+_COUNTER_LAG = 1.0
 
 # Called after each reconciliation with when it began, and the entries that the switch refused.
 Reconciled = Callable[["Switch", float, Mapping[int, SwitchError]], None]
@@ -49,6 +51,7 @@ class Switch:
             problem=self._problem,
             entries=len(self.table),
             foreign_entries=self.table.foreign_entries,
+            rival_entries=self.table.rival_entries,
             max_entries=self.config.max_entries,
         )
 
@@ -88,6 +91,8 @@ class Switch:
                     r for body in (await reading.reply()).bodies for r in codec.parse_rows(body)
                 ]
                 claim.observe(cookie, rows[0].byte_count if rows else None, monotonic())
+            if monotonic() - claim.active_at < _COUNTER_LAG:
+                claim.meter.complete = False
             return not (await removal.reply()).errors
         except (Disconnected, Garbled):
             claim.meter.complete = False

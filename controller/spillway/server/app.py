@@ -58,8 +58,8 @@ async def _refusals(request: web.Request, handler: Handler) -> web.StreamRespons
         code, reason = Code.INVALID, explain(error)
     except web.HTTPRequestEntityTooLarge:
         code, reason = Code.TOO_LARGE, f"a body is at most {MAX_MESSAGE_BYTES} bytes"
-    except (web.RequestPayloadError, ConnectionError):
-        code, reason = Code.INVALID, "the body cannot be read as its headers describe it"
+    except (web.RequestPayloadError, ConnectionError, UnicodeError):
+        code, reason = Code.INVALID, "the request's headers or its body cannot be read"
     except web.HTTPClientError as error:
         code = Code.NOT_FOUND if error.status == 404 else Code.INVALID
         reason, status = error.text or error.reason, error.status
