@@ -1,15 +1,20 @@
-"""The running controller: its switches, its shunts and the streams that follow them."""
+"""The running controller: its switches, balancers and shunts, and the streams that follow them."""
 
 import asyncio
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from importlib.metadata import version
 
-from spillway.api.messages import Action, DomainStatus, Outcome, Status
+from spillway.api.messages import Code, Load, Outcome, Refusal
+from spillway.api.status import Status
+from spillway.balancer import Balancer
 from spillway.config.load import Site
-from spillway.core.assignment import even_split
-from spillway.core.default_paths import default_entries
+from spillway.core import limits
+from spillway.core.sight import Sight
+from spillway.core.table import Table
+from spillway.domain_status import domain_status
 from spillway.journal import Journal
+from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
 from spillway.service import Shunts
 from spillway.store import Store
@@ -21,54 +26,64 @@ class Controller:
     def __init__(self, site: Site, store: Store) -> None:
         self.site = site
         self.config = config = site.config
-        self.assignments = {name: even_split(domain) for name, domain in config.domains.items()}
         self.switches = {
             name: Switch(
                 name,
                 switch,
-                (
-                    entry
-                    for domain_name, domain in config.domains_on(name).items()
-                    for entry in default_entries(domain, self.assignments[domain_name])
-                ),
+                Table(switch, site.default_entry_counts[name]),
+                max((p for d in config.domains_on(name).values() for _, p in d.ports()), default=0),
             )
             for name, switch in config.switches.items()
         }
         # For each client, its open streams and how to tell each that a shunt has ended.
         self.streams: dict[str, dict[Hashable, Callable[[Outcome], None]]] = defaultdict(dict)
-        self.shunts = Shunts(
-            config, self.switches, self.assignments, Journal(store), self._announce
-        )
+        journal, sights = Journal(store), {name: Sight() for name in config.domains}
+        self.shunts = Shunts(config, self.switches, sights, journal, self._announce)
+        self.balancers = {
+            name: Balancer(
+                name, domain, self.switches[domain.switch], sights[name], self.shunts, journal
+            )
+            for name, domain in config.domains.items()
+        }
         self._version = version("spillway")
 
     def status(self) -> Status:
-        shunts = (live.shunt for live in self.shunts.live.values())
-        counts = Counter((shunt.domain, shunt.request.action) for shunt in shunts)
         return Status(
             version=self._version,
             switches=[switch.status() for switch in self.switches.values()],
-            domains=[
-                DomainStatus(
-                    name=name,
-                    switch=domain.switch,
-                    early_bypass=domain.early_bypass,
-                    assignment={
-                        group: [
-                            str(p.prefix) for p in self.assignments[name].pieces if p.group == group
-                        ]
-                        for group in domain.sensor_groups
-                    },
-                    shunts={action: counts[name, action] for action in Action},
-                )
-                for name, domain in self.config.domains.items()
-            ],
+            domains=[domain_status(b, self.shunts.of_domain(n)) for n, b in self.balancers.items()],
             streams={client: len(streams) for client, streams in self.streams.items() if streams},
         )
+
+    def report_load(self, client: str, process: str, load: Load) -> None:
+        sensor, domains = limits.find_sensor(self.config, self.config.clients[client], process)
+        for name in domains:
+            self.balancers[name].report(sensor, process, load)
+
+    async def drain(self, client: str, domain: str, group: str, *, drained: bool) -> bool:
+        limits.check_operator(self.config.clients[client])
+        if domain not in (known := self.config.domains_of(self.config.clients[client])):
+            raise Refusal(
+                Code.NOT_FOUND, f"no domain {domain}; this client has: {', '.join(known)}"
+            )
+        return await self.balancers[domain].drain(group, client, drained=drained)
 
     async def keep_checkpoints(self) -> None:
         while True:
             await asyncio.sleep(CHECKPOINT_INTERVAL)
             await self.shunts.checkpoint()
+
+    def abilities_changed(self, switch: Switch) -> None:
+        self.shunts.refit(switch)
+
+    def ports_changed(self, switch: Switch) -> None:
+        for name in self.config.domains_on(switch.name):
+            self.balancers[name].ports_changed()
+
+    def reconciled(self, switch: Switch, began: float, refused: Mapping[int, SwitchError]) -> None:
+        self.shunts.reconciled(switch, began, refused)
+        for name in self.config.domains_on(switch.name):
+            self.balancers[name].reconciled()
 
     def _announce(self, client: str, outcome: Outcome, asked_by: Hashable) -> None:
         for stream, tell in self.streams[client].items():

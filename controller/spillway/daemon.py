@@ -35,9 +35,7 @@ async def running(site: Site) -> AsyncIterator[Controller]:
         controller.shunts.restore()
         stack.push_async_callback(controller.shunts.stop)
 
-        listener = Listener(
-            config.openflow, controller.switches.values(), controller.shunts.reconciled
-        )
+        listener = Listener(config.openflow, controller.switches.values(), controller)
         await _listen("openflow.listen", config.openflow.listen, listener.start())
         stack.push_async_callback(listener.stop)
 
@@ -49,6 +47,8 @@ async def running(site: Site) -> AsyncIterator[Controller]:
 
         tasks = Tasks()
         tasks.start(controller.keep_checkpoints())
+        for balancer in controller.balancers.values():
+            tasks.start(balancer.run())
         stack.push_async_callback(tasks.cancel)
         log.info(
             "OpenFlow on %s, API on %s, %d shunts restored",

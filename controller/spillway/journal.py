@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from spillway.api.messages import Code, Refusal
 from spillway.api.values import printable
 from spillway.core.shunts import Key
-from spillway.store import Audit, Record, Store, StoreError
+from spillway.store import Audit, DomainRecord, Record, Store, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +20,7 @@ class Journal:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._unsaved: dict[Key, tuple[Record, Audit | None]] = {}
+        self._unsaved_domains: dict[str, DomainRecord] = {}
         self._grown: set[str] = set()
 
     def live(self) -> list[Record]:
@@ -60,11 +61,35 @@ class Journal:
         except StoreError as error:
             log.error("cannot store byte counts: %s", error)
 
+    def domain(self, name: str) -> DomainRecord | None:
+        return self._store.find_domain(name)
+
+    def order(self, record: DomainRecord, actor: str, event: str, group: str) -> None:
+        """An operator's word on a sensor group. Like a grant, it is refused unless stored."""
+        detail = f"sensor group {group} of domain {record.name}"
+        try:
+            self._store.save_domain(record, Audit(time.time(), actor, event, detail))
+        except StoreError as error:
+            raise _unavailable(error) from None
+        self._unsaved_domains.pop(record.name, None)
+        log.info("%s %s %s", actor, event, detail)
+
+    def note_domain(self, record: DomainRecord) -> None:
+        """Like an end, a move goes ahead whatever the store does."""
+        try:
+            self._store.save_domain(record, None)
+            self._unsaved_domains.pop(record.name, None)
+        except StoreError as error:
+            log.error("the assignment of %s is not stored yet: %s", record.name, error)
+            self._unsaved_domains[record.name] = record
+
     def tidy(self) -> None:
-        """Store the ends that could not be stored before, and keep the store within its limits."""
+        """Store what could not be stored before, and keep the store within its limits."""
         try:
             self._store.save(self._unsaved.values())
             self._unsaved.clear()
+            for record in list(self._unsaved_domains.values()):
+                self.note_domain(record)
             while self._grown:
                 self._store.prune(self._grown.pop())
         except StoreError as error:

@@ -1,46 +1,38 @@
 """The life of a shunt: requested, confirmed, renewed, ended, and restored after a restart."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from time import monotonic
 
 from spillway import views
-from spillway.api.messages import Action, Code, Flow, Outcome, Refusal, ShuntRequest
+from spillway.api.messages import Action, Code, Outcome, Refusal, ShuntRequest
 from spillway.config.schema import Config
 from spillway.config.units import format_duration
 from spillway.core import limits
-from spillway.core.assignment import Assignment
-from spillway.core.shunts import Key, Shunt, ends_of, shunt_entries
-from spillway.core.table import Claim, Meter
+from spillway.core.shunts import Key, Shunt
+from spillway.core.sight import Sight
+from spillway.core.table import Meter
 from spillway.journal import Journal
-from spillway.openflow.codec import SwitchError
+from spillway.live import Live, homed
+from spillway.openflow.connection import Disconnected
+from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
 from spillway.store import Record, StoreError
 from spillway.tasks import Tasks, Turns
 from spillway.watch import Watches
+
+log = logging.getLogger(__name__)
 
 # The controller ends a shunt this long before the switch would, to read its counters first.
 _HEAD_START = 0.1
 _CHECKPOINT_BATCH = 200
 # Thousands of shunts may end at once. They queue, so that requests get through meanwhile.
 _ENDS_AT_ONCE = 8
-
-
-@dataclass(eq=False)
-class Live:
-    shunt: Shunt
-    switch: Switch
-    claim: Claim
-    # The monotonic time at which its lifetime began. The wall clock may be stepped.
-    began: float
-    timer: asyncio.TimerHandle | None = None
-    checkpointed_at: float = 0.0
-
-    @property
-    def record(self) -> Record:
-        return Record(self.shunt.key, self.shunt, self.claim.meter)
+_OUT_OF_SIGHT = "its control channel has moved to another sensor, or to none"
 
 
 class Shunts:
@@ -50,7 +42,7 @@ class Shunts:
         self,
         config: Config,
         switches: Mapping[str, Switch],
-        assignments: Mapping[str, Assignment],
+        sights: Mapping[str, Sight],
         journal: Journal,
         on_end: Callable[[str, Outcome, Hashable], None],
     ) -> None:
@@ -58,7 +50,7 @@ class Shunts:
         self.watches = Watches(config.api.watch_grace, self._end_soon)
         self._config = config
         self._switches = switches
-        self._assignments = assignments
+        self._sights = sights
         self._journal = journal
         self._on_end = on_end
         # Blocks have a limit of their own, which a burst of bypasses cannot use up.
@@ -78,7 +70,10 @@ class Shunts:
         for record in records:
             assert record.shunt is not None
             shunt, age = record.shunt, max(0.0, time.time() - record.shunt.requested_at)
-            if reason := _why_not_restored(self._config, shunt, age):
+            reason = _why_not_restored(self._config, shunt, age)
+            if reason is None and not self._in_sight(shunt, monotonic()):
+                reason = _OUT_OF_SIGHT
+            if reason:
                 meter = replace(record.meter, complete=False)
                 self._journal.end(Record(shunt.key, shunt, meter, time.time(), reason), None)
                 continue
@@ -131,10 +126,10 @@ class Shunts:
             live.switch.check_ready()
             self._spend(live.shunt)
             table, before = live.switch.table, live.claim.deadline
-            renewed = replace(live.shunt, lifetime=total)
             table.move_deadline(live.claim, live.began + total)
             try:
                 await live.switch.confirm(live.claim)
+                renewed = replace(live.shunt, lifetime=total)
                 record = replace(live.record, shunt=renewed)
                 self._journal.grant(record, key.client, "renewed", format_duration(lifetime))
             except Refusal:
@@ -156,6 +151,47 @@ class Shunts:
                 self._journal.end(record, actor)
                 return views.outcome(record)
             return self.find(key)
+
+    def of_domain(self, name: str) -> list[Live]:
+        return [live for live in self.live.values() if live.shunt.domain == name]
+
+    def end_unseen(self, domain: str) -> None:
+        """Prefixes are moving: end the watched shunts whose control channel goes with them."""
+        now = monotonic()
+        for live in self.of_domain(domain):
+            if not self._in_sight(live.shunt, now):
+                self._end_soon(live.shunt.key, _OUT_OF_SIGHT)
+
+    def rehome(self, domain: str, serving: Collection[str]) -> None:
+        """Shunts that copy to a group that is out of service follow their local host."""
+        assignment = self._sights[domain].coverage.assignment
+        strays = [live for live in self.of_domain(domain) if live.shunt.sensor_group not in serving]
+        cookies = []
+        # Mirrored ones first: the others copy only a close.
+        for live in sorted(strays, key=lambda live: not live.shunt.request.mirror):
+            if (shunt := homed(live.shunt, live.domain, assignment)) != live.shunt:
+                live.shunt, live.checkpointed_at = shunt, 0.0
+                cookies += live.rewire()
+
+        async def send() -> None:
+            with suppress(Disconnected):
+                await strays[0].switch.sync(cookies)
+
+        if cookies:
+            self._tasks.start(send())
+
+    def refit(self, switch: Switch) -> None:
+        """Fit the shunts to a switch that can do more, or less, than was thought."""
+        for key, live in self.live.items():
+            if live.switch is switch:
+                try:
+                    live.check_switch()
+                    live.rewire()
+                except Refusal as refusal:
+                    if live.shunt.action is Action.BLOCK:
+                        log.error("block %s is not in force: %s", key, refusal.reason)
+                    else:
+                        self._end_soon(key, refusal.reason)
 
     def reconciled(self, switch: Switch, began: float, refused: Mapping[int, SwitchError]) -> None:
         """The switch's counters are fresh as of `began`: end what is idle, or only half there."""
@@ -199,13 +235,16 @@ class Shunts:
         self._spend(shunt)
         live = self._prepare(shunt, monotonic(), Meter())
         live.switch.check_ready()
+        live.check_switch()
+        self._check_sight(live)
         live.switch.table.check_room(live.claim, client.table_share)
         live.switch.table.add(live.claim)
         try:
             await live.switch.confirm(live.claim)
+            self._check_sight(live)
             live.shunt = replace(live.shunt, installed_at=time.time())
             self._journal.grant(
-                live.record, key.client, "installed", f"{request.action} {request.match}"
+                live.record, key.client, "installed", f"{live.shunt.action} {request.match}"
             )
         except Refusal:
             await live.switch.withdraw(live.claim)
@@ -217,19 +256,18 @@ class Shunts:
         self._rates[shunt.key.client, shunt.request.action is Action.BLOCK].spend(monotonic())
 
     def _prepare(self, shunt: Shunt, began: float, meter: Meter) -> Live:
-        domain, request = self._config.domains[shunt.domain], shunt.request
-        if shunt.sensor_group not in domain.sensor_groups and isinstance(request.match, Flow):
-            local, _ = ends_of(request.match, domain)
-            shunt = replace(
-                shunt, sensor_group=self._assignments[shunt.domain].group_of(local.host)
-            )
-        switch = self._switches[domain.switch]
-        entries = shunt_entries(
-            request, domain, shunt.sensor_group, tcp_flags=switch.config.tcp_flags
-        )
-        deadline = None if shunt.lifetime is None else began + shunt.lifetime
-        claim = Claim(shunt.key, {e.cookie: e for e in entries}, deadline, monotonic(), meter)
-        return Live(shunt, switch, claim, began, checkpointed_at=monotonic())
+        domain = self._config.domains[shunt.domain]
+        if shunt.sensor_group not in domain.sensor_groups:
+            shunt = homed(shunt, domain, self._sights[shunt.domain].coverage.assignment)
+        return Live(shunt, domain, self._switches[domain.switch], began, meter)
+
+    def _check_sight(self, live: Live) -> None:
+        if not self._in_sight(live.shunt, live.began - live.shunt.request.watched_for):
+            raise Refusal(Code.CONFLICT, _OUT_OF_SIGHT)
+
+    def _in_sight(self, shunt: Shunt, since: float) -> bool:
+        hosts = shunt.watched_hosts
+        return not hosts or self._sights[shunt.domain].is_unbroken(hosts, since)
 
     def _begin(self, live: Live) -> None:
         self.live[live.shunt.key] = live

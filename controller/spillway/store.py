@@ -1,4 +1,4 @@
-"""SQLite: the shunts, live and ended, and the audit trail. docs/controller.md has the format."""
+"""SQLite: shunts, assignments and the audit trail. docs/controller.md has the format."""
 
 import fcntl
 import json
@@ -6,9 +6,11 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from ipaddress import ip_network
 from pathlib import Path
 
 from spillway.api.messages import ShuntRequest
+from spillway.core.assignment import Assignment, Coverage, Piece
 from spillway.core.shunts import Key, Shunt
 from spillway.core.table import Meter
 
@@ -34,6 +36,13 @@ MIGRATIONS = (
         client TEXT, id TEXT, detail TEXT NOT NULL
     );
     """,
+    """
+    ALTER TABLE shunts ADD COLUMN downgraded INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE domains (
+        name TEXT PRIMARY KEY, assignment TEXT NOT NULL, default_group TEXT NOT NULL,
+        moved_at REAL NOT NULL, drained TEXT NOT NULL, reporting TEXT NOT NULL
+    );
+    """,
 )
 
 
@@ -49,6 +58,17 @@ class Record:
     meter: Meter
     ended_at: float | None = None
     end_reason: str = ""
+
+
+@dataclass(frozen=True)
+class DomainRecord:
+    name: str
+    coverage: Coverage
+    # When an address last changed its group.
+    moved_at: float
+    drained: list[str]
+    # The sensors that have reported a load, and so are missed if they stop.
+    reporting: list[str]
 
 
 @dataclass(frozen=True)
@@ -100,13 +120,19 @@ class Store:
         with self._errors(), self._db:
             for record, audit in changes:
                 self._db.execute(
-                    f"REPLACE INTO shunts VALUES ({', '.join('?' * 15)})", _row(record)
+                    f"REPLACE INTO shunts VALUES ({', '.join('?' * 16)})", _row(record)
                 )
-                if audit is not None:
-                    self._db.execute(
-                        "INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?)",
-                        (audit.at, audit.actor, audit.event, *record.key, audit.detail),
-                    )
+                self._audit(audit, *record.key)
+
+    def find_domain(self, name: str) -> DomainRecord | None:
+        with self._errors():
+            row = self._db.execute("SELECT * FROM domains WHERE name = ?", (name,)).fetchone()
+            return _domain_record(row) if row else None
+
+    def save_domain(self, record: DomainRecord, audit: Audit | None) -> None:
+        with self._errors(), self._db:
+            self._db.execute("REPLACE INTO domains VALUES (?, ?, ?, ?, ?, ?)", _domain_row(record))
+            self._audit(audit)
 
     def prune(self, client: str) -> None:
         """Forget a client's oldest ended shunts, and the oldest audit rows, beyond the limits."""
@@ -119,6 +145,13 @@ class Store:
             )
             self._db.execute(
                 "DELETE FROM audit WHERE seq <= (SELECT max(seq) FROM audit) - ?", (MAX_AUDIT_ROWS,)
+            )
+
+    def _audit(self, audit: Audit | None, client: str | None = None, id: str | None = None) -> None:
+        if audit is not None:
+            self._db.execute(
+                "INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+                (audit.at, audit.actor, audit.event, client, id, audit.detail),
             )
 
     def _migrate(self) -> None:
@@ -163,7 +196,8 @@ def _row(record: Record) -> tuple[object, ...]:
         )
     readings = json.dumps({f"{cookie:x}": count for cookie, count in meter.readings.items()})
     counted = (meter.bytes_out, meter.bytes_in, meter.complete, readings)
-    return (*record.key, *asked, *counted, record.ended_at, record.end_reason)
+    downgraded = shunt is not None and shunt.downgraded
+    return (*record.key, *asked, *counted, record.ended_at, record.end_reason, downgraded)
 
 
 def _record(row: sqlite3.Row) -> Record:
@@ -178,7 +212,26 @@ def _record(row: sqlite3.Row) -> Record:
             lifetime=row["lifetime"],
             idle_timeout=row["idle_timeout"],
             installed_at=row["installed_at"],
+            downgraded=bool(row["downgraded"]),
         )
     readings = {int(cookie, 16): count for cookie, count in json.loads(row["readings"]).items()}
     meter = Meter(row["bytes_out"], row["bytes_in"], bool(row["bytes_complete"]), readings)
     return Record(key, shunt, meter, row["ended_at"], row["end_reason"])
+
+
+def _domain_row(record: DomainRecord) -> tuple[object, ...]:
+    assignment, default_group = record.coverage
+    pieces = json.dumps({str(prefix): group for prefix, group in assignment.pieces})
+    names = json.dumps(record.drained), json.dumps(record.reporting)
+    return record.name, pieces, default_group, record.moved_at, *names
+
+
+def _domain_record(row: sqlite3.Row) -> DomainRecord:
+    pieces = (Piece(ip_network(net), group) for net, group in json.loads(row["assignment"]).items())
+    return DomainRecord(
+        row["name"],
+        Coverage(Assignment.of(pieces), row["default_group"]),
+        row["moved_at"],
+        json.loads(row["drained"]),
+        json.loads(row["reporting"]),
+    )

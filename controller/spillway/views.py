@@ -5,6 +5,8 @@ from spillway.core.shunts import Shunt
 from spillway.core.table import Meter
 from spillway.store import Record
 
+_DOWNGRADED = "as a whitelist, since its domain had no firewall to bypass"
+
 
 def view(shunt: Shunt, meter: Meter, ended_at: float | None = None) -> ShuntView:
     request = shunt.request
@@ -12,7 +14,7 @@ def view(shunt: Shunt, meter: Meter, ended_at: float | None = None) -> ShuntView
         client=shunt.key.client,
         id=shunt.key.id,
         domain=shunt.domain,
-        action=request.action,
+        action=shunt.action,
         match=request.match,
         mirror=request.mirror,
         watched=request.watched,
@@ -31,10 +33,12 @@ def view(shunt: Shunt, meter: Meter, ended_at: float | None = None) -> ShuntView
 
 
 def outcome(record: Record, *, confirmed: bool = True) -> Outcome:
+    live = record.ended_at is None
+    downgraded = record.shunt is not None and record.shunt.downgraded
     return Outcome(
         id=record.key.id,
-        status="installed" if record.ended_at is None else "ended",
-        reason=record.end_reason,
+        status="installed" if live else "ended",
+        reason=_DOWNGRADED if live and downgraded else record.end_reason,
         confirmed=confirmed,
         shunt=view(record.shunt, record.meter, record.ended_at) if record.shunt else None,
     )

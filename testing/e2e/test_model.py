@@ -9,31 +9,31 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spillway.openflow import codec
+from spillway.openflow import wire
+from spillway.openflow.connection import DIALECTS
 from spillway_lab.processes import run
 from support.model import ICMPV6, TCP, UDP, outputs, table_of
-from support.strategies import any_packets, whole_sites
+from support.strategies import MODES, any_packets, whole_sites
 
 pytestmark = pytest.mark.lab
 
 
 @pytest.fixture(scope="module")
-def switch(ovs):
-    ovs.add_bridge("model", 9, {}, "127.0.0.1:1")
+def bridge(ovs):
+    ovs.add_bridge("model", 9, {}, "127.0.0.1:1", protocols="OpenFlow10,OpenFlow13")
+
+
+def program(dialect, entries):
+    framer, kinds = wire.Framer(), []
+    framer.version = dialect.version
     with socket.socket(socket.AF_UNIX) as channel:
         channel.settimeout(20)
         channel.connect("/run/openvswitch/model.mgmt")
-        channel.sendall(codec.hello(0))
-        yield channel, codec.Framer()
-
-
-def program(switch, entries):
-    channel, framer = switch
-    channel.sendall(b"".join(codec.add(1, entry, 0) for entry in entries) + codec.barrier(2))
-    kinds = []
-    while codec.Kind.BARRIER_REPLY not in kinds:
-        kinds += [message.kind for message in framer.feed(channel.recv(65536))]
-    assert codec.Kind.ERROR not in kinds
+        additions = b"".join(dialect.add(1, entry, 0) for entry in entries)
+        channel.sendall(wire.hello([dialect.version]) + additions + dialect.barrier(2))
+        while dialect.barrier_reply not in kinds:
+            kinds += [message.kind for message in framer.feed(channel.recv(65536))]
+    assert wire.ERROR not in kinds
 
 
 def frame_of(packet):
@@ -63,22 +63,22 @@ def frame_of(packet):
             )
         payload = header + addresses + body
     tag = b"" if packet.vlan is None else struct.pack("!HH", 0x8100, packet.vlan)
-    macs = bytes.fromhex(("0180c2000002" if packet.multicast else "020000000002") + "020000000001")
+    macs = bytes.fromhex(("ffffffffffff" if packet.multicast else "020000000002") + "020000000001")
     return macs + tag + struct.pack("!H", eth_type) + payload
 
 
-@settings(max_examples=60)
-@given(st.data(), whole_sites())
-def test_the_model_and_open_vswitch_agree(ovs, switch, data, site):
-    entries = table_of(site.config, site.requests)
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=lambda dialect: dialect.name)
+@settings(max_examples=50)
+@given(st.data(), whole_sites(modes=MODES))
+def test_the_model_and_open_vswitch_agree(ovs, bridge, dialect, data, site):
+    entries = list(filter(dialect().can_hold, table_of(site.config, site.requests)))
     ovs.ofctl("del-flows", "model")
-    program(switch, entries)
+    program(dialect(), entries)
+    from_firewall = [site.domain.firewall.lan_port] if site.domain.firewall else []
     for packet in data.draw(st.lists(any_packets(site), min_size=10, max_size=10)):
-        for port in (packet.in_port, site.domain.firewall.lan_port):
+        for port in (packet.in_port, *from_firewall):
             trace = run(
                 "ovs-appctl", "ofproto/trace", "model", f"in_port={port}", frame_of(packet).hex()
             )
-            actual = {
-                int(number) for number in re.findall(r"^ +output:(\d+)$", trace, re.MULTILINE)
-            }
+            actual = {int(n) for n in re.findall(r"^ +output:(\d+)$", trace, re.MULTILINE)}
             assert actual == outputs(entries, replace(packet, in_port=port)), trace

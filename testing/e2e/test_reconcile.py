@@ -122,16 +122,16 @@ async def test_a_switch_too_small_for_its_shunts_keeps_the_blocks_and_says_so(ri
 
 
 def features_reply(dpid):
-    return struct.pack("!BBHIQ16x", 4, 6, 32, 1, dpid)
+    return struct.pack("!BBHIQ16x", 4, 6, 32, 2, dpid)
 
 
 @pytest.mark.parametrize(
     ("source", "data", "reason"),
     [
-        ("127.0.0.1", b"GET / HTTP/1.1\r\n\r\n", "not an OpenFlow 1.3 header"),
-        ("127.0.0.1", struct.pack("!BBHI", 1, 0, 8, 1), "does not offer OpenFlow 1.3"),
-        ("127.0.0.1", features_reply(1), "the first message is not a hello"),
-        ("127.0.0.1", HELLO + struct.pack("!BBHI", 4, 6, 8, 1), "cut short"),
+        ("127.0.0.1", b"GET / HTTP/1.1\r\n\r\n", "not an OpenFlow hello"),
+        ("127.0.0.1", struct.pack("!BBHI", 2, 0, 8, 1), "offers neither OpenFlow 1.3 nor 1.0"),
+        ("127.0.0.1", features_reply(1), "not an OpenFlow hello"),
+        ("127.0.0.1", HELLO + struct.pack("!BBHI", 4, 6, 8, 2), "cut short"),
         (
             "127.0.0.1",
             HELLO + features_reply(0xBAD),
@@ -150,8 +150,11 @@ async def test_a_garbled_or_unknown_peer_is_dropped_and_the_switch_carries_on(
     await rig.start(toml, settings=SETTINGS + 'timeout = "2s"\n')
     connection = rig.controller.switches["border"].connection
     reader, writer = await asyncio.open_connection("127.0.0.1", 6653, local_addr=(source, 0))
-    _hello_and_features_request = await reader.readexactly(16)
-    writer.write(data)
+    _hello = await reader.readexactly(16)
+    if data.startswith(HELLO):
+        writer.write(HELLO)
+        _features_request = await reader.readexactly(8)
+    writer.write(data.removeprefix(HELLO))
     await eventually(lambda: reason in caplog.text)
     writer.close()
     assert (await rig.zeek.request("a", bypass())).status == "installed"

@@ -120,8 +120,9 @@ async def test_lifetimes_beyond_16_bits(rig, request_, timeout):
 
 
 async def test_a_full_table_refuses_a_bypass_and_still_takes_a_block(rig):
+    # The default paths keep room for 408 entries, which leaves 4 for a bypass and 6 for blocks.
     await rig.start(
-        with_keys(sites.TOML, "switches.border", "max_entries = 40\nblock_reserve = 0.15")
+        with_keys(sites.TOML, "switches.border", "max_entries = 418\nblock_reserve = 0.015")
     )
     await rig.admin.request("a", bypass())
     before = rig.flows()

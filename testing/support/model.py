@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv6Address
 
-from spillway.api.messages import Flow
-from spillway.core.assignment import even_split
+from spillway.core.assignment import Coverage, even_split
 from spillway.core.default_paths import default_entries
 from spillway.core.entries import ACK
-from spillway.core.shunts import ends_of, shunt_entries
+from spillway.core.shunts import Key, Shunt, action_in, shunt_entries
+from spillway.live import homed
 
 TCP, UDP, ICMPV6, IPV6_FRAGMENT = 6, 17, 58, 44
 
@@ -96,8 +96,10 @@ class Fate:
 
 def fate(entries, domain, packet):
     """Follow a packet through the switch and a firewall that lets everything pass."""
-    inside, outside = domain.firewall.lan_port, domain.firewall.wan_port
-    across = {inside: outside, outside: inside}
+    across = {}
+    if domain.firewall:
+        inside, outside = domain.firewall.lan_port, domain.firewall.wan_port
+        across = {inside: outside, outside: inside}
     edges = {*domain.lan_ports, domain.wan_port}
     ports = outputs(entries, packet)
     firewalled = bool(ports & across.keys())
@@ -110,14 +112,17 @@ def fate(entries, domain, packet):
     return Fate(frozenset(ports & edges), frozenset(ports - edges), firewalled)
 
 
+def first_coverage(domain):
+    return Coverage(even_split(domain), domain.default_group or min(domain.sensor_groups))
+
+
 def table_of(config, requests=(), domain_name="campus"):
     """The entries of every domain, and those of some shunts in one."""
-    entries = [e for d in config.domains.values() for e in default_entries(d, even_split(d))]
+    entries = [e for d in config.domains.values() for e in default_entries(d, first_coverage(d))]
     domain = config.domains[domain_name]
     for request in requests:
-        group = None
-        if isinstance(request.match, Flow):
-            group = even_split(domain).group_of(ends_of(request.match, domain)[0].host)
+        downgraded = action_in(domain, request.action) is not request.action
+        shunt = Shunt(Key("c", "1"), request, domain_name, None, 0, 1, 1, downgraded=downgraded)
         flags = config.switches[domain.switch].tcp_flags
-        entries += shunt_entries(request, domain, group, tcp_flags=flags)
+        entries += shunt_entries(homed(shunt, domain, even_split(domain)), domain, tcp_flags=flags)
     return entries

@@ -42,6 +42,13 @@ role = "reader"
 token_file = "viewer.token"
 """
 
+INLINE = TOML.replace("firewall = { lan_port = 4, wan_port = 5 }", 'mode = "inline"')
+PASSIVE = (
+    TOML[: TOML.index("lan = [")]
+    + 'mode = "passive"\ntap_ports = [1, 3]\nlocal_prefixes = ["192.0.2.0/24", "2001:db8:1::/49"]\n'
+    + TOML[TOML.index("sensor_groups.a") :]
+)
+
 SECOND_DOMAIN = """
 [domains.annex]
 switch = "border"

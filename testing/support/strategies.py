@@ -24,6 +24,9 @@ PREFIXES = [
 REMOTE = [ip_address(a) for a in ("198.51.100.20", "198.51.100.21", "2001:db8:2::20")]
 PORTS = st.sampled_from([40000, 50000])
 WAN = 20
+TAPS = [1, 2]
+FORWARDING = ("science-dmz", "inline")
+MODES = (*FORWARDING, "passive")
 
 
 @dataclass(frozen=True)
@@ -38,23 +41,29 @@ class Site:
 
 
 @st.composite
-def configs(draw):
+def configs(draw, modes=("science-dmz",)):
     lans = {}
     for prefix in draw(st.lists(st.sampled_from(PREFIXES), min_size=1, unique=True)):
         lans.setdefault(draw(st.integers(1, 3)), []).append(prefix)
     groups = {
-        f"g{n}": {"sensors": {f"s{k}": 30 + 2 * n + k for k in range(draw(st.integers(1, 2)))}}
+        f"g{n}": {"sensors": {f"s{n}.{k}": 30 + 2 * n + k for k in range(draw(st.integers(1, 2)))}}
         for n in range(draw(st.integers(1, 5)))
     }
     flags = draw(st.sampled_from([True, True, False]))
     campus = {
         "switch": "border",
-        "lan": [{"port": port, "prefixes": prefixes} for port, prefixes in lans.items()],
-        "wan_port": WAN,
-        "firewall": {"lan_port": 21, "wan_port": 22},
+        "mode": (mode := draw(st.sampled_from(modes))),
         "sensor_groups": groups,
         "early_bypass": flags,
     }
+    if mode == "passive":
+        campus["tap_ports"] = draw(st.sampled_from([TAPS, "any"]))
+        campus["local_prefixes"] = [prefix for prefixes in lans.values() for prefix in prefixes]
+    else:
+        campus["lan"] = [{"port": port, "prefixes": prefixes} for port, prefixes in lans.items()]
+        campus["wan_port"] = WAN
+    if mode == "science-dmz":
+        campus["firewall"] = {"lan_port": 21, "wan_port": 22}
     return Config.model_validate(
         {
             "switches": {"border": {"dpid": 1, "tcp_flags": flags}},
@@ -89,8 +98,8 @@ def requests(draw, local):
 
 
 @st.composite
-def whole_sites(draw, shunts=6):
-    config = draw(configs())
+def whole_sites(draw, shunts=6, modes=("science-dmz",)):
+    config = draw(configs(modes))
     prefixes = config.domains["campus"].prefixes
     hosts = st.sampled_from(prefixes).flatmap(
         lambda p: st.integers(0, p.num_addresses - 1).map(p.__getitem__)
@@ -110,7 +119,9 @@ def ip_packets(draw, site, anywhere=False):
     src, dst = draw(st.permutations(draw(host_pairs(site.local, anywhere))))
     icmp = 1 if src.version == 4 else ICMPV6
     return Packet(
-        in_port=site.domain.lan_port_of(src) or WAN,
+        in_port=(site.domain.lan_port_of(src) or WAN)
+        if site.domain.forwards
+        else draw(st.sampled_from(TAPS)),
         src=src,
         dst=dst,
         proto=draw(st.sampled_from([TCP, TCP, TCP, UDP, icmp, 47])),
@@ -126,7 +137,7 @@ def ip_packets(draw, site, anywhere=False):
 @st.composite
 def any_packets(draw, site):
     """Also frames that are not IP, neighbour discovery, and packets on the wrong port."""
-    in_port = draw(st.sampled_from([*site.domain.lan_ports, WAN]))
+    in_port = draw(st.sampled_from([*site.domain.lan_ports, WAN] if site.domain.forwards else TAPS))
     packet = draw(ip_packets(site, anywhere=True))
     discovery = {"src": ip_address("fe80::1"), "dst": ip_address("ff02::1:ff00:1"), "proto": ICMPV6}
     others = [

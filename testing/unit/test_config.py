@@ -21,7 +21,7 @@ def test_a_good_config_is_summed_up(tmp_path):
     path = write_site(tmp_path, TOML + SECOND_DOMAIN)
     assert "is valid" in check(path).output
     border = json.loads(check(path, "--json").output)["switches"]["border"]
-    assert (border["domains"], border["default_entries"]) == (["campus", "annex"], 36)
+    assert (border["domains"], border["default_entries"]) == (["campus", "annex"], 672)
 
 
 def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
@@ -69,7 +69,7 @@ def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
         (
             "tcp_flags = true",
             "tcp_flags = true\nmax_entries = 20",
-            "the default paths need 30 entries",
+            "the default paths need 408 entries",
         ),
         ('"other.token"', '"zeek.token"', "clients.other: has the same token as zeek"),
         ('"other.token"', '"lost.token"', "clients.other.token_file: cannot read"),

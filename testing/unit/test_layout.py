@@ -40,7 +40,12 @@ def test_the_core_has_no_io_and_no_clock():
     roots = {name.split(".")[0] for name in imports_under("controller/spillway/core")}
     assert roots <= {
         "spillway",
+        "bisect",
         "collections",
+        "functools",
+        "heapq",
+        "itertools",
+        "operator",
         "dataclasses",
         "enum",
         "hashlib",

@@ -10,10 +10,19 @@ from hypothesis import strategies as st
 
 from spillway.api.messages import Action, Prefix
 from spillway.core.assignment import even_split
-from spillway.core.entries import ACK, FIN, RST, SYN
+from spillway.core.entries import ACK, FIN, RST, SYN, Band
 from support import sites
-from support.model import TCP, UDP, Fate, Packet, fate, table_of
-from support.strategies import WAN, any_packets, configs, ip_packets, whole_sites
+from support.model import TCP, UDP, Fate, Packet, fate, first_coverage, table_of
+from support.strategies import (
+    FORWARDING,
+    MODES,
+    TAPS,
+    WAN,
+    any_packets,
+    configs,
+    ip_packets,
+    whole_sites,
+)
 
 DTN, CAMPUS, PEER = map(ip_address, ("192.0.2.10", "192.0.2.200", "198.51.100.20"))
 OUT = Packet(1, src=DTN, dst=PEER)
@@ -44,7 +53,7 @@ def actions_on(site, packet):
 
 
 @settings(max_examples=300)
-@given(st.data(), whole_sites())
+@given(st.data(), whole_sites(modes=FORWARDING))
 def test_a_block_always_wins_and_no_other_packet_loops_or_is_lost(data, site):
     table = table_of(site.config, site.requests)
     for packet in data.draw(st.lists(any_packets(site), min_size=8, max_size=8)):
@@ -57,7 +66,7 @@ def test_a_block_always_wins_and_no_other_packet_loops_or_is_lost(data, site):
 
 
 @settings(max_examples=300)
-@given(st.data(), whole_sites())
+@given(st.data(), whole_sites(modes=MODES))
 def test_only_what_a_shunt_names_skips_the_firewall_or_the_sensors(data, site):
     table, domain = table_of(site.config, site.requests), site.domain
     flags = site.config.switches["border"].tcp_flags
@@ -68,21 +77,69 @@ def test_only_what_a_shunt_names_skips_the_firewall_or_the_sensors(data, site):
         if packet.fragment or (flags and packet.proto == TCP and packet.flags & SYN):
             actions = set()
         result = fate(table, domain, packet)
-        assert result.exits == {domain.lan_port_of(packet.dst) or WAN}
-        assert result.firewalled == (actions != {Action.BYPASS})
+        assert result.exits == (
+            {domain.lan_port_of(packet.dst) or WAN} if domain.forwards else set()
+        )
+        assert result.firewalled == (domain.firewall is not None and actions != {Action.BYPASS})
         assert result.sensors or actions
 
 
-@given(st.data(), whole_sites(shunts=0))
+@settings(max_examples=300)
+@given(st.data(), whole_sites(shunts=0, modes=MODES))
 def test_both_directions_reach_one_whole_sensor_group(data, site):
     table, domain = table_of(site.config), site.domain
     packet = data.draw(ip_packets(site, anywhere=True))
     near, far = domain.lan_port_of(packet.src), domain.lan_port_of(packet.dst)
-    there, back = fate(table, domain, packet), fate(table, domain, packet.answer(far or WAN))
+    answer = packet.answer(far or WAN if domain.forwards else data.draw(st.sampled_from(TAPS)))
+    there, back = fate(table, domain, packet), fate(table, domain, answer)
     assert there.sensors in [set(domain.sensor_ports(group)) for group in domain.sensor_groups]
     # Hosts behind one LAN port reach each other without the switch.
-    if near != far:
+    if near != far or not domain.forwards:
         assert there.sensors == back.sensors
+        seeing = first_coverage(domain).group_seeing([packet.src, packet.dst])
+        assert there.sensors == set(domain.sensor_ports(seeing))
+
+
+@given(st.data(), whole_sites(shunts=0, modes=MODES))
+def test_ip_outside_every_local_prefix_is_copied_to_the_default_group(data, site):
+    domain, packet = site.domain, data.draw(any_packets(site))
+    strangers = data.draw(st.sampled_from([("203.0.113.1", "224.0.0.5"), ("fe80::1", "ff02::5")]))
+    packet = Packet(packet.in_port, None, *map(ip_address, strangers), proto=89)
+    result = fate(table_of(site.config), domain, packet)
+    assert result.sensors == set(domain.sensor_ports("g0"))
+    assert bool(result.exits) == domain.forwards
+
+
+def test_inline_traffic_from_the_wan_reaches_its_own_lan_port():
+    """SciPass sent it back out of the WAN port."""
+    assert campus_fate(IN, toml=sites.INLINE) == Fate({1}, GROUP_A, False)
+    assert campus_fate(replace(IN, dst=CAMPUS), toml=sites.INLINE).exits == {2}
+    assert campus_fate(replace(IN, multicast=True), toml=sites.INLINE).exits == {1, 2}
+
+
+@pytest.mark.parametrize("toml", [sites.INLINE, sites.PASSIVE])
+def test_without_a_firewall_a_bypass_hides_only_the_data_from_the_sensors(toml):
+    assert campus_fate(OUT, sites.bypass(), toml=toml).sensors == set()
+    for flags in (SYN, FIN | ACK):
+        assert campus_fate(replace(OUT, flags=flags), sites.bypass(), toml=toml).sensors == GROUP_A
+
+
+def test_a_tap_on_any_port_ignores_what_the_sensors_send():
+    toml = sites.PASSIVE.replace("[1, 3]", '"any"')
+    assert campus_fate(replace(OUT, in_port=99), toml=toml).sensors == GROUP_A
+    assert campus_fate(replace(OUT, in_port=7), toml=toml).sensors == set()
+
+
+def test_priorities_stay_in_their_bands_however_many_prefixes_there_are():
+    """SciPass's grew with each prefix, and overflowed on a /14."""
+    toml = sites.PASSIVE.replace("192.0.2.0/24", "10.0.0.0/14")
+    toml = sites.with_keys(toml, "domains.campus", "balancer.max_prefixes = 8000")
+    toml += "".join(
+        f"[domains.campus.sensor_groups.g{n}]\nsensors.s{n} = {100 + n}\n" for n in range(200)
+    )
+    table = table_of(sites.config(toml))
+    assert len(table) > 10_000
+    assert max(entry.priority for entry in table) < Band.BYPASS
 
 
 @given(configs())
@@ -98,8 +155,8 @@ def test_the_split_gives_every_local_address_to_one_group_and_about_evenly(confi
         for prefix, group in pieces:
             sizes[group] += prefix.num_addresses * (prefix.version == version)
         mean = sum(sizes.values()) / len(sizes)
-        assert all(abs(size - mean) <= mean / 16 + 1 for size in sizes.values())
-    assert len(pieces) <= 2 * 9 * len(domain.sensor_groups) + len(domain.prefixes)
+        assert all(abs(size - mean) <= mean / 4 + 1 for size in sizes.values())
+    assert len(pieces) < domain.budget
 
 
 def campus_fate(packet, *requests, toml=sites.TOML):

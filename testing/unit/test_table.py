@@ -16,7 +16,9 @@ DAY = 86400
 
 
 def make_table(**switch):
-    return Table(SwitchConfig(dpid=1, **switch), DEFAULTS)
+    table = Table(SwitchConfig(dpid=1, **switch))
+    table.put_defaults(DEFAULTS)
+    return table
 
 
 def claim(name, request, deadline=100.0):
@@ -95,14 +97,14 @@ def test_foreign_entries_that_can_take_our_packets_are_counted():
 
 
 def test_a_client_keeps_to_its_share():
-    table = make_table(max_entries=100)
-    first = admit(table, claim("zeek/a", sites.bypass()), share=0.05)
+    table = make_table(max_entries=1000, block_reserve=0.01)
+    first = admit(table, claim("zeek/a", sites.bypass()), share=0.005)
     with pytest.raises(Refusal, match="share, 5 entries"):
-        admit(table, claim("zeek/b", sites.bypass(sites.flow(2))), share=0.05)
-    admit(table, claim("other/b", sites.bypass(sites.flow(2))), share=0.05)
+        admit(table, claim("zeek/b", sites.bypass(sites.flow(2))), share=0.005)
+    admit(table, claim("other/b", sites.bypass(sites.flow(2))), share=0.005)
     table.release(first)
-    admit(table, claim("zeek/b", sites.bypass(sites.flow(3))), share=0.05)
-    admit(table, claim("zeek/block", sites.block()), share=0.05)
+    admit(table, claim("zeek/b", sites.bypass(sites.flow(3))), share=0.005)
+    admit(table, claim("zeek/block", sites.block()), share=0.005)
 
 
 @pytest.mark.parametrize(

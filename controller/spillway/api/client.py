@@ -11,6 +11,7 @@ import aiohttp
 from pydantic import BaseModel, ValidationError
 
 from spillway.api import messages as m
+from spillway.api.status import Status
 
 DEFAULT_URL = f"http://127.0.0.1:{m.DEFAULT_PORT}"
 TIMEOUT = 15.0
@@ -105,8 +106,8 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def status(self) -> m.Status:
-        return await self._call(m.Status, "GET", "status")
+    async def status(self) -> Status:
+        return await self._call(Status, "GET", "status")
 
     async def shunts(self, **filters: str) -> list[m.ShuntView]:
         """All live shunts that the token may see, by `client`, `id`, `domain` or `action`."""
@@ -131,6 +132,16 @@ class Client:
     async def revoke(self, shunt_id: str, *, client: str = "", reason: str = "") -> m.Outcome:
         query = {"client": client, "reason": reason}
         return await self._call(m.Outcome, "DELETE", _route(shunt_id), query=query)
+
+    async def report_load(self, sensor: str, load: float, dropped: float = 0.0) -> None:
+        body = m.Load(load=load, dropped=dropped)
+        await self._call(m.Done, "PUT", f"sensors/{quote(sensor, safe='')}/load", body=body)
+
+    async def drain(self, domain: str, group: str) -> m.Done:
+        return await self._call(m.Done, "PUT", _drain_route(domain, group))
+
+    async def restore(self, domain: str, group: str) -> m.Done:
+        return await self._call(m.Done, "DELETE", _drain_route(domain, group))
 
     @asynccontextmanager
     async def stream(self) -> AsyncIterator[Stream]:
@@ -183,3 +194,7 @@ class Client:
 
 def _route(shunt_id: str) -> str:
     return f"shunts/{quote(shunt_id, safe='')}"
+
+
+def _drain_route(domain: str, group: str) -> str:
+    return f"domains/{quote(domain, safe='')}/groups/{quote(group, safe='')}/drain"

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, TypeAdapter, model_validator
 
-from spillway.api.values import Address, Id, Network, Port, Seconds, Text
+from spillway.api.values import Address, Id, Network, Port, Seconds, Share, Text
 
 DEFAULT_PORT = 8653
 MAX_MESSAGE_BYTES = 64 * 1024
@@ -113,6 +113,10 @@ class ShuntRequest(Inbound):
     idle_timeout: Seconds | None = None
     mirror: bool = False
     watched: bool = False
+    # The ends of the control channel, if they are not the match's, and for how many seconds
+    # the client must have seen it without a break.
+    watched_hosts: Annotated[list[Address], Field(max_length=2)] = []
+    watched_for: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
     policy: Text = ""
     user: Text = ""
     path: Text = ""
@@ -131,6 +135,8 @@ class ShuntRequest(Inbound):
             raise ValueError(f"only a block can be permanent; give the {self.action} a lifetime")
         if self.permanent and (self.lifetime or self.idle_timeout):
             raise ValueError("a permanent block takes no lifetime or idle_timeout")
+        if not self.watched and (self.watched_hosts or self.watched_for):
+            raise ValueError("watched_hosts and watched_for need watched")
         if self.mirror and self.action is not Action.BYPASS:
             raise ValueError("only a bypass can be mirrored")
         return self
@@ -138,6 +144,20 @@ class ShuntRequest(Inbound):
 
 class Renewal(Inbound):
     lifetime: Seconds
+
+
+class Load(Inbound):
+    """What a sensor says of itself."""
+
+    # 1 is all that it can take.
+    load: Share
+    # Its share of the packets since its last report.
+    dropped: Share = 0.0
+
+
+class Done(Outbound):
+    # False for a change that has not yet reached the switch.
+    confirmed: bool = True
 
 
 class ShuntView(Outbound):
@@ -187,33 +207,6 @@ class ShuntPage(Outbound):
     next: str | None
 
 
-class SwitchStatus(Outbound):
-    name: str
-    dpid: str
-    state: str
-    problem: str | None
-    entries: int
-    foreign_entries: int
-    # Those of them with a priority that can take packets from ours.
-    rival_entries: int
-    max_entries: int
-
-
-class DomainStatus(Outbound):
-    name: str
-    switch: str
-    early_bypass: bool
-    assignment: dict[str, list[str]]
-    shunts: dict[str, int]
-
-
-class Status(Outbound):
-    version: str
-    switches: list[SwitchStatus]
-    domains: list[DomainStatus]
-    streams: dict[str, int]
-
-
 class RequestOp(Inbound):
     op: Literal["request"] = "request"
     id: Id
@@ -229,6 +222,13 @@ class RevokeOp(Inbound):
     op: Literal["revoke"] = "revoke"
     id: Id
     reason: Text = ""
+
+
+class LoadOp(Load):
+    """`id` is the sensor's name. Only a refusal is answered."""
+
+    op: Literal["load"] = "load"
+    id: Id
 
 
 class SyncOp(Inbound):
@@ -253,7 +253,7 @@ class Synced(Outbound):
     last: bool
 
 
-Op = RequestOp | RenewOp | RevokeOp | SyncOp
+Op = RequestOp | RenewOp | RevokeOp | LoadOp | SyncOp
 Event = Welcome | Outcome | Refused | Synced
 OP: TypeAdapter[Op] = TypeAdapter(Annotated[Op, Field(discriminator="op")])
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])

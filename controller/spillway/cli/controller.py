@@ -56,6 +56,6 @@ def check(file: Path, as_json: bool) -> None:
     click.echo(f"{file} is valid.")
     for name, facts in switches.items():
         click.echo(
-            f"switch {name} ({facts['dpid']}): the default paths take "
+            f"switch {name} ({facts['dpid']}): the default paths take up to "
             f"{facts['default_entries']} of {facts['max_entries']} entries"
         )

@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 import click
 
 from spillway.cli.controller import check, controller
+from spillway.cli.sensors import sensors
 from spillway.cli.shunts import shunts
 from spillway.cli.status import status
 
@@ -20,7 +21,7 @@ class _Commands(click.Group):
         return self.commands.get(cmd_name)
 
 
-@click.group(cls=_Commands, commands=[controller, check, status, shunts])
+@click.group(cls=_Commands, commands=[controller, check, status, shunts, sensors])
 @click.version_option(package_name="spillway")
 def main() -> None:
     """Switch approved transfers around the firewall and the IDS sensors."""

@@ -107,9 +107,10 @@ async def add(
     if as_json:
         print_json(outcome.model_dump(mode="json"))
     elif shunt := outcome.shunt:
-        click.echo(
-            f"Installed {shunt.client}/{shunt.id}: {action} {shunt.match}, left: {_left(shunt)}"
-        )
+        name = f"{shunt.client}/{shunt.id}"
+        click.echo(f"Installed {name}: {shunt.action} {shunt.match}, left: {_left(shunt)}")
+        if outcome.reason:
+            click.echo(f"It is installed {outcome.reason}.")
 
 
 @shunts.command()

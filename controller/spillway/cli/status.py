@@ -1,10 +1,12 @@
 """`spillway status`."""
 
 import click
+from rich.filesize import decimal
 
 from spillway.api.client import Client
 from spillway.api.messages import Action
 from spillway.cli.common import json_option, print_json, print_table, with_client
+from spillway.cli.sensors import print_groups
 
 
 @click.command()
@@ -36,21 +38,25 @@ async def status(client: Client, as_json: bool) -> None:
                 f"Warning: {switch.rival_entries} foreign entries on {switch.name} have priority "
                 "1000 or more, and can take packets from Spillway's, blocks included."
             )
+        if switch.lost:
+            click.echo(f"{switch.name} speaks only OpenFlow {switch.openflow}, and so loses:")
+            click.echo("\n".join(f"  {loss}" for loss in switch.lost))
     click.echo()
     print_table(
-        ["domain", "switch", "early bypass", *Action],
+        ["domain", "switch", "mode", "early bypass", *Action, "outside", "problem"],
         (
-            (d.name, d.switch, "on" if d.early_bypass else "off", *(d.shunts[a] for a in Action))
+            (
+                d.name,
+                d.switch,
+                d.mode,
+                "on" if d.early_bypass else "off",
+                *(d.shunts[action] for action in Action),
+                decimal(d.outside_bytes),
+                d.problem or "",
+            )
             for d in now.domains
         ),
     )
     click.echo()
-    print_table(
-        ["domain", "sensor group", "prefixes"],
-        (
-            (d.name, group, " ".join(nets))
-            for d in now.domains
-            for group, nets in d.assignment.items()
-        ),
-    )
+    print_groups(now.domains)
     click.echo(f"\nConnected clients: {', '.join(now.streams) or 'none'}")

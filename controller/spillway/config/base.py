@@ -3,10 +3,18 @@
 import difflib
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    StrictInt,
+    model_validator,
+)
 
 from spillway.api.values import Network
-from spillway.config.units import parse_duration
+from spillway.config.units import parse_duration, parse_rate
 
 
 class BadKey(ValueError):
@@ -24,8 +32,11 @@ def _need_list(value: object) -> object:
 
 
 Listed = BeforeValidator(_need_list)
+# Higher numbers are OpenFlow's reserved ports, such as "flood" and "controller".
+SwitchPort = Annotated[StrictInt, Field(ge=1, le=0xFFFFFF00)]
 Networks = Annotated[tuple[Network, ...], Listed]
 Duration = Annotated[float, PlainValidator(parse_duration)]
+Rate = Annotated[float, PlainValidator(parse_rate)]
 
 
 class Section(BaseModel):

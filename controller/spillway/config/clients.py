@@ -35,6 +35,7 @@ class ClientConfig(Section):
     actions: Annotated[tuple[Action, ...], Listed] = (Action.BYPASS, Action.WHITELIST)
     domains: Annotated[tuple[Id, ...], Listed] | None = None
     local_nets: Networks | None = None
+    sensors: Annotated[tuple[Id, ...], Listed] | None = None
     open_ports: Annotated[StrictInt, Field(ge=0, le=2)] = 1
     widest_block_ipv4: Annotated[StrictInt, Field(ge=1, le=32)] = 32
     widest_block_ipv6: Annotated[StrictInt, Field(ge=1, le=128)] = 64

@@ -14,8 +14,7 @@ from spillway.api.client import read_token
 from spillway.api.values import printable
 from spillway.config.base import BadKey
 from spillway.config.schema import Config
-from spillway.core.assignment import even_split
-from spillway.core.default_paths import default_entries
+from spillway.core.default_paths import most_entries
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
 
@@ -131,11 +130,12 @@ def _read_tokens(config: Config, folder: Path) -> dict[bytes, str]:
 
 def _count_entries(config: Config, name: str) -> int:
     switch = config.switches[name]
-    count = sum(len(default_entries(d, even_split(d))) for d in config.domains_on(name).values())
+    count = sum(map(most_entries, config.domains_on(name).values()))
     if count + switch.reserved_entries > switch.max_entries:
         raise BadKey(
             f"switches.{name}.max_entries",
             f"{switch.max_entries} is too few: the default paths need {count} entries, "
-            f"and block_reserve keeps {switch.reserved_entries}",
+            f"and block_reserve keeps {switch.reserved_entries}; "
+            "if the switch holds no more, lower balancer.max_prefixes",
         )
     return count

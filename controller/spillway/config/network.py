@@ -2,17 +2,33 @@
 
 import ipaddress
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PlainValidator, StrictBool, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, StrictBool, StrictInt, model_validator
 
 from spillway.api.values import Address, Id, IPAddress, IPNetwork
-from spillway.config.base import BadKey, Listed, Networks, Section
+from spillway.config.base import BadKey, Listed, Networks, Section, SwitchPort
+from spillway.config.sensors import MAX_PREFIXES, BalancerConfig, SensorGroup
 from spillway.config.units import parse_dpid
 
-# Higher numbers are OpenFlow's reserved ports, such as "flood" and "controller".
-SwitchPort = Annotated[StrictInt, Field(ge=1, le=0xFFFFFF00)]
+Mode = Literal["science-dmz", "inline", "passive"]
+
+# The keys that say how each mode is cabled. A mode needs its own, and takes no others.
+_CABLING: dict[Mode, tuple[str, ...]] = {
+    "science-dmz": ("lan", "wan_port", "firewall"),
+    "inline": ("lan", "wan_port"),
+    "passive": ("tap_ports", "local_prefixes"),
+}
+
+
+def _read_taps(value: object) -> object:
+    if value == "any":
+        return ()
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError('expected a list of ports in square brackets, or "any"')
+    return value
 
 
 class SwitchConfig(Section):
@@ -37,62 +53,120 @@ class Firewall(Section):
     wan_port: SwitchPort
 
 
-class SensorGroup(Section):
-    sensors: Annotated[dict[Id, SwitchPort], Field(min_length=1, max_length=16)]
-
-
 class Domain(Section):
     switch: Id
-    mode: Literal["science-dmz"] = "science-dmz"
-    lan: Annotated[tuple[Lan, ...], Listed, Field(min_length=1, max_length=64)]
-    wan_port: SwitchPort
-    firewall: Firewall
+    mode: Mode = "science-dmz"
+    lan: Annotated[tuple[Lan, ...], Listed, Field(min_length=1, max_length=64)] = ()
+    wan_port: SwitchPort | None = None
+    firewall: Firewall | None = None
+    # In a passive domain, none stands for any.
+    tap_ports: Annotated[
+        tuple[SwitchPort, ...], BeforeValidator(_read_taps), Field(max_length=64)
+    ] = ()
+    local_prefixes: Annotated[Networks, Field(min_length=1, max_length=256)] = ()
     sensor_groups: Annotated[dict[Id, SensorGroup], Field(min_length=1, max_length=256)]
     default_group: Id | None = None
+    balancer: BalancerConfig = BalancerConfig()
     early_bypass: StrictBool = False
     never_bypass: Networks = ()
     never_block: Networks = ()
 
     @property
+    def forwards(self) -> bool:
+        """False if the switch sees only copies of the traffic."""
+        return self.wan_port is not None
+
+    @property
+    def takes_any_port(self) -> bool:
+        return not self.forwards and not self.tap_ports
+
+    @cached_property
     def lan_ports(self) -> tuple[int, ...]:
         return tuple(lan.port for lan in self.lan)
 
-    @property
+    @cached_property
     def prefixes(self) -> list[IPNetwork]:
         """The local prefixes: IPv4, then IPv6, each in address order."""
-        prefixes = (prefix for lan in self.lan for prefix in lan.prefixes)
+        prefixes = (*self.local_prefixes, *(prefix for lan in self.lan for prefix in lan.prefixes))
         return sorted(prefixes, key=ipaddress.get_mixed_type_key)
 
+    @cached_property
+    def enabled_groups(self) -> list[str]:
+        return sorted(name for name, group in self.sensor_groups.items() if group.enabled)
+
+    @property
+    def budget(self) -> int:
+        """The most prefixes that the assignment may have in the table, even in mid-change."""
+        roomy = len(self.prefixes) + 16 * len(self.sensor_groups)
+        return self.balancer.max_prefixes or min(max(128, roomy), MAX_PREFIXES)
+
+    @cached_property
+    def group_of_sensor(self) -> dict[str, str]:
+        return {s: name for name, group in self.sensor_groups.items() for s in group.sensors}
+
+    def is_local(self, address: IPAddress) -> bool:
+        return any(address in prefix for prefix in self.prefixes)
+
     def lan_port_of(self, address: IPAddress) -> int | None:
-        """The LAN port behind which an address lives, or None if it is not local."""
+        """The LAN port behind which an address lives, if any."""
         return next((lan.port for lan in self.lan if any(address in p for p in lan.prefixes)), None)
 
-    def sensor_ports(self, group: str | None = None) -> tuple[int, ...]:
-        name = group or self.default_group or min(self.sensor_groups)
-        return tuple(self.sensor_groups[name].sensors.values())
+    def sensor_ports(self, group: str | None) -> tuple[int, ...]:
+        return tuple(self.sensor_groups[group].sensors.values()) if group else ()
 
     def ports(self) -> Iterator[tuple[str, int]]:
         """Every switch port of the domain, with the key that names it."""
         for index, lan in enumerate(self.lan):
             yield f"lan[{index}].port", lan.port
-        yield "wan_port", self.wan_port
-        yield "firewall.lan_port", self.firewall.lan_port
-        yield "firewall.wan_port", self.firewall.wan_port
+        for index, port in enumerate(self.tap_ports):
+            yield f"tap_ports[{index}]", port
+        if self.wan_port is not None:
+            yield "wan_port", self.wan_port
+        if self.firewall is not None:
+            yield "firewall.lan_port", self.firewall.lan_port
+            yield "firewall.wan_port", self.firewall.wan_port
         for name, group in self.sensor_groups.items():
             for sensor, port in group.sensors.items():
                 yield f"sensor_groups.{name}.sensors.{sensor}", port
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_cabling(self) -> Self:
+        needed = _CABLING[self.mode]
+        for key in dict.fromkeys(key for keys in _CABLING.values() for key in keys):
+            if key in needed and key not in self.model_fields_set:
+                raise BadKey(key, f'missing; mode "{self.mode}" needs {", ".join(needed)}')
+            if key not in needed and key in self.model_fields_set:
+                raise BadKey(key, f'mode "{self.mode}" has none; it takes {", ".join(needed)}')
+        return self
+
+    @model_validator(mode="after")
+    def _check_prefixes(self) -> Self:
+        key = "lan" if self.forwards else "local_prefixes"
         for prefix in self.prefixes:
             if prefix.prefixlen == 0 or prefix.is_multicast or prefix.is_link_local:
-                raise BadKey(
-                    "lan", f"{prefix} cannot be local; list the site's own unicast prefixes"
-                )
+                raise BadKey(key, f"{prefix} cannot be local; list the site's own unicast prefixes")
         for first, second in pairwise(self.prefixes):
             if second.network_address in first:
-                raise BadKey("lan", f"{first} overlaps {second}; list each address once")
+                raise BadKey(key, f"{first} overlaps {second}; list each address once")
+        if self.budget < (least := max(len(self.prefixes), len(self.enabled_groups)) + 1):
+            raise BadKey(
+                "balancer.max_prefixes",
+                f"{self.budget} is too few; it takes at least {least}: one for each local prefix "
+                "and for each sensor group, and a spare for changes",
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
         if self.default_group is not None and self.default_group not in self.sensor_groups:
             known = ", ".join(self.sensor_groups)
             raise BadKey("default_group", f"no such sensor group; use one of {known}")
+        groups: dict[str, str] = {}
+        for name, group in self.sensor_groups.items():
+            for sensor in group.sensors:
+                if (owner := groups.setdefault(sensor, name)) != name:
+                    raise BadKey(
+                        f"sensor_groups.{name}.sensors.{sensor}",
+                        f"group {owner} has a sensor of this name; each reports under its own",
+                    )
         return self

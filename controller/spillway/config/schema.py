@@ -74,6 +74,11 @@ class Config(Section):
                     "needs a switch that matches TCP flags; if this one does, "
                     f"set switches.{domain.switch}.tcp_flags = true",
                 )
+            if domain.takes_any_port and len(self.domains_on(domain.switch)) > 1:
+                raise BadKey(
+                    f"domains.{name}.tap_ports",
+                    '"any" would take the traffic of the other domains on this switch; list them',
+                )
             for subkey, port in domain.ports():
                 key = f"domains.{name}.{subkey}"
                 if (owner := used.setdefault((domain.switch, port), key)) != key:
@@ -87,6 +92,9 @@ class Config(Section):
                 if domain not in self.domains:
                     known = ", ".join(self.domains)
                     raise BadKey(f"clients.{name}.domains", f"no domain {domain}; use {known}")
+            for sensor in client.sensors or ():
+                if not any(sensor in d.group_of_sensor for d in self.domains_of(client).values()):
+                    raise BadKey(f"clients.{name}.sensors", f"its domains have no sensor {sensor}")
             local = [p for domain in self.domains_of(client).values() for p in domain.prefixes]
             for net in client.local_nets or ():
                 if not any(net.overlaps(prefix) for prefix in local):

@@ -1,4 +1,4 @@
-"""Durations, datapath ids and listening addresses, as people write them."""
+"""Durations, rates, datapath ids and listening addresses, as people write them."""
 
 import re
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 from spillway.api.values import MAX_SECONDS, IPAddress, parse_address
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_SCALES = {"T": 1e12, "G": 1e9, "M": 1e6, "K": 1e3, "": 1.0}
 _TERM = r"(\d+(?:\.\d+)?) *([dhms]) *"
 
 
@@ -33,12 +34,31 @@ def format_duration(seconds: float) -> str:
     return "".join(terms) or "0s"
 
 
+def parse_rate(value: object) -> float:
+    """Read bits a second, or text such as `500M`, `10G` and `2.5 Gb/s`."""
+    parts = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(?:b|bps|b/s|bit|bit/s)?", str(value).lower())
+    # A capital B would mean bytes, and be wrong by a factor of eight.
+    if parts is None or re.search("B(?![iI]|PS)", str(value)):
+        raise ValueError('expected bits a second, such as "500M" or "10G"')
+    rate = float(parts[1]) * _SCALES[parts[2].upper()]
+    if not 1e3 <= rate <= 1e15:
+        raise ValueError('a rate must be from "1k" to "1000T"; did you leave out the M or G?')
+    return rate
+
+
+def format_rate(rate: float) -> str:
+    """Write bits a second to three digits, the way `parse_rate` reads them."""
+    rate = float(f"{rate:.3g}")
+    unit = next((unit for unit, size in _SCALES.items() if rate >= size), "")
+    return f"{round(rate / _SCALES[unit], 2):g}{unit}"
+
+
 def parse_dpid(value: object) -> int:
     """Read a TOML integer, or a string of hex digits as switches print them."""
     if type(value) is int and 0 <= value < 2**64:
         return value
     if isinstance(value, str):
-        digits = re.sub(r"^0x|[:-]", "", value.strip().lower())
+        digits = re.sub(r"^(?:dpid:)?(?:0x)?|[:. -]", "", value.strip().lower())
         if re.fullmatch(r"[0-9a-f]{1,16}", digits):
             return int(digits, 16)
     raise ValueError('expected a datapath id of up to 16 hex digits, such as "0000aabbccddeeff"')

@@ -1,16 +1,19 @@
 """The partition of a domain's local prefixes among its sensor groups."""
 
-import ipaddress
-from collections.abc import Iterator, Sequence
+import heapq
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from spillway.api.values import IPAddress, IPNetwork
 from spillway.config.network import Domain
 
-# A share is cut at a multiple of at most 1/16 of its size. Cutting at the exact address
-# would cost a piece, and so table entries, for nearly every bit of the address.
-_STEPS_PER_SHARE = 16
+# Where pieces go when no group is left: their traffic is copied to no one.
+NO_GROUP = ""
+
+_FIRST_PIECES_PER_GROUP = 8
 
 
 class Piece(NamedTuple):
@@ -18,32 +21,157 @@ class Piece(NamedTuple):
     group: str
 
 
+def position(what: IPNetwork | IPAddress) -> int:
+    """Orders addresses, and prefixes that do not overlap: IPv4 first."""
+    address = what.network_address if isinstance(what, IPNetwork) else what
+    return int(address) + ((address.version == 6) << 128)
+
+
 @dataclass(frozen=True)
 class Assignment:
+    # In order of `position`.
     pieces: tuple[Piece, ...]
 
+    @classmethod
+    def of(cls, pieces: Iterable[Piece]) -> "Assignment":
+        return cls(tuple(sorted(pieces, key=lambda piece: position(piece.prefix))))
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [position(piece.prefix) for piece in self.pieces]
+
+    def piece_of(self, address: IPAddress) -> Piece | None:
+        index = bisect_right(self._starts, position(address)) - 1
+        return self.pieces[index] if index >= 0 and address in self.pieces[index].prefix else None
+
     def group_of(self, address: IPAddress) -> str | None:
-        return next((piece.group for piece in self.pieces if address in piece.prefix), None)
+        return piece.group if (piece := self.piece_of(address)) else None
+
+    def overlapping(self, prefix: IPNetwork) -> tuple[Piece, ...]:
+        """The piece that holds a prefix, or the pieces inside it."""
+        first = bisect_right(self._starts, position(prefix))
+        first -= self.piece_of(prefix.network_address) is not None
+        return self.pieces[first : bisect_right(self._starts, position(prefix.broadcast_address))]
+
+
+class Coverage(NamedTuple):
+    """Which sensor group sees what."""
+
+    assignment: Assignment
+    # For traffic with no local end, or with two.
+    default_group: str
+
+    def group_seeing(self, hosts: Iterable[IPAddress]) -> str:
+        pieces = [piece for host in hosts if (piece := self.assignment.piece_of(host))]
+        return pieces[0].group if len(pieces) == 1 else self.default_group
+
+
+def address_shares(prefixes: Iterable[IPNetwork]) -> list[float]:
+    """Each prefix's part of all the addresses, with IPv4 and IPv6 counting alike."""
+    sizes = [(p.version, 1 << (p.max_prefixlen - p.prefixlen)) for p in prefixes]
+    totals = {4: 0, 6: 0}
+    for version, size in sizes:
+        totals[version] += size
+    families = sum(total > 0 for total in totals.values())
+    return [size / totals[version] / families for version, size in sizes]
 
 
 def even_split(domain: Domain) -> Assignment:
-    """Give each group an equal share of the local addresses, of IPv4 and of IPv6."""
-    groups = sorted(domain.sensor_groups)
-    families = ([p for p in domain.prefixes if p.version == version] for version in (4, 6))
-    return Assignment(tuple(piece for family in families for piece in _split(family, groups)))
+    """Share the addresses by capacity, before anything is known of their traffic.
+
+    Busy hosts tend to be neighbours, so each group gets several small pieces, far apart.
+    """
+    names = domain.enabled_groups or sorted(domain.sensor_groups)
+    capacities = {name: domain.sensor_groups[name].capacity for name in names}
+    prefixes = _cut_evenly(domain, len(names))
+    pieces = []
+    for version in (4, 6):
+        dealt = dict.fromkeys(names, 0)
+        family = [prefix for prefix in prefixes if prefix.version == version]
+        for prefix in sorted(family, key=lambda p: (p.prefixlen, position(p))):
+            size = prefix.num_addresses
+            group = min(names, key=lambda name: (dealt[name] + size / 2) / capacities[name])
+            dealt[group] += size
+            pieces.append(Piece(prefix, group))
+    return Assignment.of(pieces)
 
 
-def _split(prefixes: Sequence[IPNetwork], groups: Sequence[str]) -> Iterator[Piece]:
-    total = sum(prefix.num_addresses for prefix in prefixes)
-    step = 1 << max(0, (total // (len(groups) * _STEPS_PER_SHARE)).bit_length() - 1)
-    ends = [total * (n + 1) // len(groups) // step * step for n in range(len(groups) - 1)]
-    shares = list(zip(groups, [0, *ends], [*ends, total], strict=True))
-    # Laid end to end, largest first, every prefix starts at a multiple of its own size.
-    start = 0
-    for prefix in sorted(prefixes, key=lambda p: p.prefixlen):
-        for group, low, high in shares:
-            first, last = max(low - start, 0), min(high - start, prefix.num_addresses) - 1
-            if first <= last:
-                for piece in ipaddress.summarize_address_range(prefix[first], prefix[last]):
-                    yield Piece(piece, group)
-        start += prefix.num_addresses
+def _cut_evenly(domain: Domain, groups: int) -> list[IPNetwork]:
+    """Halve the largest prefixes, leaving a third of the budget for the balancer."""
+    families = len({prefix.version for prefix in domain.prefixes})
+    wanted = min(groups * families * _FIRST_PIECES_PER_GROUP, domain.budget * 2 // 3)
+    shares = zip(address_shares(domain.prefixes), domain.prefixes, strict=True)
+    heap = [(-share, position(prefix), prefix) for share, prefix in shares]
+    heapq.heapify(heap)
+    whole: list[IPNetwork] = []
+    while heap and groups > 1 and len(heap) + len(whole) < max(wanted, groups):
+        share, _, prefix = heapq.heappop(heap)
+        if domain.balancer.bits_to_split(prefix):
+            for half in prefix.subnets():
+                heapq.heappush(heap, (share / 2, position(half), half))
+        else:
+            whole.append(prefix)
+    return whole + [prefix for _, _, prefix in heap]
+
+
+def carry_over(stored: Assignment, domain: Domain) -> Assignment:
+    """Keep a stored assignment wherever it still covers a local prefix of the config."""
+    fresh, pieces = even_split(domain), list[Piece]()
+    for prefix in domain.prefixes:
+        known = [
+            Piece(max(piece.prefix, prefix, key=lambda p: p.prefixlen), piece.group)
+            for piece in stored.overlapping(prefix)
+        ]
+        covered = sum(piece.prefix.num_addresses for piece in known) == prefix.num_addresses
+        pieces += known if covered else fresh.overlapping(prefix)
+    return Assignment.of(pieces)
+
+
+class Step(NamedTuple):
+    """Pieces to put into the table, and those to take out once they are in."""
+
+    add: list[Piece]
+    remove: list[Piece]
+
+    @property
+    def changes_groups(self) -> bool:
+        before = Assignment.of(self.remove)
+        return any(
+            old.group != new.group for new in self.add for old in before.overlapping(new.prefix)
+        )
+
+    def applied_to(self, assignment: Assignment) -> Assignment:
+        gone = set(self.remove)
+        return Assignment.of([*(p for p in assignment.pieces if p not in gone), *self.add])
+
+
+def steps(old: Assignment, new: Assignment, budget: int) -> Iterator[Step]:
+    """The way from one assignment to the next, never with more than `budget` prefixes in the table.
+
+    Both must leave one prefix of the budget spare. Merges go first, since they make room.
+    """
+    if old == new:
+        return
+    come = Assignment(tuple(_without(new, old)))
+    changes = [Step([piece], list(old.overlapping(piece.prefix))) for piece in come.pieces]
+    splits = (Step(list(come.overlapping(p.prefix)), [p]) for p in _without(old, new))
+    changes = [c for c in changes if c.remove[0].prefix.prefixlen >= c.add[0].prefix.prefixlen]
+    changes += [split for split in splits if len(split.add) > 1]
+
+    step, size, peak = Step([], []), len(old.pieces), len(old.pieces)
+    for add, remove in sorted(changes, key=lambda change: len(change.add) - len(change.remove)):
+        # A move replaces its entries in place.
+        extra = 0 if len(add) == len(remove) else len(add)
+        if step.add and extra and peak + extra > budget:
+            yield step
+            step, peak = Step([], []), size
+        step.add.extend(add)
+        step.remove.extend(remove)
+        size, peak = size + len(add) - len(remove), peak + extra
+    if step.add:
+        yield step
+
+
+def _without(assignment: Assignment, other: Assignment) -> list[Piece]:
+    shared = set(other.pieces)
+    return [piece for piece in assignment.pieces if piece not in shared]

@@ -1,26 +1,70 @@
 """The entries that carry a domain's traffic when no shunt applies."""
 
 from collections.abc import Iterator
+from ipaddress import collapse_addresses
+from itertools import product
 
-from spillway.config.network import Domain
-from spillway.core.assignment import Assignment
-from spillway.core.entries import ETH_ARP, ETH_IP, PROTOCOLS, Band, Entry, Match
+from spillway.api.values import IPNetwork
+from spillway.config.network import Domain, Firewall
+from spillway.core.assignment import NO_GROUP, Coverage, Piece, even_split
+from spillway.core.entries import ETH_ARP, ETH_IP, PROTOCOLS, Band, Direction, Entry, Match
+from spillway.core.inlets import inlets
 
 _NEIGHBOUR_SOLICITATION, _NEIGHBOUR_ADVERTISEMENT = 135, 136
 _ABOVE_EVERY_PREFIX = 200
 
 
-def default_entries(domain: Domain, assignment: Assignment) -> list[Entry]:
+def default_entries(domain: Domain, coverage: Coverage) -> list[Entry]:
+    pieces = coverage.assignment.pieces
     return [
-        *_local_to_local(domain),
-        *_assigned(domain, assignment),
-        *_into_firewall(domain),
-        *_out_of_firewall(domain),
+        *fixed_entries(domain, coverage.default_group),
+        *(entry for piece in pieces for entry in piece_entries(domain, piece)),
     ]
 
 
-def _local_to_local(domain: Domain) -> Iterator[Entry]:
-    copies = domain.sensor_ports()
+def most_entries(domain: Domain) -> int:
+    """How many default entries there can be, with the balancer's budget used up."""
+    pieces = domain.budget if domain.balancer.adaptive else len(even_split(domain).pieces) + 1
+    return len(fixed_entries(domain, NO_GROUP)) + pieces * len(inlets(domain))
+
+
+def piece_entries(domain: Domain, piece: Piece) -> Iterator[Entry]:
+    """Copy each direction where it enters, by its local address, so both reach one group."""
+    prefix, copies = piece.prefix, domain.sensor_ports(piece.group)
+    for port, direction, onward, _ in inlets(domain, prefix.network_address):
+        match = Match(port, src=prefix) if direction is Direction.OUT else Match(port, dst=prefix)
+        yield Entry(Band.ASSIGNMENT + prefix.prefixlen, match, (*onward, *copies))
+
+
+def fixed_entries(domain: Domain, default_group: str) -> list[Entry]:
+    """Those that do not depend on the assignment."""
+    copies = domain.sensor_ports(default_group)
+    entries = outside_entries(domain, default_group)
+    entries += [Entry(Band.CATCH_ALL, Match(port), hop) for port, hop in _onward(domain).items()]
+    if not domain.forwards:
+        return [*entries, *_tapped_local_to_local(domain, copies), *_from_sensors(domain)]
+    entries += _local_to_local(domain, copies)
+    if domain.firewall is None:
+        return [*entries, *_broadcasts_from_wan(domain, copies)]
+    return [*entries, *_out_of_firewall(domain, domain.firewall)]
+
+
+def outside_entries(domain: Domain, default_group: str) -> list[Entry]:
+    """IP traffic that no piece takes."""
+    copies = domain.sensor_ports(default_group)
+    return [
+        Entry(Band.CATCH_ALL + 1, Match(port, eth_type=eth_type), (*hop, *copies))
+        for port, hop in _onward(domain).items()
+        for eth_type in ETH_IP.values()
+    ]
+
+
+def _onward(domain: Domain) -> dict[int | None, tuple[int, ...]]:
+    return {inlet.port: inlet.onward for inlet in inlets(domain)}
+
+
+def _local_to_local(domain: Domain, copies: tuple[int, ...]) -> Iterator[Entry]:
+    onward = _onward(domain)
     for port in domain.lan_ports:
         others = [lan for lan in domain.lan if lan.port != port]
         for lan in others:
@@ -28,9 +72,9 @@ def _local_to_local(domain: Domain) -> Iterator[Entry]:
                 match = Match(port, dst=prefix)
                 yield Entry(Band.LOCAL + prefix.prefixlen, match, (lan.port, *copies))
         if others:
-            # The firewall never sends a frame back out of the side it came in on, so hosts
+            # The next hop never sends a frame back out of the side it came in on, so hosts
             # behind different LAN ports would not find each other through it.
-            everywhere = (domain.firewall.lan_port, *(lan.port for lan in others))
+            everywhere = (*onward[port], *(lan.port for lan in others))
             yield from (Entry(Band.LOCAL, match, everywhere) for match in _address_lookups(port))
 
 
@@ -40,31 +84,39 @@ def _address_lookups(port: int) -> Iterator[Match]:
         yield Match(port, eth_type=ETH_IP[6], proto=PROTOCOLS["icmpv6"], icmpv6_type=kind)
 
 
-def _assigned(domain: Domain, assignment: Assignment) -> Iterator[Entry]:
-    """Copy each direction where it enters, by its local address, so both reach one group."""
-    firewall = domain.firewall
-    for prefix, group in assignment.pieces:
-        priority, copies = Band.ASSIGNMENT + prefix.prefixlen, domain.sensor_ports(group)
-        for port in domain.lan_ports:
-            yield Entry(priority, Match(port, src=prefix), (firewall.lan_port, *copies))
-        yield Entry(priority, Match(domain.wan_port, dst=prefix), (firewall.wan_port, *copies))
+def _tapped_local_to_local(domain: Domain, copies: tuple[int, ...]) -> Iterator[Entry]:
+    """On a tap such a packet matches two pieces, and its answer might pick the other."""
+    for version in ETH_IP:
+        family = [prefix for prefix in domain.prefixes if prefix.version == version]
+        prefixes: list[IPNetwork] = list(collapse_addresses(family))  # type: ignore[type-var]
+        for port, src, dst in product(_onward(domain), prefixes, prefixes):
+            yield Entry(Band.LOCAL, Match(port, src=src, dst=dst), copies)
 
 
-def _into_firewall(domain: Domain) -> Iterator[Entry]:
-    for port in domain.lan_ports:
-        yield Entry(Band.CATCH_ALL, Match(port), (domain.firewall.lan_port,))
-    yield Entry(Band.CATCH_ALL, Match(domain.wan_port), (domain.firewall.wan_port,))
+def _from_sensors(domain: Domain) -> Iterator[Entry]:
+    if domain.takes_any_port:
+        for _, port in domain.ports():
+            yield Entry(Band.LOCAL + _ABOVE_EVERY_PREFIX, Match(port), ())
 
 
-def _out_of_firewall(domain: Domain) -> Iterator[Entry]:
-    inside = domain.firewall.lan_port
-    yield Entry(Band.CATCH_ALL, Match(domain.firewall.wan_port), (domain.wan_port,))
+def _broadcasts_from_wan(domain: Domain, copies: tuple[int, ...]) -> Iterator[Entry]:
+    """A subnet's broadcast address lies in one prefix, but is meant for every port."""
+    if len(domain.lan) > 1:
+        for prefix in domain.prefixes:
+            match = Match(domain.wan_port, multicast=True, dst=prefix)
+            yield Entry(Band.LOCAL + prefix.prefixlen, match, (*domain.lan_ports, *copies))
+
+
+def _out_of_firewall(domain: Domain, firewall: Firewall) -> Iterator[Entry]:
+    assert domain.wan_port is not None
+    inside = firewall.lan_port
+    yield Entry(Band.CATCH_ALL, Match(firewall.wan_port), (domain.wan_port,))
     yield Entry(Band.CATCH_ALL, Match(inside), domain.lan_ports)
     if len(domain.lan) > 1:
         for lan in domain.lan:
             for prefix in lan.prefixes:
                 match = Match(inside, dst=prefix)
                 yield Entry(Band.CATCH_ALL + prefix.prefixlen, match, (lan.port,))
-        # A subnet's broadcast address lies in one prefix, but is meant for every port.
+        # As from the WAN, where there is no firewall: broadcasts are for every port.
         match = Match(inside, multicast=True)
         yield Entry(Band.CATCH_ALL + _ABOVE_EVERY_PREFIX, match, domain.lan_ports)

@@ -46,7 +46,7 @@ class Flags(NamedTuple):
 class Match:
     """None matches anything. There is no VLAN field: tagged and untagged frames fare alike."""
 
-    in_port: int
+    in_port: int | None
     multicast: bool | None = None
     eth_type: int | None = None
     src: IPNetwork | None = None

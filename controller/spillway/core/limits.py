@@ -10,7 +10,7 @@ from spillway.config.clients import ClientConfig, Role
 from spillway.config.network import Domain
 from spillway.config.schema import Config
 from spillway.config.units import format_duration
-from spillway.core.shunts import Shunt
+from spillway.core.shunts import Shunt, action_in
 
 DEFAULT_LIFETIME = 3600.0
 DEFAULT_IDLE_TIMEOUT = 300.0
@@ -33,9 +33,15 @@ def admit(config: Config, client: ClientConfig, request: ShuntRequest) -> str:
     domain = config.domains[name]
     _check_local_nets(client, domain, request.match)
     if request.action is Action.BLOCK or isinstance(request.match, Prefix):
+        _check_forwards(name, domain)
         _check_block(client, domain, request.match)
+    elif request.mirror and domain.firewall is None:
+        raise Refusal(
+            Code.FORBIDDEN,
+            f"domain {name} has no firewall, so a mirrored bypass would skip nothing",
+        )
     else:
-        _check_pass(client, domain, request.action, request.match)
+        _check_pass(client, domain, action_in(domain, request.action), request.match)
     return name
 
 
@@ -47,6 +53,7 @@ def readmit(config: Config, shunt: Shunt) -> None:
     if shunt.request.action is Action.BLOCK:
         # Taking away a client or its rights must not let in what it kept out.
         domain = config.domains[shunt.domain]
+        _check_forwards(shunt.domain, domain)
         protected = domain.never_block + (client.never_block if client else ())
         _check_never("never_block", protected, shunt.request.match)
     elif client is None:
@@ -54,6 +61,21 @@ def readmit(config: Config, shunt: Shunt) -> None:
     else:
         admit(config, client, shunt.request.model_copy(update={"domain": shunt.domain}))
         check_lifetime(client, shunt.lifetime)
+
+
+def check_switch(shunt: Shunt, *, ipv6: bool, tcp_flags: bool) -> None:
+    """Refuse what a switch that speaks only OpenFlow 1.0 cannot do."""
+    match = shunt.request.match
+    if not ipv6 and _networks(match)[0].version == 6:
+        raise Refusal(Code.FORBIDDEN, "the switch speaks OpenFlow 1.0, which cannot match IPv6")
+    early = isinstance(match, Flow) and match.proto == "tcp" and match.open_ports
+    if shunt.action is Action.BYPASS and early and not tcp_flags:
+        raise Refusal(Code.TOO_WIDE, "the switch cannot match TCP flags; name both ports")
+
+
+def check_operator(client: ClientConfig) -> None:
+    if client.role is not Role.OPERATOR:
+        raise Refusal(Code.FORBIDDEN, "this takes an operator's token")
 
 
 def check_writer(client: ClientConfig) -> None:
@@ -92,6 +114,23 @@ def allows_early(config: Config, client: ClientConfig) -> bool:
     return client.open_ports > 0 and any(domain.early_bypass for domain in domains)
 
 
+def find_sensor(config: Config, client: ClientConfig, name: str) -> tuple[str, list[str]]:
+    """The sensor that a process reports for, and its domains.
+
+    zeekctl numbers the processes of one sensor, as worker-1-1 and worker-1-2.
+    """
+    check_writer(client)
+    stem, _, number = name.rpartition("-")
+    for sensor in (name, stem) if number.isdecimal() else (name,):
+        if found := [
+            n for n, d in config.domains_of(client).items() if sensor in d.group_of_sensor
+        ]:
+            if client.sensors is not None and sensor not in client.sensors:
+                raise Refusal(Code.FORBIDDEN, f"{sensor} is not among this client's sensors")
+            return sensor, found
+    raise Refusal(Code.NOT_FOUND, f"there is no sensor {name}; `spillway sensors list` names them")
+
+
 @dataclass
 class RateLimit:
     """A token bucket."""
@@ -119,8 +158,7 @@ def _local_parts(domain: Domain, match: Flow | Prefix) -> list[IPNetwork]:
     return [
         max(net, prefix, key=lambda n: n.prefixlen)
         for net in _networks(match)
-        for lan in domain.lan
-        for prefix in lan.prefixes
+        for prefix in domain.prefixes
         if net.overlaps(prefix)
     ]
 
@@ -135,6 +173,8 @@ def _find_domain(config: Config, client: ClientConfig, request: ShuntRequest) ->
     names = [name for name, domain in domains.items() if _local_parts(domain, request.match)]
     if not names and isinstance(request.match, Prefix):
         names = list(domains)
+    if request.action is Action.BLOCK:
+        names = [name for name in names if domains[name].forwards] or names[:1]
     if not names:
         raise Refusal(Code.FORBIDDEN, f"{request.match} has no address in a local prefix")
     if len(names) > 1:
@@ -162,6 +202,14 @@ def _check_routed(match: Flow | Prefix) -> None:
     for net in _networks(match):
         if any(net.overlaps(special) for special in _NOT_ROUTED):
             raise Refusal(Code.FORBIDDEN, f"{net} is not a routed unicast address")
+
+
+def _check_forwards(name: str, domain: Domain) -> None:
+    if not domain.forwards:
+        raise Refusal(
+            Code.FORBIDDEN,
+            f"domain {name} is passive: a block would stop nothing, and only blind the sensors",
+        )
 
 
 def _check_block(client: ClientConfig, domain: Domain, match: Flow | Prefix) -> None:

@@ -22,6 +22,8 @@ class Row(NamedTuple):
     time_left: int | None
     byte_count: int
     priority: int = 0
+    # Seconds since it was added.
+    age: float = 0.0
 
 
 def hard_timeout(wanted: Wanted, now: float) -> int:
@@ -45,6 +47,11 @@ def is_current(row: Row, wanted: Wanted, now: float) -> bool:
     if timeout == MAX_TIMEOUT:
         return row.time_left > MAX_TIMEOUT // 2
     return abs(row.time_left - timeout) <= _SLACK
+
+
+def _is_copied(priority: int) -> bool:
+    """Whether much of an entry's traffic may reach a sensor."""
+    return priority < Band.BYPASS or Band.MIRRORED_BYPASS <= priority < Band.WHITELIST
 
 
 class Survey:
@@ -72,6 +79,8 @@ class Survey:
                 wanted = self._table.wanted(row.cookie)
                 if wanted is None or not is_current(row, wanted, now):
                     self._wrong.add(row.cookie)
+                elif _is_copied(row.priority):
+                    self._table.rates.observe(row.cookie, row.age, row.byte_count)
                 for claim in self._table.claims_on(row.cookie):
                     claim.observe(row.cookie, row.byte_count, now)
 

@@ -20,6 +20,7 @@ from spillway.core.entries import (
     Flags,
     Match,
 )
+from spillway.core.inlets import inlets
 
 _DATA = Flags(ACK, ACK | SYN | FIN | RST)
 _NO_SYN = Flags(0, SYN)
@@ -43,13 +44,27 @@ class Shunt:
     key: Key
     request: ShuntRequest
     domain: str
-    # Fixed at install, so that the sensor that saw a connection open also sees it close.
+    # The group that saw the connection open also sees it close, unless it goes out of service.
     sensor_group: str | None
     requested_at: float
     # Seconds from `requested_at`; None for a permanent block.
     lifetime: float | None
     idle_timeout: float | None
     installed_at: float | None = None
+    # A bypass that became a whitelist, for want of a firewall. It stays one if a firewall comes.
+    downgraded: bool = False
+
+    @property
+    def action(self) -> Action:
+        return Action.WHITELIST if self.downgraded else self.request.action
+
+    @property
+    def watched_hosts(self) -> list[IPAddress]:
+        """The ends of the control channel that it rests on, if it rests on one."""
+        request = self.request
+        if not request.watched or isinstance(request.match, Prefix):
+            return []
+        return request.watched_hosts or [request.match.orig_h, request.match.resp_h]
 
 
 class End(NamedTuple):
@@ -60,20 +75,23 @@ class End(NamedTuple):
 def ends_of(flow: Flow, domain: Domain) -> tuple[End, End]:
     """A flow's two ends, a local one first."""
     orig, resp = End(flow.orig_h, flow.orig_p), End(flow.resp_h, flow.resp_p)
-    return (resp, orig) if domain.lan_port_of(orig.host) is None else (orig, resp)
+    return (orig, resp) if domain.is_local(orig.host) else (resp, orig)
 
 
-def shunt_entries(
-    request: ShuntRequest, domain: Domain, sensor_group: str | None, *, tcp_flags: bool
-) -> tuple[Entry, ...]:
-    """The entries of a request that `limits.admit` has passed."""
-    if request.action is Action.BLOCK or isinstance(request.match, Prefix):
-        return tuple(_block(request.match, domain))
-    copies = domain.sensor_ports(sensor_group)
-    return tuple(_pass(request, request.match, domain, copies, tcp_flags))
+def action_in(domain: Domain, asked: Action) -> Action:
+    """Where there is no firewall to skip, a bypass is a whitelist."""
+    return Action.WHITELIST if asked is Action.BYPASS and domain.firewall is None else asked
 
 
-def _one_way(in_port: int, flow: Flow, src: End, dst: End) -> Match:
+def shunt_entries(shunt: Shunt, domain: Domain, *, tcp_flags: bool) -> tuple[Entry, ...]:
+    """The entries of a shunt whose request `limits.admit` has passed."""
+    match = shunt.request.match
+    if shunt.action is Action.BLOCK or isinstance(match, Prefix):
+        return tuple(_block(match, domain))
+    return tuple(_pass(shunt, match, domain, tcp_flags))
+
+
+def _one_way(in_port: int | None, flow: Flow, src: End, dst: End) -> Match:
     return Match(
         in_port,
         src=ip_network(src.host),
@@ -91,7 +109,7 @@ def _narrowness(local: End, remote: End) -> int:
 
 def _block(what: Flow | Prefix, domain: Domain) -> Iterator[Entry]:
     """Drop at every way into the domain, and in no other domain on the same switch."""
-    for port in (*domain.lan_ports, domain.wan_port):
+    for port, direction, _, _ in inlets(domain):
         if isinstance(what, Prefix):
             rank = what.prefix.prefixlen
             matches = Match(port, src=what.prefix), Match(port, dst=what.prefix)
@@ -99,7 +117,6 @@ def _block(what: Flow | Prefix, domain: Domain) -> Iterator[Entry]:
             local, remote = ends_of(what, domain)
             rank = _ABOVE_EVERY_PREFIX + (what.proto is not None) + _narrowness(local, remote)
             matches = _one_way(port, what, local, remote), _one_way(port, what, remote, local)
-        direction = Direction.IN if port == domain.wan_port else Direction.OUT
         for match in matches:
             yield Entry(Band.BLOCK + rank, match, (), direction)
             if match.src_port or match.dst_port:
@@ -108,30 +125,28 @@ def _block(what: Flow | Prefix, domain: Domain) -> Iterator[Entry]:
                 yield Entry(Band.BLOCK + _BLOCKED_FRAGMENTS, fragments, (), direction)
 
 
-def _pass(
-    request: ShuntRequest, flow: Flow, domain: Domain, copies: tuple[int, ...], tcp_flags: bool
-) -> Iterator[Entry]:
+def _pass(shunt: Shunt, flow: Flow, domain: Domain, tcp_flags: bool) -> Iterator[Entry]:
     """A bypass or a whitelist. They differ only in their band and in the next hop."""
     local, remote = ends_of(flow, domain)
-    lan, wan = domain.lan_port_of(local.host), domain.wan_port
-    assert lan is not None
-    whitelist = request.action is Action.WHITELIST
-    band = Band.WHITELIST if whitelist else Band.MIRRORED_BYPASS if request.mirror else Band.BYPASS
+    mirror, whitelist = shunt.request.mirror, shunt.action is Action.WHITELIST
+    band = Band.WHITELIST if whitelist else Band.MIRRORED_BYPASS if mirror else Band.BYPASS
     priority = band + 2 * _narrowness(local, remote)
+    copies = domain.sensor_ports(shunt.sensor_group)
 
-    for direction, match, direct, firewall in (
-        (Direction.OUT, _one_way(lan, flow, local, remote), wan, domain.firewall.lan_port),
-        (Direction.IN, _one_way(wan, flow, remote, local), lan, domain.firewall.wan_port),
-    ):
-        hop = firewall if whitelist else direct
-        data = (hop, *copies) if request.mirror else (hop,)
+    for port, direction, onward, direct in inlets(domain, local.host):
+        if port in domain.lan_ports and port != domain.lan_port_of(local.host):
+            # From another LAN port, the host's address is forged.
+            continue
+        src, dst = (local, remote) if direction is Direction.OUT else (remote, local)
+        match, hop = _one_way(port, flow, src, dst), onward if whitelist else direct
+        data = (*hop, *copies) if mirror else hop
         if flow.proto == "tcp" and tcp_flags:
             # A SYN matches neither entry: it takes the default path, where it can be refused.
             yield Entry(priority + 1, replace(match, tcp_flags=_DATA), data, direction)
-            yield Entry(priority, replace(match, tcp_flags=_NO_SYN), (hop, *copies), direction)
+            yield Entry(priority, replace(match, tcp_flags=_NO_SYN), (*hop, *copies), direction)
         else:
             yield Entry(priority, match, data, direction)
         if flow.open_ports == 2:
             # Fragments read as port 0 with no flags, and would otherwise match the above.
             fragments = replace(match, src_port=0, dst_port=0)
-            yield Entry(band + _ABOVE_EVERY_FLOW, fragments, (firewall, *copies))
+            yield Entry(band + _ABOVE_EVERY_FLOW, fragments, (*onward, *copies))

@@ -1,13 +1,14 @@
 """The table that one switch should hold: its default entries, and shunts' claims on more."""
 
 from collections import Counter
-from collections.abc import Iterable, KeysView
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spillway.api.messages import Code, Refusal
 from spillway.config.network import SwitchConfig
 from spillway.core.entries import Band, Direction, Entry
+from spillway.core.rates import Rates
 from spillway.core.shunts import Key
 
 
@@ -55,22 +56,41 @@ class Wanted(NamedTuple):
 class Table:
     """Adding or releasing a claim costs the same however many others there are."""
 
-    def __init__(self, switch: SwitchConfig, defaults: Iterable[Entry]) -> None:
+    def __init__(self, switch: SwitchConfig, default_room: int = 0) -> None:
+        """`default_room` entries are kept for the default paths, however few they use now."""
+        self.rates = Rates()
+        # For a switch that cannot match everything. Other entries are as good as unwanted.
+        self.can_hold: Callable[[Entry], bool] | None = None
         self.foreign_entries = 0
         self.rival_entries = 0
         self._switch = switch
-        self._wanted = {entry.cookie: Wanted(entry, None) for entry in defaults}
+        self._default_room = default_room
+        self._wanted: dict[int, Wanted] = {}
         self._claims: dict[int, list[Claim]] = {}
         self._usage: Counter[str] = Counter()
 
     def __len__(self) -> int:
         return len(self._wanted)
 
-    def cookies(self) -> KeysView[int]:
-        return self._wanted.keys()
+    def cookies(self) -> Set[int]:
+        if self.can_hold is None:
+            return self._wanted.keys()
+        return {cookie for cookie, (entry, _) in self._wanted.items() if self.can_hold(entry)}
 
     def wanted(self, cookie: int) -> Wanted | None:
-        return self._wanted.get(cookie)
+        wanted = self._wanted.get(cookie)
+        return None if wanted and self.can_hold and not self.can_hold(wanted.entry) else wanted
+
+    def put_defaults(self, entries: Iterable[Entry]) -> list[int]:
+        """Return the cookies of those that are new, or now act otherwise."""
+        changed = {e.cookie: Wanted(e, None) for e in entries}
+        changed = {c: wanted for c, wanted in changed.items() if self._wanted.get(c) != wanted}
+        self._wanted |= changed
+        return list(changed)
+
+    def drop_defaults(self, cookies: Iterable[int]) -> None:
+        for cookie in cookies:
+            self._wanted.pop(cookie, None)
 
     def claims_on(self, cookie: int) -> list[Claim]:
         return self._claims.get(cookie, [])
@@ -86,7 +106,8 @@ class Table:
                 raise Refusal(Code.CONFLICT, "another entry has the same cookie")
         blocks = all(entry.priority >= Band.BLOCK for entry in claim.entries.values())
         reserved = 0 if blocks else self._switch.reserved_entries
-        if new and len(self) + self.foreign_entries + new > size - reserved:
+        taken = max(len(self), len(self._claims) + self._default_room) + self.foreign_entries
+        if new and taken + new > size - reserved:
             kept = f", {reserved} of them kept for blocks" if reserved else ""
             raise Refusal(Code.TABLE_FULL, f"the table is full: {size} entries{kept}")
         # A client's bypasses must not use up the room for its own blocks either.
@@ -109,6 +130,16 @@ class Table:
         claim.deadline = deadline
         for cookie in claim.entries:
             self._settle(cookie)
+
+    def rewire(self, claim: Claim, entries: dict[int, Entry]) -> None:
+        if entries.keys() == claim.entries.keys():
+            claim.entries = entries
+            for cookie in entries:
+                self._settle(cookie)
+        else:
+            self.release(claim)
+            claim.entries = entries
+            self.add(claim)
 
     def release(self, claim: Claim) -> None:
         for cookie in claim.entries:

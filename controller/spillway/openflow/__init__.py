@@ -1,1 +1,1 @@
-"""OpenFlow 1.3: the wire format, one connection, and the listener."""
+"""OpenFlow 1.3 and 1.0: the wire formats, one connection, and the listener."""

@@ -12,9 +12,14 @@ from typing import cast
 
 from spillway.api.values import IPAddress
 from spillway.core.entries import Entry
-from spillway.openflow import codec
-from spillway.openflow.codec import Garbled, Kind, Message, SwitchError
+from spillway.openflow import wire
+from spillway.openflow.dialect import Dialect, Port, SwitchError
+from spillway.openflow.v1_0 import OpenFlow10
+from spillway.openflow.v1_3 import OpenFlow13
+from spillway.openflow.wire import Garbled, Message
 
+DIALECTS: dict[int, type[Dialect]] = {each.version: each for each in (OpenFlow10, OpenFlow13)}
+MAX_PORTS = 65_536
 MAX_REPLY_BYTES = 128 * 1024 * 1024
 MAX_UNSENT_BYTES = 16 * 1024 * 1024
 
@@ -37,7 +42,7 @@ class Reply:
 class _Exchange:
     """Some messages, the last of which the switch answers with a message of kind `ends_with`."""
 
-    ends_with: Kind
+    ends_with: int
     # Resolves to None if the connection closes first.
     done: asyncio.Future[Reply | None]
     xids: list[int] = field(default_factory=list)
@@ -63,16 +68,20 @@ class Connection(asyncio.Protocol):
     """Closes itself if the peer is garbled, or owes a reply and gives none for `timeout` s."""
 
     address: IPAddress
+    # Known once `identify` has returned.
+    dialect: Dialect
 
     def __init__(self, timeout: float, on_open: Callable[["Connection"], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._timeout = timeout
         self._on_open = on_open
-        self._framer = codec.Framer()
-        self._greeted = False
+        self._framer = wire.Framer()
         self._xid = 0
         self._exchanges: dict[int, _Exchange] = {}
         self._watchdog: asyncio.TimerHandle | None = None
+        # None for a port that has been removed.
+        self.ports: dict[int, Port | None] = {}
+        self.on_port_change: Callable[[], None] = lambda: None
         # Resolves to the reason.
         self.closed: asyncio.Future[str] = self._loop.create_future()
 
@@ -82,7 +91,9 @@ class Connection(asyncio.Protocol):
             self.close("the peer left at once")
             return
         self.address = ipaddress.ip_address(peer[0].partition("%")[0])
-        self._write(codec.hello(0))
+        self._greeting = self._begin(wire.HELLO)
+        self._next_xid(self._greeting)
+        self._send(self._greeting, [wire.hello(DIALECTS)])
         self._on_open(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -105,26 +116,37 @@ class Connection(asyncio.Protocol):
 
     async def identify(self) -> int:
         """The switch's datapath id."""
-        exchange = self._begin(Kind.FEATURES_REPLY)
-        pending = self._send(exchange, [codec.features_request(self._next_xid(exchange))])
-        return codec.parse_dpid((await pending.reply()).bodies[0])
+        await Pending(self, self._greeting.done).reply()
+        reply = await self._ask(self.dialect.features_request, wire.FEATURES_REPLY).reply()
+        return int(wire.unpack("!Q", reply.bodies[0])[0])
+
+    async def list_ports(self) -> None:
+        reply = await self._ask(self.dialect.ports_request, self.dialect.ports_reply).reply()
+        for port in (port for body in reply.bodies for port in self.dialect.parse_ports(body)):
+            # Every change is announced, so an announcement is never older than this list.
+            if port.number not in self.ports:
+                self._note_port(port.number, port)
 
     def read(self, cookie: int | None = None) -> Pending:
-        """Read one entry, or the whole table; `codec.parse_rows` reads the reply's bodies."""
-        exchange = self._begin(Kind.MULTIPART_REPLY)
-        return self._send(exchange, [codec.read_request(self._next_xid(exchange), cookie)])
+        """Read one entry, or the whole table; `dialect.parse_rows` reads the reply's bodies."""
+        dialect = self.dialect
+        return self._ask(lambda xid: dialect.read_request(xid, cookie), dialect.read_reply)
 
     def change(self, changes: Changes) -> Pending:
         """Send changes and a barrier."""
-        exchange = self._begin(Kind.BARRIER_REPLY)
-        messages = []
-        for cookie, addition in changes.items():
+        dialect, messages = self.dialect, []
+        exchange = self._begin(dialect.barrier_reply)
+        for cookie, added in changes.items():
             xid = self._next_xid(exchange)
             exchange.cookies[xid] = cookie
-            messages.append(codec.add(xid, *addition) if addition else codec.delete(xid, cookie))
-        return self._send(exchange, [*messages, codec.barrier(self._next_xid(exchange))])
+            messages.append(dialect.add(xid, *added) if added else dialect.delete(xid, cookie))
+        return self._send(exchange, [*messages, dialect.barrier(self._next_xid(exchange))])
 
-    def _begin(self, ends_with: Kind) -> _Exchange:
+    def _ask(self, request: Callable[[int], bytes], ends_with: int) -> Pending:
+        exchange = self._begin(ends_with)
+        return self._send(exchange, [request(self._next_xid(exchange))])
+
+    def _begin(self, ends_with: int) -> _Exchange:
         return _Exchange(ends_with, self._loop.create_future())
 
     def _next_xid(self, exchange: _Exchange) -> int:
@@ -149,20 +171,29 @@ class Connection(asyncio.Protocol):
                 self.close("the peer does not read what it is sent")
 
     def _receive(self, message: Message) -> None:
-        if not self._greeted:
-            if message.kind != Kind.HELLO:
-                raise Garbled("the first message is not a hello")
-            if not codec.offers_our_version(message):
-                raise Garbled("the peer does not offer OpenFlow 1.3; enable it on the switch")
-            self._greeted = True
-        elif message.kind == Kind.ECHO_REQUEST:
-            self._write(codec.echo_reply(message.xid, message.body))
+        if self.closed.done():
+            return
+        if self._framer.version is None:
+            if (version := wire.agree(message, DIALECTS)) is None:
+                raise Garbled("the peer offers neither OpenFlow 1.3 nor 1.0; enable 1.3 on it")
+            self._framer.version, self.dialect = version, DIALECTS[version]()
+            self._finish(self._greeting, Reply())
+        elif message.kind == wire.ECHO_REQUEST:
+            self._write(self.dialect.echo_reply(message.xid, message.body))
+        elif message.kind == wire.PORT_STATUS:
+            self._note_port(*self.dialect.parse_port_status(message.body))
+            self.on_port_change()
         elif exchange := self._exchanges.get(message.xid):
             self._answer(exchange, message)
 
+    def _note_port(self, number: int, port: Port | None) -> None:
+        if number not in self.ports and len(self.ports) >= MAX_PORTS:
+            raise Garbled(f"the switch has named more than {MAX_PORTS} ports")
+        self.ports[number] = port
+
     def _answer(self, exchange: _Exchange, message: Message) -> None:
-        if message.kind == Kind.ERROR:
-            error = codec.parse_error(message.body)
+        if message.kind == wire.ERROR:
+            error = self.dialect.parse_error(message.body)
             if message.xid not in exchange.cookies:
                 raise Garbled(f"the switch refused a request that all must support: {error}")
             exchange.reply.errors[exchange.cookies[message.xid]] = error
@@ -171,7 +202,7 @@ class Connection(asyncio.Protocol):
             if exchange.size > MAX_REPLY_BYTES:
                 raise Garbled(f"a reply is larger than {MAX_REPLY_BYTES} bytes")
             exchange.reply.bodies.append(message.body)
-            if message.kind == Kind.MULTIPART_REPLY and codec.has_more_parts(message.body):
+            if self.dialect.has_more_parts(message.kind, message.body):
                 self._rewind_watchdog()
             else:
                 self._finish(exchange, exchange.reply)

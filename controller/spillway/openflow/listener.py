@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from spillway.config.schema import OpenFlowConfig
-from spillway.openflow.codec import Garbled
 from spillway.openflow.connection import Connection, Disconnected
-from spillway.openflow.switch import Reconciled, Switch
+from spillway.openflow.switch import Follower, Switch
+from spillway.openflow.wire import Garbled
 from spillway.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -18,12 +18,12 @@ MAX_STRANGERS = 128
 
 class Listener:
     def __init__(
-        self, config: OpenFlowConfig, switches: Iterable[Switch], done: Reconciled
+        self, config: OpenFlowConfig, switches: Iterable[Switch], follower: Follower
     ) -> None:
         self._config = config
         self._switches = {switch.config.dpid: switch for switch in switches}
         self._turns = {dpid: asyncio.Lock() for dpid in self._switches}
-        self._done = done
+        self._follower = follower
         # Peers that have not been let in yet, oldest first.
         self._strangers: dict[Connection, None] = {}
         self._tasks = Tasks()
@@ -52,7 +52,7 @@ class Listener:
             switch = await self._identify(connection)
             async with self._turns[switch.config.dpid]:
                 self._strangers.pop(connection, None)
-                await switch.serve(connection, self._config.poll_interval, self._done)
+                await switch.serve(connection, self._config.poll_interval, self._follower)
         except (Disconnected, Garbled) as error:
             log.warning("dropped OpenFlow peer %s: %s", connection.address, error)
         finally:
@@ -65,6 +65,8 @@ class Listener:
             raise Disconnected(f"no switch in the config has datapath id {dpid:016x}")
         if switch.config.address not in (None, connection.address):
             raise Disconnected(f"switch {switch.name} must connect from {switch.config.address}")
+        if (dialect := connection.dialect).highest_port < switch.highest_port:
+            raise Disconnected(f"OpenFlow {dialect.name} cannot name port {switch.highest_port}")
         if switch.connection is not None:
             # Either the switch has rebooted and its old connection is dead, or this peer is
             # not the switch. Asking the old connection tells which.

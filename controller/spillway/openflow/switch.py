@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from time import monotonic
+from typing import Protocol
 
-from spillway.api.messages import Code, Refusal, SwitchStatus
+from spillway.api.messages import Code, Refusal
+from spillway.api.status import SwitchStatus
 from spillway.config.network import SwitchConfig
-from spillway.core.entries import Entry
 from spillway.core.reconcile import Survey, hard_timeout
 from spillway.core.table import Claim, Table
-from spillway.openflow import codec
-from spillway.openflow.codec import Garbled, SwitchError
 from spillway.openflow.connection import Connection, Disconnected, Pending
+from spillway.openflow.dialect import Dialect, SwitchError
+from spillway.openflow.wire import Garbled
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +24,27 @@ _READING_SHARE = 0.2
 # A switch's counters trail its traffic, so only those that have stood still this long are whole.
 _COUNTER_LAG = 1.0
 
-# Called after each reconciliation with when it began, and the entries that the switch refused.
-Reconciled = Callable[["Switch", float, Mapping[int, SwitchError]], None]
+
+class Follower(Protocol):
+    def abilities_changed(self, switch: "Switch") -> None:
+        """It has connected with another dialect. Nothing has been sent yet."""
+
+    def ports_changed(self, switch: "Switch") -> None: ...
+
+    def reconciled(
+        self, switch: "Switch", began: float, refused: Mapping[int, SwitchError]
+    ) -> None:
+        """Its counters are fresh as of `began`."""
 
 
 class Switch:
-    def __init__(self, name: str, config: SwitchConfig, defaults: Iterable[Entry]) -> None:
+    def __init__(self, name: str, config: SwitchConfig, table: Table, highest_port: int) -> None:
         self.name = name
         self.config = config
-        self.table = Table(config, defaults)
+        self.table = table
+        self.highest_port = highest_port
+        # That of its last connection.
+        self.dialect: Dialect | None = None
         self.connection: Connection | None = None
         self._reconciled = False
         self._problem: str | None = "has not connected yet"
@@ -49,7 +62,9 @@ class Switch:
             dpid=f"{self.config.dpid:016x}",
             state=state,
             problem=self._problem,
-            entries=len(self.table),
+            openflow=self.dialect.name if self.dialect else None,
+            lost=list(self.dialect.lost) if self.dialect else [],
+            entries=len(self.table.cookies()),
             foreign_entries=self.table.foreign_entries,
             rival_entries=self.table.rival_entries,
             max_entries=self.config.max_entries,
@@ -58,6 +73,18 @@ class Switch:
     @property
     def ready(self) -> bool:
         return self.connection is not None and self._reconciled
+
+    @property
+    def ipv6(self) -> bool:
+        return self.dialect is None or self.dialect.modern
+
+    @property
+    def tcp_flags(self) -> bool:
+        return self.config.tcp_flags and (self.dialect is None or self.dialect.modern)
+
+    def port_is_up(self, number: int) -> bool:
+        port = self.connection.ports.get(number) if self.connection else None
+        return port is not None and port.up
 
     def check_ready(self) -> None:
         if not self.ready:
@@ -87,10 +114,11 @@ class Switch:
         try:
             removal = self._push(claim.entries)
             for cookie, reading in readings.items():
-                rows = [
-                    r for body in (await reading.reply()).bodies for r in codec.parse_rows(body)
-                ]
-                claim.observe(cookie, rows[0].byte_count if rows else None, monotonic())
+                assert connection is not None
+                bodies = (await reading.reply()).bodies
+                rows = (row for body in bodies for row in connection.dialect.parse_rows(body))
+                count = next((row.byte_count for row in rows if row.cookie == cookie), None)
+                claim.observe(cookie, count, monotonic())
             if monotonic() - claim.active_at < _COUNTER_LAG:
                 claim.meter.complete = False
             return not (await removal.reply()).errors
@@ -98,14 +126,32 @@ class Switch:
             claim.meter.complete = False
             return False
 
-    async def serve(self, connection: Connection, interval: float, done: Reconciled) -> None:
+    async def sync(self, cookies: Sequence[int]) -> dict[int, SwitchError]:
+        """Send what the table now says of these entries, and return those that were refused."""
+        errors: dict[int, SwitchError] = {}
+        for start in range(0, len(cookies), _BATCH):
+            errors |= (await self._push(cookies[start : start + _BATCH]).reply()).errors
+        return errors
+
+    async def serve(self, connection: Connection, interval: float, follower: Follower) -> None:
         """Reconcile now, and again every `interval`, until the connection closes."""
         self.connection, self._reconciled, self._problem = connection, False, None
-        log.info("switch %s connected from %s", self.name, connection.address)
+        could, dialect = (self.ipv6, self.tcp_flags), connection.dialect
+        self.dialect = dialect
+        log.info(
+            "switch %s connected from %s, OpenFlow %s", self.name, connection.address, dialect.name
+        )
+        self.table.can_hold = None if dialect.modern else dialect.can_hold
+        self.table.rates.clear()
+        if (self.ipv6, self.tcp_flags) != could:
+            follower.abilities_changed(self)
         try:
+            await connection.list_ports()
+            connection.on_port_change = lambda: follower.ports_changed(self)
+            follower.ports_changed(self)
             while True:
                 began = monotonic()
-                done(self, began, await self._reconcile(connection))
+                follower.reconciled(self, began, await self._reconcile(connection))
                 pause = max(interval, (monotonic() - began) * (1 / _READING_SHARE - 1))
                 await asyncio.wait([connection.closed], timeout=min(pause, 10 * interval))
         except (Disconnected, Garbled) as error:
@@ -117,17 +163,14 @@ class Switch:
     async def _reconcile(self, connection: Connection) -> dict[int, SwitchError]:
         self._survey = survey = Survey(self.table)
         for body in (await connection.read().reply()).bodies:
-            survey.take(codec.parse_rows(body), monotonic())
+            survey.take(connection.dialect.parse_rows(body), monotonic())
             await asyncio.sleep(0)
         cookies = survey.finish(monotonic())
         self._survey = None
 
-        errors: dict[int, SwitchError] = {}
         # Batches of their own put a barrier between the additions and the deletions.
         additions = [cookie for cookie in cookies if self.table.wanted(cookie)]
-        for phase in (additions, cookies[len(additions) :]):
-            for start in range(0, len(phase), _BATCH):
-                errors |= (await self._push(phase[start : start + _BATCH]).reply()).errors
+        errors = await self.sync(additions) | await self.sync(cookies[len(additions) :])
 
         problem = f"refuses {len(errors)} entries: {min(errors.values())}" if errors else None
         if problem and problem != self._problem:
@@ -146,7 +189,14 @@ class Switch:
             raise Disconnected("it is not connected")
         if self._survey is not None:
             self._survey.changed.update(cookies)
+        self.table.rates.forget(cookies)
         now = monotonic()
+        if not self.connection.dialect.modern:
+            for cookie in cookies:
+                for claim in self.table.claims_on(cookie):
+                    if cookie in claim.meter.readings:
+                        # The counter is about to start again.
+                        claim.observe(cookie, None, now)
         wanted = {cookie: self.table.wanted(cookie) for cookie in cookies}
         return self.connection.change(
             {cookie: (w.entry, hard_timeout(w, now)) if w else None for cookie, w in wanted.items()}

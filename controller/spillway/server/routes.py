@@ -1,6 +1,5 @@
-"""The HTTP routes. Each checks its input and the caller's role, and leaves the rest to `Shunts`."""
+"""The HTTP routes. Each checks its input and the caller's role, and leaves the rest to others."""
 
-import asyncio
 import heapq
 from typing import Annotated
 
@@ -13,9 +12,7 @@ from spillway.api.values import Id, Text
 from spillway.config.clients import Role
 from spillway.core.limits import check_writer
 from spillway.core.shunts import Key
-from spillway.server.context import CALLER, CONTROLLER, respond
-
-BODY_TIMEOUT = 10.0
+from spillway.server.context import CALLER, CONTROLLER, read_body, respond
 
 table = web.RouteTableDef()
 
@@ -34,6 +31,15 @@ class _Anyones(_Own):
 
 class _Revoke(_Anyones):
     reason: Text = ""
+
+
+class _Sensor(_Params):
+    sensor: Id
+
+
+class _Group(_Params):
+    domain: Id
+    group: Id
 
 
 class _Filters(_Params):
@@ -86,14 +92,14 @@ async def get_shunt(request: web.Request) -> web.Response:
 @table.put("/api/v1/shunts/{id}")
 async def put_shunt(request: web.Request) -> web.Response:
     key = Key(_writer(request), _Own.model_validate(_params(request)).id)
-    shunt = m.ShuntRequest.model_validate_json(await _body(request))
+    shunt = m.ShuntRequest.model_validate_json(await read_body(request))
     return _respond_if_live(await request.app[CONTROLLER].shunts.request(key, shunt))
 
 
 @table.post("/api/v1/shunts/{id}/renew")
 async def renew_shunt(request: web.Request) -> web.Response:
     key = Key(_writer(request), _Own.model_validate(_params(request)).id)
-    renewal = m.Renewal.model_validate_json(await _body(request))
+    renewal = m.Renewal.model_validate_json(await read_body(request))
     return _respond_if_live(await request.app[CONTROLLER].shunts.renew(key, renewal.lifetime))
 
 
@@ -105,16 +111,26 @@ async def delete_shunt(request: web.Request) -> web.Response:
     return respond(outcome, 200 if outcome.confirmed else 202)
 
 
+@table.put("/api/v1/sensors/{sensor}/load")
+async def put_load(request: web.Request) -> web.Response:
+    sensor = _Sensor.model_validate(_params(request)).sensor
+    load = m.Load.model_validate_json(await read_body(request))
+    request.app[CONTROLLER].report_load(request[CALLER], sensor, load)
+    return respond(m.Done())
+
+
+@table.put("/api/v1/domains/{domain}/groups/{group}/drain")
+@table.delete("/api/v1/domains/{domain}/groups/{group}/drain")
+async def drain_group(request: web.Request) -> web.Response:
+    params = _Group.model_validate(_params(request))
+    confirmed = await request.app[CONTROLLER].drain(
+        request[CALLER], params.domain, params.group, drained=request.method == "PUT"
+    )
+    return respond(m.Done(confirmed=confirmed), 200 if confirmed else 202)
+
+
 def _params(request: web.Request) -> dict[str, str]:
     return {**request.query, **request.match_info}
-
-
-async def _body(request: web.Request) -> bytes:
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT):
-            return await request.read()
-    except TimeoutError:
-        raise web.HTTPRequestTimeout(text=f"no whole body within {BODY_TIMEOUT:g} s") from None
 
 
 def _role(request: web.Request) -> Role:

@@ -107,6 +107,11 @@ class Stream:
             if op.last:
                 self._controller.shunts.watches.client_synced(self._client)
             self._send(m.Synced(last=op.last))
+        elif isinstance(op, m.LoadOp):
+            try:
+                self._controller.report_load(self._client, op.id, op)
+            except m.Refusal as refusal:
+                self._send(m.Refused(op=op.op, id=op.id, code=refusal.code, reason=refusal.reason))
         else:
             await self._room.acquire()
             self._operations.start(self._perform(op))

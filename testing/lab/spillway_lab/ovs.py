@@ -24,10 +24,17 @@ class OpenVSwitch:
             folder / "ovs-vswitchd.log", ["ovs-vswitchd", "--pidfile", "--disable-system"]
         )
 
-    def add_bridge(self, name: str, dpid: int, ports: Mapping[str, int], controller: str) -> None:
+    def add_bridge(
+        self,
+        name: str,
+        dpid: int,
+        ports: Mapping[str, int],
+        controller: str,
+        protocols: str = "OpenFlow13",
+    ) -> None:
         steps = [
             f"add-br {name}",
-            f"set bridge {name} datapath_type=netdev fail_mode=secure protocols=OpenFlow13"
+            f"set bridge {name} datapath_type=netdev fail_mode=secure protocols={protocols}"
             f" other-config:datapath-id={dpid:016x}",
             *(f"add-port {name} {port}" for port in ports),
             *(f"set interface {port} ofport_request={number}" for port, number in ports.items()),
@@ -38,7 +45,7 @@ class OpenVSwitch:
         run("ovs-vsctl", "--timeout=30", *" -- ".join(steps).split())
 
     def ofctl(self, *arguments: object, stdin: str = "") -> str:
-        return run("ovs-ofctl", "-O", "OpenFlow13", *arguments, stdin=stdin)
+        return run("ovs-ofctl", "-O", "OpenFlow10,OpenFlow13", *arguments, stdin=stdin)
 
     def stop(self) -> None:
         self.switch.stop()

@@ -1,0 +1,66 @@
+"""How the controller stands, as the API shows it. Rates are bits a second."""
+
+from spillway.api.messages import Outbound
+
+
+class SwitchStatus(Outbound):
+    name: str
+    dpid: str
+    state: str
+    problem: str | None
+    # The version in use, once it has connected, and what does not work with that.
+    openflow: str | None
+    lost: list[str]
+    entries: int
+    foreign_entries: int
+    # Those of them with a priority that can take packets from ours.
+    rival_entries: int
+    max_entries: int
+
+
+class SensorStatus(Outbound):
+    name: str
+    port: int
+    state: str
+    # None unless it has reported lately.
+    load: float | None
+    dropped: float | None
+
+
+class GroupStatus(Outbound):
+    name: str
+    state: str
+    capacity: float
+    rate: float
+    sensors: list[SensorStatus]
+
+
+class Oversized(Outbound):
+    """A prefix that by itself sends its group more than that can take."""
+
+    prefix: str
+    group: str
+    rate: float
+
+
+class DomainStatus(Outbound):
+    name: str
+    switch: str
+    mode: str
+    problem: str | None
+    early_bypass: bool
+    assignment: dict[str, list[str]]
+    max_prefixes: int
+    groups: list[GroupStatus]
+    oversized: list[Oversized]
+    # IP traffic with no local address: where it is copied, and how much there has been.
+    default_group: str | None
+    outside_bytes: int
+    shunts: dict[str, int]
+
+
+class Status(Outbound):
+    version: str
+    switches: list[SwitchStatus]
+    domains: list[DomainStatus]
+    streams: dict[str, int]

@@ -1,0 +1,230 @@
+"""Choose the pieces to move, and those to split because they fit nowhere.
+
+Traffic goes only from groups above their share to groups with room for it, so little more than
+the excess moves. The exception is a large host for which room has to be made.
+"""
+
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+
+from spillway.core.balance.parts import Part, Room, fair_shares
+
+REST_ROUNDS = 6
+# A group with less of its share than this is fed, even if no other has too much.
+_STARVED = 0.5
+# A host that is too large for any share moves only to where it weighs this much less.
+_WORTH_MOVING = 0.8
+
+_rate = attrgetter("rate")
+
+
+class Plan:
+    """The pieces as they will lie. A group may exceed its share by `slack`."""
+
+    def __init__(self, parts: Iterable[Part], rooms: Mapping[str, Room], slack: float) -> None:
+        self.to_split: list[Part] = []
+        self.loads = {name: room.fixed for name, room in rooms.items()}
+        self._rooms = rooms
+        self._slack = slack
+        # By identity: hashing a prefix is slow.
+        self._members: dict[str, dict[int, Part]] = {name: {} for name in rooms}
+        for part in parts:
+            self._put(part)
+        self._even = fair_shares(rooms, sum(self.loads.values()), {})
+        self._share_out()
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for members in self._members.values() for part in members.values()]
+
+    def is_uneven(self, tolerance: float) -> bool:
+        """Whether a group is this far above its share, starved, or needlessly overloaded."""
+        return any(
+            load > self.shares[name] * (1 + tolerance)
+            or load < self.shares[name] * _STARVED
+            or load > max(self._rooms[name].ceiling, self._limits[name])
+            for name, load in self.loads.items()
+        )
+
+    def room_in(self, group: str) -> float:
+        return self._limits[group] - self.loads[group]
+
+    def settle(self) -> None:
+        self._spread_giants()
+        for group in sorted(self.loads, key=self.room_in):
+            self._shed(group)
+        for group in sorted(self.loads, key=self.room_in):
+            self._make_way(group)
+        for group in self.loads:
+            self._feed(group)
+        self._isolate_giants()
+
+    def _put(self, part: Part) -> None:
+        self._members[part.group][id(part)] = part
+        self.loads[part.group] += part.rate
+
+    def _move(self, part: Part, group: str) -> None:
+        del self._members[part.group][id(part)]
+        self.loads[part.group] -= part.rate
+        self._put(part._replace(group=group, rest=REST_ROUNDS))
+
+    def _largest_first(self, group: str) -> list[Part]:
+        return sorted(self._members[group].values(), key=_rate, reverse=True)
+
+    def _giants(self, group: str) -> list[Part]:
+        """The pieces that by themselves exceed their group's even share."""
+        limit = self._even[group] * (1 + self._slack)
+        return [part for part in self._members[group].values() if part.rate > limit]
+
+    def _giant_load(self, group: str) -> float:
+        return sum(part.rate for part in self._giants(group) if part.lump)
+
+    def _share_out(self) -> None:
+        floors = {name: room.fixed + self._giant_load(name) for name, room in self._rooms.items()}
+        self.shares = fair_shares(self._rooms, sum(self.loads.values()), floors)
+        self._limits = {name: share * (1 + self._slack) for name, share in self.shares.items()}
+
+    def _spread_giants(self) -> None:
+        """Give each the group on which it weighs least, so that the rest share what is left."""
+        taken = {name: self._giant_load(name) for name in self._rooms}
+        giants = [part for name in self._rooms for part in self._giants(name) if part.lump]
+        for part in sorted(giants, key=_rate, reverse=True):
+            taken[part.group] -= part.rate
+            strain = {
+                name: (room.fixed + taken[name] + part.rate) / min(room.weight, room.ceiling)
+                for name, room in self._rooms.items()
+            }
+            best = min(strain, key=strain.__getitem__)
+            if not part.movable or strain[best] > strain[part.group] * _WORTH_MOVING:
+                best = part.group
+            else:
+                self._move(part, best)
+            taken[best] += part.rate
+        if giants:
+            self._share_out()
+
+    def _isolate_giants(self) -> None:
+        """A sensor that one host overwhelms drops packets, so even its quiet pieces leave."""
+        for name, room in self._rooms.items():
+            if self._giant_load(name) > room.ceiling:
+                for part in self._largest_first(name):
+                    if part.movable and part.rate < room.ceiling:
+                        self._move_if_it_fits(part)
+            self.to_split += [part for part in self._giants(name) if part.divisible]
+
+    def _move_if_it_fits(self, part: Part) -> bool:
+        """Into the tightest gap, which keeps the wide ones for large hosts."""
+        best, gap = None, float("inf")
+        for name, load in self.loads.items():
+            fits = part.rate <= self._limits[name] - load < gap
+            if fits and name != part.group and load < self._rooms[name].ceiling:
+                best, gap = name, self._limits[name] - load
+        if best is not None:
+            self._move(part, best)
+        return best is not None
+
+    def _shed(self, group: str, *, forced: bool = False) -> None:
+        if self.room_in(group) >= 0:
+            return
+        parts = [p for p in self._largest_first(group) if p.movable or (forced and not p.rest)]
+        crumbs, left = sum(map(_rate, parts)), []
+        for part in parts:
+            excess = -self.room_in(group)
+            # Moving crumbs that barely dent the excess would only scatter the table.
+            if (
+                crumbs < excess / 10
+                or not 0 < part.rate <= excess
+                or not self._move_if_it_fits(part)
+            ):
+                left.append(part)
+            crumbs -= part.rate
+        # One more piece may finish the job, if it does not take much too much.
+        excess = -self.room_in(group)
+        most = excess + 2 * self._slack * self.shares[group]
+        for part in reversed(left):
+            if 0 < excess <= part.rate <= most and self._move_if_it_fits(part):
+                return
+
+    def _make_way(self, group: str) -> None:
+        """The group has nothing left that fits elsewhere as it is."""
+        if self.room_in(group) >= 0:
+            return
+        parts = self._largest_first(group)
+        soft = [part for part in parts if not part.lump and part.rate > 0 and not part.rest]
+        if sum(map(_rate, soft)) < -self.room_in(group):
+            lumps = [part for part in parts if part.lump and part.movable and part.rate > 0]
+            enough = [part for part in lumps if part.rate >= -self.room_in(group)]
+            for part in (*reversed(enough), *lumps[len(enough) :]):
+                if self._displace_others_with(part):
+                    break
+            else:
+                soft = [part for part in parts if part.divisible and part.rate > 0]
+        if not soft and self.loads[group] > self._rooms[group].ceiling:
+            self._shed(group, forced=True)
+        wanted = -2 * self.room_in(group)
+        for part in soft:
+            if wanted > 0:
+                self.to_split.append(part)
+                wanted -= part.rate
+
+    def _displace_others_with(self, part: Part) -> bool:
+        for name in sorted(self.loads, key=self.room_in, reverse=True):
+            staying = [p for n, p in enumerate(self._largest_first(name)) if not (n and p.movable)]
+            hard = self._rooms[name].fixed + sum(map(_rate, staying))
+            if name != part.group and hard + part.rate <= self._limits[name]:
+                self._move(part, name)
+                self._shed(name)
+                return True
+        return False
+
+    def _feed(self, group: str) -> None:
+        """Among many groups, one can lie empty while the others hardly feel it."""
+        if self.loads[group] >= self.shares[group] * _STARVED:
+            return
+        donors = [name for name in self.loads if self.loads[name] > self.shares[name]]
+        donors.sort(key=lambda name: self.shares[name] / self.loads[name])
+        for donor in donors:
+            most = min(self.shares[group] - self.loads[group], self.shares[donor] / 4)
+            offers = (p for p in self._largest_first(donor) if p.movable and 0 < p.rate <= most)
+            if part := next(offers, None):
+                self._move(part, group)
+            if self.loads[group] >= self.shares[group] * (1 - self._slack):
+                return
+        if donors and self.loads[group] < self.shares[group] * _STARVED:
+            self.to_split += [p for p in self._largest_first(donors[0])[:1] if p.divisible]
+
+    def swap_for_less(self) -> None:
+        """With no room to split, take any move that brings the worst group down."""
+        strain = {name: load / (self.shares[name] or 1) for name, load in self.loads.items()}
+        worst, best = max(strain, key=strain.__getitem__), min(strain, key=strain.__getitem__)
+
+        def after(part: Part) -> float:
+            return max(
+                (self.loads[worst] - part.rate) / (self.shares[worst] or 1),
+                (self.loads[best] + part.rate) / (self.shares[best] or 1),
+            )
+
+        forced = self.loads[worst] > self._rooms[worst].ceiling
+        offers = [p for p in self._members[worst].values() if p.movable or (forced and not p.rest)]
+        if offers and after(part := min(offers, key=after)) < strain[worst] - 2 * self._slack:
+            self._move(part, best)
+
+
+def evacuate(
+    parts: Iterable[Part], rooms: Mapping[str, Room], weights: Iterable[float]
+) -> list[Part]:
+    """Move whatever lies on a group that is not in `rooms`, and nothing else."""
+    loads = {name: room.fixed for name, room in rooms.items()}
+    placed, homeless = [], []
+    for part, weight in zip(parts, weights, strict=True):
+        if part.group in rooms:
+            loads[part.group] += weight
+            placed.append(part)
+        else:
+            homeless.append((weight, part))
+    sizes = {name: min(room.weight, room.ceiling) for name, room in rooms.items()}
+    for weight, part in sorted(homeless, key=lambda each: -each[0]):
+        group = min(loads, key=lambda name: (loads[name] + weight) / sizes[name])
+        loads[group] += weight
+        placed.append(part._replace(group=group))
+    return placed

@@ -1,0 +1,277 @@
+"""One round of balancing: take in the readings, and decide whether to act.
+
+The balancer is either settled or working. It starts work only when a group has been well off
+its share for several rounds, and then goes on until all are close to theirs. The gap between
+the two is what keeps noise from moving anything.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from spillway.api.values import IPNetwork
+from spillway.config.network import Domain
+from spillway.core.assignment import (
+    NO_GROUP,
+    Assignment,
+    Piece,
+    address_shares,
+    even_split,
+    position,
+)
+from spillway.core.balance import grain, moves
+from spillway.core.balance.parts import Part, Room
+
+# Work ends when no group is further above its share than this, or than the noise.
+AIM = 0.029
+_SMOOTHING = 0.4
+_ROUNDS_TO_START = 3
+_WARMTH_PER_ROUND = 0.25
+_SOLID = 0.85
+# A sensor's load is steered to the middle of this band, and left alone inside it.
+_LOAD_BAND = 0.7, 0.9
+# Even a sensor that says it is overwhelmed is offered this share of its capacity.
+_LOWEST_CEILING = 1e-4
+_LEAST_RECOVERY = 1.25
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Bits a second since the last round. What could not be measured is left out."""
+
+    rates: Mapping[IPNetwork, float]
+    # By group: the copies that no piece accounts for.
+    fixed: Mapping[str, float] = field(default_factory=dict)
+    # By group: the load of its busiest sensor, if newly reported. Above 1, it drops packets.
+    loads: Mapping[str, float] = field(default_factory=dict)
+    pinned: Collection[IPNetwork] = ()
+
+
+@dataclass(frozen=True)
+class Balance:
+    parts: tuple[Part, ...]
+    # The groups in service, and how much of its share each is given yet.
+    warmth: Mapping[str, float]
+    fixed: Mapping[str, float] = field(default_factory=dict)
+    # What groups can take by their sensors' reports, where that is below their capacity.
+    ceilings: Mapping[str, float] = field(default_factory=dict)
+    # The groups whose last report was of too much load.
+    strained: frozenset[str] = frozenset()
+    working: bool = True
+    uneven_rounds: int = 0
+    # How far a group's traffic typically is from what was expected, as a share of the mean.
+    noise: float = 0.0
+
+    @cached_property
+    def assignment(self) -> Assignment:
+        return Assignment(tuple(Piece(part.prefix, part.group) for part in self.parts))
+
+    def rates(self) -> dict[str, float]:
+        """What each group in service is sent."""
+        rates = {name: self.fixed.get(name, 0.0) for name in self.warmth}
+        for part in self.parts:
+            if part.group in rates:
+                rates[part.group] += part.rate
+        return rates
+
+    def rooms(self, domain: Domain) -> dict[str, Room]:
+        rooms = {}
+        for name, warmth in self.warmth.items():
+            capacity = domain.sensor_groups[name].capacity
+            ceiling = self.ceilings.get(name, capacity)
+            weight = capacity * max(warmth, _WARMTH_PER_ROUND)
+            rooms[name] = Room(weight, ceiling, self.fixed.get(name, 0.0))
+        return rooms
+
+    def oversized(self, domain: Domain) -> list[Part]:
+        """The pieces that are too much for their sensors, and that are not being split further."""
+        rooms = self.rooms(domain)
+        return [
+            part
+            for part in self.parts
+            if part.group in rooms
+            and part.rate > rooms[part.group].ceiling
+            and (not part.divisible or (part.cut_from is None and not self.working))
+        ]
+
+
+def begin(assignment: Assignment, domain: Domain, *, working: bool = True) -> Balance:
+    """Start from an assignment, cut down to the budget if it was made under a larger one."""
+    if not domain.balancer.adaptive:
+        fixed, working = even_split(domain), True
+        if [p.prefix for p in fixed.pieces] != [p.prefix for p in assignment.pieces]:
+            assignment = fixed
+    bits = domain.balancer.bits_to_split
+    parts = [Part(prefix, group, bits(prefix) > 0) for prefix, group in assignment.pieces]
+    if (over := len(parts) + 1 - domain.budget) > 0:
+        parts = grain.merge(parts, over, domain, lambda a, b: a.group != b.group)
+    used = {part.group for part in parts} & domain.sensor_groups.keys()
+    return Balance(_in_order(parts), dict.fromkeys(sorted(used), 1.0), working=working)
+
+
+def with_groups(balance: Balance, groups: Collection[str], domain: Domain) -> Balance:
+    """Empty the groups that are no longer in service, at once. New ones fill in later rounds."""
+    warmth = {name: balance.warmth.get(name, 0.0) for name in sorted(groups)}
+    ceilings = {name: rate for name, rate in balance.ceilings.items() if name in groups}
+    strained = balance.strained.intersection(groups)
+    balance = replace(balance, warmth=warmth, ceilings=ceilings, strained=strained)
+    if not groups:
+        return replace(balance, parts=tuple(p._replace(group=NO_GROUP) for p in balance.parts))
+    if all(part.group in warmth for part in balance.parts):
+        return balance
+    weights = (part.rate for part in _with_background(balance, domain))
+    parts = moves.evacuate(balance.parts, balance.rooms(domain), weights)
+    return replace(balance, parts=_in_order(parts))
+
+
+def next_round(balance: Balance, reading: Reading, domain: Domain) -> Balance:
+    settings = domain.balancer
+    balance = _absorb(balance, reading)
+    if not balance.warmth:
+        return balance
+    warming = min(balance.warmth.values()) < 1
+    if not settings.adaptive:
+        return _refill(_warmer(balance), domain) if warming or balance.working else balance
+    if any(part.cut_from is not None for part in balance.parts):
+        return balance
+
+    rates = balance.rates()
+    if settings.use_load:
+        balance = _heed_loads(balance, rates, reading.loads, domain)
+    balance = _warmer(balance)
+    rooms = balance.rooms(domain)
+    parts: Sequence[Part] = balance.parts
+    if all(rates[name] < settings.min_load * room.ceiling for name, room in rooms.items()):
+        # So little traffic says nothing about the day ahead, and is no reason to move any.
+        if not warming and not balance.strained:
+            return replace(balance, uneven_rounds=0)
+        parts = _with_background(balance, domain)
+
+    slack = max(AIM, 2 * balance.noise)
+    plan = moves.Plan(parts, rooms, slack)
+    if not balance.working and not warming:
+        uneven = plan.is_uneven(max(settings.tolerance, 2 * slack))
+        balance = replace(balance, uneven_rounds=balance.uneven_rounds + 1 if uneven else 0)
+        if balance.uneven_rounds < _ROUNDS_TO_START:
+            return balance
+    after = _in_order(_work(plan, domain))
+    changed = [p[:2] for p in after] != [p[:2] for p in balance.parts]
+    return replace(balance, parts=after, working=changed, uneven_rounds=0)
+
+
+def _absorb(balance: Balance, reading: Reading) -> Balance:
+    parts, pinned = [], set(reading.pinned)
+    surprises = dict.fromkeys(balance.warmth, 0.0)
+    for part in balance.parts:
+        prefix, group, divisible, rate, cut_from, solid, _, rest = part
+        if (seen := reading.rates.get(prefix)) is None:
+            pass
+        elif cut_from is None:
+            surprises[group] = surprises.get(group, 0.0) + seen - rate
+            rate += _SMOOTHING * (seen - rate)
+        else:
+            rate, solid, cut_from = seen, seen > _SOLID * cut_from, None
+        held = bool(pinned) and prefix in pinned
+        parts.append(Part(prefix, group, divisible, rate, cut_from, solid, held, max(0, rest - 1)))
+    # The median, so that one group's real change is not taken for noise.
+    typical = sorted(map(abs, surprises.values()))[(len(surprises) - 1) // 2] if surprises else 0.0
+    mean = sum(part.rate for part in parts) / max(1, len(surprises))
+    noise = balance.noise + _SMOOTHING / 2 * (min(0.25, typical / (mean or 1)) - balance.noise)
+    fixed = {
+        name: (before := balance.fixed.get(name, seen)) + _SMOOTHING * (seen - before)
+        for name, seen in reading.fixed.items()
+    }
+    return replace(balance, parts=tuple(parts), fixed=fixed, noise=noise)
+
+
+def _heed_loads(
+    balance: Balance, rates: Mapping[str, float], loads: Mapping[str, float], domain: Domain
+) -> Balance:
+    """A sensor's load tells how much of its present kind of traffic it could take."""
+    (low, high), ceilings = _LOAD_BAND, dict(balance.ceilings)
+    strained = set(balance.strained - loads.keys())
+    for name in loads.keys() & rates.keys():
+        capacity, load = domain.sensor_groups[name].capacity, loads[name]
+        lowest = _LOWEST_CEILING * capacity
+        ceiling = max(rates[name], lowest) * (low + high) / 2 / max(load, 0.01)
+        if load > high:
+            ceilings[name] = min(max(ceiling, lowest), capacity)
+            strained.add(name)
+        elif load < low and name in ceilings:
+            ceilings[name] = min(max(ceiling, ceilings[name] * _LEAST_RECOVERY), capacity)
+    return replace(balance, ceilings=ceilings, strained=frozenset(strained))
+
+
+def _warmer(balance: Balance) -> Balance:
+    warmth = {name: min(1.0, each + _WARMTH_PER_ROUND) for name, each in balance.warmth.items()}
+    return replace(balance, warmth=warmth)
+
+
+def _refill(balance: Balance, domain: Domain) -> Balance:
+    """A fixed split: pieces go back to their first group as it warms up."""
+    homes = dict(even_split(domain).pieces)
+    parts = [
+        part._replace(group=home)
+        if balance.warmth.get(home := homes[part.prefix], 0.0) > index / len(homes)
+        and not part.pinned
+        else part
+        for index, part in enumerate(balance.parts)
+    ]
+    away = any(homes[p.prefix] != p.group and homes[p.prefix] in balance.warmth for p in parts)
+    return replace(balance, parts=tuple(parts), working=away)
+
+
+def _with_background(balance: Balance, domain: Domain) -> list[Part]:
+    """The parts as if a little more traffic were spread over all addresses."""
+    capacity = sum(domain.sensor_groups[name].capacity for name in balance.warmth)
+    background = capacity * max(domain.balancer.min_load, 1e-9)
+    shares = address_shares(part.prefix for part in balance.parts)
+    return [
+        part._replace(rate=part.rate + background * share, cut_from=math.inf)
+        for part, share in zip(balance.parts, shares, strict=True)
+    ]
+
+
+def _work(plan: moves.Plan, domain: Domain) -> list[Part]:
+    plan.settle()
+    parts = plan.parts
+    present = {id(part) for part in parts}
+    chosen = {id(part): part for part in plan.to_split if id(part) in present}
+    if not chosen:
+        plan.swap_for_less()
+        return plan.parts
+    gaps = {name: plan.room_in(name) for name in plan.loads}
+    mean = sum(plan.loads.values()) / len(gaps)
+
+    def within_groups(part: Part, into: Part) -> float:
+        rate = part.rate + into.rate
+        if part.group != into.group or id(part) in chosen or id(into) in chosen:
+            return math.inf
+        # A group with too much needs its pieces as they are, but for the smallest.
+        return rate if gaps[into.group] >= 0 or rate < mean * AIM / 4 else math.inf
+
+    def across_groups(part: Part, into: Part) -> float:
+        if part.group == into.group or id(part) in chosen or id(into) in chosen:
+            return within_groups(part, into) / 100
+        fits = part.movable and part.rate <= min(max(0.0, gaps[into.group]), mean / 8)
+        return part.rate if fits else math.inf
+
+    def merged(part: Part, into: Part) -> None:
+        gaps[part.group] += part.rate
+        gaps[into.group] -= part.rate
+
+    # Merging across groups moves traffic, so it pays only for the least that is worth a round.
+    for cost, bits in ((within_groups, grain.MAX_BITS), (across_groups, 2)):
+        # One prefix of the budget stays spare, for the moment in which a change overlaps.
+        lacking = len(parts) + grain.price(chosen.values(), bits, domain) + 1 - domain.budget
+        if lacking > 0:
+            parts = grain.merge(parts, lacking, domain, cost, merged)
+    if (spare := domain.budget - 1 - len(parts)) <= 0:
+        plan.swap_for_less()
+        return plan.parts
+    return grain.split(parts, list(chosen.values()), spare, domain)
+
+
+def _in_order(parts: Iterable[Part]) -> tuple[Part, ...]:
+    return tuple(sorted(parts, key=lambda part: position(part.prefix)))

@@ -1,0 +1,80 @@
+"""How a domain and its sensors stand."""
+
+from collections import Counter
+from time import monotonic
+
+from spillway.api.messages import Action
+from spillway.api.status import DomainStatus, GroupStatus, Oversized, SensorStatus
+from spillway.balancer import Balancer
+from spillway.core.default_paths import outside_entries
+from spillway.core.health import State
+from spillway.live import Live
+
+
+def domain_status(balancer: Balancer, shunts: list[Live]) -> DomainStatus:
+    domain, balance, now = balancer.domain, balancer.balance, monotonic()
+    assignment, default_group = balancer.sight.coverage
+    prefixes: dict[str, list[str]] = {name: [] for name in domain.sensor_groups}
+    for prefix, group in assignment.pieces:
+        prefixes.get(group, []).append(str(prefix))
+    rates = balance.rates()
+    groups = [_group(balancer, name, rates.get(name, 0.0), now) for name in domain.sensor_groups]
+    counts = Counter(live.shunt.action for live in shunts)
+    counters = balancer.switch.table.rates
+    return DomainStatus(
+        name=balancer.name,
+        switch=domain.switch,
+        mode=domain.mode,
+        problem=_problem(balancer, groups),
+        early_bypass=domain.early_bypass and balancer.switch.tcp_flags,
+        assignment=prefixes,
+        max_prefixes=domain.budget,
+        groups=groups,
+        oversized=[
+            Oversized(prefix=str(part.prefix), group=part.group, rate=part.rate)
+            for part in balance.oversized(domain)
+        ],
+        default_group=default_group or None,
+        outside_bytes=sum(counters.count(e.cookie) for e in outside_entries(domain, default_group)),
+        shunts={action: counts[action] for action in Action},
+    )
+
+
+def _group(balancer: Balancer, name: str, rate: float, now: float) -> GroupStatus:
+    health, config = balancer.health, balancer.domain.sensor_groups[name]
+    state = health.state(name, now)
+    filling = state is State.UP and balancer.balance.warmth.get(name, 0.0) < 1
+    sensors = []
+    for sensor, port in config.sensors.items():
+        load = health.load_of(sensor, now)
+        sensors.append(
+            SensorStatus(
+                name=sensor,
+                port=port,
+                state=health.sensor_state(sensor, now),
+                load=load.load if load else None,
+                dropped=load.dropped if load else None,
+            )
+        )
+    return GroupStatus(
+        name=name,
+        state="filling" if filling else state,
+        capacity=config.capacity,
+        rate=rate,
+        sensors=sensors,
+    )
+
+
+def _problem(balancer: Balancer, groups: list[GroupStatus]) -> str | None:
+    balance = balancer.balance
+    sensors = [s for group in groups if group.name in balance.warmth for s in group.sensors]
+    if not any(sensor.state == State.UP for sensor in sensors):
+        faults = sorted({s.state for s in sensors} or {group.state for group in groups})
+        goes_on = "; forwarding goes on" if balancer.domain.forwards else ""
+        return f"no sensor is left: all are {' or '.join(faults)}{goes_on}"
+    if balancer.refusal:
+        return balancer.refusal
+    rooms = balance.rooms(balancer.domain)
+    if overloaded := [name for name, rate in balance.rates().items() if rate > rooms[name].ceiling]:
+        return f"more traffic than these groups can take: {', '.join(overloaded)}"
+    return None

@@ -1,0 +1,60 @@
+"""A shunt while it is in a switch's table."""
+
+import asyncio
+from dataclasses import dataclass, field, replace
+from time import monotonic
+
+from spillway.api.messages import Action, Flow
+from spillway.config.network import Domain
+from spillway.core import limits
+from spillway.core.assignment import Assignment
+from spillway.core.entries import Entry
+from spillway.core.shunts import Shunt, action_in, ends_of, shunt_entries
+from spillway.core.table import Claim, Meter
+from spillway.openflow.switch import Switch
+from spillway.store import Record
+
+
+@dataclass(eq=False)
+class Live:
+    shunt: Shunt
+    domain: Domain
+    switch: Switch
+    # The monotonic time at which its lifetime began. The wall clock may be stepped.
+    began: float
+    meter: Meter
+    claim: Claim = field(init=False)
+    timer: asyncio.TimerHandle | None = None
+    checkpointed_at: float = field(default_factory=monotonic)
+
+    def __post_init__(self) -> None:
+        shunt = self.shunt
+        if action_in(self.domain, shunt.action) is not shunt.action:
+            self.shunt = replace(shunt, downgraded=True)
+        deadline = None if shunt.lifetime is None else self.began + shunt.lifetime
+        self.claim = Claim(shunt.key, self._entries(), deadline, monotonic(), self.meter)
+
+    @property
+    def record(self) -> Record:
+        return Record(self.shunt.key, self.shunt, self.meter)
+
+    def check_switch(self) -> None:
+        limits.check_switch(self.shunt, ipv6=self.switch.ipv6, tcp_flags=self.switch.tcp_flags)
+
+    def rewire(self) -> list[int]:
+        """Make its entries anew, and return the cookies of those that the switch must be sent."""
+        before, entries = self.claim.entries, self._entries()
+        self.switch.table.rewire(self.claim, entries)
+        return [cookie for cookie in before | entries if before.get(cookie) != entries.get(cookie)]
+
+    def _entries(self) -> dict[int, Entry]:
+        entries = shunt_entries(self.shunt, self.domain, tcp_flags=self.switch.tcp_flags)
+        return {entry.cookie: entry for entry in entries}
+
+
+def homed(shunt: Shunt, domain: Domain, assignment: Assignment) -> Shunt:
+    """The shunt, with its copies going to the group that its local host has now."""
+    match = shunt.request.match
+    if shunt.action is Action.BLOCK or not isinstance(match, Flow):
+        return shunt
+    return replace(shunt, sensor_group=assignment.group_of(ends_of(match, domain)[0].host))

@@ -1,0 +1,138 @@
+"""OpenFlow 1.0."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from os_ken.ofproto import ofproto_v1_0 as ofp
+from os_ken.ofproto import ofproto_v1_0_parser as parser
+
+from spillway.core.entries import ETH_IP, Entry, Match, is_ours
+from spillway.core.reconcile import Row
+from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, SwitchError
+from spillway.openflow.wire import TLV, Garbled, tlvs, unpack
+
+_ALL_TABLES = 0xFF
+_BROADCAST = "ff:ff:ff:ff:ff:ff"
+# Length, match, age in s and ns, priority, idle and hard timeout, cookie, and bytes.
+_FLOW_STATS = struct.Struct("!H2x40sIIHHH6xQ8xQ")
+_STATS_HEADER = 4
+_FEATURES_HEADER = 24
+
+# An entry's priority, and its match as we made it or as the switch reported it.
+_Place = tuple[int, Match | bytes]
+
+
+class OpenFlow10(Dialect):
+    """It cannot name an entry by its cookie, so this remembers where each of ours is."""
+
+    version = ofp.OFP_VERSION
+    name = "1.0"
+    modern = False
+    lost = (
+        "IPv6 shunts, blocks included",
+        "IPv6 balancing: all of it goes to the default group, and counts as outside",
+        "IPv6 between LAN ports",
+        "TCP flags: no early bypass, and sensors do not see a shunted connection close",
+        "exact byte counts of a shunt that is renewed or shared",
+    )
+    highest_port = ofp.OFPP_MAX
+    barrier_reply = ofp.OFPT_BARRIER_REPLY
+    read_reply = ofp.OFPT_STATS_REPLY
+    ports_reply = ofp.OFPT_FEATURES_REPLY
+    _port = struct.Struct("!H6s16s6I")
+
+    def __init__(self) -> None:
+        super().__init__()
+        # What two readings of the table in a row do not show is forgotten.
+        self._places: dict[int, _Place] = {}
+        self._older_places: dict[int, _Place] = {}
+
+    def can_hold(self, entry: Entry) -> bool:
+        match = entry.match
+        inside_ipv6 = match.eth_type == ETH_IP[6] and (match.src or match.dst or match.proto)
+        return not inside_ipv6 and match.tcp_flags is None
+
+    def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
+        self._places[entry.cookie] = entry.priority, entry.match
+        message = parser.OFPFlowMod(
+            self._datapath,
+            _match(entry.match),
+            cookie=entry.cookie,
+            hard_timeout=hard_timeout,
+            priority=entry.priority,
+            actions=[parser.OFPActionOutput(port) for port in entry.outputs],
+        )
+        return self._encode(message, xid)
+
+    def delete(self, xid: int, cookie: int) -> bytes:
+        if (place := self._place_of(cookie)) is None:
+            return b""
+        message = parser.OFPFlowMod(
+            self._datapath, _match(place[1]), command=ofp.OFPFC_DELETE_STRICT, priority=place[0]
+        )
+        return self._encode(message, xid)
+
+    def read_request(self, xid: int, cookie: int | None) -> bytes:
+        if cookie is None:
+            self._older_places, self._places = self._places, {}
+        place = None if cookie is None else self._place_of(cookie)
+        match = _match(place[1]) if place else parser.OFPMatch()
+        message = parser.OFPFlowStatsRequest(self._datapath, 0, match, _ALL_TABLES, ofp.OFPP_NONE)
+        return self._encode(message, xid)
+
+    def ports_request(self, xid: int) -> bytes:
+        return self.features_request(xid)
+
+    def parse_rows(self, body: bytes) -> Iterator[Row]:
+        offset = _STATS_HEADER
+        while offset < len(body):
+            fields = unpack(_FLOW_STATS, body, offset)
+            length, match, age, nanos, priority, idle, hard, cookie, count = fields
+            if not _FLOW_STATS.size <= length <= len(body) - offset:
+                raise Garbled("a flow entry has an impossible length")
+            if is_ours(cookie):
+                self._places[cookie] = priority, match
+            outputs = None if idle else _outputs(body[offset + _FLOW_STATS.size : offset + length])
+            left = hard - age if hard else None
+            yield Row(cookie, outputs, left, count % EVERY_BIT, priority, age + nanos / 1e9)
+            offset += length
+
+    def parse_ports(self, body: bytes) -> list[Port]:
+        return self._parse_ports(body, _FEATURES_HEADER)
+
+    def parse_error(self, body: bytes) -> SwitchError:
+        kind, code = unpack(TLV, body)
+        full = (kind, code) == (ofp.OFPET_FLOW_MOD_FAILED, ofp.OFPFMFC_ALL_TABLES_FULL)
+        return SwitchError(str(ofp.ofp_error_code_to_str(kind, code)), full)
+
+    def _place_of(self, cookie: int) -> _Place | None:
+        return self._places.get(cookie) or self._older_places.get(cookie)
+
+
+def _match(match: Match | bytes) -> Any:
+    if isinstance(match, bytes):
+        return parser.OFPMatch.parse(match, 0)
+    fields: dict[str, object] = {
+        "in_port": match.in_port,
+        # There are no masks on Ethernet addresses. A broadcast is the case that matters.
+        "dl_dst": _BROADCAST if match.multicast else None,
+        "dl_type": match.eth_type,
+        "nw_proto": match.proto,
+        "tp_src": match.src_port,
+        "tp_dst": match.dst_port,
+    }
+    for side, prefix in (("src", match.src), ("dst", match.dst)):
+        if prefix is not None:
+            fields[f"nw_{side}"] = int(prefix.network_address)
+            fields[f"nw_{side}_mask"] = prefix.prefixlen
+    return parser.OFPMatch(**fields)
+
+
+def _outputs(actions: bytes) -> tuple[int, ...] | None:
+    ports = []
+    for action, value in tlvs(actions):
+        if action != ofp.OFPAT_OUTPUT:
+            return None
+        ports.append(unpack("!H", value)[0])
+    return tuple(ports)

@@ -1,0 +1,122 @@
+"""OpenFlow 1.3."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from os_ken.ofproto import ofproto_v1_3 as ofp
+from os_ken.ofproto import ofproto_v1_3_parser as parser
+
+from spillway.core.entries import PROTOCOLS, Entry, Match
+from spillway.core.reconcile import Row
+from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, SwitchError
+from spillway.openflow.wire import TLV, Garbled, padded, tlvs, unpack
+
+_TABLE = 0
+_GROUP_BIT = "01:00:00:00:00:00"
+# Length, age in s and ns, priority, idle and hard timeout, cookie, bytes, and the match's length.
+_FLOW_STATS = struct.Struct("!H2xIIHHH6xQ8xQ2xH")
+_MATCH_OFFSET = 48
+_MULTIPART_HEADER = 8
+
+
+class OpenFlow13(Dialect):
+    version = ofp.OFP_VERSION
+    name = "1.3"
+    modern = True
+    highest_port = ofp.OFPP_MAX
+    barrier_reply = ofp.OFPT_BARRIER_REPLY
+    read_reply = ports_reply = ofp.OFPT_MULTIPART_REPLY
+    _port = struct.Struct("!I4x6s2x16s6I8x")
+
+    def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
+        actions = [parser.OFPActionOutput(port) for port in entry.outputs]
+        apply = parser.OFPInstructionActions(ofp.OFPIT_APPLY_ACTIONS, actions)
+        message = parser.OFPFlowMod(
+            self._datapath,
+            cookie=entry.cookie,
+            table_id=_TABLE,
+            hard_timeout=hard_timeout,
+            priority=entry.priority,
+            match=_match(entry.match),
+            instructions=[apply] if actions else [],
+        )
+        return self._encode(message, xid)
+
+    def delete(self, xid: int, cookie: int) -> bytes:
+        """By cookie, which cannot hit another program's entry."""
+        message = parser.OFPFlowMod(
+            self._datapath,
+            cookie=cookie,
+            cookie_mask=EVERY_BIT,
+            table_id=_TABLE,
+            command=ofp.OFPFC_DELETE,
+            out_port=ofp.OFPP_ANY,
+            out_group=ofp.OFPG_ANY,
+        )
+        return self._encode(message, xid)
+
+    def read_request(self, xid: int, cookie: int | None) -> bytes:
+        message = parser.OFPFlowStatsRequest(
+            self._datapath,
+            table_id=_TABLE,
+            cookie=cookie or 0,
+            cookie_mask=EVERY_BIT if cookie else 0,
+        )
+        return self._encode(message, xid)
+
+    def ports_request(self, xid: int) -> bytes:
+        return self._encode(parser.OFPPortDescStatsRequest(self._datapath), xid)
+
+    def parse_rows(self, body: bytes) -> Iterator[Row]:
+        offset = _MULTIPART_HEADER
+        while offset < len(body):
+            fields = unpack(_FLOW_STATS, body, offset)
+            length, age, nanos, priority, idle, hard, cookie, count, match_length = fields
+            instructions = _MATCH_OFFSET + padded(match_length)
+            if not instructions <= length <= len(body) - offset:
+                raise Garbled("a flow entry has an impossible length")
+            outputs = None if idle else _outputs(body[offset + instructions : offset + length])
+            left = hard - age if hard else None
+            yield Row(cookie, outputs, left, count % EVERY_BIT, priority, age + nanos / 1e9)
+            offset += length
+
+    def parse_ports(self, body: bytes) -> list[Port]:
+        return self._parse_ports(body, _MULTIPART_HEADER)
+
+    def parse_error(self, body: bytes) -> SwitchError:
+        error = unpack(TLV, body)
+        full = error == (ofp.OFPET_FLOW_MOD_FAILED, ofp.OFPFMFC_TABLE_FULL)
+        return SwitchError(str(ofp.ofp_error_code_to_str(*error)), full)
+
+
+def _match(match: Match) -> Any:
+    transport = "udp" if match.proto == PROTOCOLS["udp"] else "tcp"
+    fields: dict[str, object] = {
+        "in_port": match.in_port,
+        "eth_dst": (_GROUP_BIT, _GROUP_BIT) if match.multicast else None,
+        "eth_type": match.eth_type,
+        "ip_proto": match.proto,
+        f"{transport}_src": match.src_port,
+        f"{transport}_dst": match.dst_port,
+        "icmpv6_type": match.icmpv6_type,
+        "tcp_flags": tuple(match.tcp_flags) if match.tcp_flags else None,
+    }
+    for side, prefix in (("src", match.src), ("dst", match.dst)):
+        if prefix is not None:
+            address = str(prefix.network_address)
+            masked = (address, str(prefix.netmask))
+            fields[f"ipv{prefix.version}_{side}"] = address if prefix.num_addresses == 1 else masked
+    return parser.OFPMatch(**{name: value for name, value in fields.items() if value is not None})
+
+
+def _outputs(instructions: bytes) -> tuple[int, ...] | None:
+    ports = []
+    for kind, instruction in tlvs(instructions):
+        if kind != ofp.OFPIT_APPLY_ACTIONS:
+            return None
+        for action, value in tlvs(instruction[4:]):
+            if action != ofp.OFPAT_OUTPUT:
+                return None
+            ports.append(unpack("!I", value)[0])
+    return tuple(ports)

@@ -1,0 +1,118 @@
+"""A simulated campus whose traffic drives the real balancer, round by round."""
+
+import random
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from ipaddress import ip_network
+from itertools import accumulate
+
+from spillway.api.values import IPAddress, IPNetwork
+from spillway.config.network import Domain
+from spillway.core.assignment import Assignment, even_split
+from spillway.core.balance import rounds
+from spillway.core.balance.moves import REST_ROUNDS
+
+TOTAL = 40e9
+HOSTS = 2000
+PLACEMENTS: dict[str, Callable[[float], int]] = {
+    "uniform": lambda u: int(65536 * u),
+    "clustered": lambda u: int(65536 * u**4),
+}
+
+
+def make_domain(
+    prefix: str = "10.0.0.0/16",
+    capacities: Sequence[float] = (10e9,) * 8,
+    **balancer: object,
+) -> Domain:
+    return Domain.model_validate(
+        {
+            "switch": "tap",
+            "mode": "passive",
+            "tap_ports": [1],
+            "local_prefixes": [prefix],
+            "sensor_groups": {
+                f"g{n:02}": {"sensors": {f"s{n}": 10 + n}, "capacity": int(capacity)}
+                for n, capacity in enumerate(capacities)
+            },
+            "balancer": {"max_prefixes": 96} | balancer,
+        }
+    )
+
+
+def draw_hosts(
+    seed: int, placement: str, prefix: str = "10.0.0.0/16", count: int = HOSTS
+) -> dict[IPAddress, float]:
+    """Distinct hosts, of which the k-th has weight 1/k. In IPv6, each has a /64 of its own."""
+    chance, offsets = random.Random(seed), dict[int, None]()
+    while len(offsets) < count:
+        offsets[PLACEMENTS[placement](chance.random())] = None
+    network = ip_network(prefix)
+    stride = network.num_addresses // 65536
+    scale = TOTAL / sum(1 / k for k in range(1, count + 1))
+    return {
+        network[offset * stride + chance.randrange(min(stride, 2**64))]: scale / k
+        for k, offset in enumerate(offsets, start=1)
+    }
+
+
+class Campus:
+    """Change `hosts` between rounds to change the traffic."""
+
+    def __init__(self, domain: Domain, hosts: Mapping[IPAddress, float]) -> None:
+        self.domain = domain
+        self.hosts = dict(hosts)
+        self.balance = rounds.begin(even_split(domain), domain)
+        # The shares of the traffic that have changed group, added up.
+        self.moved = 0.0
+
+    @property
+    def assignment(self) -> Assignment:
+        return self.balance.assignment
+
+    def rates(self) -> dict[IPNetwork, float]:
+        """What the switch would count for each of the present prefixes."""
+        hosts = sorted((int(address), rate) for address, rate in self.hosts.items())
+        sums = [0.0, *accumulate(rate for _, rate in hosts)]
+
+        def below(address: int) -> float:
+            return sums[bisect_left(hosts, (address,))]
+
+        return {
+            prefix: below(int(prefix.broadcast_address) + 1) - below(int(prefix.network_address))
+            for prefix, _ in self.assignment.pieces
+        }
+
+    def loads(self) -> dict[str, float]:
+        loads, rates = dict.fromkeys(self.balance.warmth, 0.0), self.rates()
+        for prefix, group in self.assignment.pieces:
+            loads[group] += rates[prefix]
+        return loads
+
+    def imbalance(self) -> float:
+        """The busiest group's use of its capacity, over that of all together."""
+        loads, groups = self.loads(), self.domain.sensor_groups
+        mean = sum(loads.values()) / sum(groups[name].capacity for name in loads)
+        return max(load / groups[name].capacity for name, load in loads.items()) / mean
+
+    def round(self, reading: rounds.Reading | None = None) -> bool:
+        """Run one round, on exact rates unless given a reading. Say if it changed anything."""
+        before = self.assignment
+        self.balance = rounds.next_round(
+            self.balance, reading or rounds.Reading(self.rates()), self.domain
+        )
+        after = self.assignment
+        if after == before:
+            return False
+        moved = sum(r for a, r in self.hosts.items() if before.group_of(a) != after.group_of(a))
+        self.moved += moved / (sum(self.hosts.values()) or 1)
+        return True
+
+    def settle(self, most: int = 60) -> int:
+        """Run until the balancer stops work; return the number of the last round with a change."""
+        last = 0
+        for number in range(1, most + 1):
+            last = number if self.round() else last
+            if not self.balance.working and number - last > REST_ROUNDS + 3:
+                break
+        return last

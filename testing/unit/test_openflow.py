@@ -1,0 +1,69 @@
+"""Reading OpenFlow from a peer that may send anything."""
+
+import struct
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spillway.openflow import wire
+from spillway.openflow.connection import DIALECTS
+
+
+def message(kind, body=b"", version=4):
+    return struct.pack("!BBHI", version, kind, 8 + len(body), 7) + body
+
+
+def framer(version=4):
+    made = wire.Framer()
+    made.version = version
+    return made
+
+
+@given(st.lists(st.binary(max_size=40), max_size=5), st.integers(1, 30))
+def test_messages_come_out_whole_however_the_stream_is_cut(bodies, size):
+    stream, reader = b"".join(message(2, body) for body in bodies), framer()
+    found = [m for at in range(0, len(stream), size) for m in reader.feed(stream[at : at + size])]
+    assert [m.body for m in found] == bodies
+
+
+@pytest.mark.parametrize("agreed", [None, 4])
+@pytest.mark.parametrize(
+    "data", [b"GET / HTTP/1.1\r\n", b"\x04\x02\x00\x07\0\0\0\0", message(2, version=1)]
+)
+def test_what_is_not_the_agreed_version_is_garbled(data, agreed):
+    with pytest.raises(wire.Garbled):
+        list(framer(agreed).feed(data))
+
+
+@pytest.mark.parametrize(
+    ("version", "bitmap", "agreed"),
+    [
+        (4, None, 4),
+        (6, None, 4),
+        (1, None, 1),
+        (3, None, None),
+        (6, 0x52, 4),
+        (6, 0x42, 1),
+        (6, 0x60, None),
+    ],
+)
+def test_version_negotiation(version, bitmap, agreed):
+    body = b"" if bitmap is None else struct.pack("!HHI", 1, 8, bitmap)
+    assert wire.agree(wire.Message(version, 0, 0, body), DIALECTS) == agreed
+
+
+@given(st.integers(0, 200), st.integers(0, 40), st.binary(min_size=0, max_size=120))
+def test_a_damaged_table_is_garbled_or_yields_no_more_rows_than_fit(length, match_length, rest):
+    for version, header in ((4, 8), (1, 4)):
+        body = bytes(header) + struct.pack("!H48xH", length, match_length) + rest
+        with suppress(wire.Garbled):
+            assert len(list(DIALECTS[version]().parse_rows(body))) <= len(body) // 48
+
+
+@given(st.sampled_from(list(DIALECTS.values())), st.binary(max_size=140))
+def test_damaged_ports_and_errors_are_garbled_or_read(dialect, body):
+    for parse in (dialect().parse_ports, dialect().parse_port_status, dialect().parse_error):
+        with suppress(wire.Garbled):
+            assert parse(body) is not None
