@@ -89,9 +89,10 @@ class Campus:
             loads[group] += rates[prefix]
         return loads
 
-    def imbalance(self) -> float:
+    def imbalance(self, without: str | None = None) -> float:
         """The busiest group's use of its capacity, over that of all together."""
-        loads, groups = self.loads(), self.domain.sensor_groups
+        loads = {name: load for name, load in self.loads().items() if name != without}
+        groups = self.domain.sensor_groups
         mean = sum(loads.values()) / sum(groups[name].capacity for name in loads)
         return max(load / groups[name].capacity for name, load in loads.items()) / mean
 
@@ -108,11 +109,11 @@ class Campus:
         self.moved += moved / (sum(self.hosts.values()) or 1)
         return True
 
-    def settle(self, most: int = 60) -> int:
+    def settle(self, read: Callable[[], rounds.Reading] | None = None, most: int = 60) -> int:
         """Run until the balancer stops work; return the number of the last round with a change."""
         last = 0
         for number in range(1, most + 1):
-            last = number if self.round() else last
+            last = number if self.round(read() if read else None) else last
             if not self.balance.working and number - last > REST_ROUNDS + 3:
                 break
         return last

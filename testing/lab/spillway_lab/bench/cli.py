@@ -1,0 +1,53 @@
+"""`spillway bench`."""
+
+import re
+
+import click
+
+from spillway.cli.common import Parsed, json_option, print_json, print_table
+from spillway_lab.bench.balance import SCENARIOS, summarise
+
+MAX_SEEDS = 1000
+
+
+def _parse_seeds(text: str) -> range:
+    parts = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)
+    seeds = range(int(parts[1]), int(parts[2] or parts[1]) + 1) if parts else range(0)
+    if not 0 < len(seeds) <= MAX_SEEDS:
+        raise ValueError(f"expected one seed, or a range of up to {MAX_SEEDS} such as 1-11")
+    return seeds
+
+
+@click.group()
+def bench() -> None:
+    """Measure Spillway on this machine."""
+
+
+@bench.command()
+@click.option(
+    "--seeds", type=Parsed("a-b", _parse_seeds), default="1-11", show_default=True, metavar="A-B"
+)
+@json_option
+def balance(seeds: range, as_json: bool) -> None:
+    """Run the balancer on a simulated campus, once for each seed."""
+    results = {name: summarise(name, seeds) for name in SCENARIOS}
+    if as_json:
+        print_json({name: result._asdict() for name, result in results.items()})
+        return
+    print_table(
+        ["scenario", "max/mean", "worst", "rounds", "moved", "worst", "fixed split", "worst"],
+        (
+            (
+                name,
+                f"{r.median_imbalance:.3f}",
+                f"{r.worst_imbalance:.3f}",
+                f"{r.median_rounds:g}",
+                f"{r.median_moved:.1%}",
+                f"{r.worst_moved:.1%}",
+                f"{r.fixed_median_imbalance:.3f}",
+                f"{r.fixed_worst_imbalance:.3f}",
+            )
+            for name, r in results.items()
+        ),
+    )
+    click.echo(f"\nMedians of {len(seeds)} seeds, each beside its worst.")
