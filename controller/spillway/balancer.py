@@ -49,11 +49,11 @@ class Balancer:
         self.refusal: str | None = None
         self._shunts = shunts
         self._journal = journal
-        self._meters = Meters(domain, switch.table)
         self._wake = asyncio.Event()
         self._turn = asyncio.Lock()
         self._retry_at = self._changed_at = -math.inf
         self._restore(journal.domain(name))
+        self._meters = Meters(domain, switch.table, sight.coverage.assignment)
         switch.table.put_defaults(default_entries(domain, sight.coverage))
 
     async def run(self) -> None:
@@ -67,13 +67,20 @@ class Balancer:
             self._wake.clear()
             async with self._turn:
                 await self._converge()
-                if monotonic() >= due:
-                    due = monotonic() + settings.interval
-                    self._round()
-                    await self._converge()
+            if monotonic() >= due:
+                due = monotonic() + settings.interval
+                await self.take_round()
+
+    async def take_round(self) -> None:
+        async with self._turn:
+            self._plan()
+            await self._converge()
 
     def ports_changed(self) -> None:
-        self.health.see_ports(self.switch.port_is_up, monotonic())
+        if cut_off := self.health.see_ports(self.switch.port_is_up, monotonic()):
+            # The last group keeps its prefixes even with its port down, but sees none of them.
+            self.sight.interrupt(cut_off)
+            self._shunts.end_unseen(self.name)
         self._wake.set()
 
     def reconciled(self) -> None:
@@ -145,7 +152,7 @@ class Balancer:
             present if present in warmth else max(warmth, key=warmth.__getitem__, default=NO_GROUP)
         )
 
-    def _round(self) -> None:
+    def _plan(self) -> None:
         assignment = self.sight.coverage.assignment
         if not self.switch.ready or assignment != self.balance.assignment:
             return
@@ -183,6 +190,9 @@ class Balancer:
                 steps(present.assignment, self.balance.assignment, self.domain.budget), None
             )
             if step is None and default_group == present.default_group:
+                if left:
+                    # It had no prefix, but may have had shunts.
+                    self._shunts.rehome(self.name, self.balance.warmth)
                 return True
             if not await self._take(step or Step([], []), default_group):
                 return False
@@ -212,8 +222,7 @@ class Balancer:
                 log.error("domain %s: %s", self.name, self.refusal)
                 self._retry_at = monotonic() + self.domain.balancer.interval
                 await self._change(Step(step.remove, step.add), before.default_group, undo=True)
-                again = rounds.begin(before.assignment, self.domain, working=False)
-                self.balance = rounds.with_groups(again, self.balance.warmth, self.domain)
+                self.balance = rounds.fall_back(self.balance, before.assignment, self.domain)
                 return False
         except Disconnected:
             # The table has the change, and the next reconciliation carries it out.

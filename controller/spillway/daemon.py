@@ -1,6 +1,7 @@
 """Start the controller's parts in order, and stop them in reverse."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -64,6 +65,8 @@ async def run(site: Site) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with running(site):
+        # A full collection would walk all that start-up made, and hold every request meanwhile.
+        gc.freeze()
         await stop.wait()
 
 

@@ -37,11 +37,11 @@ class Assignment:
         return cls(tuple(sorted(pieces, key=lambda piece: position(piece.prefix))))
 
     @cached_property
-    def _starts(self) -> list[int]:
+    def starts(self) -> list[int]:
         return [position(piece.prefix) for piece in self.pieces]
 
     def piece_of(self, address: IPAddress) -> Piece | None:
-        index = bisect_right(self._starts, position(address)) - 1
+        index = bisect_right(self.starts, position(address)) - 1
         return self.pieces[index] if index >= 0 and address in self.pieces[index].prefix else None
 
     def group_of(self, address: IPAddress) -> str | None:
@@ -49,9 +49,9 @@ class Assignment:
 
     def overlapping(self, prefix: IPNetwork) -> tuple[Piece, ...]:
         """The piece that holds a prefix, or the pieces inside it."""
-        first = bisect_right(self._starts, position(prefix))
+        first = bisect_right(self.starts, position(prefix))
         first -= self.piece_of(prefix.network_address) is not None
-        return self.pieces[first : bisect_right(self._starts, position(prefix.broadcast_address))]
+        return self.pieces[first : bisect_right(self.starts, position(prefix.broadcast_address))]
 
 
 class Coverage(NamedTuple):
@@ -117,13 +117,16 @@ def _cut_evenly(domain: Domain, groups: int) -> list[IPNetwork]:
 def carry_over(stored: Assignment, domain: Domain) -> Assignment:
     """Keep a stored assignment wherever it still covers a local prefix of the config."""
     fresh, pieces = even_split(domain), list[Piece]()
-    for prefix in domain.prefixes:
-        known = [
-            Piece(max(piece.prefix, prefix, key=lambda p: p.prefixlen), piece.group)
-            for piece in stored.overlapping(prefix)
-        ]
-        covered = sum(piece.prefix.num_addresses for piece in known) == prefix.num_addresses
-        pieces += known if covered else fresh.overlapping(prefix)
+    for root in domain.prefixes:
+        longest = root.prefixlen + domain.balancer.bits_to_split(root)
+        known: dict[IPNetwork, Piece] = {}
+        # Of pieces that are now too long, the widest decides where their parent goes.
+        for prefix, group in sorted(stored.overlapping(root), key=lambda p: p.prefix.prefixlen):
+            kept = root if prefix.prefixlen < root.prefixlen else prefix
+            kept = kept.supernet(new_prefix=longest) if kept.prefixlen > longest else kept
+            known.setdefault(kept, Piece(kept, group))
+        covered = sum(prefix.num_addresses for prefix in known) == root.num_addresses
+        pieces += known.values() if covered else fresh.overlapping(root)
     return Assignment.of(pieces)
 
 
@@ -141,37 +144,51 @@ class Step(NamedTuple):
         )
 
     def applied_to(self, assignment: Assignment) -> Assignment:
-        gone = set(self.remove)
-        return Assignment.of([*(p for p in assignment.pieces if p not in gone), *self.add])
+        pieces = dict(zip(assignment.starts, assignment.pieces, strict=True))
+        for piece in self.remove:
+            del pieces[position(piece.prefix)]
+        pieces.update((position(piece.prefix), piece) for piece in self.add)
+        return Assignment(tuple(map(pieces.__getitem__, sorted(pieces))))
 
 
 def steps(old: Assignment, new: Assignment, budget: int) -> Iterator[Step]:
     """The way from one assignment to the next, never with more than `budget` prefixes in the table.
 
-    Both must leave one prefix of the budget spare. Merges go first, since they make room.
+    Both must leave one prefix of the budget spare. Moves go first and by themselves: they take no
+    room, so a full table cannot undo them. Merges follow, since they make room.
     """
     if old == new:
         return
-    come = Assignment(tuple(_without(new, old)))
-    changes = [Step([piece], list(old.overlapping(piece.prefix))) for piece in come.pieces]
-    splits = (Step(list(come.overlapping(p.prefix)), [p]) for p in _without(old, new))
-    changes = [c for c in changes if c.remove[0].prefix.prefixlen >= c.add[0].prefix.prefixlen]
-    changes += [split for split in splits if len(split.add) > 1]
+    gone, come = _differences(old, new)
+    joins = [Step([piece], list(gone.overlapping(piece.prefix))) for piece in come.pieces]
+    splits = [Step(list(come.overlapping(piece.prefix)), [piece]) for piece in gone.pieces]
+    if moves := [join for join in joins if join.add[0].prefix == join.remove[0].prefix]:
+        yield Step([move.add[0] for move in moves], [move.remove[0] for move in moves])
 
+    changes = [change for change in joins + splits if len(change.add) != len(change.remove)]
     step, size, peak = Step([], []), len(old.pieces), len(old.pieces)
     for add, remove in sorted(changes, key=lambda change: len(change.add) - len(change.remove)):
-        # A move replaces its entries in place.
-        extra = 0 if len(add) == len(remove) else len(add)
-        if step.add and extra and peak + extra > budget:
+        if step.add and peak + len(add) > budget:
             yield step
             step, peak = Step([], []), size
         step.add.extend(add)
         step.remove.extend(remove)
-        size, peak = size + len(add) - len(remove), peak + extra
+        size, peak = size + len(add) - len(remove), peak + len(add)
     if step.add:
         yield step
 
 
-def _without(assignment: Assignment, other: Assignment) -> list[Piece]:
-    shared = set(other.pieces)
-    return [piece for piece in assignment.pieces if piece not in shared]
+def _differences(old: Assignment, new: Assignment) -> tuple[Assignment, Assignment]:
+    """The pieces that only one of them has."""
+
+    def unlike(these: Assignment, those: Assignment) -> list[Piece]:
+        # Hashing a prefix is slow, and nearly all that they share are the very same objects.
+        groups = {id(prefix): group for prefix, group in those.pieces}
+        return [piece for piece in these.pieces if groups.get(id(piece.prefix)) != piece.group]
+
+    gone, come = unlike(old, new), unlike(new, old)
+    shared = set(gone).intersection(come)
+    return (
+        Assignment(tuple(piece for piece in gone if piece not in shared)),
+        Assignment(tuple(piece for piece in come if piece not in shared)),
+    )

@@ -36,7 +36,8 @@ class _Report(NamedTuple):
 @dataclass
 class _Sensor:
     port: int
-    down: bool = False
+    # None until the switch has said.
+    down: bool | None = None
     silent: bool = False
     # None for a sensor that has never reported, and is not expected to.
     heard_at: float | None = None
@@ -56,6 +57,18 @@ class _Group:
 
     def any_sensor(self, state: State) -> bool:
         return any(sensor.state is state for sensor in self.sensors.values())
+
+    @property
+    def reports(self) -> bool:
+        return any(s.heard_at is not None and not s.silent for s in self.sensors.values())
+
+    def reported_after(self, then: float) -> bool:
+        """Twice, by every sensor that reports: once may be the first after an outage."""
+        return all(
+            sensor.heard_at is None
+            or any(r.since is not None and r.since > then for r in sensor.reports.values())
+            for sensor in self.sensors.values()
+        )
 
 
 class Health:
@@ -91,10 +104,15 @@ class Health:
         sensor.reports[process] = _Report(load, now, last.at if last else None)
         sensor.heard_at, sensor.silent = now, False
 
-    def see_ports(self, is_up: Callable[[int], bool], now: float) -> None:
-        for sensor in self._sensors.values():
-            sensor.down = not is_up(sensor.port)
+    def see_ports(self, is_up: Callable[[int], bool], now: float) -> set[str]:
+        """Return the groups of which a port has just gone down."""
+        fallen = set()
+        for name, sensor in self._sensors.items():
+            before, sensor.down = sensor.down, not is_up(sensor.port)
+            if sensor.down and before is False:
+                fallen.add(self._domain.group_of_sensor[name])
         self._damp(now)
+        return fallen
 
     def restore(self, name: str) -> None:
         """The operator vouches for a group: its record is wiped, and its silence forgiven."""
@@ -146,8 +164,9 @@ class Health:
         loads: dict[str, float] = {}
         for name, group in self._groups.items():
             reports = [r for sensor in group.sensors.values() for _, r in self._fresh(sensor, now)]
-            reports = [r for r in reports if (r.at if r.since is None else r.since) >= changed_at]
-            if any(report.at >= self._loads_taken_at for report in reports):
+            # Wait for every process, or an idle one would speak for a busy one.
+            whole = all((r.at if r.since is None else r.since) >= changed_at for r in reports)
+            if whole and any(report.at >= self._loads_taken_at for report in reports):
                 loads[name] = max(_strain(report.load) for report in reports)
         self._loads_taken_at = now
         return loads
@@ -165,22 +184,15 @@ class Health:
     def _find_silent(self, now: float) -> None:
         """When all fall quiet together, the fault lies in how they report, and nothing should move.
 
-        So it takes a witness: a group that need not report, or that went on doing so.
+        So it takes a witness: another group that went on reporting, unless no other reports.
         """
-        for name, group in self._groups.items():
+        for group in self._groups.values():
             for sensor in group.sensors.values():
                 if sensor.heard_at is not None and not sensor.silent and self._overdue(sensor, now):
                     after = sensor.heard_at + self._domain.balancer.silence / 2
-                    others = (other for other in self._groups if other != name)
-                    sensor.silent = any(self._is_witness(other, after, now) for other in others)
-
-    def _is_witness(self, name: str, after: float, now: float) -> bool:
-        # One report is not enough: it may be the first to get through after an outage.
-        return self.state(name, now) in (State.UP, State.WAITING) and all(
-            sensor.heard_at is None
-            or any(r.since is not None and r.since > after for r in sensor.reports.values())
-            for sensor in self._groups[name].sensors.values()
-        )
+                    others = [other for other in self._groups.values() if other is not group]
+                    reporting = [other for other in others if other.reports]
+                    sensor.silent = any(g.reported_after(after) for g in reporting or others)
 
     def _damp(self, now: float) -> None:
         hold_down = self._domain.balancer.hold_down

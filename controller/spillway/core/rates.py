@@ -46,11 +46,14 @@ class Rates:
 
     def take(self, cookies: list[int], shortest: float) -> float | None:
         """The entries' rate since it was last taken, if all were read `shortest` seconds apart."""
-        spans = [(self._since.get(cookie), self._latest.get(cookie)) for cookie in cookies]
         rate = 0.0
-        for since, latest in spans:
-            if since is None or latest is None or latest.age - since.age < shortest:
+        for cookie in cookies:
+            if (since := self._since.get(cookie)) is None:
                 return None
-            rate += 8 * (latest.octets - since.octets) / (latest.age - since.age)
-        self._since.update((cookie, self._latest[cookie]) for cookie in cookies)
+            age, octets = self._latest[cookie]
+            if age - since.age < shortest:
+                return None
+            rate += 8 * (octets - since.octets) / (age - since.age)
+        for cookie in cookies:
+            self._since[cookie] = self._latest[cookie]
         return rate

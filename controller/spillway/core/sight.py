@@ -2,10 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from spillway.api.values import IPAddress
-from spillway.core.assignment import NO_GROUP, Assignment, Coverage
+from spillway.core.assignment import NO_GROUP, Assignment, Coverage, Piece
 
 MAX_MOVES = 256
 # For this long after a switch has confirmed a move, the old sensor may still be reading.
@@ -24,17 +24,28 @@ class Sight:
 
     def move(self, coverage: Coverage) -> None:
         """Until `confirm`, the switch may still be acting on the old coverage."""
-        self._past.append((self.coverage, math.inf))
+        self._remember(self.coverage)
         self.coverage = coverage
 
+    def interrupt(self, groups: Collection[str]) -> None:
+        """These groups have missed some of their traffic, whether or not it now moves."""
+        assignment, default_group = self.coverage
+        pieces = (Piece(p.prefix, NO_GROUP) if p.group in groups else p for p in assignment.pieces)
+        blind = NO_GROUP if default_group in groups else default_group
+        self._remember(Coverage(Assignment(tuple(pieces)), blind))
+
     def confirm(self, now: float) -> None:
-        if not self._past or self._past[-1][1] < math.inf:
-            return
-        self._past = deque((past, min(until, now + _IN_TRANSIT)) for past, until in self._past)
-        while len(self._past) > MAX_MOVES:
-            self._forgotten_at = self._past.popleft()[1]
+        if self._past and self._past[-1][1] == math.inf:
+            latest = now + _IN_TRANSIT
+            self._past = deque((past, min(until, latest)) for past, until in self._past)
+            self._forgotten_at = min(self._forgotten_at, latest)
 
     def is_unbroken(self, hosts: Sequence[IPAddress], since: float) -> bool:
         group = self.coverage.group_seeing(hosts)
         earlier = (past.group_seeing(hosts) for past, until in self._past if until > since)
         return since >= self._forgotten_at and group != NO_GROUP and set(earlier) <= {group}
+
+    def _remember(self, coverage: Coverage) -> None:
+        self._past.append((coverage, math.inf))
+        if len(self._past) > MAX_MOVES:
+            self._forgotten_at = self._past.popleft()[1]

@@ -197,6 +197,8 @@ class Plan:
         """With no room to split, take any move that brings the worst group down."""
         strain = {name: load / (self.shares[name] or 1) for name, load in self.loads.items()}
         worst, best = max(strain, key=strain.__getitem__), min(strain, key=strain.__getitem__)
+        if self.room_in(worst) >= 0:
+            return
 
         def after(part: Part) -> float:
             return max(

@@ -53,14 +53,19 @@ def fair_shares(
         # It does not fit, so all are overloaded alike.
         rooms = {name: Room(room.ceiling, math.inf) for name, room in rooms.items()}
 
-    def at(level: float) -> dict[str, float]:
-        return {
-            name: max(bounds[name], min(level * room.weight, room.ceiling))
-            for name, room in rooms.items()
-        }
-
-    low, high = 0.0, total / min(room.weight for room in rooms.values())
-    for _ in range(40):
-        level = (low + high) / 2
-        low, high = (level, high) if sum(at(level).values()) < total else (low, level)
-    return at(high)
+    # A group takes in traffic between two levels. Rise from one such level to the next.
+    bends = []
+    for name, room in rooms.items():
+        if bounds[name] < room.ceiling:
+            bends += [(bounds[name] / room.weight, room.weight)]
+            bends += [(room.ceiling / room.weight, -room.weight)]
+    level, width, left = 0.0, 0.0, total - sum(bounds.values())
+    for bend, change in sorted(bends):
+        if width > 0 and width * (bend - level) >= left:
+            level += left / width
+            break
+        level, width, left = bend, width + change, left - width * (bend - level)
+    return {
+        name: max(bounds[name], min(level * room.weight, room.ceiling))
+        for name, room in rooms.items()
+    }

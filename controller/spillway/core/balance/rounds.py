@@ -110,6 +110,14 @@ def begin(assignment: Assignment, domain: Domain, *, working: bool = True) -> Ba
     return Balance(_in_order(parts), dict.fromkeys(sorted(used), 1.0), working=working)
 
 
+def fall_back(balance: Balance, assignment: Assignment, domain: Domain) -> Balance:
+    """Give up a change, and keep what is known of the groups and of the pieces that remain."""
+    known, again = {p.prefix: p for p in balance.parts}, begin(assignment, domain, working=False)
+    parts = tuple(known.get(p.prefix, p)._replace(group=p.group) for p in again.parts)
+    balance = replace(balance, parts=parts, working=again.working)
+    return with_groups(balance, balance.warmth, domain)
+
+
 def with_groups(balance: Balance, groups: Collection[str], domain: Domain) -> Balance:
     """Empty the groups that are no longer in service, at once. New ones fill in later rounds."""
     warmth = {name: balance.warmth.get(name, 0.0) for name in sorted(groups)}
