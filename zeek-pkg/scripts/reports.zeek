@@ -27,8 +27,8 @@ export {
 		listing: bool;
 		## What it names.
 		path: Path;
-		## The server has given its final reply.
-		done: bool &default=F;
+		## When the server gave its final reply.
+		finished: time &optional;
 	};
 
 	## A data channel, as its control channel describes it.
@@ -37,6 +37,8 @@ export {
 		id: string;
 		## The control channel's uid.
 		uid: string;
+		## Its client and its server.
+		control_hosts: set[addr];
 		## Where data connections will be accepted.
 		listeners: vector of Endpoint;
 		## The host that is expected to open them, if that can be told.

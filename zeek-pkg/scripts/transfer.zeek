@@ -83,7 +83,9 @@ export {
 		tls: TLS &default=TLS();
 		## It has been seen to be, or declared to be, at least this many bytes.
 		size: count &default=0;
-		## Its number among the transfers of its control channel; 0 if none.
+		## The uid of its control channel; "" if it has none.
+		control: string &default="";
+		## Its number among the transfers of that channel; 0 if none.
 		serial: count &default=0;
 	};
 

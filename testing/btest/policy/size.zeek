@@ -1,6 +1,7 @@
 # @TEST-DOC: A size may be declared or seen.
 # @TEST-EXEC: TIMES=1 decide declared %INPUT >>decisions
 # @TEST-EXEC: TIMES=1 decide told-by-the-server %INPUT >>decisions
+# @TEST-EXEC: TIMES=1 decide another-files-size %INPUT >>decisions
 # @TEST-EXEC: TIMES=1 decide seen %INPUT >>decisions
 # @TEST-EXEC: TIMES=1 decide small %INPUT >>decisions
 # @TEST-EXEC: btest-diff decisions
@@ -26,6 +27,15 @@ login
 < 200 OK
 > RETR /a
 < 150 Opening BINARY mode data connection for /a (50000 bytes).
+# @TEST-END-FILE
+
+# @TEST-START-FILE another-files-size
+login
+> SIZE /big
+< 213 5000000000
+> PORT 198,51,100,20,195,80
+< 200 OK
+> RETR /tiny
 # @TEST-END-FILE
 
 # @TEST-START-FILE seen

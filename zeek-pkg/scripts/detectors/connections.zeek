@@ -18,15 +18,16 @@ export {
 
 	## Tell the package that a connection is a control channel, which is never shunted.
 	global note_control_channel: function(c: connection);
-
-	## Raised for each new connection whose hosts may be those of a policy.
-	global of_interest: hook(c: connection);
 }
 
 redef record connection += {
 	spillway: Sighting &optional;
 	spillway_reported: bool &default=F;
+	# Zeek may flip a connection's roles after it has been indexed.
+	spillway_indexed: conn_id &optional;
 };
+
+const max_handshake_packets = 16;
 
 global local_hosts: set[subnet];
 global remote_hosts: set[subnet];
@@ -37,8 +38,11 @@ global announced: set[addr, port];
 # A port may be announced after a connection has reached it: because the news
 # came by way of the manager, or because someone hopes to hide a connection
 # that is already open. So connections must be found again from a port.
-global by_hosts: table[addr, addr] of set[conn_id];
-global by_listener: table[addr, port] of set[conn_id];
+#
+# Most connections go to a well-known port. Those are too many to index, but
+# their few ports can be tried one by one.
+global by_endpoint: table[addr, port] of set[conn_id];
+global service_ports: set[port];
 global indexed = 0;
 
 event zeek_init()
@@ -132,12 +136,18 @@ function report(c: connection)
 	c$spillway_reported = T;
 	Conn::register_removal_hook(c, report_close);
 
-	if ( connection_exists(c$id) )
-		for ( size in min_sizes )
-			{
-			ConnThreshold::set_bytes_threshold(c, size, T);
-			ConnThreshold::set_bytes_threshold(c, size, F);
-			}
+	if ( ! connection_exists(c$id) )
+		return;
+
+	# The handshake's last packet. Handling connection_first_ACK would tax every connection.
+	if ( ! c$spillway$established && is_tcp_port(c$id$resp_p) )
+		ConnThreshold::set_packets_threshold(c, c$orig$num_pkts + 1, T);
+
+	for ( size in min_sizes )
+		{
+		ConnThreshold::set_bytes_threshold(c, size, T);
+		ConnThreshold::set_bytes_threshold(c, size, F);
+		}
 	}
 
 function report_again(c: connection)
@@ -176,27 +186,29 @@ function note_control_channel(c: connection)
 		}
 	}
 
+function ends_of(id: conn_id): vector of Endpoint
+	{
+	return vector(Endpoint($h=id$orig_h, $p=id$orig_p), Endpoint($h=id$resp_h, $p=id$resp_p));
+	}
+
 hook unindex(c: connection)
 	{
-	local id = c$id;
 	--indexed;
-	delete by_hosts[id$orig_h, id$resp_h][id];
 
-	if ( |by_hosts[id$orig_h, id$resp_h]| == 0 )
-		delete by_hosts[id$orig_h, id$resp_h];
+	for ( _, end in ends_of(c$spillway_indexed) )
+		if ( [end$h, end$p] in by_endpoint )
+			{
+			delete by_endpoint[end$h, end$p][c$spillway_indexed];
 
-	if ( [id$resp_h, id$resp_p] !in by_listener )
-		return;
-
-	delete by_listener[id$resp_h, id$resp_p][id];
-
-	if ( |by_listener[id$resp_h, id$resp_p]| == 0 )
-		delete by_listener[id$resp_h, id$resp_p];
+			if ( |by_endpoint[end$h, end$p]| == 0 )
+				delete by_endpoint[end$h, end$p];
+			}
 	}
 
 function index(c: connection)
 	{
-	local id = c$id;
+	if ( c?$spillway_indexed || ! is_between(c$id, local_hosts, remote_hosts) )
+		return;
 
 	if ( indexed >= max_indexed_connections )
 		{
@@ -205,48 +217,57 @@ function index(c: connection)
 		}
 
 	++indexed;
+	c$spillway_indexed = copy(c$id);
 	Conn::register_removal_hook(c, unindex);
 
-	if ( [id$orig_h, id$resp_h] !in by_hosts )
-		by_hosts[id$orig_h, id$resp_h] = set();
+	for ( _, end in ends_of(c$id) )
+		{
+		if ( [end$h, end$p] !in by_endpoint )
+			by_endpoint[end$h, end$p] = set();
 
-	add by_hosts[id$orig_h, id$resp_h][id];
-
-	if ( id$resp_p < 1024/tcp )
-		return;
-
-	if ( [id$resp_h, id$resp_p] !in by_listener )
-		by_listener[id$resp_h, id$resp_p] = set();
-
-	add by_listener[id$resp_h, id$resp_p][id];
+		add by_endpoint[end$h, end$p][c$spillway_indexed];
+		}
 	}
 
-event new_connection(c: connection)
+function report_if_announced(c: connection)
 	{
-	if ( is_between(c$id, local_hosts, remote_hosts) )
-		hook of_interest(c);
+	if ( [c$id$resp_h, c$id$resp_p] in announced || [c$id$orig_h, c$id$orig_p] in announced )
+		report(c);
 	}
 
 event connection_established(c: connection)
 	{
-	local id = c$id;
-
-	if ( is_between(id, local_hosts, remote_hosts) )
+	if ( c$id$resp_p < 1024/tcp )
+		add service_ports[c$id$resp_p];
+	else
 		index(c);
 
-	if ( |announced| > 0 && ( [id$resp_h, id$resp_p] in announced || [id$orig_h, id$orig_p] in announced ) )
-		report(c);
+	if ( |announced| > 0 )
+		report_if_announced(c);
 	}
 
-event connection_first_ACK(c: connection)
+event partial_connection(c: connection)
 	{
-	if ( c$spillway_reported )
+	index(c);
+	report_if_announced(c);
+	}
+
+event ConnThreshold::packets_threshold_crossed(c: connection, threshold: count, is_orig: bool)
+	{
+	if ( ! is_orig || ! c$spillway_reported || c$spillway$established || ! connection_exists(c$id) )
+		return;
+
+	# That packet may have been the SYN once more.
+	if ( refresh(c)$established )
 		report_again(c);
+	else if ( threshold < max_handshake_packets )
+		ConnThreshold::set_packets_threshold(c, threshold + 1, T);
 	}
 
 event ssl_established(c: connection) &priority=-4
 	{
-	report_again(c);
+	if ( c$spillway_reported )
+		report_again(c);
 	}
 
 event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is_orig: bool)
@@ -261,14 +282,12 @@ event listener_opened(listener: Endpoint, peers: set[addr])
 
 	local found: set[conn_id];
 
-	if ( [listener$h, listener$p] in by_listener )
-		found += by_listener[listener$h, listener$p];
+	if ( [listener$h, listener$p] in by_endpoint )
+		found += by_endpoint[listener$h, listener$p];
 
 	for ( peer in peers )
-		if ( [listener$h, peer] in by_hosts )
-			for ( id in by_hosts[listener$h, peer] )
-				if ( id$orig_p == listener$p )
-					add found[id];
+		for ( service in service_ports )
+			add found[conn_id($orig_h=listener$h, $orig_p=listener$p, $resp_h=peer, $resp_p=service, $proto=6)];
 
 	for ( id in found )
 		if ( connection_exists(id) )

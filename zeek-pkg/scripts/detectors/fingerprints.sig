@@ -15,6 +15,16 @@ signature spillway-mode-e-end {
   event Spillway::mode_e_seen
 }
 
+# A TLS hello with a request for a session ticket, or with HTTP as its protocol.
+# Handling ssl_extension instead would cost a dozen events on every TLS connection.
+signature spillway-ordinary-hello {
+  ip-proto == tcp
+  dst-port >= 1024
+  payload /\x16\x03.*(\x00\x23\x00\x00|\x00\x10\x00.\x00.(\x02h2|\x08http))/
+  tcp-state originator
+  event Spillway::ordinary_hello_seen
+}
+
 signature spillway-xrootd-client {
   ip-proto == tcp
   payload /\x00{15}\x04\x00\x00\x07\xdc/

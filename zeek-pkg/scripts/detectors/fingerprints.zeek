@@ -14,6 +14,7 @@ export {
 
 	## Raised by signatures.
 	global mode_e_seen: event(state: signature_state, data: string);
+	global ordinary_hello_seen: event(state: signature_state, data: string);
 	global xrootd_seen: event(state: signature_state, data: string);
 	global iperf3_seen: event(state: signature_state, data: string);
 	global iperf3_control_seen: event(state: signature_state, data: string);
@@ -28,11 +29,8 @@ redef record connection += {
 	# The byte count at which to look for the sender next.
 	spillway_sender_at: count &optional;
 	spillway_iperf3: bool &optional;
-};
-
-redef record SSL::Info += {
-	# The client's hello has an extension that Globus never sends.
-	spillway_ordinary: bool &default=F;
+	# The client's TLS hello has an extension that Globus never sends.
+	spillway_ordinary: bool &optional;
 };
 
 const null_ciphers = set(0x0001, 0x0002, 0x003b, 0xc006, 0xc010);
@@ -104,11 +102,9 @@ event iperf3_control_seen(state: signature_state, data: string)
 	note_control_channel(state$conn);
 	}
 
-event ssl_extension(c: connection, is_client: bool, code: count, val: string) &priority=-5
+event ordinary_hello_seen(state: signature_state, data: string)
 	{
-	if ( is_client && ( code == SSL::SSL_EXTENSION_SESSIONTICKET_TLS ||
-	                    code == SSL::SSL_EXTENSION_APPLICATION_LAYER_PROTOCOL_NEGOTIATION ) && c?$ssl )
-		c$ssl$spillway_ordinary = T;
+	state$conn$spillway_ordinary = T;
 	}
 
 # Globus offers NULL ciphers unless the data is to be encrypted, and then all of
@@ -124,16 +120,22 @@ function is_globus_hello(ssl: SSL::Info, ciphers: index_vec): bool
 	    ( ssl?$server_name && " " in ssl$server_name );
 	}
 
-event ssl_client_hello(c: connection, version: count, record_version: count, possible_ts: time,
-                       client_random: string, session_id: string, ciphers: index_vec,
-                       comp_methods: index_vec) &priority=-5
+# An event of its own, so that it comes after the signature's for the same packet.
+event judge_hello(c: connection, ciphers: index_vec)
 	{
-	if ( is_tcp_port(c$id$resp_p) && c$id$resp_p >= 1024/tcp && c?$ssl &&
-	     ! c$ssl$spillway_ordinary && is_globus_hello(c$ssl, ciphers) )
+	if ( c?$ssl && ! c?$spillway_ordinary && is_globus_hello(c$ssl, ciphers) )
 		{
 		recognise(c, GRIDFTP_DATA);
 		look_for_sender(c, sender_bytes);
 		}
 	else
 		report_again(c);
+	}
+
+event ssl_client_hello(c: connection, version: count, record_version: count, possible_ts: time,
+                       client_random: string, session_id: string, ciphers: index_vec,
+                       comp_methods: index_vec)
+	{
+	if ( c$id$resp_p >= 1024/tcp && is_tcp_port(c$id$resp_p) )
+		event judge_hello(c, ciphers);
 	}

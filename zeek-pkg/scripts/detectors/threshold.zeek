@@ -35,6 +35,9 @@ event zeek_init()
 			measured_local += p$local_nets;
 			measured_remote += p$remote_nets;
 			}
+
+	if ( |measured_local| == 0 )
+		disable_event_group("spillway-threshold");
 	}
 
 function start_lap(c: connection, is_orig: bool, from: count)
@@ -43,8 +46,11 @@ function start_lap(c: connection, is_orig: bool, from: count)
 	ConnThreshold::set_bytes_threshold(c, from + threshold_bytes, is_orig);
 	}
 
-hook of_interest(c: connection)
+event new_connection(c: connection) &group="spillway-threshold"
 	{
+	if ( c$id$orig_h !in measured_local && c$id$resp_h !in measured_local )
+		return;
+
 	if ( ! is_between(c$id, measured_local, measured_remote) ||
 	     ! ( is_tcp_port(c$id$resp_p) || is_udp_port(c$id$resp_p) ) || ! connection_exists(c$id) )
 		return;

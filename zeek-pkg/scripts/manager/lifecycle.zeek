@@ -47,6 +47,8 @@ type Shunt: record {
 	# Why it is being taken back.
 	ending: string &optional;
 	ended: bool &default=F;
+	# It reached its old deadline before its renewal reached the controller.
+	lapsed: bool &default=F;
 	# Why it ended or was refused.
 	reason: string &default="";
 	# What the switch had counted at the last word from the controller.
@@ -264,8 +266,10 @@ event Spillway::Bridge::outcome_v1(id: string, status: string, reason: string, b
 
 	if ( status == "ended" )
 		{
-		# The controller quotes our own reason back; the log need not.
 		reason = unescape_URI(reason);
+		s$lapsed = s$renewed && starts_with(reason, "reached its deadline") && time_left(s) > retry_after;
+
+		# The controller quotes our own reason back; the log need not.
 		conclude(s, s?$ending && ends_with(reason, s$ending) ? s$ending : reason);
 		return;
 		}
@@ -305,7 +309,7 @@ event Spillway::Bridge::refusal_v1(id: string, op: string, code: string, reason:
 
 	s$refused = T;
 
-	if ( code in passing_refusals || op == "revoke" )
+	if ( code in passing_refusals || op == "revoke" || ( code == "table_full" && s$request$action == BLOCK ) )
 		add unanswered[id];
 	else if ( op == "request" && s?$ending )
 		return;

@@ -5,7 +5,7 @@
 ##! it. Otherwise each connection that does gets an exact shunt of its own.
 
 @load ./carriers
-@load ./state
+@load ./verdicts
 
 module Spillway;
 
@@ -25,100 +25,6 @@ function recheck_at(t: time)
 	schedule t - network_time() { time_has_come(t) };
 	}
 
-function overrule(v: Verdict, reason: string): Verdict
-	{
-	local result = Verdict($transfer=v$transfer, $reason=reason, $recheck=v$recheck);
-
-	if ( v?$policy )
-		result$policy = v$policy;
-
-	return result;
-	}
-
-function transfer_of(s: Sighting): Transfer
-	{
-	local t = Transfer($uid=s$uid, $orig_h=s$id$orig_h, $orig_p=s$id$orig_p, $resp_h=s$id$resp_h,
-	                   $resp_p=s$id$resp_p, $triggers=s$triggers, $tls=s$tls, $size=s$size);
-
-	if ( s?$sender )
-		t$sender = s$sender;
-
-	return t;
-	}
-
-# A verdict for each of a channel's transfers, as they would go over `connections`.
-function judge_channel(connections: Transfer, channel: Channel, held: Held): vector of Verdict
-	{
-	local base = copy(connections);
-	local transfers: vector of Transfer;
-	local verdicts: vector of Verdict;
-
-	add base$triggers[FTP];
-	base$size = channel$size > base$size ? channel$size : base$size;
-	base$tls$absent = base$tls$absent || ( ! channel$secured && ! base$tls?$server_name );
-
-	if ( channel?$user )
-		base$user = channel$user;
-
-	for ( _, c in channel$commands )
-		{
-		local one = copy(base);
-		one$serial = c$serial;
-		one$listing = c$listing;
-		one$path = c$path;
-		one$sender = c$download == channel$passive ? base$resp_h : base$orig_h;
-		transfers += one;
-		}
-
-	for ( _, t in |transfers| > 0 ? transfers : vector(base) )
-		{
-		local v = judge(t, held);
-
-		if ( v$action == BLOCK && t$listing )
-			v = overrule(v, "a listing is never blocked");
-		else if ( v$action != BLOCK && channel?$barred )
-			v = overrule(v, channel$barred);
-
-		verdicts += v;
-		}
-
-	return verdicts;
-	}
-
-function judge_offers(connections: Transfer, offers: vector of Offer, held: Held): vector of Verdict
-	{
-	local verdicts: vector of Verdict;
-
-	for ( _, o in offers )
-		for ( _, v in judge_channel(connections, o$channel, held) )
-			verdicts += v;
-
-	return verdicts;
-	}
-
-function judge_flow(f: Flow, offers: vector of Offer, held: Held): vector of Verdict
-	{
-	local t = transfer_of(f$sighting);
-
-	if ( f$sighting$control )
-		return vector(Verdict($transfer=t, $reason="a control channel is never shunted"));
-
-	if ( |offers| > 0 )
-		return judge_offers(t, offers, held);
-
-	return vector(|t$triggers| > 0 ? judge(t, held) : Verdict($transfer=t, $reason="it is no transfer"));
-	}
-
-# A listing may keep a shunt, but never earns one.
-function only_lists(verdicts: vector of Verdict): bool
-	{
-	for ( _, v in verdicts )
-		if ( ! v$transfer$listing )
-			return F;
-
-	return T;
-	}
-
 # Whether the log has yet to say why this file has no shunt. From now on it has.
 function is_news(t: Transfer, o: Offer): bool
 	{
@@ -132,7 +38,15 @@ function is_news(t: Transfer, o: Offer): bool
 	return ! t$listing;
 	}
 
-function deny_flow(f: Flow, v: Verdict, offers: vector of Offer)
+# Files in the queue behind one that has no shunt get none either.
+function explain_queue(verdicts: vector of Verdict, o: Offer)
+	{
+	for ( _, other in verdicts )
+		if ( other$transfer$control == o$channel$uid && ! other$waiting && is_news(other$transfer, o) )
+			write_declined(other$action == INSPECT ? other : overrule(other, "it is queued with a file that gets no shunt"));
+	}
+
+function deny_flow(f: Flow, v: Verdict, verdicts: vector of Verdict, offers: vector of Offer)
 	{
 	local revoked = withdraw(f$target, v);
 
@@ -149,6 +63,9 @@ function deny_flow(f: Flow, v: Verdict, offers: vector of Offer)
 
 	if ( news && ! revoked && ! has_shunt(f$target) )
 		write_declined(v);
+
+	if ( |offers| > 0 && ! has_shunt(f$target) && ! f?$carrier )
+		explain_queue(verdicts, offers[0]);
 	}
 
 # `covered` says that an early shunt has been asked for on the connection's behalf.
@@ -165,7 +82,7 @@ function settle_flow(f: Flow, v: Verdict, verdicts: vector of Verdict, offers: v
 
 	if ( v$action == INSPECT )
 		{
-		deny_flow(f, v, offers);
+		deny_flow(f, v, verdicts, offers);
 		return;
 		}
 
@@ -200,22 +117,22 @@ function review_flow(f: Flow)
 	follow_carrier(f, Target());
 	}
 
-# The channels that expect this peer: the current ones, or else the retired.
+# The channels that expect this peer: the current ones, or else those that are done.
 function offers_expecting(l: Listener, peer: addr): vector of Offer
 	{
 	local current: vector of Offer;
-	local retired: vector of Offer;
+	local done: vector of Offer;
 
 	for ( _, o in l$offers )
 		if ( o$channel?$peer && o$channel$peer == peer )
 			{
-			if ( o$channel?$retired )
-				retired += o;
+			if ( o$channel?$retired || is_settled(o) )
+				done += o;
 			else
 				current += o;
 			}
 
-	return |current| > 0 ? current : retired;
+	return |current| > 0 ? current : done;
 	}
 
 # A connection with its verdicts.
@@ -244,13 +161,15 @@ function obstacle(l: Listener, peer: addr, v: Verdict, cases: vector of Case): s
 	}
 
 # Whether it is time for an early shunt that the policy would grant.
-function is_due(early: Target, channel: Channel, v: Verdict, verdicts: vector of Verdict,
-                connected: bool): bool
+function is_due(early: Target, channel: Channel, v: Verdict, verdicts: vector of Verdict, connected: bool): bool
 	{
 	if ( grants(v$action) && ! Spillway::Bridge::early_allowed )
 		return F;
 
 	if ( channel?$retired || only_lists(verdicts) || ( early?$shunt && early$shunt$refused ) )
+		return F;
+
+	if ( is_idle(channel) && ! connected )
 		return F;
 
 	# A passive port may be meant for a third party. By the time of the transfer
@@ -264,7 +183,7 @@ function review_early(l: Listener, peer: addr, offers: vector of Offer, cases: v
 	local early = l$early[peer];
 	local channel = offers[-1]$channel;
 	local any_port = Transfer($uid=channel$uid, $orig_h=peer, $resp_h=l$at$h, $resp_p=l$at$p, $triggers=set());
-	local verdicts = judge_offers(any_port, offers, held_by(early));
+	local verdicts = judge_offers(any_port, offers, early, held_by(early));
 	local v = combine(verdicts);
 	recheck_at(v$recheck);
 
@@ -278,6 +197,10 @@ function review_early(l: Listener, peer: addr, offers: vector of Offer, cases: v
 
 		return v;
 		}
+
+	# Otherwise a client could have any port blocked just by announcing it.
+	if ( v$action == BLOCK && ( |cases| == 0 || channel?$barred ) )
+		return overrule(v, "the policy blocks it");
 
 	local why_not = obstacle(l, peer, v, cases);
 
@@ -306,6 +229,9 @@ function review_peer(l: Listener, peer: addr, its_flows: vector of Flow)
 
 		cases += Case($flow=f, $offers=own, $verdicts=verdicts, $verdict=v);
 		}
+
+	if ( |offers| > 0 && |cases| == 0 && is_settled(offers[-1]) )
+		retire(early, "its data channel is no longer in use");
 
 	local covered = F;
 	local for_all: Verdict;

@@ -8,9 +8,14 @@ module Spillway;
 
 export {
 	## The manager follows at most this many announced ports. Others earn nothing.
+	## Control channels that touch no policy's local_nets get a tenth of them.
 	const max_listeners = 20000 &redef;
 
-	## And at most this many connections.
+	## How long a channel that has been used, replaced or closed still counts as
+	## current, in case one of its connections, or the report of it, is late.
+	const settle_time = 2sec &redef;
+
+	## The manager follows at most this many connections.
 	const max_flows = 100000 &redef;
 
 	## A port with more announcements or connections than this earns nothing.
@@ -21,6 +26,8 @@ export {
 type Offer: record {
 	channel: Channel;
 	node: string;
+	# When, by the manager's own clock, it stops expecting connections.
+	settles: time &optional;
 	# For each pair of hosts, the last transfer whose refusal the log explains.
 	explained: table[addr, addr] of count &default=table();
 };
@@ -29,6 +36,8 @@ type Flow: record {
 	sighting: Sighting;
 	node: string;
 	target: Target &default=Target();
+	# The channels that were idle when it began.
+	strangers: set[string] &default=set();
 	# The last reason for which the log shows it declined.
 	explained: string &default="";
 	# A refusal that is logged only if it is still the last word at the close.
@@ -49,6 +58,8 @@ type Listener: record {
 	early: table[addr] of Target &default=table() &ordered;
 	# It has had more than can be followed, so nothing is certain of it.
 	overrun: bool &default=F;
+	# It counts against the smaller limit.
+	stray: bool &default=F;
 	# Connections that it had before its announcement are about to be reported.
 	surveying: bool &default=F;
 };
@@ -73,11 +84,28 @@ function peer_of(f: Flow, l: Listener): addr
 	return reaches(f, l) ? f$sighting$id$orig_h : f$sighting$id$resp_h;
 	}
 
+# Its last transfer is over, and no other is asked for.
+function is_idle(channel: Channel): bool
+	{
+	return |channel$commands| > 0 && channel$commands[-1]?$finished;
+	}
+
+function is_settled(o: Offer): bool
+	{
+	return o?$settles && o$settles <= network_time();
+	}
+
 function belongs_to(f: Flow, o: Offer, l: Listener): bool
 	{
 	local start = f$sighting$start;
-	return reaches(f, l) && o$channel$announced <= start &&
-	    ( ! o$channel?$retired || start <= o$channel$retired );
+	local channel = o$channel;
+
+	# A server gives a port out again while the session that last had it sits idle.
+	if ( is_idle(channel) && start > channel$commands[-1]$finished + settle_time )
+		add f$strangers[channel$id];
+
+	return reaches(f, l) && channel$id !in f$strangers && channel$announced <= start &&
+	    ( ! channel?$retired || start <= channel$retired );
 	}
 
 function offers_for(f: Flow, l: Listener): vector of Offer

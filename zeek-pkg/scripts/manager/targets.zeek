@@ -13,8 +13,11 @@ type Target: record {
 	# What that shunt was asked for on. If the controller ends or refuses it,
 	# Zeek asks again only on other grounds.
 	grounds: string &default="";
-	# The last file that the log shows on it.
-	serial: count &default=0;
+	# The files under way that the log shows on it.
+	logged: set[string] &default=set();
+	# The last review's verdicts, by their facts. Pipelining would otherwise have
+	# every queued file judged again, for every stream, at each reply.
+	verdicts: table[string] of Verdict &default=table();
 };
 
 function has_shunt(target: Target): bool
@@ -54,30 +57,43 @@ function serves(s: Shunt, v: Verdict): bool
 	    ( s$request$watched || ! v$watched );
 	}
 
-# Log each file that has joined the shunt since the last one.
+function file_id(t: Transfer): string
+	{
+	return fmt("%s %d", t$control, t$serial);
+	}
+
+# Log each file that has joined the shunt since the last review.
 function log_kept(target: Target, verdicts: vector of Verdict)
 	{
+	local logged: set[string];
+
 	for ( _, v in verdicts )
-		if ( v$transfer$serial > target$serial && ! v$transfer$listing )
-			{
-			target$serial = v$transfer$serial;
-			local row = row_for_verdict(v);
-			row$shunt_id = target$shunt$id;
-			row$action = target$shunt$about$action;
-			write_row(row, "kept");
-			}
+		{
+		local id = file_id(v$transfer);
+		add logged[id];
+
+		if ( id in target$logged || v$transfer$serial == 0 || v$transfer$listing )
+			next;
+
+		local row = row_for_verdict(v);
+		row$shunt_id = target$shunt$id;
+		row$action = target$shunt$about$action;
+		write_row(row, "kept");
+		}
+
+	target$logged = logged;
 	}
 
 # Give the target the shunt that `v` calls for. `verdicts` are those on each of its files.
 function grant(target: Target, v: Verdict, verdicts: vector of Verdict)
 	{
-	local grounds = cat_sep(" ", "", v$action, v$mirror, v$policy, v$until, verdicts[-1]$transfer$serial);
+	local grounds = cat_sep(" ", "", v$action, v$mirror, v$policy, v$until, file_id(verdicts[-1]$transfer));
 
 	if ( has_shunt(target) && serves(target$shunt, v) )
 		move_deadline(target$shunt, deadline_for(v, target$shunt$requested));
 	else if ( has_shunt(target) && target$shunt$request$action == BLOCK )
 		return;
-	else if ( has_shunt(target) || grounds != target$grounds )
+	else if ( has_shunt(target) || grounds != target$grounds || target$shunt$lapsed )
 		{
 		# The new one first, so that no packet falls between the two.
 		local fresh = request_shunt(request_for(v), deadline_for(v, network_time()), row_for_verdict(v));
@@ -86,7 +102,7 @@ function grant(target: Target, v: Verdict, verdicts: vector of Verdict)
 			revoke(target$shunt, fmt("a %s takes its place", word(v$action)), row_for_verdict(v));
 
 		target$shunt = fresh;
-		target$serial = v$transfer$serial;
+		target$logged = set(file_id(v$transfer));
 		}
 
 	target$grounds = grounds;

@@ -1,15 +1,12 @@
 ##! Keep the manager's state in step with the workers' reports and with the
 ##! clock, and have it reviewed whenever it changes.
 
+@load ../detectors/connections
 @load ./review
 
 module Spillway;
 
-export {
-	## How long a channel that has been replaced or closed is remembered, in
-	## case the report of one of its connections is late.
-	const settle_time = 2sec &redef;
-}
+global strays = 0;
 
 function announce_listener(l: Listener)
 	{
@@ -29,6 +26,9 @@ function close_listener(l: Listener)
 	{
 	delete listeners[l$at$h, l$at$p];
 
+	if ( l$stray )
+		--strays;
+
 	if ( Cluster::is_enabled() )
 		Cluster::publish(Cluster::worker_topic, listener_closed, l$at);
 	else
@@ -37,7 +37,7 @@ function close_listener(l: Listener)
 
 function is_spent(o: Offer, l: Listener): bool
 	{
-	if ( ! o$channel?$retired || network_time() < o$channel$retired + settle_time )
+	if ( ! o$channel?$retired || ! is_settled(o) )
 		return F;
 
 	for ( _, f in l$flows )
@@ -105,33 +105,48 @@ function overrun(l: Listener)
 	l$overrun = T;
 	}
 
-function take_offer(at: Endpoint, node: string, channel: Channel)
+function open_listener(at: Endpoint, channel: Channel): bool
 	{
-	if ( [at$h, at$p] !in listeners )
-		{
-		if ( |listeners| >= max_listeners )
-			{
-			Reporter::net_weird("spillway_too_many_listeners");
-			return;
-			}
+	local stray = T;
 
-		listeners[at$h, at$p] = Listener($at=at);
+	for ( host in channel$control_hosts )
+		stray = stray && host !in local_hosts;
+
+	if ( |listeners| >= max_listeners || ( stray && strays >= max_listeners / 10 ) )
+		{
+		Reporter::net_weird("spillway_too_many_listeners");
+		return F;
 		}
 
-	local l = listeners[at$h, at$p];
+	listeners[at$h, at$p] = Listener($at=at, $stray=stray);
+	strays += stray ? 1 : 0;
+	return T;
+	}
 
-	if ( channel?$retired )
+function take_offer(at: Endpoint, node: string, channel: Channel)
+	{
+	if ( [at$h, at$p] !in listeners && ! open_listener(at, channel) )
+		return;
+
+	local l = listeners[at$h, at$p];
+	local o = channel$id in l$offers ? l$offers[channel$id] : Offer($channel=channel, $node=node);
+	o$channel = channel;
+	delete o$settles;
+
+	if ( channel?$retired || is_idle(channel) )
+		{
+		o$settles = network_time() + settle_time;
 		schedule settle_time { update_soon(at) };
+		}
 
 	if ( channel$id in l$offers )
 		{
-		l$offers[channel$id]$channel = channel;
 		update(at);
 		return;
 		}
 
 	if ( |l$offers| < max_per_listener )
-		l$offers[channel$id] = Offer($channel=channel, $node=node);
+		l$offers[channel$id] = o;
 	else
 		overrun(l);
 
@@ -153,10 +168,8 @@ function is_busy(l: Listener, peer: addr): bool
 			return T;
 
 	for ( _, o in l$offers )
-		if ( ! o$channel?$retired )
-			for ( _, c in o$channel$commands )
-				if ( ! c$done )
-					return T;
+		if ( ! o$channel?$retired && |o$channel$commands| > 0 && ! is_idle(o$channel) )
+			return T;
 
 	return F;
 	}
@@ -226,17 +239,28 @@ event sighting_reported(node: string, seq: count, sighting: Sighting)
 		update_flow(flows[uid]);
 	}
 
+event update_flow_soon(uid: string)
+	{
+	if ( uid in flows && ! zeek_is_terminating() )
+		update_flow(flows[uid]);
+	}
+
 hook shunt_heard_of(s: Shunt)
 	{
-	if ( s$ended && ! s?$ending && s?$listener )
+	if ( ! s$ended || s?$ending )
+		return;
+
+	if ( s?$listener )
 		event update_soon(s$listener);
 
-	if ( s$ended && s?$flow && s$flow in flows && flows[s$flow]?$carrier && flows[s$flow]$carrier$id == s$id )
-		clear_carrier(flows[s$flow]);
+	if ( s?$flow )
+		event update_flow_soon(s$flow);
 	}
 
 function review_everything()
 	{
+	++epoch;
+
 	for ( _, l in listeners )
 		review(l);
 

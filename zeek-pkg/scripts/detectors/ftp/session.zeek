@@ -14,8 +14,9 @@ export {
 	## A session with more unanswered commands than this is no longer followed.
 	option max_pending_commands = 256;
 
-	## Nor is one that announces more data channels than this and leaves them unused.
-	option max_unused_channels = 16;
+	## Nor is one that announces more data channels than this in a row, and
+	## completes no transfer on them.
+	option max_unused_channels = 64;
 
 	## A command that the server has not finished with.
 	type Pending: record {
@@ -48,6 +49,9 @@ export {
 		## The next transfer will be told its data channel by the server.
 		delayed: bool &default=F;
 		next_size: count &default=0;
+		## The last file that SIZE was asked about, and the answer.
+		sized: string &optional;
+		size: count &default=0;
 		transfers: count &default=0;
 		announcements: count &default=0;
 		unused: count &default=0;
@@ -210,7 +214,7 @@ function close(s: Session, doubt: string)
 
 function announce(s: Session, listeners: Endpoints, passive: bool, since: time, peer_known: bool)
 	{
-	if ( s?$channel && |s$channel$commands| == 0 && ++s$unused > max_unused_channels )
+	if ( ++s$unused > max_unused_channels )
 		{
 		flood(s, "too many data channels were announced and not used");
 		return;
@@ -224,7 +228,8 @@ function announce(s: Session, listeners: Endpoints, passive: bool, since: time, 
 
 	local channel = Spillway::Channel($id=fmt("%s-%d", s$uid, ++s$announcements), $uid=s$uid,
 	                                  $listeners=listeners, $passive=passive, $announced=since,
-	                                  $secured=s$secured, $commands=vector());
+	                                  $secured=s$secured, $commands=vector(),
+	                                  $control_hosts=set(s$client, s$server));
 
 	# Many clients ignore a passive address that is not the server's own.
 	if ( passive && |listeners| == 1 && listeners[0]$h != s$server )
@@ -265,12 +270,21 @@ function command(s: Session, line: string)
 
 	local p = Pending($verb=to_upper(parts[0]), $arg="", $sent=network_time());
 
-	# One byte over the limit keeps a path that is too long from passing for a shorter one.
+	# What is cut is still too long to be taken for a path.
 	if ( |parts| == 2 && p$verb != "PASS" )
-		p$arg = parts[1][:Spillway::Paths::max_length + 64];
+		p$arg = parts[1][:Spillway::Paths::max_length + 1];
+
+	if ( is_transfer(p$verb) && |p$arg| > Spillway::Paths::max_length )
+		{
+		lose_sight(s, "a transfer command is too long");
+		return;
+		}
 
 	if ( is_transfer(p$verb) )
 		p$serial = ++s$transfers;
+
+	if ( p$verb == "RETR" && s?$sized && s$sized == p$arg )
+		s$next_size = s$size;
 
 	s$pending += p;
 
@@ -311,8 +325,13 @@ function on_accepted(s: Session, p: Pending, code: count, text: string)
 		s$cwd = Spillway::Paths::resolve(s$cwd, /CWD/ in p$verb ? ( p$arg == "" ? "~" : p$arg ) : "..");
 	else if ( p$verb == "PWD" || p$verb == "XPWD" )
 		s$cwd = Spillway::Paths::resolve(Spillway::Paths::unknown("", "unknown"), parse_quoted(text));
-	else if ( p$verb == "ALLO" || p$verb == "SIZE" )
-		s$next_size = parse_size(p$verb == "ALLO" ? p$arg : text);
+	else if ( p$verb == "ALLO" )
+		s$next_size = parse_size(p$arg);
+	else if ( p$verb == "SIZE" )
+		{
+		s$sized = p$arg;
+		s$size = parse_size(text);
+		}
 	else if ( p$verb in securing_verbs )
 		s$secured = s$secured || strip(to_upper(p$arg)) !in set("N", "C");
 	else if ( ! is_harmless(p) )
@@ -348,19 +367,30 @@ function on_finished(s: Session, p: Pending, code: count)
 		return;
 
 	s$last = command_for(s, p, request, T);
-	s$last$done = T;
+	s$last$finished = network_time();
+
+	if ( code < 300 )
+		s$unused = 0;
 
 	# The channel stays open, and what it carries next is anyone's guess.
 	if ( code >= 300 )
 		s$last$path = Spillway::Paths::unknown(s$last$path$literal, "the command failed");
 	}
 
-# The command that a final reply answers. Some servers answer a NOOP or a STAT
-# in mid-transfer, which must not pass for the transfer's end.
+# The command that a final reply answers; -1 if that is uncertain. Some servers
+# answer or refuse other commands in mid-transfer, which must not pass for its end.
 function answered(s: Session, code: count): int
 	{
-	if ( ! s$pending[0]$started || code == 226 || code == 250 || code >= 400 )
+	local first = s$pending[0];
+
+	if ( ! first$started )
+		return code == 226 && first$serial == 0 && first$verb != "ABOR" ? -1 : 0;
+
+	if ( code == 226 || code == 250 )
 		return 0;
+
+	if ( code >= 400 )
+		return |s$pending| == 1 || s$pending[1]$verb == "ABOR" ? 0 : -1;
 
 	for ( i, p in s$pending )
 		if ( p$verb == "NOOP" || p$verb == "STAT" )

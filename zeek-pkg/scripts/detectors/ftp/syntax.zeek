@@ -87,10 +87,19 @@ function parse_each(texts: vector of string, host: addr): Endpoints
 	return found;
 	}
 
+# Without spaces around commas. In two steps, since one would take quadratic time.
+function tighten(text: string): string
+	{
+	return gsub(gsub(text, / +/, " "), / ?, ?/, ",");
+	}
+
 # The argument of PORT, EPRT or SPOR.
 function parse_active(arg: string, client: addr): Endpoints
 	{
-	arg = gsub(strip(arg), / *, */, ",");
+	if ( /[^\x20-\x7e]/ in arg )
+		return Endpoints();
+
+	arg = tighten(strip(arg));
 
 	# EPRT may choose its own delimiter.
 	if ( /^[^0-9|]/ in arg )
@@ -102,7 +111,13 @@ function parse_active(arg: string, client: addr): Endpoints
 # A reply to PASV, EPSV or SPAS. The text around the addresses is free.
 function parse_passive(text: string, server: addr): Endpoints
 	{
-	return parse_each(find_all_ordered(gsub(text, / *, */, ","), six_numbers | extended_form), server);
+	# The reply to EPSV may choose its own delimiter.
+	local extended = match_pattern(text, /\([^0-9A-Za-z |\x00]{3}[0-9]{1,5}[^0-9]\)/);
+
+	if ( extended$matched )
+		text = "|||" + extended$str[4:-2] + "|";
+
+	return parse_each(find_all_ordered(tighten(text), six_numbers | extended_form), server);
 	}
 
 # The directory in a reply to PWD; "" if there is none.

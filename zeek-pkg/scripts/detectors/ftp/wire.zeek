@@ -40,8 +40,19 @@ redef record connection += {
 	spillway_ftp: Wire &optional;
 };
 
+# While there are none, Zeek need not raise an event at every connection's close.
+global sessions = 0;
+
+event zeek_init()
+	{
+	disable_event_group("spillway-ftp-close");
+	}
+
 hook finalize(c: connection)
 	{
+	if ( --sessions == 0 )
+		disable_event_group("spillway-ftp-close");
+
 	close(c$spillway_ftp$session, zeek_is_terminating() ? "" : "the control channel timed out");
 	}
 
@@ -54,6 +65,9 @@ event greeting_seen(state: signature_state, data: string)
 
 	c$spillway_ftp = Wire($session=Session($uid=c$uid, $client=c$id$orig_h, $server=c$id$resp_h));
 	Conn::register_removal_hook(c, finalize);
+
+	if ( ++sessions == 1 )
+		enable_event_group("spillway-ftp-close");
 
 	if ( /^S.*h/ !in c$history )
 		lose_sight(c$spillway_ftp$session, "its start was not seen");
@@ -169,14 +183,14 @@ event stream_undelivered(c: connection, is_orig: bool, seq: count, len: count)
 		}
 	}
 
-event connection_finished(c: connection)
+event connection_finished(c: connection) &group="spillway-ftp-close"
 	{
 	if ( c?$spillway_ftp )
 		close(c$spillway_ftp$session);
 	}
 
 # Zeek believes a reset that the server may never get.
-event connection_reset(c: connection)
+event connection_reset(c: connection) &group="spillway-ftp-close"
 	{
 	if ( c?$spillway_ftp )
 		close(c$spillway_ftp$session, "the control channel was reset");

@@ -1,0 +1,113 @@
+##! Join what a control channel says with what its connections show, and have
+##! the result judged.
+
+@load ./state
+
+module Spillway;
+
+# Changes whenever the same facts may earn another verdict.
+global epoch = 0;
+
+function overrule(v: Verdict, reason: string): Verdict
+	{
+	local result = Verdict($transfer=v$transfer, $reason=reason, $recheck=v$recheck);
+
+	if ( v?$policy )
+		result$policy = v$policy;
+
+	return result;
+	}
+
+function transfer_of(s: Sighting): Transfer
+	{
+	local t = Transfer($uid=s$uid, $orig_h=s$id$orig_h, $orig_p=s$id$orig_p, $resp_h=s$id$resp_h,
+	                   $resp_p=s$id$resp_p, $triggers=s$triggers, $tls=s$tls, $size=s$size);
+
+	if ( s?$sender )
+		t$sender = s$sender;
+
+	return t;
+	}
+
+function judge_command(connections: Transfer, channel: Channel, i: count, held: Held): Verdict
+	{
+	local t = copy(connections);
+	add t$triggers[FTP];
+	t$control = channel$uid;
+	t$size = channel$size > t$size ? channel$size : t$size;
+	t$tls$absent = t$tls$absent || ( ! channel$secured && ! t$tls?$server_name );
+
+	if ( channel?$user )
+		t$user = channel$user;
+
+	if ( i < |channel$commands| )
+		{
+		local c = channel$commands[i];
+		t$serial = c$serial;
+		t$listing = c$listing;
+		t$path = c$path;
+		t$sender = c$download == channel$passive ? t$resp_h : t$orig_h;
+		}
+
+	local v = judge(t, held);
+
+	if ( v$action == BLOCK && t$listing )
+		return overrule(v, "a listing is never blocked");
+
+	return v$action != BLOCK && channel?$barred ? overrule(v, channel$barred) : v;
+	}
+
+# A verdict for each transfer of these channels, as it would go over `connections`.
+# A channel that has had no command yet gets one too.
+function judge_offers(connections: Transfer, offers: vector of Offer, target: Target, held: Held): vector of Verdict
+	{
+	local verdicts: vector of Verdict;
+	local known = target$verdicts;
+	target$verdicts = table();
+
+	for ( _, o in offers )
+		{
+		local channel = o$channel;
+		local shared = cat(epoch, connections, held, channel$id, channel$size, channel$secured,
+		                        channel?$user, channel?$barred);
+		local i = 0;
+
+		while ( i == 0 || i < |channel$commands| )
+			{
+			local facts = shared;
+
+			if ( |channel$commands| > 0 )
+				facts += cat(channel$commands[i]$serial, channel$commands[i]$path);
+
+			local fresh = facts in known && network_time() < known[facts]$recheck;
+			target$verdicts[facts] = fresh ? known[facts] : judge_command(connections, channel, i, held);
+			verdicts += target$verdicts[facts];
+			++i;
+			}
+		}
+
+	return verdicts;
+	}
+
+function judge_flow(f: Flow, offers: vector of Offer, held: Held): vector of Verdict
+	{
+	local t = transfer_of(f$sighting);
+
+	if ( f$sighting$control )
+		return vector(Verdict($transfer=t, $reason="a control channel is never shunted"));
+
+	if ( |offers| > 0 )
+		return judge_offers(t, offers, f$target, held);
+
+	return vector(|t$triggers| > 0 ? judge(t, held) : Verdict($transfer=t, $reason="it is no transfer"));
+	}
+
+# A listing may keep a shunt, but never earns one.
+function only_lists(verdicts: vector of Verdict): bool
+	{
+	for ( _, v in verdicts )
+		if ( ! v$transfer$listing )
+			return F;
+
+	return T;
+	}
