@@ -78,6 +78,11 @@ class Session:
         return event
 
     async def _pass_on(self, op: m.Op, sent: float) -> None:
+        if isinstance(op, m.LoadOp):
+            # It gets no answer, so it takes no room. If it is stale, the next will do.
+            if time.time() - sent <= STALE_AFTER:
+                await self._controller.send(op)
+            return
         if not isinstance(op, m.SyncOp):
             await self._room.acquire()
             self._in_flight[op.id] += 1
@@ -92,7 +97,8 @@ class Session:
                     self._answered(event.id)
                     await self._zeek.send(events.outcome(event))
                 case m.Refused():
-                    self._answered(event.id or "")
+                    if event.op != "load":
+                        self._answered(event.id or "")
                     await self._zeek.send(events.refusal(event))
                 case m.Synced(last=False):
                     await self._zeek.send(events.pull(self._id))

@@ -26,6 +26,9 @@ _FIELDS: dict[str, dict[str, type[Value]]] = {
         "permanent": bool,
         "mirror": bool,
         "watched": bool,
+        "watched_client": str,
+        "watched_server": str,
+        "watched_for": float,
         "policy": str,
         "user": str,
         "path": str,
@@ -33,10 +36,12 @@ _FIELDS: dict[str, dict[str, type[Value]]] = {
     },
     "renew_v1": {"id": str, "lifetime": float},
     "revoke_v1": {"id": str, "reason": str},
+    "load_v1": {"id": str, "load": float, "dropped": float},
     "sync_v1": {"last": bool},
     "pong_v1": {},
 }
 _MATCH_FIELDS = ("prefix", "proto", "orig_h", "orig_p", "resp_h", "resp_p")
+_WATCH_FIELDS = ("watched_client", "watched_server")
 _MAX_TEXT = 4096
 
 
@@ -74,6 +79,7 @@ def _operation(op: str, fields: dict[str, Value]) -> m.Op | m.Refused | None:
         # A flat event has no optional fields: "" and 0 stand for what is left out.
         shunt: dict[str, object] = {k: v for k, v in fields.items() if v and k != "id"}
         shunt["match"] = {key: shunt.pop(key) for key in _MATCH_FIELDS if key in shunt}
+        shunt["watched_hosts"] = [shunt.pop(key) for key in _WATCH_FIELDS if key in shunt]
         message = {"op": op, "id": fields["id"], "shunt": shunt}
     try:
         return m.OP.validate_python(message, strict=False)
@@ -96,7 +102,8 @@ def ping(session: str) -> ZeekEvent:
 def outcome(event: m.Outcome) -> ZeekEvent:
     total = event.shunt.bytes_out + event.shunt.bytes_in if event.shunt else 0
     reason = event.reason + ("" if event.confirmed else " (not yet confirmed)")
-    return ZeekEvent(f"{_MODULE}outcome_v1", (event.id, event.status, quote(reason), total))
+    action = str(event.shunt.action) if event.shunt else ""
+    return ZeekEvent(f"{_MODULE}outcome_v1", (event.id, event.status, action, quote(reason), total))
 
 
 def refusal(event: m.Refused) -> ZeekEvent:

@@ -1,5 +1,6 @@
 """A site's way in: `zkg install`, two lines in zeekctl.cfg, and `zeekctl deploy`."""
 
+import json
 import os
 import signal
 import subprocess
@@ -26,28 +27,32 @@ host=localhost
 [proxy]
 type=proxy
 host=localhost
-[control]
+[zeek-1]
 type=worker
 host=localhost
 interface=sensor-a
-[data]
+[zeek-2]
 type=worker
 host=localhost
 interface=sensor-a
 """
 CLUSTER = "[logger]\ntype=logger\nhost=localhost\n" + NO_LOGGER
 
+# The controller takes both for processes of the lab's sensor "zeek".
+CONTROL, DATA = "zeek-1", "zeek-2"
+
 # Control and data connections are made to reach different workers.
 LOCAL = """
 @load packages
 redef ignore_checksums = T;
+redef Spillway::load_interval = 1sec;
 redef LogAscii::use_json = T;
 redef Log::flush_interval = 0.1sec;
 redef Broker::log_batch_interval = 0.1sec;
-@if ( Cluster::node == "control" )
+@if ( Cluster::node == "zeek-1" )
 redef restrict_filters += { ["split"] = "port 2811" };
 @endif
-@if ( Cluster::node == "data" )
+@if ( Cluster::node == "zeek-2" )
 redef restrict_filters += { ["split"] = "not port 2811" };
 @endif
 """ + (HERE / "policy.zeek").read_text()
@@ -109,7 +114,7 @@ class Site:
 
     def _workers_have_joined(self):
         rows = [row for row in self.log("cluster") if "hello from manager" in row["message"]]
-        return {"control", "data"} <= {row["node"] for row in rows}
+        return {CONTROL, DATA} <= {row["node"] for row in rows}
 
     def log(self, name="spillway"):
         return read_log(self.folder / f"logs/current/{name}.log")
@@ -142,10 +147,19 @@ def site(tmp_path_factory):
         run("umount", "--lazy", site.prefix)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def running_lab():
+    """One for each test, or the controller would miss the sensor between deployments."""
     with running(Settings(zeek=False)) as lab:
         yield lab
+
+
+def reported_load(lab):
+    """Sensor "zeek" as `spillway status` shows it, once that has a load."""
+    command = [sys.executable, "-m", "spillway", "status", "--json"]
+    [domain] = json.loads(subprocess.check_output(command, env=lab.environment))["domains"]
+    sensors = {sensor["name"]: sensor for group in domain["groups"] for sensor in group["sensors"]}
+    return None if sensors["zeek"]["load"] is None else sensors["zeek"]
 
 
 def test_zkg_test_passes(site):
@@ -195,6 +209,7 @@ def test_a_deployed_site_bypasses_a_live_transfer_and_revokes_one(
             ]
 
         assert wait_for("conn.log", counted)[0] > 15_000_000
+        assert wait_for("the sensor's load", lambda: reported_load(lab))["load"] > 0
         assert [
             row["message"] for row in site.log("reporter") if row["level"] != "Reporter::INFO"
         ] == []
@@ -205,7 +220,7 @@ def test_either_worker_may_be_first_and_losing_one_revokes(site, lab):
     # With the port as a condition, no shunt comes before both workers have reported.
     local = LOCAL.replace("$direction", '$local_ports=set("1024-65535"), $direction')
     with site.deployed(CLUSTER, local=local):
-        for late in ("control", "data"):
+        for late in (CONTROL, DATA):
             os.kill(site.pid(late), signal.SIGSTOP)
             with slow_download(ALLOWED / late) as download:
                 os.kill(site.pid(late), signal.SIGCONT)
@@ -213,8 +228,20 @@ def test_either_worker_may_be_first_and_losing_one_revokes(site, lab):
                 assert download.finish()
         with slow_download(ALLOWED / "blind") as download:
             wait_for_row(site.log, "installed", resp_p=download.port)
-            os.kill(site.pid("control"), signal.SIGKILL)
-            assert "control" in wait_for_row(site.log, "ended", resp_p=download.port)["reason"]
+            os.kill(site.pid(CONTROL), signal.SIGKILL)
+            assert CONTROL in wait_for_row(site.log, "ended", resp_p=download.port)["reason"]
+
+
+def test_a_worker_may_report_under_another_name_and_an_unknown_one_is_warned_of(site, lab):
+    local = LOCAL + 'redef Spillway::sensor_name = Cluster::node == "zeek-1" ? "" : "nobody";\n'
+    with site.deployed(CLUSTER, local=local):
+
+        def warnings():
+            return [r["message"] for r in site.log("reporter") if r["level"] != "Reporter::INFO"]
+
+        [warning] = wait_for("the warning", warnings)
+        assert "there is no sensor nobody" in warning
+        assert wait_for("the other worker's load", lambda: reported_load(lab))["state"] == "up"
 
 
 def test_the_bridge_is_watched_and_a_bad_deploy_leaves_the_old_one_running(site, lab):

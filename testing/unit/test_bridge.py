@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from contextlib import asynccontextmanager
+from ipaddress import ip_address
 
 import pytest
 from aiohttp import web
@@ -19,7 +20,7 @@ from support.sites import REPOSITORY
 
 RECORDING = REPOSITORY / "testing/btest/Baseline/bridge.frames/frames"
 FRAMES = [line for line in RECORDING.read_text().splitlines() if not line.startswith("###")]
-SYNC, REQUEST, _, RENEW, REVOKE, BLOCK, *_, PONG = FRAMES
+SYNC, REQUEST, _, RENEW, REVOKE, BLOCK, *_, PONG, LOAD = FRAMES
 WELCOME = m.Welcome(client="zeek", early_bypass=True, max_lifetime=7200)
 
 
@@ -35,15 +36,23 @@ def test_the_recorded_frames_become_operations():
         lifetime=7200,
         idle_timeout=300,
         watched=True,
+        watched_hosts=[ip_address("198.51.100.20"), ip_address("192.0.2.10")],
+        watched_for=120,
         policy="one",
         user="alice",
         path='/one/"100%" données \\xe9.bam',
         note="ticket #1",
     )
-    assert content(RENEW) == m.RenewOp(id=request.id, lifetime=3600)
+    assert content(RENEW) == m.RenewOp(id=request.id, lifetime=3480)
     assert content(REVOKE) == m.RevokeOp(id=request.id, reason="paths: the file is outside them")
     assert (content(BLOCK).shunt.action, content(BLOCK).shunt.idle_timeout) == ("block", None)
     assert (content(SYNC), content(PONG)) == (m.SyncOp(last=True), None)
+    assert content(LOAD) == m.LoadOp(id="worker-1-2", load=0.5, dropped=0.25)
+
+
+def test_a_load_under_a_name_that_no_sensor_can_have_is_refused_back_to_zeek():
+    refusal = events.refusal(content(LOAD.replace("worker-1-2", "my sensor")))
+    assert refusal.args[:3] == ("my%20sensor", "load", "invalid")
 
 
 def test_a_request_that_makes_no_sense_is_refused_back_to_zeek():
@@ -124,7 +133,7 @@ async def test_operations_go_one_way_and_outcomes_the_other(joined):
     controller.to_bridge.put_nowait(m.Outcome(id=request.id, status="ended", reason="idle\n"))
     assert await zeek.next() == (
         "Spillway::Bridge::outcome_v1",
-        (request.id, "ended", "idle%0A", 0),
+        (request.id, "ended", "", "idle%0A", 0),
     )
 
 
@@ -143,6 +152,16 @@ async def test_a_stale_request_is_not_passed_on_but_a_revoke_of_any_age_is(joine
     with pytest.raises(ZeekLost, match="was dropped"):
         await session
     assert (await controller.next(), controller.heard.empty()) == (content(REVOKE), True)
+
+
+async def test_loads_take_no_room_and_a_stale_one_is_skipped(joined):
+    zeek, controller, _ = joined
+    zeek.replay(LOAD.replace("worker-1-2", "stale"), age=60)
+    for _ in range(bridge.MAX_IN_FLIGHT + 1):
+        zeek.replay(LOAD)
+    zeek.replay(REVOKE)
+    heard = [await controller.next() for _ in range(bridge.MAX_IN_FLIGHT + 2)]
+    assert heard == [content(LOAD)] * (bridge.MAX_IN_FLIGHT + 1) + [content(REVOKE)]
 
 
 async def test_a_lost_event_ends_the_session(joined):

@@ -3,6 +3,7 @@
 @load ./reports
 @load ./shunted-connections
 @load ./capture-loss
+@load ./load
 
 @load ./policy/main
 @load ./policy/check

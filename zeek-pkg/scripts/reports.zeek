@@ -37,8 +37,9 @@ export {
 		id: string;
 		## The control channel's uid.
 		uid: string;
-		## Its client and its server.
-		control_hosts: set[addr];
+		## Its two ends.
+		client: addr;
+		server: addr;
 		## Where data connections will be accepted.
 		listeners: vector of Endpoint;
 		## The host that is expected to open them, if that can be told.

@@ -38,6 +38,15 @@ event Spillway::Bridge::hello_v1(session: string, early_bypass: bool, max_lifeti
 		continue_processing();
 	}
 
+module Spillway;
+
+# Only the second is fresh enough to be sent.
+event Spillway::Bridge::ping_v1(session: string)
+	{
+	event load_measured("stale", current_time() - 1min, Load($cpu=1.0, $dropped=1.0));
+	event load_measured("worker-1-2", current_time(), Load($cpu=0.5, $dropped=0.25));
+	}
+
 event Cluster::websocket_client_lost(endpoint: Cluster::EndpointInfo, code: count, reason: string)
 	{
 	terminate();
@@ -47,6 +56,7 @@ event Cluster::websocket_client_lost(endpoint: Cluster::EndpointInfo, code: coun
 login
 > PORT 198,51,100,20,195,80
 < 200 OK
+wait 120
 > RETR /one/"100%" donn\xc3\xa9es \xe9.bam
 < 226 Done
 > RETR /two/b
@@ -56,4 +66,5 @@ login
 > EPRT |1|198.51.100.20|50001|
 < 200 OK
 > RETR /bad/a
+open D 192.0.2.10:41000 198.51.100.20:50001
 # @TEST-END-FILE

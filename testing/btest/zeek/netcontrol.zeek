@@ -26,10 +26,10 @@ event answer(id: string, note: string)
 	if ( note == "refuse me" )
 		event Spillway::Bridge::refusal_v1(id, "request", "forbidden", "never_block");
 	else
-		event Spillway::Bridge::outcome_v1(id, "installed", "", 0);
+		event Spillway::Bridge::outcome_v1(id, "installed", "", "", 0);
 
 	if ( note == "expire me" )
-		event Spillway::Bridge::outcome_v1(id, "ended", "reached%20its%20deadline", 120);
+		event Spillway::Bridge::outcome_v1(id, "ended", "", "reached%20its%20deadline", 120);
 	}
 
 global scanner: string;
@@ -49,7 +49,7 @@ event NetControl::rule_added(r: NetControl::Rule, p: NetControl::PluginState, ms
 		return;
 
 	NetControl::remove_rule(r$id, "pardoned");
-	event Spillway::Bridge::outcome_v1(scanner, "ended", "revoked%20by%20zeek:%20pardoned", 0);
+	event Spillway::Bridge::outcome_v1(scanner, "ended", "", "revoked%20by%20zeek:%20pardoned", 0);
 	}
 
 # @TEST-START-FILE quiet

@@ -20,10 +20,10 @@ event Spillway::log_spillway(rec: Spillway::Info)
 	if ( refuse && ! rec?$orig_p )
 		event Spillway::Bridge::refusal_v1(rec$shunt_id, "request", "too_wide", "early_bypass%20is%20off");
 	else
-		event Spillway::Bridge::outcome_v1(rec$shunt_id, "installed", "", 0);
+		event Spillway::Bridge::outcome_v1(rec$shunt_id, "installed", "", "", 0);
 
 	if ( ! refuse )
-		event Spillway::Bridge::outcome_v1(rec$shunt_id, "ended", "revoked%20by%20admin", 0);
+		event Spillway::Bridge::outcome_v1(rec$shunt_id, "ended", "", "revoked%20by%20admin", 0);
 	}
 
 event Notice::log_notice(rec: Notice::Info)

@@ -21,10 +21,13 @@ export {
 	global request_v1: event(session: string, seq: count, sent: double, id: string, action: string,
 	                         prefix: string, proto: string, orig_h: string, orig_p: count,
 	                         resp_h: string, resp_p: count, lifetime: double, idle_timeout: double,
-	                         permanent: bool, mirror: bool, watched: bool, policy: string,
+	                         permanent: bool, mirror: bool, watched: bool, watched_client: string,
+	                         watched_server: string, watched_for: double, policy: string,
 	                         user: string, path: string, note: string);
 	global renew_v1: event(session: string, seq: count, sent: double, id: string, lifetime: double);
 	global revoke_v1: event(session: string, seq: count, sent: double, id: string, reason: string);
+	global load_v1: event(session: string, seq: count, sent: double, id: string, load: double,
+	                      dropped: double);
 	global sync_v1: event(session: string, seq: count, sent: double, last: bool);
 	global pong_v1: event(session: string, seq: count, sent: double);
 
@@ -32,7 +35,7 @@ export {
 	global hello_v1: event(session: string, early_bypass: bool, max_lifetime: double);
 	global pull_v1: event(session: string);
 	global ping_v1: event(session: string);
-	global outcome_v1: event(id: string, status: string, reason: string, bytes: count);
+	global outcome_v1: event(id: string, status: string, action: string, reason: string, bytes: count);
 	global refusal_v1: event(id: string, op: string, code: string, reason: string);
 
 	## What a shunt covers: a prefix, or two hosts and perhaps their ports.
@@ -45,6 +48,14 @@ export {
 		resp_p: port &optional;
 	};
 
+	## The control channel that a watched shunt rests on.
+	type Watch: record {
+		client: addr;
+		server: addr;
+		## From when Zeek must have seen it without a break.
+		since: time;
+	};
+
 	## What to ask the controller for.
 	type Request: record {
 		action: Spillway::Action;
@@ -52,7 +63,7 @@ export {
 		idle_timeout: interval &default=0sec;
 		permanent: bool &default=F;
 		mirror: bool &default=F;
-		watched: bool &default=F;
+		watch: Watch &optional;
 		policy: string &default="";
 		user: string &default="";
 		path: string &default="";
@@ -69,6 +80,7 @@ export {
 	global request: function(id: string, r: Request, lifetime: interval);
 	global renew: function(id: string, lifetime: interval);
 	global revoke: function(id: string, reason: string);
+	global load: function(sensor: string, cpu: double, dropped: double);
 	global sync: function(last: bool);
 
 	## Raised when a bridge has been silent for too long, or has never come.
@@ -124,7 +136,9 @@ function request(id: string, r: Request, lifetime: interval)
 	                 m?$orig_h ? cat(m$orig_h) : "", m?$orig_p ? port_to_count(m$orig_p) : 0,
 	                 m?$resp_h ? cat(m$resp_h) : "", m?$resp_p ? port_to_count(m$resp_p) : 0,
 	                 r$permanent ? 0.0 : interval_to_double(lifetime),
-	                 interval_to_double(r$idle_timeout), r$permanent, r$mirror, r$watched,
+	                 interval_to_double(r$idle_timeout), r$permanent, r$mirror, r?$watch,
+	                 r?$watch ? cat(r$watch$client) : "", r?$watch ? cat(r$watch$server) : "",
+	                 r?$watch ? interval_to_double(network_time() - r$watch$since) : 0.0,
 	                 encode(r$policy), encode(r$user), encode(r$path), encode(r$note));
 	}
 
@@ -136,6 +150,11 @@ function renew(id: string, lifetime: interval)
 function revoke(id: string, reason: string)
 	{
 	Cluster::publish(to_bridge, revoke_v1, current, ++seq, now(), id, encode(reason));
+	}
+
+function load(sensor: string, cpu: double, dropped: double)
+	{
+	Cluster::publish(to_bridge, load_v1, current, ++seq, now(), encode(sensor), cpu, dropped);
 	}
 
 function sync(last: bool)

@@ -256,17 +256,21 @@ event Spillway::Bridge::ping_v1(session: string)
 		tell(s);
 	}
 
-event Spillway::Bridge::outcome_v1(id: string, status: string, reason: string, bytes: count)
+event Spillway::Bridge::outcome_v1(id: string, status: string, action: string, reason: string, bytes: count)
 	{
 	if ( id !in shunts )
 		return;
 
 	local s = shunts[id];
 	s$bytes = bytes;
+	reason = unescape_URI(reason);
+
+	# Where there is no firewall to skip, a bypass is installed as a whitelist.
+	if ( action != "" )
+		s$about$action = action;
 
 	if ( status == "ended" )
 		{
-		reason = unescape_URI(reason);
 		s$lapsed = s$renewed && starts_with(reason, "reached its deadline") && time_left(s) > retry_after;
 
 		# The controller quotes our own reason back; the log need not.
@@ -278,7 +282,7 @@ event Spillway::Bridge::outcome_v1(id: string, status: string, reason: string, b
 		{
 		s$installed = T;
 		s$refused = F;
-		write_row(s$about, "installed");
+		write_row(s$about, "installed", reason);
 		}
 
 	if ( s?$ending )
@@ -290,7 +294,7 @@ event Spillway::Bridge::outcome_v1(id: string, status: string, reason: string, b
 
 event Spillway::Bridge::refusal_v1(id: string, op: string, code: string, reason: string)
 	{
-	if ( id !in shunts )
+	if ( op == "load" || id !in shunts )
 		return;
 
 	local s = shunts[id];

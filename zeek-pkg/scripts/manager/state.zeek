@@ -26,6 +26,8 @@ export {
 type Offer: record {
 	channel: Channel;
 	node: string;
+	# When it was announced, even if its worker's clock is ahead of the manager's.
+	since: time;
 	# When, by the manager's own clock, it stops expecting connections.
 	settles: time &optional;
 	# For each pair of hosts, the last transfer whose refusal the log explains.

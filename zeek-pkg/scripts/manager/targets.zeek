@@ -1,10 +1,16 @@
 ##! Turn a verdict into a step in a shunt's life. A target is what one shunt
 ##! would cover: one connection, or all from one host to an announced port.
 
+@load ../detectors/connections
 @load ../policy/judge
 @load ./lifecycle
 
 module Spillway;
+
+redef record Verdict += {
+	# Set if it is watched.
+	watch: Spillway::Bridge::Watch &optional;
+};
 
 type Target: record {
 	# Its latest shunt, which may have ended.
@@ -35,10 +41,34 @@ function deadline_for(v: Verdict, since: time): time
 	return earlier(v$until, since + ( v$action == BLOCK ? block_lifetime : max_lifetime ));
 	}
 
-function request_for(v: Verdict): Spillway::Bridge::Request
+function same_hosts(a: Spillway::Bridge::Watch, b: Spillway::Bridge::Watch): bool
+	{
+	return a$client == b$client && a$server == b$server;
+	}
+
+# A shunt can name one control channel. If both legs of a third-party transfer
+# are in sight, that is the local server's, whose files the policy is about.
+function watch_among(verdicts: vector of Verdict): Spillway::Bridge::Watch
+	{
+	local chosen: vector of Spillway::Bridge::Watch;
+
+	for ( _, v in verdicts )
+		{
+		if ( ! v?$watch )
+			next;
+
+		if ( |chosen| == 0 || ( v$watch$server in local_hosts && chosen[0]$server !in local_hosts ) ||
+		     ( same_hosts(v$watch, chosen[0]) && v$watch$since < chosen[0]$since ) )
+			chosen[0] = v$watch;
+		}
+
+	return chosen[0];
+	}
+
+function request_for(v: Verdict, verdicts: vector of Verdict): Spillway::Bridge::Request
 	{
 	local t = v$transfer;
-	local r = Spillway::Bridge::Request($action=v$action, $mirror=v$mirror, $watched=v$watched,
+	local r = Spillway::Bridge::Request($action=v$action, $mirror=v$mirror,
 	                          $policy=v$policy, $note=policies[v$policy]$note,
 	                          $idle_timeout=grants(v$action) ? idle_timeout : 0sec,
 	                          $user=t?$user ? t$user : "", $path=t?$path ? t$path$literal : "",
@@ -48,13 +78,16 @@ function request_for(v: Verdict): Spillway::Bridge::Request
 	if ( t?$orig_p )
 		r$match$orig_p = t$orig_p;
 
+	if ( v$watched )
+		r$watch = watch_among(verdicts);
+
 	return r;
 	}
 
-function serves(s: Shunt, v: Verdict): bool
+function serves(s: Shunt, v: Verdict, verdicts: vector of Verdict): bool
 	{
 	return s$request$action == v$action && s$request$mirror == v$mirror &&
-	    ( s$request$watched || ! v$watched );
+	    ( ! v$watched || ( s$request?$watch && same_hosts(s$request$watch, watch_among(verdicts)) ) );
 	}
 
 function file_id(t: Transfer): string
@@ -89,14 +122,14 @@ function grant(target: Target, v: Verdict, verdicts: vector of Verdict)
 	{
 	local grounds = cat_sep(" ", "", v$action, v$mirror, v$policy, v$until, file_id(verdicts[-1]$transfer));
 
-	if ( has_shunt(target) && serves(target$shunt, v) )
+	if ( has_shunt(target) && serves(target$shunt, v, verdicts) )
 		move_deadline(target$shunt, deadline_for(v, target$shunt$requested));
 	else if ( has_shunt(target) && target$shunt$request$action == BLOCK )
 		return;
 	else if ( has_shunt(target) || grounds != target$grounds || target$shunt$lapsed )
 		{
 		# The new one first, so that no packet falls between the two.
-		local fresh = request_shunt(request_for(v), deadline_for(v, network_time()), row_for_verdict(v));
+		local fresh = request_shunt(request_for(v, verdicts), deadline_for(v, network_time()), row_for_verdict(v));
 
 		if ( has_shunt(target) )
 			revoke(target$shunt, fmt("a %s takes its place", word(v$action)), row_for_verdict(v));

@@ -107,10 +107,7 @@ function overrun(l: Listener)
 
 function open_listener(at: Endpoint, channel: Channel): bool
 	{
-	local stray = T;
-
-	for ( host in channel$control_hosts )
-		stray = stray && host !in local_hosts;
+	local stray = channel$client !in local_hosts && channel$server !in local_hosts;
 
 	if ( |listeners| >= max_listeners || ( stray && strays >= max_listeners / 10 ) )
 		{
@@ -129,7 +126,8 @@ function take_offer(at: Endpoint, node: string, channel: Channel)
 		return;
 
 	local l = listeners[at$h, at$p];
-	local o = channel$id in l$offers ? l$offers[channel$id] : Offer($channel=channel, $node=node);
+	local o = channel$id in l$offers ? l$offers[channel$id] :
+	    Offer($channel=channel, $node=node, $since=earlier(channel$announced, network_time()));
 	o$channel = channel;
 	delete o$settles;
 

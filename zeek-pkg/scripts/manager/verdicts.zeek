@@ -29,8 +29,9 @@ function transfer_of(s: Sighting): Transfer
 	return t;
 	}
 
-function judge_command(connections: Transfer, channel: Channel, i: count, held: Held): Verdict
+function judge_command(connections: Transfer, o: Offer, i: count, held: Held): Verdict
 	{
+	local channel = o$channel;
 	local t = copy(connections);
 	add t$triggers[FTP];
 	t$control = channel$uid;
@@ -51,6 +52,9 @@ function judge_command(connections: Transfer, channel: Channel, i: count, held: 
 
 	local v = judge(t, held);
 
+	if ( v$watched )
+		v$watch = Spillway::Bridge::Watch($client=channel$client, $server=channel$server, $since=o$since);
+
 	if ( v$action == BLOCK && t$listing )
 		return overrule(v, "a listing is never blocked");
 
@@ -69,7 +73,7 @@ function judge_offers(connections: Transfer, offers: vector of Offer, target: Ta
 		{
 		local channel = o$channel;
 		local shared = cat(epoch, connections, held, channel$id, channel$size, channel$secured,
-		                        channel?$user, channel?$barred);
+		                   channel?$user, channel?$barred);
 		local i = 0;
 
 		while ( i == 0 || i < |channel$commands| )
@@ -80,7 +84,7 @@ function judge_offers(connections: Transfer, offers: vector of Offer, target: Ta
 				facts += cat(channel$commands[i]$serial, channel$commands[i]$path);
 
 			local fresh = facts in known && network_time() < known[facts]$recheck;
-			target$verdicts[facts] = fresh ? known[facts] : judge_command(connections, channel, i, held);
+			target$verdicts[facts] = fresh ? known[facts] : judge_command(connections, o, i, held);
 			verdicts += target$verdicts[facts];
 			++i;
 			}

@@ -20,7 +20,7 @@ global workers: table[string] of Worker;
 # Revoke a watched shunt. Any other is left to run its course.
 function abandon(target: Target, why: string)
 	{
-	if ( has_shunt(target) && target$shunt$request$watched )
+	if ( has_shunt(target) && target$shunt$request?$watch )
 		revoke(target$shunt, why, copy(target$shunt$about));
 
 	delete target$shunt;

@@ -229,7 +229,7 @@ function announce(s: Session, listeners: Endpoints, passive: bool, since: time, 
 	local channel = Spillway::Channel($id=fmt("%s-%d", s$uid, ++s$announcements), $uid=s$uid,
 	                                  $listeners=listeners, $passive=passive, $announced=since,
 	                                  $secured=s$secured, $commands=vector(),
-	                                  $control_hosts=set(s$client, s$server));
+	                                  $client=s$client, $server=s$server);
 
 	# Many clients ignore a passive address that is not the server's own.
 	if ( passive && |listeners| == 1 && listeners[0]$h != s$server )
