@@ -2,6 +2,7 @@
 ##! GFD.20 and GFD.47. Whatever is not plainly well-formed yields nothing.
 
 @load ../../reports
+@load ./verbs
 
 module Spillway::FTP;
 
@@ -21,10 +22,6 @@ type Request: record {
 const max_stripes = 64;
 const six_numbers = /[0-9]+(,[0-9]+){5}/;
 const extended_form = /\|[12]?\|[0-9A-Fa-f:.]*\|[0-9]+\|/;
-
-const downloads = set("RETR", "ERET", "GET");
-const uploads = set("STOR", "STOU", "APPE", "ESTO", "PUT");
-const listings = set("LIST", "NLST", "MLSD", "MLSR");
 
 function small_number(text: string, limit: count): int
 	{
@@ -156,11 +153,6 @@ function parse_get_or_put(request: Request, arg: string, client: addr)
 	# Servers differ on whether "%2e" is a dot here, and on which of two paths counts.
 	if ( |paths| == 1 && /%(2[eEfF5]|[01][0-9a-fA-F]|7[eEfF]|[89a-fA-F][0-9a-fA-F])/ !in paths[0] )
 		request$path = paths[0];
-	}
-
-function is_transfer(verb: string): bool
-	{
-	return verb in downloads || verb in uploads || verb in listings;
 	}
 
 function parse_transfer(verb: string, arg: string, client: addr): Request

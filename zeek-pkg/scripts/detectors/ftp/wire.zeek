@@ -6,7 +6,7 @@
 
 @load base/protocols/conn/removal-hooks
 @load ../connections
-@load ./session
+@load ./dialogue
 
 module Spillway::FTP;
 

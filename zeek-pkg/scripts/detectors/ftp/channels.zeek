@@ -1,0 +1,170 @@
+##! Describe a session's data channel and its transfers to the manager, whenever
+##! what is known of them changes.
+
+@load ./session
+@load ./syntax
+
+module Spillway::FTP;
+
+export {
+	## Part of the dialogue is hidden. Nothing more is granted on its word.
+	global lose_sight: function(s: Session, why: string);
+
+	## The control channel is over. If *doubt* is given, it may only seem so.
+	global close: function(s: Session, doubt: string &default="");
+}
+
+function command_for(s: Session, p: Pending, request: Request, settled: bool): Spillway::Command
+	{
+	local sent = request?$path ? request$path : p$arg;
+	local path = Spillway::Paths::unknown(sent, "a command ahead of it may change what the path means");
+
+	if ( ! p?$path && settled )
+		{
+		if ( ! request?$path )
+			p$path = Spillway::Paths::unknown(sent, "the command does not name its file plainly");
+		else if ( s?$taint )
+			p$path = Spillway::Paths::unknown(sent, s$taint);
+		else
+			p$path = Spillway::Paths::resolve(s$cwd, sent);
+		}
+
+	return Spillway::Command($serial=p$serial, $download=request$download, $listing=request$listing,
+	                         $path=p?$path ? p$path : path);
+	}
+
+# The queued transfers that will use the present channel.
+function queued_commands(s: Session): vector of Spillway::Command
+	{
+	local commands: vector of Spillway::Command;
+	local moving = F;
+	local tainting = F;
+
+	for ( _, p in s$pending )
+		{
+		if ( p$verb in active_verbs || p$verb in passive_verbs )
+			break;
+
+		moving = moving || p$verb in moving_verbs;
+		tainting = tainting || ! is_harmless(p$verb, p$arg);
+
+		if ( p$serial == 0 )
+			next;
+
+		local request = parse_transfer(p$verb, p$arg, s$client);
+
+		if ( ( s$delayed || request$announces ) && ! p$started )
+			break;
+
+		local relative = ! request?$path || /^\// !in request$path;
+		commands += command_for(s, p, request, ! tainting && ! ( moving && relative ));
+		}
+
+	return commands;
+	}
+
+function publish(s: Session, failed: bool &default=F)
+	{
+	if ( ! s?$channel )
+		return;
+
+	local commands = queued_commands(s);
+
+	if ( s?$last && ( failed || |commands| == 0 ) )
+		commands[0:0] = vector(s$last);
+
+	if ( cat(commands) == cat(s$channel$commands) && s$next_size <= s$channel$size )
+		return;
+
+	if ( |commands| > 0 && s$next_size > s$channel$size )
+		s$channel$size = s$next_size;
+
+	s$channel$commands = commands;
+	s$channel$secured = s$secured;
+	Spillway::report_channel(s$channel);
+	}
+
+function retire(s: Session)
+	{
+	if ( ! s?$channel )
+		return;
+
+	s$channel$retired = network_time();
+	Spillway::report_channel(s$channel);
+	delete s$channel;
+	delete s$last;
+	}
+
+function lose_sight(s: Session, why: string)
+	{
+	if ( s?$blind )
+		return;
+
+	s$blind = why;
+	s$pending = vector();
+
+	if ( s?$channel )
+		{
+		s$channel$barred = "the control channel cannot be followed: " + why;
+		Spillway::report_channel(s$channel);
+		}
+	}
+
+function flood(s: Session, why: string)
+	{
+	s$flooded = T;
+	lose_sight(s, why);
+	}
+
+function close(s: Session, doubt: string)
+	{
+	if ( s?$channel && doubt != "" )
+		{
+		delete s$channel$user;
+
+		for ( _, c in s$channel$commands )
+			c$path = Spillway::Paths::unknown(c$path$literal, doubt);
+		}
+
+	retire(s);
+
+	if ( ! s?$blind )
+		s$blind = "it is closed";
+	}
+
+function announce(s: Session, listeners: Endpoints, passive: bool, since: time, peer_known: bool)
+	{
+	if ( ++s$unused > max_unused_channels )
+		{
+		flood(s, "too many data channels were announced and not used");
+		return;
+		}
+
+	retire(s);
+	s$delayed = F;
+
+	if ( |listeners| == 0 || ! s$logged_in )
+		return;
+
+	local channel = Spillway::Channel($id=fmt("%s-%d", s$uid, ++s$announcements), $uid=s$uid,
+	                                  $listeners=listeners, $passive=passive, $announced=since,
+	                                  $secured=s$secured, $commands=vector(),
+	                                  $client=s$client, $server=s$server);
+
+	# Many clients ignore a passive address that is not the server's own.
+	if ( passive && |listeners| == 1 && listeners[0]$h != s$server )
+		channel$listeners += Spillway::Endpoint($h=s$server, $p=listeners[0]$p);
+	else if ( peer_known )
+		channel$peer = passive ? s$client : s$server;
+
+	for ( _, listener in listeners )
+		if ( listener$p < 1024/tcp )
+			channel$barred = "the announced port is below 1024";
+
+	if ( s?$user )
+		channel$user = s$user;
+
+	s$channel = channel;
+	channel$commands = queued_commands(s);
+	Spillway::report_channel(channel);
+	}
