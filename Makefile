@@ -19,7 +19,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	@echo "zeek-script parse (every Zeek script)"
 	@find zeek-pkg testing -name '*.zeek' -not -path '*/.tmp/*' | while read -r script; do \
-		$(BIN)/zeek-script parse --quiet "$$script" || { echo "$$script: syntax error"; exit 1; }; done
+		sed '/@TEST-START-FILE/,/@TEST-END-FILE/d' "$$script" | $(BIN)/zeek-script parse --quiet - || \
+		{ echo "$$script: syntax error"; exit 1; }; done
 
 packages:
 	@missing=$$($(PYTHON) testing/lab/spillway_lab/requirements.py) || exit 1; \
