@@ -102,7 +102,7 @@ global sighting_reported: event(node: string, seq: count, sighting: Sighting);
 global worker_alive: event(node: string, seq: count);
 
 # From the manager to the workers.
-global listener_opened: event(listener: Endpoint, peers: set[addr]);
+global listener_opened: event(manager_started: time, listener: Endpoint, peers: set[addr]);
 global listener_closed: event(listener: Endpoint);
 global shunt_began: event(id: conn_id, shunt_id: string, hidden: bool);
 global shunt_ceased: event(id: conn_id);

@@ -33,7 +33,9 @@ global local_hosts: set[subnet];
 global remote_hosts: set[subnet];
 global min_sizes: set[count];
 
+# The manager's listeners, so no more than max_listeners, and when that manager started.
 global announced: set[addr, port];
+global announcer = double_to_time(0);
 
 # A port may be announced after a connection has reached it: because the news
 # came by way of the manager, or because someone hopes to hide a connection
@@ -276,8 +278,13 @@ event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is
 		report_again(c);
 	}
 
-event listener_opened(listener: Endpoint, peers: set[addr])
+event listener_opened(manager_started: time, listener: Endpoint, peers: set[addr])
 	{
+	# A manager that has restarted will never close the last one's ports.
+	if ( manager_started != announcer )
+		clear_table(announced);
+
+	announcer = manager_started;
 	add announced[listener$h, listener$p];
 
 	local found: set[conn_id];

@@ -7,6 +7,7 @@
 module Spillway;
 
 global strays = 0;
+global started = current_time();
 
 function announce_listener(l: Listener)
 	{
@@ -17,9 +18,9 @@ function announce_listener(l: Listener)
 			add peers[o$channel$peer];
 
 	if ( Cluster::is_enabled() )
-		Cluster::publish(Cluster::worker_topic, listener_opened, l$at, peers);
+		Cluster::publish(Cluster::worker_topic, listener_opened, started, l$at, peers);
 	else
-		event Spillway::listener_opened(l$at, peers);
+		event Spillway::listener_opened(started, l$at, peers);
 	}
 
 function close_listener(l: Listener)
