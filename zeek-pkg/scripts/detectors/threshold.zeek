@@ -23,6 +23,11 @@ redef record connection += {
 	spillway_laps: table[bool] of Lap &optional;
 };
 
+# Most connections end before this packet, and so never cost an event. The bytes before it still count.
+const first_measured_packet = 16;
+
+redef ConnThreshold::generic_packet_thresholds += { first_measured_packet };
+
 # Only flows between these are measured.
 global measured_local: set[subnet];
 global measured_remote: set[subnet];
@@ -40,24 +45,21 @@ event zeek_init()
 		disable_event_group("spillway-threshold");
 	}
 
-function start_lap(c: connection, is_orig: bool, from: count)
+function start_lap(c: connection, is_orig: bool, from: count, since: time)
 	{
-	c$spillway_laps[is_orig] = Lap($since=network_time(), $goal=from + threshold_bytes);
+	c$spillway_laps[is_orig] = Lap($since=since, $goal=from + threshold_bytes);
 	ConnThreshold::set_bytes_threshold(c, from + threshold_bytes, is_orig);
 	}
 
-event new_connection(c: connection) &group="spillway-threshold"
+event conn_generic_packet_threshold_crossed(c: connection, threshold: count) &group="spillway-threshold"
 	{
-	if ( c$id$orig_h !in measured_local && c$id$resp_h !in measured_local )
-		return;
-
-	if ( ! is_between(c$id, measured_local, measured_remote) ||
+	if ( threshold != first_measured_packet || ! is_between(c$id, measured_local, measured_remote) ||
 	     ! ( is_tcp_port(c$id$resp_p) || is_udp_port(c$id$resp_p) ) || ! connection_exists(c$id) )
 		return;
 
 	c$spillway_laps = table();
-	start_lap(c, T, 0);
-	start_lap(c, F, 0);
+	start_lap(c, T, 0, c$start_time);
+	start_lap(c, F, 0, c$start_time);
 	}
 
 event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is_orig: bool)
@@ -69,7 +71,7 @@ event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is
 
 	if ( network_time() - c$spillway_laps[is_orig]$since > threshold_time )
 		{
-		start_lap(c, is_orig, threshold);
+		start_lap(c, is_orig, threshold, network_time());
 		return;
 		}
 
@@ -87,7 +89,7 @@ event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is
 
 	# UDP may yet be answered.
 	if ( ! s$established && is_udp_port(c$id$resp_p) )
-		start_lap(c, is_orig, threshold);
+		start_lap(c, is_orig, threshold, network_time());
 	else
 		delete c$spillway_laps;
 	}
