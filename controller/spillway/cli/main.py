@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 import click
 
 from spillway.cli.controller import check, controller
+from spillway.cli.scipass import import_site
 from spillway.cli.sensors import sensors
 from spillway.cli.shunts import shunts
 from spillway.cli.status import status
@@ -21,7 +22,7 @@ class _Commands(click.Group):
         return self.commands.get(cmd_name)
 
 
-@click.group(cls=_Commands, commands=[controller, check, status, shunts, sensors])
+@click.group(cls=_Commands, commands=[controller, check, status, shunts, sensors, import_site])
 @click.version_option(package_name="spillway")
 def main() -> None:
     """Switch approved transfers around the firewall and the IDS sensors."""

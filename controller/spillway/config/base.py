@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from spillway.api.values import Network
-from spillway.config.units import parse_duration, parse_rate
+from spillway.config.units import Listen, parse_duration, parse_listen, parse_rate
 
 
 class BadKey(ValueError):
@@ -37,6 +37,7 @@ SwitchPort = Annotated[StrictInt, Field(ge=1, le=0xFFFFFF00)]
 Networks = Annotated[tuple[Network, ...], Listed]
 Duration = Annotated[float, PlainValidator(parse_duration)]
 Rate = Annotated[float, PlainValidator(parse_rate)]
+ListenAddress = Annotated[Listen, PlainValidator(parse_listen)]
 
 
 class Section(BaseModel):

@@ -10,6 +10,8 @@ from spillway.api.messages import Action
 from spillway.api.values import Id
 from spillway.config.base import BadKey, Duration, Listed, Networks, Section
 
+ONE_TOKEN = "give exactly one of token_file and token_sha256"
+
 
 class Role(StrEnum):
     READER = "reader"
@@ -47,6 +49,11 @@ class ClientConfig(Section):
     never_bypass: Networks = ()
     never_block: Networks = ()
 
+    @property
+    def has_token(self) -> bool:
+        """Only the client that `scipass.client` names may have none."""
+        return self.token_file is not None or self.token_sha256 is not None
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in_for_operators(cls, table: object) -> object:
@@ -56,8 +63,8 @@ class ClientConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.token_file is None) == (self.token_sha256 is None):
-            raise BadKey("token_file", "give exactly one of token_file and token_sha256")
+        if self.token_file is not None and self.token_sha256 is not None:
+            raise BadKey("token_file", ONE_TOKEN)
         if self.open_ports == 2 and self.role is not Role.OPERATOR:
             raise BadKey("open_ports", "only an operator may leave both ports open; use 0 or 1")
         return self

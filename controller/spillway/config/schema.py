@@ -3,16 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import Field, model_validator
 
 from spillway.api.messages import DEFAULT_PORT
 from spillway.api.values import Id
-from spillway.config.base import BadKey, Duration, Section
-from spillway.config.clients import ClientConfig
+from spillway.config.base import BadKey, Duration, ListenAddress, Section
+from spillway.config.clients import ONE_TOKEN, ClientConfig
 from spillway.config.network import Domain, SwitchConfig
-from spillway.config.units import Listen, parse_listen
-
-ListenAddress = Annotated[Listen, PlainValidator(parse_listen)]
+from spillway.config.scipass import SciPassConfig
+from spillway.config.units import parse_listen
 
 
 class ApiConfig(Section):
@@ -34,6 +33,7 @@ class Config(Section):
     api: ApiConfig = ApiConfig()
     openflow: OpenFlowConfig = OpenFlowConfig()
     store: StoreConfig = StoreConfig()
+    scipass: SciPassConfig = SciPassConfig()
     switches: Annotated[dict[Id, SwitchConfig], Field(min_length=1, max_length=64)]
     domains: Annotated[dict[Id, Domain], Field(min_length=1, max_length=256)]
     clients: Annotated[dict[Id, ClientConfig], Field(min_length=1, max_length=256)]
@@ -49,6 +49,13 @@ class Config(Section):
     def _check_addresses(self) -> Self:
         if self.api.listen == self.openflow.listen:
             raise BadKey("api.listen", "openflow.listen is the same; each needs its own port")
+        return self
+
+    @model_validator(mode="after")
+    def _check_scipass(self) -> Self:
+        self.scipass.check_names(self.clients, self.domains)
+        if self.scipass.enabled and self.scipass.listen in (self.api.listen, self.openflow.listen):
+            raise BadKey("scipass.listen", "another listener has it; each needs its own port")
         return self
 
     @model_validator(mode="after")
@@ -88,6 +95,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_clients(self) -> Self:
         for name, client in self.clients.items():
+            if not client.has_token and name != self.scipass.client:
+                raise BadKey(f"clients.{name}.token_file", ONE_TOKEN)
             for domain in client.domains or ():
                 if domain not in self.domains:
                     known = ", ".join(self.domains)

@@ -1,0 +1,79 @@
+"""`spillway import`: a config from a SciPass site's."""
+
+import os
+import secrets
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from spillway.api.values import IPNetwork, parse_network, printable
+from spillway.cli.common import Parsed, json_option, print_json
+from spillway.config.load import ConfigError, load
+from spillway.scipass.importer import convert
+
+_TOKEN_FILE = "admin.token"
+
+
+@click.command("import")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    help=f"Write the config to this new file, with the operator's {_TOKEN_FILE} beside it.",
+)
+@click.option(
+    "--open-to",
+    multiple=True,
+    type=Parsed("prefix", parse_network),
+    help="Turn the /scipass routes on, and serve these sources without a token. Repeatable.",
+)
+@json_option
+def import_site(
+    file: Path, output: Path | None, open_to: tuple[IPNetwork, ...], as_json: bool
+) -> None:
+    """Turn a SciPass.xml into a config, and list what it cannot carry over."""
+    try:
+        toml, notes = convert(file, open_to, _TOKEN_FILE if output else "")
+        if output:
+            notes.append(printable(_write(output, toml)))
+    except ConfigError as error:
+        if not as_json:
+            raise click.ClickException(str(error)) from None
+        print_json({"ok": False, "errors": str(error).splitlines()})
+        raise SystemExit(1) from None
+    if as_json:
+        print_json({"ok": True, "errors": [], "notes": notes, "config": toml})
+        return
+    for note in notes:
+        click.echo(f"note: {note}", err=True)
+    # As bytes: TOML is UTF-8, whatever the locale.
+    click.echo(printable(f"Wrote {output}.") if output else toml.rstrip().encode())
+
+
+def _write(path: Path, toml: str) -> str:
+    """Leave a config that loads, or nothing. Say what became of the token."""
+    token = path.parent / _TOKEN_FILE
+    with ExitStack() as undo:
+        _create(path, toml, 0o644, undo)
+        if os.path.lexists(token):
+            note = f"the operator's token is the one that {token} already holds"
+        else:
+            note = f"the operator's token is in {token}"
+            _create(token, secrets.token_hex(24) + "\n", 0o600, undo)
+        load(path)
+        undo.pop_all()
+    return note
+
+
+def _create(path: Path, text: str, mode: int, undo: ExitStack) -> None:
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        undo.callback(path.unlink)
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise ConfigError(path, "it exists already; move it away, or name another file") from None
+    except OSError as error:
+        raise ConfigError(path, f"cannot write it: {error.strerror}") from None

@@ -1,0 +1,124 @@
+"""From SciPass's domains to ours: their names, sensor groups and balancer settings."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from spillway.api.values import MAX_SECONDS
+from spillway.config.sensors import MAX_PREFIXES
+from spillway.scipass.attributes import Ids, bandwidth, one_of, share, whole
+from spillway.scipass.cabling import cabling, port_number
+from spillway.scipass.document import Node
+
+# A table of the TOML that is to be written.
+Keys = dict[str, Any]
+
+_COUNT = whole(1, 2**31)
+
+
+class Converted(NamedTuple):
+    name: str
+    node: Node
+    # Its tables under `domains` and under `scipass.domains`.
+    keys: Keys
+    old: Keys
+    max_flow_count: int | None
+
+
+class Domains:
+    """Converts the domains of one file. Their ids, and their sensors', hold across switches."""
+
+    def __init__(self, nodes: Sequence[Node], notes: list[str]) -> None:
+        self._notes = notes
+        self._domain_ids = Ids("domain", (node.peek("name") for node in nodes))
+        groups = (group for node in nodes for group in node.all("sensor_group"))
+        sensors = (sensor for group in groups for sensor in group.all("sensor"))
+        self._sensor_ids = Ids("sensor", (sensor.peek("sensor_id") for sensor in sensors))
+        # By name and by how often that has come in a domain: domains may share a sensor.
+        self._sensors: dict[tuple[str, int], str] = {}
+
+    def convert(self, node: Node, switch: str, *, alone: bool) -> Converted:
+        alias = node.get("name", str) or ""
+        name, old = self._domain_ids.take(alias), Keys()
+        if alias and name != alias:
+            old["alias"] = alias
+            self._renamed(node, name)
+        if (status := node.get("admin_status", str.lower)) not in (None, "active"):
+            self._notes.append(
+                f'{node.where}: admin_status "{status:.80}" is left out. SciPass ran the domain '
+                "regardless, and so does Spillway; delete it from the config to stop it"
+            )
+        if idle_timeout := node.get("idle_timeout", whole(0, MAX_SECONDS)):
+            old["idle_timeout"] = idle_timeout
+        elif idle_timeout == 0:
+            self._notes.append(f"{node.where}: idle_timeout 0 is left out; a bypass has a default")
+        keys = {
+            "switch": switch,
+            **cabling(node, self._notes, alone=alone),
+            "balancer": self._balancer(node),
+            "sensor_groups": self._groups(node, old),
+        }
+        return Converted(name, node, keys, old, node.get("max_flow_count", _COUNT))
+
+    def _balancer(self, domain: Node) -> Keys:
+        budget = domain.get("max_prefixes", _COUNT)
+        if budget is not None and budget > MAX_PREFIXES:
+            budget = MAX_PREFIXES
+            self._notes.append(f"{domain.where}: max_prefixes is lowered to the limit, {budget}")
+        ignore_load = domain.get("ignore_sensor_load", one_of("true", "false"))
+        return _given(
+            max_prefixes=budget,
+            longest_ipv4=domain.get("most_specific_prefix_len", whole(1, 32)),
+            longest_ipv6=domain.get("ipv6most_specific_prefix_len", whole(1, 128)),
+            min_load=domain.get("sensor_min_load_threshold", share),
+            use_load=False if ignore_load == "true" else None,
+        )
+
+    def _groups(self, domain: Node, old: Keys) -> Keys:
+        nodes, groups, seen = domain.all("sensor_group"), Keys(), Counter[str]()
+        ids = Ids("group", (node.peek("group_id") for node in nodes))
+        for node in nodes:
+            alias, keys = node.need("group_id", str), self._group(node)
+            if not node.all("sensor"):
+                self._notes.append(f"{node.where}: left out; it has no sensor")
+                continue
+            if (name := ids.take(alias)) != alias:
+                old.setdefault("group_aliases", {})[name] = alias
+                self._renamed(node, name)
+            sensors = dict(self._sensor(sensor, seen, old) for sensor in node.all("sensor"))
+            groups[name] = keys | {"sensors": sensors}
+        if not groups:
+            raise domain.fault("it has no sensor; give a <sensor_group> with a <sensor>")
+        if not any(group.get("enabled", True) for group in groups.values()):
+            self._notes.append(f"{domain.where}: no sensor group is active, so none gets traffic")
+        return groups
+
+    def _group(self, node: Node) -> Keys:
+        state = node.get("admin_state", one_of("active", "disabled", "spare")) or "active"
+        if state == "spare":
+            self._notes.append(
+                f"{node.where}: a spare is disabled, and does not step in by itself; "
+                "set enabled = true to use it"
+            )
+        return _given(
+            description=node.get("description", str),
+            capacity=node.get("bw", bandwidth),
+            enabled=None if state == "active" else False,
+        )
+
+    def _sensor(self, node: Node, seen: Counter[str], old: Keys) -> tuple[str, int]:
+        alias = node.need("sensor_id", str)
+        seen[alias] += 1
+        if (which := (alias, seen[alias])) not in self._sensors:
+            self._sensors[which] = self._sensor_ids.take(alias)
+        if (name := self._sensors[which]) != alias:
+            old.setdefault("sensor_aliases", {})[name] = alias
+            self._renamed(node, name)
+        return name, node.need("of_port_id", port_number)
+
+    def _renamed(self, node: Node, name: str) -> None:
+        self._notes.append(f"{node.where}: its id is {name}; the /scipass routes keep the old name")
+
+
+def _given(**keys: object) -> Keys:
+    return {key: value for key, value in keys.items() if value is not None}
