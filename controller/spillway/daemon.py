@@ -14,6 +14,7 @@ from spillway.config.load import Site
 from spillway.config.units import Listen
 from spillway.controller import Controller
 from spillway.openflow.listener import Listener
+from spillway.scipass.app import scipass_app
 from spillway.server.app import make_app
 from spillway.store import Store
 from spillway.tasks import Tasks
@@ -40,11 +41,10 @@ async def running(site: Site) -> AsyncIterator[Controller]:
         await _listen("openflow.listen", config.openflow.listen, listener.start())
         stack.push_async_callback(listener.stop)
 
-        runner = web.AppRunner(make_app(controller), access_log=None, shutdown_timeout=2.0)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        host, port = config.api.listen
-        await _listen("api.listen", config.api.listen, web.TCPSite(runner, str(host), port).start())
+        await _serve(stack, "api.listen", config.api.listen, make_app(controller))
+        if config.scipass.enabled:
+            await _serve(stack, "scipass.listen", config.scipass.listen, scipass_app(controller))
+            log.info("SciPass routes on %s", config.scipass.listen)
 
         tasks = Tasks()
         tasks.start(controller.keep_checkpoints())
@@ -68,6 +68,13 @@ async def run(site: Site) -> None:
         # A full collection would walk all that start-up made, and hold every request meanwhile.
         gc.freeze()
         await stop.wait()
+
+
+async def _serve(stack: AsyncExitStack, key: str, address: Listen, app: web.Application) -> None:
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=2.0)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await _listen(key, address, web.TCPSite(runner, str(address.host), address.port).start())
 
 
 async def _listen(key: str, address: Listen, start: Awaitable[None]) -> None:

@@ -28,7 +28,7 @@ _HTTP_STATUS: dict[str, int] = {
 
 
 def make_app(controller: Controller) -> web.Application:
-    app = web.Application(middlewares=[_refusals, _tokens], client_max_size=MAX_MESSAGE_BYTES)
+    app = web.Application(middlewares=[refusals, _tokens], client_max_size=MAX_MESSAGE_BYTES)
     app[CONTROLLER] = controller
     app.add_routes(routes.table)
     app.router.add_get("/api/v1/stream", stream.handle)
@@ -36,19 +36,25 @@ def make_app(controller: Controller) -> web.Application:
     return app
 
 
-@web.middleware
-async def _tokens(request: web.Request, handler: Handler) -> web.StreamResponse:
+def token_owner(request: web.Request) -> str:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     # Looking up a digest takes no time that depends on the token itself.
     name = request.app[CONTROLLER].site.client_by_digest.get(token_digest(token.strip()))
     if scheme.lower() != "bearer" or name is None:
         raise Refusal(Code.UNAUTHORIZED, "send a known token, as Authorization: Bearer TOKEN")
-    request[CALLER] = name
+    return name
+
+
+@web.middleware
+async def _tokens(request: web.Request, handler: Handler) -> web.StreamResponse:
+    request[CALLER] = token_owner(request)
     return await handler(request)
 
 
 @web.middleware
-async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def refusals(
+    request: web.Request, handler: Handler, answer: type[Refused] = Refused
+) -> web.StreamResponse:
     status = None
     try:
         return await handler(request)
@@ -63,7 +69,7 @@ async def _refusals(request: web.Request, handler: Handler) -> web.StreamRespons
     except web.HTTPClientError as error:
         code = Code.NOT_FOUND if error.status == 404 else Code.INVALID
         reason, status = error.text or error.reason, error.status
-    response = respond(Refused(code=code, reason=reason), status or _HTTP_STATUS[code])
+    response = respond(answer(code=code, reason=reason), status or _HTTP_STATUS[code])
     if code == Code.UNAUTHORIZED:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

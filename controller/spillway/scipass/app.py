@@ -1,0 +1,70 @@
+"""The web application of the `/scipass` routes: who may call them, and how they say no."""
+
+import ipaddress
+import logging
+from contextlib import suppress
+from time import monotonic
+from typing import Literal
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal, Refused
+from spillway.api.values import printable
+from spillway.controller import Controller
+from spillway.core.limits import RateLimit
+from spillway.scipass import routes
+from spillway.scipass.flows import Flows
+from spillway.server.app import refusals, token_owner
+from spillway.server.context import CALLER, CONTROLLER
+
+log = logging.getLogger(__name__)
+
+_LOG_LIMIT = web.AppKey("log_limit", RateLimit)
+
+
+class _Failure(Refused):
+    success: Literal[0] = 0
+
+
+def scipass_app(controller: Controller) -> web.Application:
+    app = web.Application(middlewares=[_failures, _callers], client_max_size=MAX_MESSAGE_BYTES)
+    app[CONTROLLER] = controller
+    app[routes.FLOWS] = Flows(controller.config, controller.shunts)
+    app[_LOG_LIMIT] = RateLimit(rate=1, burst=20)
+    app.add_routes(routes.table)
+    return app
+
+
+@web.middleware
+async def _callers(request: web.Request, handler: Handler) -> web.StreamResponse:
+    # A wrong token is refused even from an open address: it was meant to have other limits.
+    has_token = "Authorization" in request.headers
+    request[CALLER] = token_owner(request) if has_token else _open_client(request)
+    return await handler(request)
+
+
+def _open_client(request: web.Request) -> str:
+    settings = request.app[CONTROLLER].config.scipass
+    source = ipaddress.ip_address(request.remote.partition("%")[0]) if request.remote else None
+    if not (settings.client and source and any(source in net for net in settings.open_to)):
+        raise Refusal(
+            Code.UNAUTHORIZED,
+            f"{source} is not in scipass.open_to; send a token, as Authorization: Bearer TOKEN",
+        )
+    # Or any web page could act through a browser on a listed host.
+    if "Origin" in request.headers:
+        raise Refusal(Code.UNAUTHORIZED, "a request from a web page needs a token")
+    return settings.client
+
+
+@web.middleware
+async def _failures(request: web.Request, handler: Handler) -> web.StreamResponse:
+    response = await refusals(request, handler, _Failure)
+    # SciPass's Bro script never reads the answer, so only the log can tell its owner.
+    if request.method == "PUT" and isinstance(response, web.Response) and response.status >= 400:
+        reason = _Failure.model_validate_json(response.text or "").reason
+        with suppress(Refusal):
+            request.app[_LOG_LIMIT].spend(monotonic())
+            log.warning("%s", printable(f"refused {request.remote} {request.path:.80}: {reason}"))
+    return response

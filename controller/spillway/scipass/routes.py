@@ -1,0 +1,208 @@
+"""The `/scipass` routes. Each finds what its URL names, and leaves the rest to others."""
+
+import asyncio
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, islice
+
+from aiohttp import web
+
+from spillway.api.messages import Action, Code, Load, Refusal
+from spillway.balancer import Balancer
+from spillway.config.clients import ClientConfig, Role
+from spillway.config.scipass import SciPassDomain
+from spillway.config.units import parse_dpid
+from spillway.core import limits
+from spillway.core.default_paths import fixed_entries, piece_entries
+from spillway.core.entries import Entry
+from spillway.live import Live
+from spillway.openflow.switch import Switch
+from spillway.scipass import answers
+from spillway.scipass.bodies import FlowBody, LoadBody, parse
+from spillway.scipass.flows import Flows
+from spillway.server.context import CALLER, CONTROLLER, read_body
+
+FLOWS = web.AppKey("flows", Flows)
+
+_SWITCH = "/scipass/switch/{dpid}"
+_DOMAIN = _SWITCH + "/domain/{domain}"
+# Entries to encode before other work gets a turn.
+_BATCH = 200
+
+table = web.RouteTableDef()
+
+
+@table.put("/scipass/flows/{kind:good|bad}_flow")
+async def put_flow(request: web.Request) -> web.Response:
+    limits.check_writer(_client(request))
+    action = Action.BLOCK if request.match_info["kind"] == "bad" else Action.BYPASS
+    await request.app[FLOWS].put(request[CALLER], action, parse(FlowBody, await read_body(request)))
+    return web.json_response({"success": 1})
+
+
+@table.get("/scipass/flows/get_{kind:good|bad}_flows")
+async def get_flows(request: web.Request) -> web.StreamResponse:
+    settings, bad = request.app[CONTROLLER].config.scipass, request.match_info["kind"] == "bad"
+    rows = (
+        answers.entry(live.switch, entry) | {"domain": settings.domain_name(live.shunt.domain)}
+        for live in _shunts(request)
+        if (live.shunt.action is Action.BLOCK) == bad
+        for entry in _held(live.switch, live.claim.entries.values())
+    )
+    return await _send_list(request, rows)
+
+
+@table.put("/scipass/sensor/load")
+async def put_load(request: web.Request) -> web.Response:
+    controller, client = request.app[CONTROLLER], _client(request)
+    config, body = controller.config, parse(LoadBody, await read_body(request))
+    # SciPass let one sensor be in several groups. Here it is several, with one alias.
+    aliases: dict[str, str] = {}
+    for name, domain in config.domains_of(client).items():
+        aliases |= _sensors(config.scipass.of(name), domain.group_of_sensor)
+    sensors = _matching(aliases, body.sensor_id) or [body.sensor_id]
+    for sensor in sensors:
+        limits.find_sensor(config, client, sensor)
+    for sensor in sensors:
+        controller.report_load(request[CALLER], sensor, Load(load=body.load))
+    return web.json_response(text="null")
+
+
+@table.get("/scipass/switches")
+async def get_switches(request: web.Request) -> web.Response:
+    switches = request.app[CONTROLLER].switches.values()
+    return web.json_response([answers.switch(s, s.connection) for s in switches if s.connection])
+
+
+@table.get(_SWITCH + "/domains")
+async def get_domains(request: web.Request) -> web.Response:
+    return web.json_response(list(_domains(request).values()))
+
+
+@table.get(_SWITCH + "/flows")
+@table.get(_DOMAIN + "/flows")
+async def get_entries(request: web.Request) -> web.StreamResponse:
+    names = [_domain(request)[0].name] if "domain" in request.match_info else _domains(request)
+    balancers, shunts = request.app[CONTROLLER].balancers, _shunts(request)
+    rows = (
+        answers.entry(balancers[name].switch, entry)
+        for name in names
+        for entry in _entries(balancers[name], shunts)
+    )
+    return await _send_list(request, rows)
+
+
+@table.get(_DOMAIN)
+async def get_domain(request: web.Request) -> web.Response:
+    return web.json_response(answers.domain(_domain(request)[0]))
+
+
+@table.get(_DOMAIN + "/sensor_groups")
+async def get_groups(request: web.Request) -> web.Response:
+    balancer, old = _domain(request)
+    groups = balancer.domain.sensor_groups
+    return web.json_response({old.group_name(g): answers.group(balancer, old, g) for g in groups})
+
+
+@table.get(_DOMAIN + "/sensor_group/{group}")
+@table.get(_DOMAIN + "/sensor_group/{group}/sensor/{sensor}")
+async def get_group(request: web.Request) -> web.Response:
+    balancer, old = _domain(request)
+    groups = balancer.domain.sensor_groups
+    group = _find(request, "group", {name: old.group_name(name) for name in groups})
+    if "sensor" not in request.match_info:
+        return web.json_response(answers.group(balancer, old, group))
+    sensor = _find(request, "sensor", _sensors(old, groups[group].sensors))
+    return web.json_response(answers.sensor(balancer, old, sensor))
+
+
+@table.get(_DOMAIN + "/sensor/{sensor}")
+async def get_sensor_status(request: web.Request) -> web.Response:
+    balancer, old = _domain(request)
+    found = _matching(_sensors(old, balancer.domain.group_of_sensor), request.match_info["sensor"])
+    return web.json_response(min((answers.sensor_status(balancer, s) for s in found), default=-1))
+
+
+def _client(request: web.Request) -> ClientConfig:
+    return request.app[CONTROLLER].config.clients[request[CALLER]]
+
+
+def _shunts(request: web.Request) -> list[Live]:
+    """Those that the caller may see."""
+    live, own_only = request.app[CONTROLLER].shunts.live, _client(request).role is Role.CLIENT
+    return [each for key, each in live.items() if not own_only or key.client == request[CALLER]]
+
+
+def _matching(aliases: Mapping[str, str], wanted: str) -> list[str]:
+    """The ids that had this name in SciPass or, failing any, have it here."""
+    found = [name for name, alias in aliases.items() if alias == wanted]
+    return found or [name for name in aliases if name == wanted]
+
+
+def _find(request: web.Request, kind: str, aliases: Mapping[str, str]) -> str:
+    wanted = request.match_info[kind]
+    if found := _matching(aliases, wanted):
+        return found[0]
+    known = ", ".join(aliases.values()) or "none"
+    raise Refusal(Code.NOT_FOUND, f"there is no {kind} {wanted:.80}; there are: {known}")
+
+
+def _sensors(old: SciPassDomain, names: Iterable[str]) -> dict[str, str]:
+    return {name: old.sensor_name(name) for name in names}
+
+
+def _domains(request: web.Request) -> dict[str, str]:
+    """The caller's domains on the URL's switch, each with its alias."""
+    config = request.app[CONTROLLER].config
+    try:
+        dpid = parse_dpid(request.match_info["dpid"])
+    except ValueError as error:
+        raise Refusal(Code.NOT_FOUND, str(error)) from None
+    if all(switch.dpid != dpid for switch in config.switches.values()):
+        raise Refusal(Code.NOT_FOUND, f"there is no switch {dpid:016x} in the config")
+    return {
+        name: config.scipass.domain_name(name)
+        for name, domain in config.domains_of(_client(request)).items()
+        if config.switches[domain.switch].dpid == dpid
+    }
+
+
+def _domain(request: web.Request) -> tuple[Balancer, SciPassDomain]:
+    controller, name = request.app[CONTROLLER], _find(request, "domain", _domains(request))
+    return controller.balancers[name], controller.config.scipass.of(name)
+
+
+def _entries(balancer: Balancer, shunts: Iterable[Live]) -> Iterator[Entry]:
+    domain, (assignment, default_group) = balancer.domain, balancer.sight.coverage
+    claims = (live.claim for live in shunts if live.shunt.domain == balancer.name)
+    entries = chain(
+        fixed_entries(domain, default_group),
+        (entry for piece in assignment.pieces for entry in piece_entries(domain, piece)),
+        (entry for claim in claims for entry in claim.entries.values()),
+    )
+    return _held(balancer.switch, entries)
+
+
+def _held(switch: Switch, entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Each once, less those that the switch cannot match or that have gone meanwhile."""
+    seen: set[int] = set()
+    for entry in entries:
+        if entry.cookie not in seen and switch.table.wanted(entry.cookie):
+            seen.add(entry.cookie)
+            yield entry
+
+
+async def _send_list(request: web.Request, rows: Iterator[answers.Json]) -> web.StreamResponse:
+    """In pieces: a table may have half a million entries, and these routes have no pages."""
+    response, separator = web.StreamResponse(headers={"Content-Type": "application/json"}), ""
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        if request.method != "HEAD":
+            await response.write(b"[")
+            while batch := list(islice(rows, _BATCH)):
+                await response.write((separator + json.dumps(batch)[1:-1]).encode())
+                separator = ", "
+                await asyncio.sleep(0)
+            await response.write(b"]")
+    return response
