@@ -74,6 +74,8 @@ def _problem(balancer: Balancer, groups: list[GroupStatus]) -> str | None:
         return f"no sensor is left: all are {' or '.join(faults)}{goes_on}"
     if balancer.refusal:
         return balancer.refusal
+    if quiet := [sensor.name for sensor in sensors if sensor.state == State.SILENT]:
+        return f"these sensors keep their traffic, but no longer report: {', '.join(quiet)}"
     rooms = balance.rooms(balancer.domain)
     if overloaded := [name for name, rate in balance.rates().items() if rate > rooms[name].ceiling]:
         return f"more traffic than these groups can take: {', '.join(overloaded)}"

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from spillway.cli.main import main
 from spillway.config.load import load, token_digest
 from spillway.config.units import format_duration, parse_dpid, parse_duration
-from support.sites import REPOSITORY, SECOND_DOMAIN, TOML, token_of, with_keys, write_site
+from support.sites import PASSIVE, REPOSITORY, SECOND_DOMAIN, TOML, token_of, with_keys, write_site
 
 
 def check(path, *options):
@@ -55,6 +55,18 @@ def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
             "lan[1].prefixes[0]: host bits are set; write 192.0.2.128/25",
         ),
         ("192.0.2.128/25", "192.0.2.0/24", "campus.lan: 192.0.2.0/24 overlaps 192.0.2.0/25"),
+        ("zeek-2 = 7", "zeek-2 = 6", "zeek-2: port 6 is already domains.campus.sensor_groups.a"),
+        ("zeek-2 = 7", "zeek-1 = 7", "b.sensors.zeek-1: group a has a sensor of this name"),
+        ("early_bypass = true", "balancer.max_prefixes = 3", "max_prefixes: 3 is too few"),
+        ("early_bypass = true", "balancer.tolerance = nan", "balancer.tolerance: expected"),
+        ("early_bypass = true", "balancer.interval = 0", "interval: a duration must be above"),
+        ("early_bypass = true", 'default_group = "c"', "default_group: no such sensor group"),
+        ("early_bypass = true", 'sensor_groups.a.capacity = "1GB"', "expected bits a second"),
+        ("early_bypass = true", "sensor_groups.a.capacity = 10", "did you leave out the M or G"),
+        ("early_bypass = true", 'mode = "tap"', "mode: expected 'science-dmz', 'inline' or"),
+        ("early_bypass = true", 'mode = "inline"', 'firewall: mode "inline" has none'),
+        ("early_bypass = true", 'mode = "passive"', 'lan: mode "passive" has none'),
+        ("early_bypass = true", "tap_ports = [9]", 'tap_ports: mode "science-dmz" has none'),
         ("192.0.2.128/25", "campus", "expected a prefix such as 192.0.2.0/24"),
         ("192.0.2.128/25", "::/0", "::/0 cannot be local"),
         ('["192.0.2.128/25"]', '"192.0.2.128/25"', "prefixes: expected a list in square brackets"),
@@ -116,6 +128,21 @@ def test_a_fault_names_the_file_the_key_and_what_would_be_right(tmp_path, old, n
     assert json.loads(check(path, "--json").output) == {"ok": False, "errors": [line[7:]]}
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("tap_ports = [1, 3]\n", "", 'tap_ports: missing; mode "passive" needs'),
+        ("[1, 3]", "[]", 'tap_ports: expected a list of ports in square brackets, or "any"'),
+        ("[1, 3]", "[1, 1]", "tap_ports[1]: port 1 is already domains.campus.tap_ports[0]"),
+        ("[1, 3]", '"any"', 'tap_ports: "any" would take the traffic of the other domains'),
+        ('24", ', '24", "192.0.2.8/29", ', "local_prefixes: 192.0.2.0/24 overlaps 192.0.2.8/29"),
+    ],
+)
+def test_faults_of_a_passive_domain(tmp_path, old, new, message):
+    assert old in PASSIVE
+    assert message in check(write_site(tmp_path, PASSIVE.replace(old, new) + SECOND_DOMAIN)).output
+
+
 def test_a_file_that_cannot_be_read(tmp_path):
     assert "No such file" in check(tmp_path / "none.toml").output
     assert "Is a directory" in check(tmp_path).output
@@ -140,7 +167,17 @@ def test_a_token_may_be_given_by_its_hash(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "written", [0xAB01, "ab01", "0xAB01", "000000000000ab01", "00:00:00:00:00:00:ab:01"]
+    "written",
+    [
+        0xAB01,
+        "ab01",
+        "0xAB01",
+        "000000000000ab01",
+        "00:00:00:00:00:00:ab:01",
+        "00-00-00-00-AB-01",
+        "0000.0000.ab01",
+        "dpid:000000000000ab01",
+    ],
 )
 def test_datapath_ids(written):
     assert parse_dpid(written) == 0xAB01

@@ -11,8 +11,9 @@ from spillway.api.messages import Refusal
 from spillway.core.shunts import Key, Shunt
 from spillway.core.table import Meter
 from spillway.journal import Journal
-from spillway.store import Audit, Record, Store, StoreError
+from spillway.store import Audit, DomainRecord, Record, Store, StoreError
 from support import sites
+from support.model import first_coverage
 
 
 def record(name="a", **options):
@@ -37,6 +38,21 @@ def test_a_shunt_comes_back_as_it_went_in(path):
         assert store.live() == [record()]
         assert store.find(ended.key) == ended
         assert store.find(Key("other", "a")) is None
+
+
+def test_a_store_of_format_1_gains_assignments_and_downgraded_shunts(path):
+    domain = DomainRecord(
+        "campus", first_coverage(sites.config().domains["campus"]), 1000.0, ["b"], ["zeek-1"]
+    )
+    downgraded = replace(record("c"), shunt=replace(record("c").shunt, downgraded=True))
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript((sites.REPOSITORY / "testing/unit/store-format-1.sql").read_text())
+    with closing(Store(path)) as store:
+        assert store.find_domain("campus") is None
+        store.save_domain(domain, None)
+        store.save([(downgraded, None)])
+    with closing(Store(path)) as store:
+        assert (store.find_domain("campus"), store.find(downgraded.key)) == (domain, downgraded)
 
 
 def test_a_store_of_format_1_opens_whole(path):

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from itertools import chain
 
-from spillway.api.values import IPNetwork
 from spillway.config.network import Domain
 from spillway.core.assignment import Assignment
 from spillway.core.default_paths import piece_entries
@@ -21,21 +20,24 @@ class Meters:
         self._shortest = _SHORTEST * domain.balancer.interval
         # Each group gets the same copies, so its first sensor stands for it.
         self._groups = {domain.sensor_ports(name)[0]: name for name in domain.sensor_groups}
-        self._cookies: dict[IPNetwork, list[int]] = {}
+        # By the identity of each prefix in `_assignment`: hashing one is slow.
+        self._cookies: dict[int, list[int]] = {}
         self._fixed: dict[int, float] = {}
         self._follow(assignment)
 
-    def piece_rates(self, assignment: Assignment) -> dict[IPNetwork, float]:
+    def piece_rates(self, assignment: Assignment) -> list[float | None]:
+        """In the order of the pieces. Empty if the switch has not been read since last time."""
         if assignment is not self._assignment:
             self._follow(assignment)
-        table, rates = self._table, {}
-        for prefix, cookies in self._cookies.items():
-            if (rate := table.rates.take(cookies, self._shortest)) is not None:
-                rates[prefix] = rate
-            elif not table.wanted(cookies[0]):
-                # What the switch cannot hold has no traffic of its own.
-                rates[prefix] = 0.0
-        return rates
+        table, pieces = self._table, self._cookies.values()
+        rates = [table.rates.take(cookies, self._shortest) for cookies in pieces]
+        if rates.count(None) == len(rates):
+            return []
+        # What the switch cannot hold has no traffic of its own.
+        return [
+            0.0 if rate is None and not table.wanted(cookies[0]) else rate
+            for rate, cookies in zip(rates, pieces, strict=True)
+        ]
 
     def fixed_rates(self, groups: Iterable[str]) -> dict[str, float]:
         """Copies that no piece accounts for: local and outside traffic, and mirrored bypasses."""
@@ -54,9 +56,9 @@ class Meters:
         return rates
 
     def _follow(self, assignment: Assignment) -> None:
-        self._assignment, known = assignment, self._cookies
         self._cookies = {
-            piece.prefix: known.get(piece.prefix)
+            id(piece.prefix): self._cookies.get(id(piece.prefix))
             or [entry.cookie for entry in piece_entries(self._domain, piece)]
             for piece in assignment.pieces
         }
+        self._assignment = assignment

@@ -73,7 +73,7 @@ async def list_shunts(request: web.Request) -> web.Response:
             and client in (None, key.client)
             and want.id in (None, key.id)
             and want.domain in (None, found.shunt.domain)
-            and want.action in (None, found.shunt.request.action)
+            and want.action in (None, found.shunt.action)
         ),
     )
     page = keys[: want.limit]

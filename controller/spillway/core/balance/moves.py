@@ -5,6 +5,7 @@ the excess moves. The exception is a large host for which room has to be made.
 """
 
 from collections.abc import Iterable, Mapping
+from itertools import product
 from operator import attrgetter
 
 from spillway.core.balance.parts import Part, Room, fair_shares
@@ -23,6 +24,7 @@ class Plan:
 
     def __init__(self, parts: Iterable[Part], rooms: Mapping[str, Room], slack: float) -> None:
         self.to_split: list[Part] = []
+        self.moved = 0.0
         self.loads = {name: room.fixed for name, room in rooms.items()}
         self._rooms = rooms
         self._slack = slack
@@ -46,6 +48,16 @@ class Plan:
             for name, load in self.loads.items()
         )
 
+    def variance(self) -> float:
+        """Of the groups' loads around their even shares. It ignores what is guessed of hosts."""
+        even = self._even
+        squares = sum((self.loads[name] - even[name]) ** 2 / (even[name] or 1) for name in even)
+        return squares / (sum(even.values()) or 1)
+
+    def giant_rate(self, group: str) -> float:
+        """A piece with more than this exceeds the group's even share by itself."""
+        return self._even[group] * (1 + self._slack)
+
     def room_in(self, group: str) -> float:
         return self._limits[group] - self.loads[group]
 
@@ -67,13 +79,13 @@ class Plan:
         del self._members[part.group][id(part)]
         self.loads[part.group] -= part.rate
         self._put(part._replace(group=group, rest=REST_ROUNDS))
+        self.moved += part.rate
 
     def _largest_first(self, group: str) -> list[Part]:
         return sorted(self._members[group].values(), key=_rate, reverse=True)
 
     def _giants(self, group: str) -> list[Part]:
-        """The pieces that by themselves exceed their group's even share."""
-        limit = self._even[group] * (1 + self._slack)
+        limit = self.giant_rate(group)
         return [part for part in self._members[group].values() if part.rate > limit]
 
     def _giant_load(self, group: str) -> float:
@@ -83,25 +95,32 @@ class Plan:
         floors = {name: room.fixed + self._giant_load(name) for name, room in self._rooms.items()}
         self.shares = fair_shares(self._rooms, sum(self.loads.values()), floors)
         self._limits = {name: share * (1 + self._slack) for name, share in self.shares.items()}
+        # Shares exceed ceilings only on a giant's group, or if all are overloaded.
+        self._full = {name: max(self._rooms[name].ceiling, s) for name, s in self.shares.items()}
+
+    def _forces(self, group: str) -> bool:
+        """Whether pinned pieces must go: the group is overloaded, and need not be."""
+        return self.loads[group] > self._rooms[group].ceiling >= self.shares[group]
 
     def _spread_giants(self) -> None:
         """Give each the group on which it weighs least, so that the rest share what is left."""
-        taken = {name: self._giant_load(name) for name in self._rooms}
         giants = [part for name in self._rooms for part in self._giants(name) if part.lump]
+        if not giants:
+            return
+        least = min(map(_rate, giants)) * _WORTH_MOVING
+        large = {id(p): p for p in self.parts if p.rate > least and p.lump}
         for part in sorted(giants, key=_rate, reverse=True):
-            taken[part.group] -= part.rate
-            strain = {
-                name: (room.fixed + taken[name] + part.rate) / min(room.weight, room.ceiling)
-                for name, room in self._rooms.items()
-            }
+            # Small hosts will give way to it. Other large ones will not.
+            taken = {name: room.fixed + part.rate for name, room in self._rooms.items()}
+            for other in large.values():
+                if other is not part and other.rate > part.rate * _WORTH_MOVING:
+                    taken[other.group] += other.rate
+            strain = {n: taken[n] / min(r.weight, r.ceiling) for n, r in self._rooms.items()}
             best = min(strain, key=strain.__getitem__)
-            if not part.movable or strain[best] > strain[part.group] * _WORTH_MOVING:
-                best = part.group
-            else:
+            if part.movable and strain[best] <= strain[part.group] * _WORTH_MOVING:
                 self._move(part, best)
-            taken[best] += part.rate
-        if giants:
-            self._share_out()
+                large[id(part)] = part._replace(group=best)
+        self._share_out()
 
     def _isolate_giants(self) -> None:
         """A sensor that one host overwhelms drops packets, so even its quiet pieces leave."""
@@ -117,7 +136,7 @@ class Plan:
         best, gap = None, float("inf")
         for name, load in self.loads.items():
             fits = part.rate <= self._limits[name] - load < gap
-            if fits and name != part.group and load < self._rooms[name].ceiling:
+            if fits and name != part.group and load < self._full[name]:
                 best, gap = name, self._limits[name] - load
         if best is not None:
             self._move(part, best)
@@ -140,7 +159,8 @@ class Plan:
             crumbs -= part.rate
         # One more piece may finish the job, if it does not take much too much.
         excess = -self.room_in(group)
-        most = excess + 2 * self._slack * self.shares[group]
+        mean = sum(self.loads.values()) / len(self.loads)
+        most = excess + 2 * self._slack * max(self.shares[group], mean)
         for part in reversed(left):
             if 0 < excess <= part.rate <= most and self._move_if_it_fits(part):
                 return
@@ -159,7 +179,7 @@ class Plan:
                     break
             else:
                 soft = [part for part in parts if part.divisible and part.rate > 0]
-        if not soft and self.loads[group] > self._rooms[group].ceiling:
+        if not soft and self._forces(group):
             self._shed(group, forced=True)
         wanted = -2 * self.room_in(group)
         for part in soft:
@@ -168,10 +188,18 @@ class Plan:
                 wanted -= part.rate
 
     def _displace_others_with(self, part: Part) -> bool:
-        for name in sorted(self.loads, key=self.room_in, reverse=True):
-            staying = [p for n, p in enumerate(self._largest_first(name)) if not (n and p.movable)]
-            hard = self._rooms[name].fixed + sum(map(_rate, staying))
-            if name != part.group and hard + part.rate <= self._limits[name]:
+        """If it can, it goes where the largest piece may stay; else where that is much smaller."""
+        names = sorted(self.loads.keys() - {part.group}, key=lambda n: (-self.room_in(n), n))
+        for largest_goes, name in product((0.0, part.rate / 2), names):
+            # Only smaller hosts give way, or equals would change places for ever.
+            staying = [
+                p
+                for n, p in enumerate(self._largest_first(name))
+                if (n == 0 and p.rate > largest_goes)
+                or not p.movable
+                or (p.lump and p.rate > part.rate * _WORTH_MOVING)
+            ]
+            if self._rooms[name].fixed + sum(map(_rate, staying)) + part.rate <= self._limits[name]:
                 self._move(part, name)
                 self._shed(name)
                 return True
@@ -206,7 +234,7 @@ class Plan:
                 (self.loads[best] + part.rate) / (self.shares[best] or 1),
             )
 
-        forced = self.loads[worst] > self._rooms[worst].ceiling
+        forced = self._forces(worst)
         offers = [p for p in self._members[worst].values() if p.movable or (forced and not p.rest)]
         if offers and after(part := min(offers, key=after)) < strain[worst] - 2 * self._slack:
             self._move(part, best)

@@ -22,10 +22,13 @@ from spillway.core.assignment import (
 )
 from spillway.core.balance import grain, moves
 from spillway.core.balance.parts import Part, Room
+from spillway.core.balance.patience import Patience
 
 # Work ends when no group is further above its share than this, or than the noise.
 AIM = 0.029
 _SMOOTHING = 0.4
+_NEWS = 0.15
+_MOST_NOISE = 0.25
 _ROUNDS_TO_START = 3
 _WARMTH_PER_ROUND = 0.25
 _SOLID = 0.85
@@ -38,9 +41,10 @@ _LEAST_RECOVERY = 1.25
 
 @dataclass(frozen=True)
 class Reading:
-    """Bits a second since the last round. What could not be measured is left out."""
+    """Bits a second since the last round."""
 
-    rates: Mapping[IPNetwork, float]
+    # In the order of the pieces. None for one that could not be measured.
+    rates: Sequence[float | None]
     # By group: the copies that no piece accounts for.
     fixed: Mapping[str, float] = field(default_factory=dict)
     # By group: the load of its busiest sensor, if newly reported. Above 1, it drops packets.
@@ -62,6 +66,7 @@ class Balance:
     uneven_rounds: int = 0
     # How far a group's traffic typically is from what was expected, as a share of the mean.
     noise: float = 0.0
+    patience: Patience = field(default_factory=Patience)
 
     @cached_property
     def assignment(self) -> Assignment:
@@ -74,6 +79,10 @@ class Balance:
             if part.group in rates:
                 rates[part.group] += part.rate
         return rates
+
+    def headroom(self, domain: Domain) -> dict[str, float]:
+        rates = self.rates()
+        return {name: room.ceiling - rates[name] for name, room in self.rooms(domain).items()}
 
     def rooms(self, domain: Domain) -> dict[str, Room]:
         rooms = {}
@@ -123,81 +132,114 @@ def with_groups(balance: Balance, groups: Collection[str], domain: Domain) -> Ba
     warmth = {name: balance.warmth.get(name, 0.0) for name in sorted(groups)}
     ceilings = {name: rate for name, rate in balance.ceilings.items() if name in groups}
     strained = balance.strained.intersection(groups)
-    balance = replace(balance, warmth=warmth, ceilings=ceilings, strained=strained)
+    patience = balance.patience if warmth == balance.warmth else Patience()
+    balance = replace(
+        balance, warmth=warmth, ceilings=ceilings, strained=strained, patience=patience
+    )
     if not groups:
         return replace(balance, parts=tuple(p._replace(group=NO_GROUP) for p in balance.parts))
     if all(part.group in warmth for part in balance.parts):
         return balance
-    weights = (part.rate for part in _with_background(balance, domain))
+    weights = (part.rate for part in _with_background(balance.parts, groups, domain))
     parts = moves.evacuate(balance.parts, balance.rooms(domain), weights)
     return replace(balance, parts=_in_order(parts))
 
 
 def next_round(balance: Balance, reading: Reading, domain: Domain) -> Balance:
-    settings = domain.balancer
+    settings, before = domain.balancer, balance.headroom(domain)
     balance = _absorb(balance, reading)
     if not balance.warmth:
         return balance
     warming = min(balance.warmth.values()) < 1
     if not settings.adaptive:
         return _refill(_warmer(balance), domain) if warming or balance.working else balance
-    if any(part.cut_from is not None for part in balance.parts):
-        return balance
+    measured = all(part.cut_from is None for part in balance.parts)
+    if measured and settings.use_load:
+        balance = _heed_loads(balance, reading.loads, domain)
+    patience = Patience() if warming else balance.patience.drifted(before, balance.headroom(domain))
+    balance = replace(balance, patience=patience)
+    return _decide(_warmer(balance), domain, warming) if measured else balance
 
-    rates = balance.rates()
-    if settings.use_load:
-        balance = _heed_loads(balance, rates, reading.loads, domain)
-    balance = _warmer(balance)
-    rooms = balance.rooms(domain)
-    parts: Sequence[Part] = balance.parts
-    if all(rates[name] < settings.min_load * room.ceiling for name, room in rooms.items()):
-        # So little traffic says nothing about the day ahead, and is no reason to move any.
-        if not warming and not balance.strained:
-            return replace(balance, uneven_rounds=0)
-        parts = _with_background(balance, domain)
+
+def _decide(balance: Balance, domain: Domain, warming: bool) -> Balance:
+    settings, rates, rooms = domain.balancer, balance.rates(), balance.rooms(domain)
+    # So little traffic says nothing about the day ahead, and is no reason to move any.
+    quiet = all(rates[name] <= settings.min_load * room.ceiling for name, room in rooms.items())
+    if quiet and not warming and not balance.strained:
+        return replace(balance, uneven_rounds=0)
 
     slack = max(AIM, 2 * balance.noise)
+    tolerance = max(settings.tolerance, 2 * slack)
+    parts = _with_background(balance.parts, rooms, domain) if quiet else balance.parts
     plan = moves.Plan(parts, rooms, slack)
+    patience = balance.patience.facing(plan.variance(), plan.shares, tolerance)
+    balance = replace(balance, patience=patience)
+    if patience.left <= 0:
+        return replace(balance, working=False)
     if not balance.working and not warming:
-        uneven = plan.is_uneven(max(settings.tolerance, 2 * slack))
+        uneven = plan.is_uneven(tolerance)
         balance = replace(balance, uneven_rounds=balance.uneven_rounds + 1 if uneven else 0)
         if balance.uneven_rounds < _ROUNDS_TO_START:
             return balance
     after = _in_order(_work(plan, domain))
     changed = [p[:2] for p in after] != [p[:2] for p in balance.parts]
-    return replace(balance, parts=after, working=changed, uneven_rounds=0)
+    if quiet:
+        after = tuple(_with_background(after, rooms, domain, sign=-1))
+    patience = patience.spent(plan.moved / (sum(plan.loads.values()) or 1)) if changed else patience
+    return replace(balance, parts=after, working=changed, uneven_rounds=0, patience=patience)
 
 
 def _absorb(balance: Balance, reading: Reading) -> Balance:
-    parts, pinned = [], set(reading.pinned)
-    surprises = dict.fromkeys(balance.warmth, 0.0)
-    for part in balance.parts:
-        prefix, group, divisible, rate, cut_from, solid, _, rest = part
-        if (seen := reading.rates.get(prefix)) is None:
-            pass
-        elif cut_from is None:
-            surprises[group] = surprises.get(group, 0.0) + seen - rate
-            rate += _SMOOTHING * (seen - rate)
-        else:
-            rate, solid, cut_from = seen, seen > _SOLID * cut_from, None
+    worst, typical = _surprises(balance, reading)
+    # What is far beyond the noise is taken as it is: a mean would trail a step, and keep a burst.
+    gain = 1.0 if worst > max(_NEWS, 4 * balance.noise) else _SMOOTHING
+    # It grows in small steps, so that one real change is not taken for noise.
+    typical = min(typical, 2 * balance.noise + AIM, _MOST_NOISE)
+    noise = balance.noise + _SMOOTHING / 2 * (typical - balance.noise)
+
+    parts, pinned, patience = [], set(reading.pinned), balance.patience
+    for part, seen in zip(balance.parts, reading.rates, strict=True):
+        prefix, group, divisible, rate, cut_from, solid, was_held, rest = part
         held = bool(pinned) and prefix in pinned
-        parts.append(Part(prefix, group, divisible, rate, cut_from, solid, held, max(0, rest - 1)))
-    # The median, so that one group's real change is not taken for noise.
-    typical = sorted(map(abs, surprises.values()))[(len(surprises) - 1) // 2] if surprises else 0.0
-    mean = sum(part.rate for part in parts) / max(1, len(surprises))
-    noise = balance.noise + _SMOOTHING / 2 * (min(0.25, typical / (mean or 1)) - balance.noise)
+        if was_held and not held and cut_from is None:
+            patience = Patience()
+        if seen is not None and cut_from is None:
+            rate += gain * (seen - rate)
+        elif seen is not None and cut_from is not None:
+            rate, solid, cut_from = seen, seen > _SOLID * cut_from, None
+        parts.append(Part(prefix, group, divisible, rate, cut_from, solid, held, rest and rest - 1))
     fixed = {
-        name: (before := balance.fixed.get(name, seen)) + _SMOOTHING * (seen - before)
-        for name, seen in reading.fixed.items()
+        name: (before := balance.fixed.get(name, now)) + gain * (now - before)
+        for name, now in reading.fixed.items()
     }
-    return replace(balance, parts=tuple(parts), fixed=fixed, noise=noise)
+    return replace(balance, parts=tuple(parts), fixed=fixed, noise=noise, patience=patience)
 
 
-def _heed_loads(
-    balance: Balance, rates: Mapping[str, float], loads: Mapping[str, float], domain: Domain
-) -> Balance:
+def _surprises(balance: Balance, reading: Reading) -> tuple[float, float]:
+    """How far groups are from what was expected, as a share of the mean: at worst, and typically.
+
+    The latter leaves out what all traffic does together, and what one group does alone.
+    """
+    expected = {name: balance.fixed.get(name, 0.0) for name in balance.warmth}
+    found = {name: reading.fixed.get(name, 0.0) for name in balance.warmth}
+    guessed = 0.0
+    for part, seen in zip(balance.parts, reading.rates, strict=True):
+        if seen is None or part.cut_from is not None or part.group not in found:
+            guessed += part.rate
+        else:
+            expected[part.group] += part.rate
+            found[part.group] += seen
+    if not (total := sum(expected.values())):
+        return math.inf, 0.0
+    mean, growth = (total + guessed) / len(found), sum(found.values()) / total
+    errors = sorted(abs(found[name] / (growth or 1) - expected[name]) for name in found)
+    worst = max(abs(found[name] - expected[name]) for name in found)
+    return worst / mean, errors[(len(errors) - 1) // 2] / mean
+
+
+def _heed_loads(balance: Balance, loads: Mapping[str, float], domain: Domain) -> Balance:
     """A sensor's load tells how much of its present kind of traffic it could take."""
-    (low, high), ceilings = _LOAD_BAND, dict(balance.ceilings)
+    (low, high), ceilings, rates = _LOAD_BAND, dict(balance.ceilings), balance.rates()
     strained = set(balance.strained - loads.keys())
     for name in loads.keys() & rates.keys():
         capacity, load = domain.sensor_groups[name].capacity, loads[name]
@@ -230,14 +272,16 @@ def _refill(balance: Balance, domain: Domain) -> Balance:
     return replace(balance, parts=tuple(parts), working=away)
 
 
-def _with_background(balance: Balance, domain: Domain) -> list[Part]:
-    """The parts as if a little more traffic were spread over all addresses."""
-    capacity = sum(domain.sensor_groups[name].capacity for name in balance.warmth)
-    background = capacity * max(domain.balancer.min_load, 1e-9)
-    shares = address_shares(part.prefix for part in balance.parts)
+def _with_background(
+    parts: Sequence[Part], groups: Iterable[str], domain: Domain, sign: int = 1
+) -> list[Part]:
+    """The parts as if a little more traffic, or less, were spread over all addresses."""
+    capacity = sum(domain.sensor_groups[name].capacity for name in groups)
+    background = sign * capacity * max(domain.balancer.min_load, 1e-9)
+    shares = address_shares(part.prefix for part in parts)
     return [
-        part._replace(rate=part.rate + background * share, cut_from=math.inf)
-        for part, share in zip(balance.parts, shares, strict=True)
+        part._replace(rate=max(0.0, part.rate + background * share), cut_from=math.inf)
+        for part, share in zip(parts, shares, strict=True)
     ]
 
 
@@ -256,6 +300,9 @@ def _work(plan: moves.Plan, domain: Domain) -> list[Part]:
         rate = part.rate + into.rate
         if part.group != into.group or id(part) in chosen or id(into) in chosen:
             return math.inf
+        if rate > plan.giant_rate(into.group):
+            # It would only be split again.
+            return math.inf
         # A group with too much needs its pieces as they are, but for the smallest.
         return rate if gaps[into.group] >= 0 or rate < mean * AIM / 4 else math.inf
 
@@ -266,6 +313,7 @@ def _work(plan: moves.Plan, domain: Domain) -> list[Part]:
         return part.rate if fits else math.inf
 
     def merged(part: Part, into: Part) -> None:
+        plan.moved += part.rate * (part.group != into.group)
         gaps[part.group] += part.rate
         gaps[into.group] -= part.rate
 

@@ -59,7 +59,7 @@ def noisy(seed: int) -> Run:
     campus, chance = Campus(make_domain(), draw_hosts(seed, "clustered")), random.Random(seed)
 
     def read() -> Reading:
-        return Reading({p: rate * chance.gauss(1, NOISE) for p, rate in campus.rates().items()})
+        return Reading([rate * chance.gauss(1, NOISE) for rate in campus.rates()])
 
     fixed = campus.imbalance()
     campus.settle(read)

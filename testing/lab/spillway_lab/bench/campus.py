@@ -6,38 +6,41 @@ from collections.abc import Callable, Mapping, Sequence
 from ipaddress import ip_network
 from itertools import accumulate
 
-from spillway.api.values import IPAddress, IPNetwork
+from spillway.api.values import IPAddress
 from spillway.config.network import Domain
-from spillway.core.assignment import Assignment, even_split
+from spillway.core.assignment import Assignment, even_split, position
 from spillway.core.balance import rounds
 from spillway.core.balance.moves import REST_ROUNDS
 
 TOTAL = 40e9
 HOSTS = 2000
+EQUAL = (10e9,) * 8
 PLACEMENTS: dict[str, Callable[[float], int]] = {
     "uniform": lambda u: int(65536 * u),
     "clustered": lambda u: int(65536 * u**4),
 }
 
 
+def domain_keys(
+    prefix: str = "10.0.0.0/16", capacities: Sequence[float] = EQUAL, **balancer: object
+) -> dict[str, object]:
+    return {
+        "switch": "tap",
+        "mode": "passive",
+        "tap_ports": [1],
+        "local_prefixes": prefix.split(),
+        "sensor_groups": {
+            f"g{n:02}": {"sensors": {f"s{n}": 10 + n}, "capacity": int(capacity)}
+            for n, capacity in enumerate(capacities)
+        },
+        "balancer": {"max_prefixes": 96} | balancer,
+    }
+
+
 def make_domain(
-    prefix: str = "10.0.0.0/16",
-    capacities: Sequence[float] = (10e9,) * 8,
-    **balancer: object,
+    prefix: str = "10.0.0.0/16", capacities: Sequence[float] = EQUAL, **balancer: object
 ) -> Domain:
-    return Domain.model_validate(
-        {
-            "switch": "tap",
-            "mode": "passive",
-            "tap_ports": [1],
-            "local_prefixes": [prefix],
-            "sensor_groups": {
-                f"g{n:02}": {"sensors": {f"s{n}": 10 + n}, "capacity": int(capacity)}
-                for n, capacity in enumerate(capacities)
-            },
-            "balancer": {"max_prefixes": 96} | balancer,
-        }
-    )
+    return Domain.model_validate(domain_keys(prefix, capacities, **balancer))
 
 
 def draw_hosts(
@@ -56,6 +59,20 @@ def draw_hosts(
     }
 
 
+def rates_of(hosts: Mapping[IPAddress, float], assignment: Assignment) -> list[float]:
+    """What a switch would count for each of the prefixes."""
+    ordered = sorted((position(address), rate) for address, rate in hosts.items())
+    sums = [0.0, *accumulate(rate for _, rate in ordered)]
+
+    def below(place: int) -> float:
+        return sums[bisect_left(ordered, (place,))]
+
+    return [
+        below(position(prefix) + prefix.num_addresses) - below(position(prefix))
+        for prefix, _ in assignment.pieces
+    ]
+
+
 class Campus:
     """Change `hosts` between rounds to change the traffic."""
 
@@ -70,23 +87,13 @@ class Campus:
     def assignment(self) -> Assignment:
         return self.balance.assignment
 
-    def rates(self) -> dict[IPNetwork, float]:
-        """What the switch would count for each of the present prefixes."""
-        hosts = sorted((int(address), rate) for address, rate in self.hosts.items())
-        sums = [0.0, *accumulate(rate for _, rate in hosts)]
-
-        def below(address: int) -> float:
-            return sums[bisect_left(hosts, (address,))]
-
-        return {
-            prefix: below(int(prefix.broadcast_address) + 1) - below(int(prefix.network_address))
-            for prefix, _ in self.assignment.pieces
-        }
+    def rates(self) -> list[float]:
+        return rates_of(self.hosts, self.assignment)
 
     def loads(self) -> dict[str, float]:
-        loads, rates = dict.fromkeys(self.balance.warmth, 0.0), self.rates()
-        for prefix, group in self.assignment.pieces:
-            loads[group] += rates[prefix]
+        loads = dict.fromkeys(self.balance.warmth, 0.0)
+        for piece, rate in zip(self.assignment.pieces, self.rates(), strict=True):
+            loads[piece.group] += rate
         return loads
 
     def imbalance(self, without: str | None = None) -> float:

@@ -5,6 +5,7 @@ import re
 import click
 
 from spillway.cli.common import Parsed, json_option, print_json, print_table
+from spillway_lab.bench import round_time
 from spillway_lab.bench.balance import SCENARIOS, summarise
 
 MAX_SEEDS = 1000
@@ -31,8 +32,11 @@ def bench() -> None:
 def balance(seeds: range, as_json: bool) -> None:
     """Run the balancer on a simulated campus, once for each seed."""
     results = {name: summarise(name, seeds) for name in SCENARIOS}
+    timing = round_time.measure(seeds[0])
     if as_json:
-        print_json({name: result._asdict() for name, result in results.items()})
+        print_json(
+            {name: each._asdict() for name, each in results.items()} | {"round": timing._asdict()}
+        )
         return
     print_table(
         ["scenario", "max/mean", "worst", "rounds", "moved", "worst", "fixed split", "worst"],
@@ -51,3 +55,10 @@ def balance(seeds: range, as_json: bool) -> None:
         ),
     )
     click.echo(f"\nMedians of {len(seeds)} seeds, each beside its worst.")
+    click.echo(
+        f"\nProcessor time with {timing.groups} groups and {timing.prefixes} prefixes:\n"
+        f"  a round: median {timing.median_ms:.0f} ms, worst {timing.worst_ms:.0f} ms\n"
+        f"  the {timing.changing_rounds} that changed the table: median "
+        f"{timing.changing_median_ms:.0f} ms, for {timing.changing_median_entries:g} entries\n"
+        f"  a reading of the table, between rounds: {timing.table_reading_ms:.0f} ms"
+    )

@@ -1,0 +1,106 @@
+"""A switch that carries nothing: it keeps a table, and makes up its counters from given rates."""
+
+import asyncio
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from time import process_time
+
+from os_ken.ofproto import ofproto_v1_3 as ofp
+
+from spillway.openflow import wire
+from spillway.openflow.connection import Connection
+
+# Cookie, command and priority. The match and the instructions follow.
+_FLOW_MOD = struct.Struct("!Q8xxB4xH16x")
+# Length, age, priority, cookie and bytes. The same follow.
+_FLOW_STATS = struct.Struct("!H2xI4xH10xQ8xQ")
+_ROWS_IN_A_PART = 400
+
+
+@dataclass
+class _Row:
+    priority: int
+    rest: bytes
+    age: int = 0
+    octets: int = 0
+
+
+class PaperSwitch(asyncio.Transport):
+    """It speaks OpenFlow 1.3 to a real connection, and answers a reading only when told to."""
+
+    def __init__(self, connection: Connection, ports: Iterable[int]) -> None:
+        super().__init__({"peername": ("127.0.0.1", 0)})
+        # The processor time that it has used itself, and the entries added or deleted.
+        self.seconds = 0.0
+        self.changes = 0
+        self._connection = connection
+        self._ports = b"".join(struct.pack("!I60x", port) for port in ports)
+        self._framer = wire.Framer()
+        self._framer.version = ofp.OFP_VERSION
+        self._rows: dict[int, _Row] = {}
+        self._reading = 0
+        self._asked = asyncio.Event()
+        connection.connection_made(self)
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        began = process_time()
+        for _, kind, xid, body in self._framer.feed(bytes(data)):
+            if kind == ofp.OFPT_FLOW_MOD:
+                self._change(body)
+            elif kind == ofp.OFPT_BARRIER_REQUEST:
+                self._send(ofp.OFPT_BARRIER_REPLY, xid, b"")
+            elif kind == ofp.OFPT_HELLO:
+                self._send(kind, xid, body)
+            elif kind == ofp.OFPT_FEATURES_REQUEST:
+                self._send(ofp.OFPT_FEATURES_REPLY, xid, bytes(24))
+            elif wire.unpack("!H", body)[0] == ofp.OFPMP_PORT_DESC:
+                self._send(ofp.OFPT_MULTIPART_REPLY, xid, body + self._ports)
+            else:
+                self._reading = xid
+                self._asked.set()
+        self.seconds += process_time() - began
+
+    def get_write_buffer_size(self) -> int:
+        return 0
+
+    def abort(self) -> None:
+        self._rows.clear()
+
+    def carry(self, rates: Mapping[int, float], seconds: int) -> None:
+        """Let time pass, with so many bits a second on each cookie."""
+        for cookie, row in self._rows.items():
+            row.age += seconds
+            row.octets += round(rates.get(cookie, 0.0) * seconds / 8)
+
+    async def be_read(self) -> None:
+        """Answer one reading, and return when the controller has dealt with it and asks again."""
+        await self._asked.wait()
+        self._asked.clear()
+        began = process_time()
+        for part in self._parts():
+            self._send(ofp.OFPT_MULTIPART_REPLY, self._reading, part)
+        self.seconds += process_time() - began
+        await self._asked.wait()
+
+    def _change(self, body: bytes) -> None:
+        cookie, command, priority = _FLOW_MOD.unpack_from(body)
+        self.changes += 1
+        if command == ofp.OFPFC_ADD:
+            self._rows[cookie] = _Row(priority, body[_FLOW_MOD.size :])
+        else:
+            self._rows.pop(cookie, None)
+
+    def _parts(self) -> Iterator[bytes]:
+        rows = [
+            _FLOW_STATS.pack(_FLOW_STATS.size + len(r.rest), r.age, r.priority, cookie, r.octets)
+            + r.rest
+            for cookie, r in self._rows.items()
+        ]
+        for start in range(0, len(rows) + 1, _ROWS_IN_A_PART):
+            end = start + _ROWS_IN_A_PART
+            yield struct.pack("!HH4x", ofp.OFPMP_FLOW, end <= len(rows)) + b"".join(rows[start:end])
+
+    def _send(self, kind: int, xid: int, body: bytes) -> None:
+        message = struct.pack("!BBHI", ofp.OFP_VERSION, kind, 8 + len(body), xid) + body
+        asyncio.get_running_loop().call_soon(self._connection.data_received, message)

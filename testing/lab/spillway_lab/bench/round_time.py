@@ -1,0 +1,124 @@
+"""The controller's processor time for a round of balancing in a large domain.
+
+All of a round counts: rates from counters, the plan, the steps, their entries, the store, and
+the OpenFlow messages. Reading the table goes on whether or not there is a round, and is apart.
+"""
+
+import asyncio
+import gc
+import random
+from collections.abc import Awaitable
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from time import process_time
+from typing import NamedTuple
+
+from spillway.api.values import IPAddress, IPNetwork
+from spillway.config.load import Site
+from spillway.config.network import Domain
+from spillway.config.schema import Config
+from spillway.controller import Controller
+from spillway.core.assignment import Assignment, Coverage, Piece
+from spillway.core.default_paths import piece_entries
+from spillway.openflow.connection import Connection
+from spillway.store import DomainRecord, Store
+from spillway.tasks import Tasks
+from spillway_lab.bench.campus import domain_keys, rates_of
+from spillway_lab.bench.paper_switch import PaperSwitch
+
+GROUPS = 64
+PREFIX_BITS = 12
+_TRAFFICS = 3
+_ROUNDS_ON_EACH = 10
+_HOSTS = 20_000
+_BITS_PER_GROUP = 5e9
+
+
+class RoundTime(NamedTuple):
+    groups: int
+    prefixes: int
+    median_ms: float
+    worst_ms: float
+    # Those of the rounds that changed the table, and how many entries that took.
+    changing_rounds: int
+    changing_median_ms: float
+    changing_median_entries: float
+    table_reading_ms: float
+
+
+def measure(seed: int, groups: int = GROUPS, bits: int = PREFIX_BITS) -> RoundTime:
+    """Start with the budget used up, and change all the traffic every few rounds."""
+    keys = domain_keys(capacities=(10e9,) * groups, max_prefixes=2**bits + 1)
+    config = Config.model_validate(
+        {
+            "switches": {"tap": {"dpid": 0, "max_entries": 100_000}},
+            "domains": {"campus": keys},
+            "clients": {"admin": {"token_file": "unused"}},
+        }
+    )
+    domain = config.domains["campus"]
+    names = domain.enabled_groups
+    subnets = enumerate[IPNetwork](domain.prefixes[0].subnets(bits))
+    first = Coverage(Assignment.of(Piece(net, names[n % groups]) for n, net in subnets), names[0])
+    chance = random.Random(seed)
+    traffic = [_draw_hosts(chance, domain) for _ in range(_TRAFFICS)]
+    with TemporaryDirectory() as folder, closing(Store(path := Path(folder, "db"))) as store:
+        store.save_domain(DomainRecord("campus", first, 0.0, [], []), None)
+        site = Site(config, path, {}, {"tap": 0})
+        rounds, readings = asyncio.run(_run(site, store, traffic))
+    times, changing = [ms for ms, _ in rounds], [each for each in rounds if each[1]]
+    return RoundTime(
+        groups,
+        2**bits,
+        median(times),
+        max(times),
+        len(changing),
+        median(ms for ms, _ in changing),
+        median(entries for _, entries in changing),
+        median(readings),
+    )
+
+
+def _draw_hosts(chance: random.Random, domain: Domain) -> dict[IPAddress, float]:
+    """The k-th has weight 1/(k + 20): with 1/k, a few hosts would dwarf a group's share."""
+    network = domain.prefixes[0]
+    offsets = chance.sample(range(network.num_addresses), _HOSTS)
+    weights = {network[offset]: 1 / (k + 20) for k, offset in enumerate(offsets, start=1)}
+    scale = _BITS_PER_GROUP * len(domain.sensor_groups) / sum(weights.values())
+    return {host: weight * scale for host, weight in weights.items()}
+
+
+async def _run(
+    site: Site, store: Store, traffic: list[dict[IPAddress, float]]
+) -> tuple[list[tuple[float, int]], list[float]]:
+    controller, tasks = Controller(site, store), Tasks()
+    balancer, connection = controller.balancers["campus"], Connection(600, lambda _: None)
+    switch = PaperSwitch(connection, (port for _, port in balancer.domain.ports()))
+
+    async def timed(work: Awaitable[None]) -> float:
+        began = process_time() - switch.seconds
+        await work
+        return 1000 * (process_time() - switch.seconds - began)
+
+    # As the daemon does.
+    gc.freeze()
+    await connection.identify()
+    tasks.start(balancer.switch.serve(connection, 0.001, controller))
+    rounds, readings = [], []
+    for hosts in (hosts for hosts in traffic for _ in range(_ROUNDS_ON_EACH)):
+        assignment = balancer.sight.coverage.assignment
+        rates = {
+            next(piece_entries(balancer.domain, piece)).cookie: rate
+            for piece, rate in zip(assignment.pieces, rates_of(hosts, assignment), strict=True)
+        }
+        # The first reading was asked for before the last round, and the second starts the count.
+        for seconds in (1, 1, 8):
+            switch.carry(rates, seconds)
+            readings.append(await timed(switch.be_read()))
+        switch.changes = 0
+        rounds.append((await timed(balancer.take_round()), switch.changes))
+    await tasks.cancel()
+    gc.unfreeze()
+    return rounds, readings

@@ -1,0 +1,68 @@
+"""Whether one sensor group has seen a conversation without a break."""
+
+import math
+from ipaddress import ip_address, ip_network
+
+import pytest
+
+from spillway.core.assignment import NO_GROUP, Assignment, Coverage, Piece
+from spillway.core.sight import MAX_MOVES, Sight
+
+PEER = ip_address("198.51.100.20")
+LOW, HIGH = [ip_address("192.0.2.10"), PEER], [PEER, ip_address("192.0.2.200")]
+BOTH_LOCAL = [LOW[0], HIGH[1]]
+
+
+def coverage(low="a", high="b", default="a"):
+    pieces = Piece(ip_network("192.0.2.0/25"), low), Piece(ip_network("192.0.2.128/25"), high)
+    return Coverage(Assignment(pieces), default)
+
+
+@pytest.fixture
+def sight():
+    made = Sight()
+    made.begin(coverage(), -math.inf)
+    return made
+
+
+def test_a_move_breaks_the_sight_of_what_moved_until_just_after_it_is_confirmed(sight):
+    sight.move(coverage(low="b"))
+    assert not sight.is_unbroken(LOW, 1e9)
+    sight.confirm(100)
+    assert [sight.is_unbroken(LOW, since) for since in (50, 100.5, 102)] == [False, False, True]
+    assert sight.is_unbroken(HIGH, 0)
+    assert sight.is_unbroken(BOTH_LOCAL, 0)
+
+
+def test_moving_back_does_not_mend_it(sight):
+    for now, low in ((100, "b"), (200, "a")):
+        sight.move(coverage(low))
+        sight.confirm(now)
+    assert [sight.is_unbroken(LOW, since) for since in (50, 150, 250)] == [False, False, True]
+
+
+def test_traffic_between_local_hosts_is_seen_by_the_default_group(sight):
+    sight.move(coverage(default="b"))
+    assert (sight.is_unbroken(BOTH_LOCAL, 0), sight.is_unbroken(LOW, 0)) == (False, True)
+
+
+def test_no_group_sees_nothing(sight):
+    sight.begin(coverage(low=NO_GROUP), 0)
+    assert not sight.is_unbroken(LOW, 100)
+
+
+def test_an_interruption_breaks_it_though_nothing_moves(sight):
+    sight.interrupt({"a"})
+    sight.confirm(100)
+    assert [sight.is_unbroken(each, 50) for each in (LOW, BOTH_LOCAL, HIGH)] == [False, False, True]
+    assert sight.is_unbroken(LOW, 102)
+
+
+@pytest.mark.parametrize("confirmed_each", [True, False])
+def test_what_is_no_longer_remembered_is_not_vouched_for(sight, confirmed_each):
+    for now in range(100, 110 + MAX_MOVES):
+        sight.move(coverage(low="ab"[now % 2]))
+        if confirmed_each:
+            sight.confirm(now)
+    sight.confirm(1000)
+    assert (sight.is_unbroken(HIGH, 50), sight.is_unbroken(HIGH, 1002)) == (False, True)
