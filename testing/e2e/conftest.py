@@ -2,6 +2,8 @@ import pytest
 
 from spillway_lab.lab import Settings, running
 from spillway_lab.ovs import OpenVSwitch
+from spillway_lab.processes import run
+from support.cables import Cables
 from support.rig import Rig
 
 
@@ -17,6 +19,16 @@ async def rig(ovs, tmp_path):
     made = Rig(ovs, tmp_path)
     yield made
     await made.close()
+
+
+@pytest.fixture
+async def cables(rig):
+    """Ports 1 to 9 of the rig's switch, whose counters are kept fresh for short rounds."""
+    run("ovs-vsctl", "set", "Open_vSwitch", ".", "other_config:max-revalidator=100")
+    made = Cables(range(1, 10))
+    rig.ports = made.ports
+    yield made
+    made.close()
 
 
 @pytest.fixture(scope="module")

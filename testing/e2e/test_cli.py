@@ -4,23 +4,13 @@ import asyncio
 import json
 
 import pytest
-from click.testing import CliRunner
 
-from spillway.cli.main import main
 from spillway_lab.processes import run
 from spillway_lab.requirements import LabError
 from support import sites
-
-ADMIN = sites.token_of("admin")
+from support.commands import spillway
 
 pytestmark = pytest.mark.lab
-
-
-async def spillway(line, token=ADMIN, status=0):
-    runner = CliRunner(env={"SPILLWAY_TOKEN": token}, catch_exceptions=False)
-    result = await asyncio.to_thread(runner.invoke, main, line)
-    assert result.exit_code == status, result.output
-    return result.output
 
 
 async def test_add_list_and_remove(rig):

@@ -1,4 +1,4 @@
-"""A controller in the test's own loop, with a real Open vSwitch that has no cables."""
+"""A controller in the test's own loop, with a real Open vSwitch."""
 
 import asyncio
 import inspect
@@ -36,6 +36,8 @@ class Rig:
         self.ovs = ovs
         self.folder = folder
         self.bridges = []
+        # Of the bridges that it makes.
+        self.ports, self.protocols = {}, "OpenFlow13"
         self.clients = {name: Client(DEFAULT_URL, sites.token_of(name)) for name in sites.CLIENTS}
         self.admin, self.zeek, self.other, self.viewer = self.clients.values()
         self._running = AsyncExitStack()
@@ -48,7 +50,12 @@ class Rig:
             if name not in self.bridges:
                 self.bridges.append(name)
                 await asyncio.to_thread(
-                    self.ovs.add_bridge, name, switch.dpid, {}, "127.0.0.1:6653"
+                    self.ovs.add_bridge,
+                    name,
+                    switch.dpid,
+                    self.ports,
+                    "127.0.0.1:6653",
+                    self.protocols,
                 )
         await self.until_state("ready")
 

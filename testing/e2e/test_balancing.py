@@ -1,0 +1,299 @@
+"""The balancer, with real packets on the real ports of Open vSwitch."""
+
+import asyncio
+import json
+import re
+from dataclasses import replace
+
+import aiohttp
+import pytest
+
+from spillway.api import messages as m
+from spillway.api.client import DEFAULT_URL
+from spillway_lab.processes import run
+from support import sites
+from support.cables import conversation
+from support.commands import spillway
+from support.rig import eventually
+from support.sites import bypass, flow, with_keys
+
+pytestmark = pytest.mark.lab
+
+GROUPS = {"a": {6, 8}, "b": {7}, "c": {9}}
+DTN = "192.0.2.10"
+OUT, IN = conversation(DTN)
+FIREWALL_IN, FIREWALL_OUT, WAN = 4, 5, 3
+BOTH_VERSIONS = pytest.mark.parametrize("protocols", ["OpenFlow13", "OpenFlow10"])
+
+
+def site(more="", capacity="100M"):
+    """Three groups, and rounds of a second."""
+    keys = (
+        "sensor_groups.c.sensors = { zeek-3 = 9 }\n"
+        f'balancer = {{ interval = "1s", hold_down = "1s", min_load = 0.0, max_prefixes = 40'
+        f"{more} }}"
+    )
+    keys += "".join(f'\nsensor_groups.{name}.capacity = "{capacity}"' for name in GROUPS)
+    return with_keys(sites.TOML, "domains.campus", keys)
+
+
+def status(rig):
+    return rig.controller.status().domains[0]
+
+
+def states(rig):
+    return {group.name: group.state for group in status(rig).groups}
+
+
+def group_of(rig, packet=OUT):
+    return rig.controller.balancers["campus"].sight.coverage.assignment.group_of(packet.src)
+
+
+def crowd(pattern="192.0.2.{}"):
+    """Twelve neighbours of very different sizes, each with both directions."""
+    sizes = [1400, 1100, 900, 700, 500, 400, 300, 300, 200, 200, 150, 150]
+    hosts = (pattern.format(number) for number in range(1, 13))
+    return [(p, size) for host, size in zip(hosts, sizes, strict=True) for p in conversation(host)]
+
+
+def imbalance(cables, numbers, traffic):
+    """By what came out of the sensors' ports, in the last whole cycle of the traffic."""
+    cycle, received = numbers[-2 * len(traffic) : -len(traffic)], dict.fromkeys(GROUPS, 0)
+    for number, (_, size) in zip(cycle, traffic, strict=False):
+        for name, ports in GROUPS.items():
+            received[name] += size * (ports <= cables.arrivals[number])
+    return max(received.values()) * len(GROUPS) / sum(size for _, size in traffic) if cycle else 9
+
+
+async def assert_none_lost(cables, numbers):
+    """Each went on to the firewall, and to all the sensors of exactly one group."""
+    for packet in (OUT, IN):
+        await cables.fate(packet)
+    assert len(numbers) > 100
+    for number in numbers:
+        onward = FIREWALL_OUT if cables.sent[number].in_port == WAN else FIREWALL_IN
+        assert cables.arrivals[number] in [{onward, *ports} for ports in GROUPS.values()]
+
+
+@pytest.mark.parametrize(
+    ("protocols", "hosts"),
+    [
+        ("OpenFlow13", "192.0.2.{}"),
+        ("OpenFlow13", "2001:db8:1:{}::1"),
+        ("OpenFlow10", "192.0.2.{}"),
+    ],
+)
+async def test_skewed_traffic_evens_out_with_no_packet_uncopied_and_stays_so_after_a_restart(
+    rig, cables, caplog, protocols, hosts
+):
+    rig.protocols, traffic = protocols, crowd(hosts)
+    await rig.start(site())
+    await cables.until_it_reaches(OUT, {FIREWALL_IN, *GROUPS[group_of(rig)]})
+    assert len({group_of(rig, packet) for packet, _ in traffic[::2]}) == 1
+    async with cables.flowing(traffic) as numbers:
+        await eventually(lambda: imbalance(cables, numbers, traffic) < 1.2, timeout=120)
+        for group in ("b", "c"):
+            assert (await rig.admin.drain("campus", group)).confirmed
+            await eventually(lambda: imbalance(cables, numbers, traffic) >= 1.5)
+        await rig.admin.restore("campus", "c")
+        await eventually(lambda: imbalance(cables, numbers, traffic) < 2.5, timeout=120)
+        await rig.stop()
+        before = status(rig).assignment
+        await rig.start(site().replace('interval = "1s"', 'interval = "1h"'))
+        assert (status(rig).assignment, states(rig)["b"]) == (before, "drained")
+    await assert_none_lost(cables, numbers)
+    for out, back in map(conversation, {packet.src for packet, _ in traffic[::2]}):
+        await cables.until_it_reaches(out, {FIREWALL_IN, *GROUPS[group_of(rig, out)]})
+        await cables.until_it_reaches(back, {FIREWALL_OUT, *GROUPS[group_of(rig, out)]})
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@BOTH_VERSIONS
+async def test_a_port_that_goes_down_is_left_and_filled_again_later(rig, cables, protocols):
+    rig.protocols = protocols
+    await rig.start(site())
+    assert group_of(rig) == status(rig).default_group == "a"
+    cables.plug(8, "down")
+    await eventually(lambda: status(rig).assignment["a"] == [])
+    assert (states(rig)["a"], status(rig).problem) == ("down", None)
+    await cables.until_it_reaches(IN, {FIREWALL_OUT, *GROUPS[group_of(rig)]})
+    assert not any(re.search(r"output:[68]\b", entry) for entry in rig.flows())
+    cables.plug(8, "up")
+    await eventually(lambda: states(rig)["a"] == "up", timeout=60)
+    await eventually(lambda: status(rig).assignment["a"] and status(rig).default_group == "a")
+
+
+async def test_a_silent_sensor_is_left_but_not_when_all_are_silent(rig, cables):
+    await rig.start(site(', silence = "2s"'))
+    before = status(rig).assignment
+    for sensor in ("zeek-1", "zeek-2"):
+        await rig.zeek.report_load(sensor, 0.1)
+    await eventually(lambda: "zeek-1, zeek-2" in (status(rig).problem or ""))
+    assert status(rig).assignment == before
+
+    async def only_one_reports():
+        await rig.zeek.report_load("zeek-1", 0.1)
+        return status(rig).assignment["b"] == []
+
+    await eventually(only_one_reports)
+    assert states(rig) == {"a": "up", "b": "silent", "c": "up"}
+
+
+async def test_a_sensor_that_drops_packets_is_sent_less(rig, cables):
+    await rig.start(site())
+    traffic = crowd()
+    async with cables.flowing(traffic) as numbers:
+        await eventually(lambda: imbalance(cables, numbers, traffic) < 1.2, timeout=120)
+
+        async def relieved():
+            await spillway("sensors report zeek-2-1 1 --dropped 0.5")
+            copied = [n for n in numbers[-2 * len(traffic) :] if 7 in cables.arrivals[n]]
+            sizes = dict(traffic)
+            return sum(sizes[cables.sent[n]] for n in copied) < 0.2 * sum(sizes.values())
+
+        await eventually(relieved, timeout=120)
+    assert re.search(r"zeek-2 +7 +up +100.0% +50.0%", await spillway("sensors list"))
+
+
+async def test_a_host_too_large_for_its_sensors_is_named(rig, cables):
+    await rig.start(site(capacity="10k"))
+    async with cables.flowing([(OUT, 1400)] * 10):
+        await eventually(lambda: [o.prefix for o in status(rig).oversized] == [f"{DTN}/32"], 60)
+        shown = await spillway("status")
+    assert f"Warning: {DTN}/32 alone has" in shown
+    assert "more traffic than these groups can take" in shown
+
+
+async def test_with_no_sensor_left_forwarding_goes_on_and_status_says_so(rig, cables):
+    await rig.start(site())
+    assert "Drained a" in await spillway("sensors drain a")
+    await spillway("sensors drain campus/b")
+    cables.plug(9, "down")
+    await eventually(lambda: status(rig).problem)
+    assert "no sensor is left: all are down; forwarding goes on" in await spillway("status")
+    await spillway("sensors drain c")
+    assert "all are drained" in status(rig).problem
+    await cables.until_it_reaches(OUT, {FIREWALL_IN})
+    await cables.until_it_reaches(IN, {FIREWALL_OUT})
+    await spillway("sensors restore b")
+    await cables.until_it_reaches(OUT, {FIREWALL_IN, 7})
+    listed = json.loads(await spillway("sensors list --json"))
+    assert [bool(group["prefixes"]) for group in listed if group["name"] in "ac"] == [False] * 2
+    assert status(rig).problem is None
+
+
+async def test_a_drain_takes_an_operator_and_a_group_that_exists(rig):
+    await rig.start(with_keys(site(), "domains.campus", "sensor_groups.c.enabled = false"))
+    assert (status(rig).assignment["c"], states(rig)["c"]) == ([], "disabled")
+    for call, message in (
+        (rig.zeek.drain("campus", "a"), "operator's token"),
+        (rig.admin.drain("campus", "x"), "no sensor group x"),
+        (rig.admin.drain("moon", "a"), "no domain moon"),
+        (rig.admin.restore("campus", "c"), "c is disabled in the config"),
+    ):
+        with pytest.raises(m.Refusal, match=message):
+            await call
+    assert "name one of campus/c, campus/a" in await spillway("sensors drain x", status=1)
+    rig.point_switch_at(1)
+    await rig.until_state("disconnected")
+    assert "has not reached the switch" in await spillway("sensors drain a", status=1)
+    rig.point_switch_at(6653)
+    await eventually(lambda: not any("output:6" in entry for entry in rig.flows()))
+
+
+async def ask_watched(stream, name, host=DTN, **options):
+    request = bypass(flow(orig_h=host), watched=True, **options)
+    await stream.send(m.RequestOp(id=name, shunt=request))
+    return await stream.receive()
+
+
+async def test_a_watched_shunt_pins_its_host_and_ends_when_that_has_to_move(rig, cables):
+    await rig.start(site())
+    traffic, pinned = crowd(), ["192.0.2.2", "192.0.2.3"]
+    async with rig.zeek.stream() as stream:
+        await stream.receive()
+        for host in pinned:
+            assert (await ask_watched(stream, host, host)).status == "installed"
+        await rig.zeek.request("unwatched", bypass())
+        # Other connections of the same hosts.
+        traffic = [(replace(packet, src_port=2, dst_port=2), size) for packet, size in traffic]
+        listening = asyncio.create_task(stream.receive())
+        async with cables.flowing(traffic) as numbers:
+            await eventually(lambda: imbalance(cables, numbers, traffic) < 1.2, timeout=120)
+        assert not listening.done()
+        assert [group_of(rig, conversation(host)[0]) for host in pinned] == ["a", "a"]
+
+        await rig.admin.drain("campus", "a")
+        ends = [await listening, await stream.receive()]
+        assert {end.id for end in ends} == set(pinned)
+        assert all("moved to another sensor" in end.reason for end in ends)
+        late = await ask_watched(stream, "late", pinned[0], watched_for=3600.0)
+        assert (late.code, "moved to another sensor" in late.reason) == ("conflict", True)
+    assert [shunt.id for shunt in await rig.admin.shunts()] == ["unwatched"]
+    assert not any(re.search(r"=192\.0\.2\.[23],", entry) for entry in rig.shunt_flows())
+
+
+async def test_a_watched_shunt_ends_when_the_last_sensor_loses_its_port(rig, cables):
+    await rig.start(site())
+    for group in "bc":
+        await rig.admin.drain("campus", group)
+    async with rig.zeek.stream() as stream:
+        await stream.receive()
+        assert (await ask_watched(stream, "a")).status == "installed"
+        cables.plug(6, "down")
+        assert "or to none" in (await rig.ended("zeek", "a")).reason
+    assert group_of(rig) == "a"
+
+
+@BOTH_VERSIONS
+async def test_a_mirrored_bypass_follows_when_its_group_leaves(rig, cables, protocols):
+    rig.protocols = protocols
+    await rig.start(site().replace('interval = "1s"', 'interval = "1h"'))
+    await rig.zeek.request("a", bypass(mirror=True))
+    await cables.until_it_reaches(OUT, {WAN, 6, 8})
+    cables.plug(6, "down")
+    await eventually(lambda: group_of(rig) != "a")
+    await cables.until_it_reaches(OUT, {WAN, *GROUPS[group_of(rig)]})
+    await cables.until_it_reaches(IN, {1, *GROUPS[group_of(rig)]})
+
+
+async def test_a_step_that_the_switch_refuses_is_undone_reported_and_tried_again(rig, cables):
+    await rig.start(site())
+    await cables.until_it_reaches(OUT, {FIREWALL_IN, 6, 8})
+    before, traffic = rig.flows(), crowd()
+    limit = f"--id=@t create Flow_Table flow_limit={len(before) + 4} overflow_policy=refuse"
+    run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
+    async with cables.flowing(traffic) as numbers:
+        await eventually(lambda: "switch refused a change" in (status(rig).problem or ""), 60)
+        await eventually(lambda: len(rig.flows()) == rig.controller.status().switches[0].entries)
+        # Leaving a group takes no room.
+        await rig.admin.drain("campus", "c")
+        await eventually(lambda: not any("output:9" in entry for entry in rig.flows()))
+        await rig.admin.restore("campus", "c")
+        run("ovs-vsctl", "clear", "bridge", "border", "flow_tables")
+        await eventually(lambda: imbalance(cables, numbers, traffic) < 1.2, timeout=120)
+    await assert_none_lost(cables, numbers)
+    assert status(rig).problem is None
+
+
+@pytest.mark.parametrize(
+    ("client", "sensor", "body", "http", "message"),
+    [
+        ("zeek", "zeek-1", '{"load": -0.1}', 400, "load: Input should be greater than or equal"),
+        ("zeek", "zeek-1", '{"load": 80}', 400, "load: Input should be less than or equal to 1"),
+        ("zeek", "zeek-1", '{"load": NaN}', 400, "load: Input should be a finite number"),
+        ("zeek", "zeek-1", '{"load": "high"}', 400, "load: Input should be a valid number"),
+        ("zeek", "zeek-1", '{"load": 0, "dropped": -1}', 400, "dropped: Input should be greater"),
+        ("zeek", "zeek-9", '{"load": 0.5}', 404, "there is no sensor zeek-9"),
+        ("viewer", "zeek-1", '{"load": 0.5}', 403, "only read"),
+        ("other", "zeek-1", '{"load": 0.5}', 403, "zeek-1 is not among this client's sensors"),
+    ],
+)
+async def test_a_bad_load_is_refused_by_name(rig, client, sensor, body, http, message):
+    await rig.start(with_keys(sites.TOML, "clients.other", 'sensors = ["zeek-2"]'))
+    headers = {"Authorization": f"Bearer {sites.token_of(client)}"}
+    url = f"{DEFAULT_URL}/api/v1/sensors/{sensor}/load"
+    async with aiohttp.request("PUT", url, data=body, headers=headers) as response:
+        assert response.status == http
+        assert message in (await response.json())["reason"]
+    assert {sensor.load for group in status(rig).groups for sensor in group.sensors} == {None}

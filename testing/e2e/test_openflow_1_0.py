@@ -1,0 +1,119 @@
+"""Open vSwitch held to OpenFlow 1.0. test_balancing.py has more."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from spillway.api.messages import Refusal
+from spillway_lab.processes import run
+from support.cables import conversation
+from support.commands import spillway
+from support.rig import eventually
+from support.sites import block, bypass, flow, whitelist
+
+pytestmark = pytest.mark.lab
+
+OUT, IN = conversation("192.0.2.10")
+IPV6_FLOW = flow(orig_h="2001:db8:1::10", resp_h="2001:db8:2::20")
+# One that a loose deletion of the bypass would take with it.
+FOREIGN = (
+    "cookie=0x77,priority=9,tcp,in_port=1,nw_src=192.0.2.10,nw_dst=198.51.100.20,"
+    "tp_src=40000,tp_dst=50000,actions=drop"
+)
+
+
+@pytest.fixture(autouse=True)
+def _held_to_1_0(rig):
+    rig.protocols = "OpenFlow10"
+
+
+async def test_both_families_are_forwarded_and_copied(rig, cables):
+    await rig.start()
+    for out, back in map(conversation, ("192.0.2.10", "2001:db8:1::10")):
+        await cables.until_it_reaches(out, {4, 6, 8})
+        await cables.until_it_reaches(replace(out, in_port=5), {3})
+        await cables.until_it_reaches(back, {5, 6, 8})
+        await cables.until_it_reaches(
+            replace(back, in_port=4), {1} if out.src.version == 4 else {1, 2}
+        )
+
+
+@pytest.mark.parametrize(
+    ("shunt", "outward", "inward"),
+    [(bypass(), {3}, {1}), (whitelist(), {4}, {5}), (block(flow()), set(), set())],
+    ids=["bypass", "whitelist", "block"],
+)
+async def test_a_shunt_is_added_counted_renewed_and_removed(rig, cables, shunt, outward, inward):
+    await rig.start()
+    rig.ovs.ofctl("add-flow", "border", FOREIGN)
+    before = rig.flows()
+    await rig.admin.request("a", shunt)
+
+    async def counts(size):
+        async def counted():
+            view = (await rig.admin.get("a")).shunt
+            return (view.bytes_out, view.bytes_in) == (size, 2 * size)
+
+        numbers = [cables.send(OUT, 500), cables.send(IN, 1000)]
+        await eventually(counted)
+        assert [cables.arrivals[number] for number in numbers] == [outward, inward]
+
+    await counts(500)
+    await rig.admin.renew("a", 7200)
+    assert min(rig.timeouts()) > 7100
+    await counts(1000)
+    assert (await rig.admin.revoke("a")).shunt.bytes_out == 1000
+    assert rig.flows() == before
+    await cables.until_it_reaches(OUT, {4, 6, 8})
+
+
+async def test_a_restart_touches_nothing_and_can_remove_what_it_did_not_add(rig, caplog):
+    await rig.start()
+    rig.ovs.ofctl("add-flow", "border", FOREIGN)
+    bare = rig.flows()
+    await rig.zeek.request("a", bypass())
+    await rig.admin.request("b", block(permanent=True))
+    before = rig.flows()
+    await rig.stop()
+    caplog.set_level("INFO")
+    await rig.start()
+    assert (rig.flows(), "added 0 entries, deleted 0" in caplog.text) == (before, True)
+    await rig.zeek.revoke("a")
+    await rig.admin.revoke("b")
+    assert rig.flows() == bare
+    rig.ovs.ofctl("add-flow", "border", "cookie=0x5350000000000001,priority=4500,ip,actions=1")
+    await eventually(lambda: rig.flows() == bare)
+    assert rig.controller.status().switches[0].foreign_entries == 1
+
+
+async def test_what_it_cannot_do_is_refused_and_named_in_status(rig):
+    await rig.start()
+    for request, message in (
+        (bypass(IPV6_FLOW), "cannot match IPv6"),
+        (block("2001:db8:2::66"), "cannot match IPv6"),
+        (bypass(flow(orig_p=None)), "cannot match TCP flags"),
+    ):
+        with pytest.raises(Refusal, match=message):
+            await rig.admin.request("a", request)
+    assert rig.shunt_flows() == []
+    assert not rig.controller.status().domains[0].early_bypass
+    shown = await spillway("status")
+    for text in ("speaks only OpenFlow 1.0", "IPv6 shunts", "IPv6 balancing", "no early bypass"):
+        assert text in shown
+
+
+async def test_a_switch_that_falls_back_to_1_0_loses_only_the_shunts_that_it_cannot_hold(rig):
+    rig.protocols = "OpenFlow13"
+    await rig.start()
+    for name, match in (("exact", flow()), ("early", flow(None, 50001)), ("six", IPV6_FLOW)):
+        await rig.zeek.request(name, bypass(match))
+    await asyncio.to_thread(run, "ovs-vsctl", "set", "bridge", "border", "protocols=OpenFlow10")
+    rig.point_switch_at(1)
+    await rig.until_state("disconnected")
+    rig.ovs.ofctl("del-flows", "border")
+    rig.point_switch_at(6653)
+    await rig.until_state("ready")
+    assert "TCP flags" in (await rig.ended("zeek", "early")).reason
+    assert "IPv6" in (await rig.ended("zeek", "six")).reason
+    await eventually(lambda: ["=40000" in entry for entry in rig.shunt_flows()] == [True, True])

@@ -1,0 +1,115 @@
+"""Real ports for the rig's switch, with the test itself at the far end of every cable."""
+
+import asyncio
+import socket
+import struct
+import time
+from collections import defaultdict
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from ipaddress import ip_address
+
+from spillway_lab.processes import run
+from support.frames import frame_of
+from support.model import Packet
+from support.rig import eventually
+
+_ETH_P_ALL, _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_IGNORE_OUTGOING = 3, 33, 263, 23
+_TAG = struct.Struct("!4sQ")
+_MARK = b"test"
+MOST_FRAMES = 200_000
+
+
+class Cables:
+    """Each frame is numbered, and `arrivals` has the ports that it came out of."""
+
+    def __init__(self, numbers):
+        self.ports = {f"port{n}": n for n in numbers}
+        self.sent = {}
+        self.arrivals = defaultdict(set)
+        self._sockets = {}
+        run("sysctl", "-qw", "net.ipv6.conf.default.disable_ipv6=1")
+        self._ip(f"link add port{n} up type veth peer name far{n}" for n in numbers)
+        self._ip(f"link set far{n} up" for n in numbers)
+        for n in numbers:
+            self._sockets[n] = end = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
+            end.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 24)
+            end.setsockopt(_SOL_PACKET, _PACKET_IGNORE_OUTGOING, 1)
+            end.bind((f"far{n}", _ETH_P_ALL))
+            asyncio.get_running_loop().add_reader(end, self._receive, n)
+
+    def close(self):
+        for end in self._sockets.values():
+            asyncio.get_running_loop().remove_reader(end)
+            end.close()
+        self._ip(f"link delete {port}" for port in self.ports)
+
+    def plug(self, number, state):
+        self._ip([f"link set far{number} {state}"])
+
+    def send(self, packet, size=200):
+        number = len(self.sent)
+        assert number < MOST_FRAMES
+        self.sent[number] = packet
+        frame = frame_of(packet).ljust(size - _TAG.size, b"\0") + _TAG.pack(_MARK, number)
+        self._sockets[packet.in_port].send(frame)
+        return number
+
+    async def until_arrival(self, number):
+        await eventually(lambda: self.arrivals[number])
+
+    async def until_it_reaches(self, packet, ports):
+        """Send until a frame comes out of just these ports: the switch's cache trails its table."""
+
+        deadline = time.monotonic() + 20
+        while (fate := await self.fate(packet)) != set(ports):
+            assert time.monotonic() < deadline, f"{packet} reaches {fate}, not {ports}"
+
+    async def fate(self, packet):
+        """The ports that a packet comes out of, by the time that later ones have come through."""
+        number = self.send(packet)
+        # The first may be in the same batch as the packet, which the switch sends port by port.
+        for _ in range(2):
+            witness = self.send(replace(packet, src_port=1, dst_port=1))
+            await self.until_arrival(witness)
+        for port in self._sockets:
+            self._receive(port)
+        return self.arrivals[number]
+
+    @asynccontextmanager
+    async def flowing(self, traffic):
+        """Send (packet, size) pairs over and over, and yield the list of their numbers."""
+        numbers = []
+
+        async def pour():
+            while True:
+                numbers.extend(self.send(packet, size) for packet, size in traffic)
+                # Never outrun a busy switch: a loss must mean a gap in its table.
+                await self.until_arrival(numbers[-1])
+
+        pouring = asyncio.create_task(pour())
+        try:
+            yield numbers
+        finally:
+            pouring.cancel()
+            with suppress(asyncio.CancelledError):
+                await pouring
+
+    def _receive(self, port):
+        # A socket on a cable that is unplugged reports that once.
+        with suppress(OSError):
+            while frame := self._sockets[port].recv(2048, socket.MSG_DONTWAIT):
+                mark, number = _TAG.unpack(frame[-_TAG.size :])
+                if mark == _MARK:
+                    self.arrivals[number].add(port)
+
+    def _ip(self, commands):
+        run("ip", "-batch", "-", stdin="\n".join(commands))
+
+
+def conversation(host, lan_port=1):
+    """A packet from a local host to the WAN, and its answer."""
+    host = ip_address(host)
+    peer = ip_address("198.51.100.20" if host.version == 4 else "2001:db8:2::20")
+    out = Packet(lan_port, src=host, dst=peer)
+    return out, out.answer(3)
