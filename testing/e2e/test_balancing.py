@@ -147,9 +147,11 @@ async def test_a_sensor_that_drops_packets_is_sent_less(rig, cables):
 
         async def relieved():
             await spillway("sensors report zeek-2-1 1 --dropped 0.5")
-            copied = [n for n in numbers[-2 * len(traffic) :] if 7 in cables.arrivals[n]]
+            copied = [
+                n for n in numbers[-2 * len(traffic) : -len(traffic)] if 7 in cables.arrivals[n]
+            ]
             sizes = dict(traffic)
-            return sum(sizes[cables.sent[n]] for n in copied) < 0.2 * sum(sizes.values())
+            return sum(sizes[cables.sent[n]] for n in copied) < 0.15 * sum(sizes.values())
 
         await eventually(relieved, timeout=120)
     assert re.search(r"zeek-2 +7 +up +100.0% +50.0%", await spillway("sensors list"))

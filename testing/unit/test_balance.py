@@ -211,9 +211,21 @@ def test_a_wedged_sensor_is_emptied_and_filled_again_when_it_recovers():
     campus = settled(clustered())
     changes(campus, 60, reporting(campus, 0.95, 1e9))
     assert campus.loads()["g03"] < 0.1e9
+    # It had an eighth of the traffic.
+    assert campus.moved < 0.3
     assert changes(campus, 30, reporting(campus, 0.95, 1e9)) == 0
     changes(campus, 60, reporting(campus, 0.05, 10e9))
     assert campus.loads()["g03"] > 2.5e9
+
+
+@pytest.mark.parametrize("group", ["g00", "g01", "g02"])
+def test_no_host_is_left_behind_on_a_sensor_that_goes_on_dropping(group):
+    domain = make_domain("192.0.2.0/25 192.0.2.128/25 " + IPV6, (1e8,) * 3, max_prefixes=40)
+    sizes = [14, 11, 9, 7, 5, 4, 3, 3, 2, 2, 1.5, 1.5]
+    hosts = {ip_address("192.0.2.1") + n: size * 8e5 for n, size in enumerate(sizes)}
+    campus = settled(Campus(domain, hosts))
+    changes(campus, 30, lambda: Reading(campus.rates(), loads={group: 2.0}))
+    assert campus.loads()[group] == 0
 
 
 def test_reported_load_can_be_ignored():

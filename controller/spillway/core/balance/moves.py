@@ -4,7 +4,8 @@ Traffic goes only from groups above their share to groups with room for it, so l
 the excess moves. The exception is a large host for which room has to be made.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from operator import attrgetter
 
@@ -13,6 +14,8 @@ from spillway.core.balance.parts import Part, Room, fair_shares
 REST_ROUNDS = 6
 # A group with less of its share than this is fed, even if no other has too much.
 _STARVED = 0.5
+# Unless that share is below this much of the mean, and no piece would be small enough.
+_NEGLIGIBLE = 0.005
 # A host that is too large for any share moves only to where it weighs this much less.
 _WORTH_MOVING = 0.8
 
@@ -32,6 +35,7 @@ class Plan:
         self._members: dict[str, dict[int, Part]] = {name: {} for name in rooms}
         for part in parts:
             self._put(part)
+        self.mean = sum(self.loads.values()) / len(rooms)
         self._even = fair_shares(rooms, sum(self.loads.values()), {})
         self._share_out()
 
@@ -43,9 +47,14 @@ class Plan:
         """Whether a group is this far above its share, starved, or needlessly overloaded."""
         return any(
             load > self.shares[name] * (1 + tolerance)
-            or load < self.shares[name] * _STARVED
+            or self._is_starved(name)
             or load > max(self._rooms[name].ceiling, self._limits[name])
             for name, load in self.loads.items()
+        ) or any(
+            # A giant raises its group's share, and so would not show above.
+            part.rate
+            > min(self._even[part.group] * (1 + tolerance), self._rooms[part.group].ceiling)
+            for part, _ in self._better_homes()
         )
 
     def variance(self) -> float:
@@ -70,6 +79,10 @@ class Plan:
         for group in self.loads:
             self._feed(group)
         self._isolate_giants()
+
+    def _is_starved(self, group: str) -> bool:
+        share = self.shares[group]
+        return self.loads[group] < share * _STARVED and share > self.mean * _NEGLIGIBLE
 
     def _put(self, part: Part) -> None:
         self._members[part.group][id(part)] = part
@@ -104,6 +117,11 @@ class Plan:
 
     def _spread_giants(self) -> None:
         """Give each the group on which it weighs least, so that the rest share what is left."""
+        for part, group in self._better_homes():
+            self._move(part, group)
+        self._share_out()
+
+    def _better_homes(self) -> Iterator[tuple[Part, str]]:
         giants = [part for name in self._rooms for part in self._giants(name) if part.lump]
         if not giants:
             return
@@ -118,9 +136,8 @@ class Plan:
             strain = {n: taken[n] / min(r.weight, r.ceiling) for n, r in self._rooms.items()}
             best = min(strain, key=strain.__getitem__)
             if part.movable and strain[best] <= strain[part.group] * _WORTH_MOVING:
-                self._move(part, best)
+                yield part, best
                 large[id(part)] = part._replace(group=best)
-        self._share_out()
 
     def _isolate_giants(self) -> None:
         """A sensor that one host overwhelms drops packets, so even its quiet pieces leave."""
@@ -133,7 +150,7 @@ class Plan:
 
     def _move_if_it_fits(self, part: Part) -> bool:
         """Into the tightest gap, which keeps the wide ones for large hosts."""
-        best, gap = None, float("inf")
+        best, gap = None, math.inf
         for name, load in self.loads.items():
             fits = part.rate <= self._limits[name] - load < gap
             if fits and name != part.group and load < self._full[name]:
@@ -159,8 +176,7 @@ class Plan:
             crumbs -= part.rate
         # One more piece may finish the job, if it does not take much too much.
         excess = -self.room_in(group)
-        mean = sum(self.loads.values()) / len(self.loads)
-        most = excess + 2 * self._slack * max(self.shares[group], mean)
+        most = excess + 2 * self._slack * max(self.shares[group], self.mean)
         for part in reversed(left):
             if 0 < excess <= part.rate <= most and self._move_if_it_fits(part):
                 return
@@ -172,7 +188,10 @@ class Plan:
         parts = self._largest_first(group)
         soft = [part for part in parts if not part.lump and part.rate > 0 and not part.rest]
         if sum(map(_rate, soft)) < -self.room_in(group):
-            lumps = [part for part in parts if part.lump and part.movable and part.rate > 0]
+            # Rather than uproot a large host, wait for a smaller one that has only just come.
+            resting = (p.rate for p in parts if p.rest and p.rate >= -self.room_in(group))
+            most = min(resting, default=math.inf)
+            lumps = [part for part in parts if part.lump and part.movable and 0 < part.rate <= most]
             enough = [part for part in lumps if part.rate >= -self.room_in(group)]
             for part in (*reversed(enough), *lumps[len(enough) :]):
                 if self._displace_others_with(part):
@@ -207,7 +226,7 @@ class Plan:
 
     def _feed(self, group: str) -> None:
         """Among many groups, one can lie empty while the others hardly feel it."""
-        if self.loads[group] >= self.shares[group] * _STARVED:
+        if not self._is_starved(group):
             return
         donors = [name for name in self.loads if self.loads[name] > self.shares[name]]
         donors.sort(key=lambda name: self.shares[name] / self.loads[name])
@@ -218,7 +237,7 @@ class Plan:
                 self._move(part, group)
             if self.loads[group] >= self.shares[group] * (1 - self._slack):
                 return
-        if donors and self.loads[group] < self.shares[group] * _STARVED:
+        if donors and self._is_starved(group):
             self.to_split += [p for p in self._largest_first(donors[0])[:1] if p.divisible]
 
     def swap_for_less(self) -> None:

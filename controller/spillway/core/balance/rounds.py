@@ -294,7 +294,7 @@ def _work(plan: moves.Plan, domain: Domain) -> list[Part]:
         plan.swap_for_less()
         return plan.parts
     gaps = {name: plan.room_in(name) for name in plan.loads}
-    mean = sum(plan.loads.values()) / len(gaps)
+    mean = plan.mean
 
     def within_groups(part: Part, into: Part) -> float:
         rate = part.rate + into.rate
