@@ -102,6 +102,7 @@ def ping(session: str) -> ZeekEvent:
 def outcome(event: m.Outcome) -> ZeekEvent:
     total = event.shunt.bytes_out + event.shunt.bytes_in if event.shunt else 0
     reason = event.reason + ("" if event.confirmed else " (not yet confirmed)")
+    reason += f"; {event.warning}" if event.warning else ""
     action = str(event.shunt.action) if event.shunt else ""
     return ZeekEvent(f"{_MODULE}outcome_v1", (event.id, event.status, action, quote(reason), total))
 

@@ -18,6 +18,7 @@ from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
 from spillway.service import Shunts
 from spillway.store import Store
+from spillway.way_back import WayBack
 
 CHECKPOINT_INTERVAL = 30.0
 
@@ -38,7 +39,8 @@ class Controller:
         # For each client, its open streams and how to tell each that a shunt has ended.
         self.streams: dict[str, dict[Hashable, Callable[[Outcome], None]]] = defaultdict(dict)
         journal, sights = Journal(store), {name: Sight() for name in config.domains}
-        self.shunts = Shunts(config, self.switches, sights, journal, self._announce)
+        self.ways_back = {n: WayBack(d, config.agents_of(n)) for n, d in config.domains.items()}
+        self.shunts = Shunts(config, self.switches, sights, self.ways_back, journal, self._announce)
         self.balancers = {
             name: Balancer(
                 name, domain, self.switches[domain.switch], sights[name], self.shunts, journal
@@ -51,7 +53,10 @@ class Controller:
         return Status(
             version=self._version,
             switches=[switch.status() for switch in self.switches.values()],
-            domains=[domain_status(b, self.shunts.of_domain(n)) for n, b in self.balancers.items()],
+            domains=[
+                domain_status(b, self.shunts.of_domain(n), self.ways_back[n])
+                for n, b in self.balancers.items()
+            ],
             streams={client: len(streams) for client, streams in self.streams.items() if streams},
         )
 

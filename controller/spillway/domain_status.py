@@ -9,9 +9,10 @@ from spillway.balancer import Balancer
 from spillway.core.default_paths import outside_entries
 from spillway.core.health import State
 from spillway.live import Live
+from spillway.way_back import WayBack
 
 
-def domain_status(balancer: Balancer, shunts: list[Live]) -> DomainStatus:
+def domain_status(balancer: Balancer, shunts: list[Live], way_back: WayBack) -> DomainStatus:
     domain, balance, now = balancer.domain, balancer.balance, monotonic()
     assignment, default_group = balancer.sight.coverage
     prefixes: dict[str, list[str]] = {name: [] for name in domain.sensor_groups}
@@ -37,6 +38,8 @@ def domain_status(balancer: Balancer, shunts: list[Live]) -> DomainStatus:
         default_group=default_group or None,
         outside_bytes=sum(counters.count(e.cookie) for e in outside_entries(domain, default_group)),
         shunts={action: counts[action] for action in Action},
+        agents=way_back.agents(),
+        return_warning=way_back.warning(),
     )
 
 
@@ -68,7 +71,7 @@ def _group(balancer: Balancer, name: str, rate: float, now: float) -> GroupStatu
 def _problem(balancer: Balancer, groups: list[GroupStatus]) -> str | None:
     balance = balancer.balance
     sensors = [s for group in groups if group.name in balance.warmth for s in group.sensors]
-    if not any(sensor.state == State.UP for sensor in sensors):
+    if groups and not any(sensor.state == State.UP for sensor in sensors):
         faults = sorted({s.state for s in sensors} or {group.state for group in groups})
         goes_on = "; forwarding goes on" if balancer.domain.forwards else ""
         return f"no sensor is left: all are {' or '.join(faults)}{goes_on}"

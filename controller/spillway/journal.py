@@ -52,6 +52,8 @@ class Journal:
 
     def amend(self, record: Record) -> bool:
         """Add the last bytes to a shunt that has ended, and say if its end is now stored."""
+        if record.warning:
+            log.warning("ended %s: %s", record.key, record.warning)
         self._save_or_keep(record, self._unsaved.get(record.key, (record, None))[1])
         return record.key not in self._unsaved
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from time import monotonic
 
 from spillway import views
+from spillway.api.durations import format_duration
 from spillway.api.messages import Action, Code, Outcome, Refusal, ShuntRequest
 from spillway.config.schema import Config
-from spillway.config.units import format_duration
 from spillway.core import limits
 from spillway.core.shunts import Key, Shunt
 from spillway.core.sight import Sight
@@ -24,6 +24,7 @@ from spillway.openflow.switch import Switch
 from spillway.store import Record, StoreError
 from spillway.tasks import Tasks, Turns
 from spillway.watch import Watches
+from spillway.way_back import WayBack
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Shunts:
         config: Config,
         switches: Mapping[str, Switch],
         sights: Mapping[str, Sight],
+        ways_back: Mapping[str, WayBack],
         journal: Journal,
         on_end: Callable[[str, Outcome, Hashable], None],
     ) -> None:
@@ -51,6 +53,7 @@ class Shunts:
         self._config = config
         self._switches = switches
         self._sights = sights
+        self._ways_back = ways_back
         self._journal = journal
         self._on_end = on_end
         # Blocks have a limit of their own, which a burst of bypasses cannot use up.
@@ -79,6 +82,7 @@ class Shunts:
                 continue
             live = self._prepare(shunt, monotonic() - age, record.meter)
             live.switch.table.add(live.claim)
+            self._ways_back[shunt.domain].keep(live)
             self._begin(live)
             if shunt.request.watched:
                 self.watches.orphan(shunt.key)
@@ -137,11 +141,12 @@ class Shunts:
                 table.move_deadline(live.claim, before)
                 raise
             live.shunt = renewed
+            self._ways_back[renewed.domain].keep(live)
             self._begin(live)
             return views.outcome(record)
 
     async def revoke(self, key: Key, actor: str, why: str, stream: Hashable = None) -> Outcome:
-        reason = f"revoked by {actor}" + (f": {why}" if why else "")
+        reason = f"{views.REVOKED} {actor}" + (f": {why}" if why else "")
         async with self._turns.take(key):
             if live := self.live.get(key):
                 return await self._end(live, reason, actor, stream)
@@ -239,6 +244,7 @@ class Shunts:
         self._check_sight(live)
         live.switch.table.check_room(live.claim, client.table_share)
         live.switch.table.add(live.claim)
+        self._ways_back[domain].keep(live)
         try:
             await live.switch.confirm(live.claim)
             self._check_sight(live)
@@ -248,6 +254,8 @@ class Shunts:
             )
         except Refusal:
             await live.switch.withdraw(live.claim)
+            # It may have carried a few packets.
+            await self._ways_back[domain].prepare(live)
             raise
         self._begin(live)
         return live
@@ -300,6 +308,7 @@ class Shunts:
         # The store comes first: after a crash, reconciliation then finishes the job.
         record = replace(live.record, ended_at=time.time(), end_reason=reason)
         self._journal.end(replace(record, meter=replace(record.meter, complete=False)), actor)
+        record = replace(record, warning=await self._ways_back[live.shunt.domain].prepare(live))
         confirmed = await live.switch.withdraw(live.claim)
         stored = self._journal.amend(record)
         outcome = views.outcome(record, confirmed=confirmed and stored)

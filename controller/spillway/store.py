@@ -43,6 +43,7 @@ MIGRATIONS = (
         moved_at REAL NOT NULL, drained TEXT NOT NULL, reporting TEXT NOT NULL
     );
     """,
+    "ALTER TABLE shunts ADD COLUMN warning TEXT NOT NULL DEFAULT '';",
 )
 
 
@@ -58,6 +59,7 @@ class Record:
     meter: Meter
     ended_at: float | None = None
     end_reason: str = ""
+    warning: str = ""
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class Store:
         with self._errors(), self._db:
             for record, audit in changes:
                 self._db.execute(
-                    f"REPLACE INTO shunts VALUES ({', '.join('?' * 16)})", _row(record)
+                    f"REPLACE INTO shunts VALUES ({', '.join('?' * 17)})", _row(record)
                 )
                 self._audit(audit, *record.key)
 
@@ -197,7 +199,8 @@ def _row(record: Record) -> tuple[object, ...]:
     readings = json.dumps({f"{cookie:x}": count for cookie, count in meter.readings.items()})
     counted = (meter.bytes_out, meter.bytes_in, meter.complete, readings)
     downgraded = shunt is not None and shunt.downgraded
-    return (*record.key, *asked, *counted, record.ended_at, record.end_reason, downgraded)
+    ended = record.ended_at, record.end_reason
+    return (*record.key, *asked, *counted, *ended, downgraded, record.warning)
 
 
 def _record(row: sqlite3.Row) -> Record:
@@ -216,7 +219,7 @@ def _record(row: sqlite3.Row) -> Record:
         )
     readings = {int(cookie, 16): count for cookie, count in json.loads(row["readings"]).items()}
     meter = Meter(row["bytes_out"], row["bytes_in"], bool(row["bytes_complete"]), readings)
-    return Record(key, shunt, meter, row["ended_at"], row["end_reason"])
+    return Record(key, shunt, meter, row["ended_at"], row["end_reason"], row["warning"])
 
 
 def _domain_row(record: DomainRecord) -> tuple[object, ...]:

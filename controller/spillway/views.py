@@ -1,10 +1,13 @@
 """The controller's records, as the API shows them."""
 
+import re
+
 from spillway.api.messages import Outcome, ShuntView
 from spillway.core.shunts import Shunt
 from spillway.core.table import Meter
 from spillway.store import Record
 
+REVOKED = "revoked by"
 _DOWNGRADED = "as a whitelist, since its domain had no firewall to bypass"
 
 
@@ -34,11 +37,14 @@ def view(shunt: Shunt, meter: Meter, ended_at: float | None = None) -> ShuntView
 
 def outcome(record: Record, *, confirmed: bool = True) -> Outcome:
     live = record.ended_at is None
+    revoked = re.match(rf"{REVOKED} (\S+?)(: |$)", record.end_reason)
     downgraded = record.shunt is not None and record.shunt.downgraded
     return Outcome(
         id=record.key.id,
         status="installed" if live else "ended",
         reason=_DOWNGRADED if live and downgraded else record.end_reason,
+        revoked_by=revoked[1] if revoked else None,
+        warning=record.warning,
         confirmed=confirmed,
         shunt=view(record.shunt, record.meter, record.ended_at) if record.shunt else None,
     )

@@ -204,3 +204,32 @@ async def test_a_long_list_comes_in_pages(rig):
     await asyncio.gather(*(rig.zeek.request(i, bypass(flow(int(i[1:]), proto="udp"))) for i in ids))
     assert [shunt.id for shunt in await rig.viewer.shunts()] == sorted(ids)
     assert await rig.other.shunts() == []
+
+
+@pytest.mark.parametrize(
+    ("setting", "in_status", "in_revoke"),
+    [
+        ("survives_return = false", "do not survive", "do not survive"),
+        ("survives_return = true", None, ""),
+        ("", "has no agent", ""),
+    ],
+)
+async def test_a_firewall_that_stalls_connections_is_named_in_status_and_in_each_revoke(
+    rig, setting, in_status, in_revoke
+):
+    await rig.start(with_keys(sites.TOML, "domains.campus", setting))
+    warning = (await rig.viewer.status()).domains[0].return_warning
+    assert in_status in warning if in_status else warning is None
+    await rig.zeek.request("a", bypass())
+    for outcome in (await rig.zeek.revoke("a"), await rig.zeek.revoke("a")):
+        assert in_revoke in outcome.warning if in_revoke else outcome.warning == ""
+        assert outcome.revoked_by == "zeek"
+    await rig.admin.request("b", block())
+    assert (await rig.admin.revoke("b")).warning == ""
+
+
+async def test_only_a_firewalls_token_learns_of_bypasses(rig):
+    await rig.start()
+    with pytest.raises(Refusal, match='role = "firewall"'):
+        async with rig.zeek.firewall_stream():
+            pass

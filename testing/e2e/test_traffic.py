@@ -9,39 +9,13 @@ import pytest
 
 from spillway_lab.network import CAMPUS, DTN, REMOTE
 from spillway_lab.processes import run, wait_for
+from support.firewalls import add, crosses, flow_of, udp_pair
 from support.hosts import Tap, connect, make_socket, pour
 from support.sites import block, bypass, flow, whitelist
 
 pytestmark = pytest.mark.lab
 
 both_families = pytest.mark.parametrize("family", ["ipv4", "ipv6"])
-
-
-def add(lab, request):
-    name = os.urandom(4).hex()
-    lab.api(lambda api: api.request(name, request))
-    # The switch confirms its table; its flow cache follows a moment later.
-    run("ovs-appctl", "revalidator/wait")
-    return name
-
-
-def flow_of(client, proto="tcp"):
-    (orig_h, orig_p, *_), (resp_h, resp_p, *_) = client.getsockname(), client.getpeername()
-    return flow(orig_p, resp_p, orig_h, resp_h, proto)
-
-
-def udp_pair(family, near=DTN, far=REMOTE):
-    a, b = (make_socket(host, getattr(host, family), 0, socket.SOCK_DGRAM) for host in (near, far))
-    a.connect(b.getsockname())
-    b.connect(a.getsockname())
-    return a, b
-
-
-def crosses(source, sink, size=32):
-    marker = os.urandom(size)
-    source.send(marker)
-    assert sink.recv(65536) == marker
-    return marker[:32]
 
 
 @both_families

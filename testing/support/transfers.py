@@ -25,7 +25,7 @@ class Download:
     def __init__(self, source):
         self.source = source
         self.received = bytearray()
-        self._hurry = threading.Event()
+        self._hurry, self._hurry_until = threading.Event(), 0
         with on_host(REMOTE.name):
             self.control = ftplib.FTP(timeout=20)
             self.control.connect(DTN.ipv4, gridftp.PORT)
@@ -45,7 +45,16 @@ class Download:
         with suppress(OSError):
             while chunk := self._data.recv(16384):
                 self.received += chunk
-                self._hurry.wait(0.1)
+                if len(self.received) >= self._hurry_until:
+                    self._hurry.wait(0.1)
+
+    def hurry(self):
+        self._hurry.set()
+
+    def read_until(self, size):
+        """Hurry for a while."""
+        self._hurry_until = size
+        wait_for(f"{size} bytes", lambda: len(self.received) >= size)
 
     def finish(self):
         """Read the rest, and say whether the file came whole."""

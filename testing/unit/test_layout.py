@@ -28,6 +28,7 @@ def imports_under(folder):
         ("controller/spillway/core", ("spillway.api.", "spillway.config.", "spillway.core.")),
         ("controller", ("spillway.",)),
         ("broker-bridge", ("spillway.api.", "spillway_bridge.")),
+        ("firewall-agent", ("spillway.api.", "spillway_firewall.")),
         ("zeek-pkg/zeekctl", ()),
     ],
 )
@@ -55,7 +56,8 @@ def test_the_core_has_no_io_and_no_clock():
     }
 
 
-def test_the_bridge_runs_without_os_ken():
-    script = "import sys; sys.modules['os_ken'] = None; import spillway_bridge.__main__"
+@pytest.mark.parametrize("part", ["bridge", "firewall"])
+def test_the_bridge_and_the_agent_run_without_os_ken(part):
+    script = f"import sys; sys.modules['os_ken'] = None; import spillway_{part}.__main__"
     done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
-    assert done.stdout.startswith("Usage: spillway-bridge"), done.stderr
+    assert done.stdout.startswith(f"Usage: spillway-{part}"), done.stderr

@@ -8,9 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 from spillway.api.client import read_token
+from spillway.api.settings import MAX_FILE_BYTES, ConfigError
 from spillway.api.values import parse_network
 from spillway.cli.main import main
-from spillway.config.load import MAX_FILE_BYTES, ConfigError, load, token_digest
+from spillway.config.load import load, token_digest
 from spillway.scipass.importer import convert
 from support import sites
 from support.scipass import FIREWALL, XML, edited, write_xml

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 from urllib.parse import quote, urlsplit
 
 import aiohttp
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from spillway.api import firewall
 from spillway.api import messages as m
 from spillway.api.status import Status
 
@@ -18,6 +19,8 @@ TIMEOUT = 15.0
 HEARTBEAT = 4.0
 
 Reply = TypeVar("Reply", bound=BaseModel)
+Op = TypeVar("Op", bound=BaseModel)
+Event = TypeVar("Event")
 
 
 class Unreachable(Exception):
@@ -62,29 +65,34 @@ def check_url(url: str) -> str:
     return url.rstrip("/")
 
 
-class Stream:
+class Socket(Generic[Op, Event]):
     """One WebSocket to the controller. Keep receiving: that also answers its pings."""
 
-    def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse, events: TypeAdapter[Event]) -> None:
         self._socket = socket
+        self._events = events
 
-    async def send(self, op: m.Op) -> None:
+    async def send(self, op: Op) -> None:
         try:
             await self._socket.send_str(op.model_dump_json())
         except (aiohttp.ClientError, OSError) as error:
             raise Unreachable(f"lost the controller: {error}") from None
 
-    async def receive(self) -> m.Event:
+    async def receive(self) -> Event:
         while True:
             frame = await self._socket.receive()
             if frame.type is not aiohttp.WSMsgType.TEXT:
                 raise Unreachable(f"lost the controller: {frame.extra or 'the stream closed'}")
             try:
-                return m.EVENT.validate_json(frame.data)
+                return self._events.validate_json(frame.data)
             except ValidationError as error:
                 # A later controller may send kinds of events that this client has no use for.
                 if error.errors()[0]["type"] != "union_tag_invalid":
                     raise Unreachable("the controller sent an unreadable event") from error
+
+
+Stream = Socket[m.Op, m.Event]
+FirewallStream = Socket[firewall.Op, firewall.Event]
 
 
 class Client:
@@ -143,22 +151,33 @@ class Client:
     async def restore(self, domain: str, group: str) -> m.Done:
         return await self._call(m.Done, "DELETE", _drain_route(domain, group))
 
+    def stream(self) -> AbstractAsyncContextManager[Stream]:
+        return self._open("stream", m.EVENT)
+
+    def firewall_stream(self) -> AbstractAsyncContextManager[FirewallStream]:
+        return self._open("firewall", firewall.EVENT)
+
     @asynccontextmanager
-    async def stream(self) -> AsyncIterator[Stream]:
+    async def _open(self, route: str, events: TypeAdapter[Any]) -> AsyncIterator[Socket[Any, Any]]:
         try:
             async with asyncio.timeout(TIMEOUT):
                 socket = await self._session.ws_connect(
-                    f"{self._url}/api/v1/stream",
+                    f"{self._url}/api/v1/{route}",
                     heartbeat=HEARTBEAT,
                     timeout=aiohttp.ClientWSTimeout(ws_close=1.0),
                 )
         except (aiohttp.ClientError, OSError) as error:
-            if isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 401:
+            status = error.status if isinstance(error, aiohttp.WSServerHandshakeError) else None
+            if status == 403:
+                role = "firewall" if route == "firewall" else "client"
+                reason = f'this token has the wrong role; give its client role = "{role}"'
+                raise m.Refusal(m.Code.FORBIDDEN, reason) from None
+            if status == 401:
                 reason = f"the controller at {self._url} does not know this token"
                 raise m.Refusal(m.Code.UNAUTHORIZED, reason) from None
             raise self._unreachable(error) from None
         async with socket:
-            yield Stream(socket)
+            yield Socket(socket, events)
 
     async def _call(
         self,

@@ -188,6 +188,10 @@ class Outcome(Outbound):
     id: str
     status: Literal["installed", "ended"]
     reason: str = ""
+    # The client that asked for the end, unless idleness, a deadline or a fault brought it.
+    revoked_by: str | None = None
+    # Set if the connections of a bypass that has ended may not get through the firewall.
+    warning: str = ""
     # False for an end that has not yet reached the switch, or the store.
     confirmed: bool = True
     # None for an id that was revoked before it was requested.

@@ -57,6 +57,10 @@ class DomainStatus(Outbound):
     default_group: str | None
     outside_bytes: int
     shunts: dict[str, int]
+    # Each firewall agent, and whether it is connected.
+    agents: dict[str, bool]
+    # Why a connection that comes back from a bypass may stall, if it may.
+    return_warning: str | None
 
 
 class Status(Outbound):

@@ -1,6 +1,7 @@
 """The plain values that requests and the config are made of, and how their faults are worded."""
 
 import ipaddress
+import re
 from typing import Annotated
 
 from pydantic import Field, PlainSerializer, PlainValidator, ValidationError
@@ -39,6 +40,17 @@ def parse_network(value: object) -> IPNetwork:
     if interface.ip != interface.network.network_address:
         raise ValueError(f"host bits are set; write {interface.network} or {interface.ip}")
     return interface.network
+
+
+def parse_dpid(value: object) -> int:
+    """Read a TOML integer, or a string of hex digits as switches print them."""
+    if type(value) is int and 0 <= value < 2**64:
+        return value
+    if isinstance(value, str):
+        digits = re.sub(r"^(?:dpid:)?(?:0x)?|[:. -]", "", value.strip().lower())
+        if re.fullmatch(r"[0-9a-f]{1,16}", digits):
+            return int(digits, 16)
+    raise ValueError('expected a datapath id of up to 16 hex digits, such as "0000aabbccddeeff"')
 
 
 Address = Annotated[IPAddress, PlainValidator(parse_address), PlainSerializer(str)]

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
+from spillway.api.settings import ConfigError
 from spillway.cli.common import json_option, print_json
-from spillway.config.load import ConfigError, load
+from spillway.config.load import load
 from spillway.store import StoreError
 
 _FILE = click.Path(path_type=Path)

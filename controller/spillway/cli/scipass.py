@@ -7,9 +7,10 @@ from pathlib import Path
 
 import click
 
+from spillway.api.settings import ConfigError
 from spillway.api.values import IPNetwork, parse_network, printable
 from spillway.cli.common import Parsed, json_option, print_json
-from spillway.config.load import ConfigError, load
+from spillway.config.load import load
 from spillway.scipass.importer import convert
 
 _TOKEN_FILE = "admin.token"

@@ -9,10 +9,10 @@ import click
 from rich.filesize import decimal
 
 from spillway.api.client import Client
+from spillway.api.durations import format_duration, parse_duration
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest, ShuntView
 from spillway.api.values import parse_address, parse_network, printable
 from spillway.cli.common import Parsed, json_option, print_json, print_table, with_client
-from spillway.config.units import format_duration, parse_duration
 from spillway.core.shunts import End
 
 _ACTION = click.Choice([action.value for action in Action])
@@ -138,6 +138,8 @@ async def remove(client: Client, name: str, reason: str, as_json: bool) -> None:
         click.echo(printable(f"{name} had already ended: {outcome.reason}"))
     elif shunt := outcome.shunt:
         click.echo(f"Removed {name}: {decimal(shunt.bytes_out)} out, {decimal(shunt.bytes_in)} in")
+    if outcome.warning:
+        click.echo(f"Warning: {outcome.warning}.", err=True)
     if not outcome.confirmed:
         raise click.ClickException(
             "this has not reached the switch or the store yet; see `spillway status` and the log"

@@ -57,6 +57,9 @@ async def status(client: Client, as_json: bool) -> None:
             for d in now.domains
         ),
     )
+    for domain in now.domains:
+        if domain.return_warning:
+            click.echo(f"Warning: in {domain.name}, {domain.return_warning}.")
     click.echo()
     print_groups(now.domains)
     click.echo(f"\nConnected clients: {', '.join(now.streams) or 'none'}")

@@ -7,8 +7,9 @@ from typing import Annotated, Self
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
 from spillway.api.messages import Action
+from spillway.api.settings import BadKey, Duration, Listed, Section
 from spillway.api.values import Id
-from spillway.config.base import BadKey, Duration, Listed, Networks, Section
+from spillway.config.base import Networks
 
 ONE_TOKEN = "give exactly one of token_file and token_sha256"
 
@@ -16,7 +17,13 @@ ONE_TOKEN = "give exactly one of token_file and token_sha256"
 class Role(StrEnum):
     READER = "reader"
     CLIENT = "client"
+    FIREWALL = "firewall"
     OPERATOR = "operator"
+
+    @property
+    def sees_all(self) -> bool:
+        """Whether it sees other clients' shunts."""
+        return self in (Role.READER, Role.OPERATOR)
 
 
 _OPERATOR_DEFAULTS: dict[str, object] = {
@@ -27,6 +34,11 @@ _OPERATOR_DEFAULTS: dict[str, object] = {
     "max_lifetime": "365d",
     "permanent_blocks": True,
     "table_share": 1.0,
+}
+_FIREWALL_DEFAULTS: dict[str, object] = {
+    "actions": [Action.BYPASS, Action.BLOCK],
+    "open_ports": 0,
+    "sensors": [],
 }
 
 
@@ -56,9 +68,11 @@ class ClientConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in_for_operators(cls, table: object) -> object:
+    def _fill_in_by_role(cls, table: object) -> object:
         if isinstance(table, dict) and table.get("role") == Role.OPERATOR:
             return _OPERATOR_DEFAULTS | table
+        if isinstance(table, dict) and table.get("role") == Role.FIREWALL:
+            return _FIREWALL_DEFAULTS | table
         return table
 
     @model_validator(mode="after")

@@ -8,10 +8,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, StrictBool, StrictInt, model_validator
 
-from spillway.api.values import Address, Id, IPAddress, IPNetwork
-from spillway.config.base import BadKey, Listed, Networks, Section, SwitchPort
+from spillway.api.settings import BadKey, Duration, Listed, Section
+from spillway.api.values import Address, Id, IPAddress, IPNetwork, parse_dpid
+from spillway.config.base import Networks, SwitchPort
 from spillway.config.sensors import MAX_PREFIXES, BalancerConfig, SensorGroup
-from spillway.config.units import parse_dpid
 
 Mode = Literal["science-dmz", "inline", "passive"]
 
@@ -64,10 +64,13 @@ class Domain(Section):
         tuple[SwitchPort, ...], BeforeValidator(_read_taps), Field(max_length=64)
     ] = ()
     local_prefixes: Annotated[Networks, Field(min_length=1, max_length=256)] = ()
-    sensor_groups: Annotated[dict[Id, SensorGroup], Field(min_length=1, max_length=256)]
+    sensor_groups: Annotated[dict[Id, SensorGroup], Field(max_length=256, default_factory=dict)]
     default_group: Id | None = None
     balancer: BalancerConfig = BalancerConfig()
     early_bypass: StrictBool = False
+    # Whether the firewall takes back a connection after a bypass. None leaves that to its agent.
+    survives_return: StrictBool | None = None
+    return_wait: Annotated[Duration, Field(le=5)] = 0.1
     never_bypass: Networks = ()
     never_block: Networks = ()
 
@@ -158,8 +161,10 @@ class Domain(Section):
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
+        if not self.sensor_groups and not self.forwards:
+            raise BadKey("sensor_groups", "missing; a passive domain does nothing but feed them")
         if self.default_group is not None and self.default_group not in self.sensor_groups:
-            known = ", ".join(self.sensor_groups)
+            known = ", ".join(self.sensor_groups) or "sensor_groups, which is empty"
             raise BadKey("default_group", f"no such sensor group; use one of {known}")
         groups: dict[str, str] = {}
         for name, group in self.sensor_groups.items():

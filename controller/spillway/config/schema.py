@@ -6,9 +6,10 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from spillway.api.messages import DEFAULT_PORT
+from spillway.api.settings import BadKey, Duration, Section
 from spillway.api.values import Id
-from spillway.config.base import BadKey, Duration, ListenAddress, Section
-from spillway.config.clients import ONE_TOKEN, ClientConfig
+from spillway.config.base import ListenAddress
+from spillway.config.clients import ONE_TOKEN, ClientConfig, Role
 from spillway.config.network import Domain, SwitchConfig
 from spillway.config.scipass import SciPassConfig
 from spillway.config.units import parse_listen
@@ -44,6 +45,14 @@ class Config(Section):
     def domains_of(self, client: ClientConfig) -> dict[str, Domain]:
         names = self.domains if client.domains is None else client.domains
         return {name: self.domains[name] for name in names}
+
+    def agents_of(self, domain: str) -> list[str]:
+        """The clients that are the domain's firewalls."""
+        return [
+            name
+            for name, client in self.clients.items()
+            if client.role is Role.FIREWALL and domain in self.domains_of(client)
+        ]
 
     @model_validator(mode="after")
     def _check_addresses(self) -> Self:
@@ -101,6 +110,11 @@ class Config(Section):
                 if domain not in self.domains:
                     known = ", ".join(self.domains)
                     raise BadKey(f"clients.{name}.domains", f"no domain {domain}; use {known}")
+            walled = [d.firewall is not None for d in self.domains_of(client).values()]
+            if client.role is Role.FIREWALL and walled != [True]:
+                raise BadKey(
+                    f"clients.{name}.domains", "name the one domain whose firewall this is"
+                )
             for sensor in client.sensors or ():
                 if not any(sensor in d.group_of_sensor for d in self.domains_of(client).values()):
                     raise BadKey(f"clients.{name}.sensors", f"its domains have no sensor {sensor}")

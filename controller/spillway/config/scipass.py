@@ -5,8 +5,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, StrictBool, model_validator
 
+from spillway.api.settings import BadKey, Duration, Section
 from spillway.api.values import Id
-from spillway.config.base import BadKey, Duration, ListenAddress, Networks, Section
+from spillway.config.base import ListenAddress, Networks
 from spillway.config.network import Domain
 from spillway.config.units import parse_listen
 

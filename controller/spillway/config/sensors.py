@@ -4,8 +4,9 @@ from typing import Annotated
 
 from pydantic import Field, StrictBool, StrictInt
 
+from spillway.api.settings import Duration, Section
 from spillway.api.values import Id, IPNetwork, Text
-from spillway.config.base import Duration, Rate, Section, SwitchPort
+from spillway.config.base import Rate, SwitchPort
 
 MAX_PREFIXES = 16_384
 

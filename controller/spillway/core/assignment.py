@@ -82,6 +82,8 @@ def even_split(domain: Domain) -> Assignment:
     Busy hosts tend to be neighbours, so each group gets several small pieces, far apart.
     """
     names = domain.enabled_groups or sorted(domain.sensor_groups)
+    if not names:
+        return Assignment.of(Piece(prefix, NO_GROUP) for prefix in domain.prefixes)
     capacities = {name: domain.sensor_groups[name].capacity for name in names}
     prefixes = _cut_evenly(domain, len(names))
     pieces = []

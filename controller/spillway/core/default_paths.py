@@ -24,7 +24,8 @@ def default_entries(domain: Domain, coverage: Coverage) -> list[Entry]:
 
 def most_entries(domain: Domain) -> int:
     """How many default entries there can be, with the balancer's budget used up."""
-    pieces = domain.budget if domain.balancer.adaptive else len(even_split(domain).pieces) + 1
+    adaptive = domain.balancer.adaptive and domain.sensor_groups
+    pieces = domain.budget if adaptive else len(even_split(domain).pieces) + 1
     return len(fixed_entries(domain, NO_GROUP)) + pieces * len(inlets(domain))
 
 

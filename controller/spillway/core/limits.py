@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from ipaddress import ip_network
 
+from spillway.api.durations import format_duration
 from spillway.api.messages import Action, Code, Flow, Prefix, Refusal, ShuntRequest
 from spillway.api.values import IPNetwork
 from spillway.config.clients import ClientConfig, Role
 from spillway.config.network import Domain
 from spillway.config.schema import Config
-from spillway.config.units import format_duration
 from spillway.core.shunts import Shunt, action_in
 
 DEFAULT_LIFETIME = 3600.0

@@ -10,8 +10,7 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import fromstring
 
-from spillway.config.base import BadKey
-from spillway.config.load import ConfigError, read_bytes
+from spillway.api.settings import BadKey, ConfigError, read_bytes
 
 T = TypeVar("T")
 

@@ -8,13 +8,12 @@ from typing import NamedTuple
 import tomli_w
 from pydantic import ValidationError
 
-from spillway.api.values import IPNetwork, printable
-from spillway.config.base import BadKey
-from spillway.config.load import ConfigError, count_entries, describe_all
+from spillway.api.settings import BadKey, ConfigError, describe_all
+from spillway.api.values import IPNetwork, parse_dpid, printable
+from spillway.config.load import count_entries
 from spillway.config.network import Domain, SwitchConfig
 from spillway.config.schema import Config
 from spillway.config.scipass import DEFAULT_PORT
-from spillway.config.units import parse_dpid
 from spillway.core.default_paths import most_entries
 from spillway.core.inlets import inlets
 from spillway.scipass.attributes import Ids

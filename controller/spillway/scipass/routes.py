@@ -9,10 +9,10 @@ from itertools import chain, islice
 from aiohttp import web
 
 from spillway.api.messages import Action, Code, Load, Refusal
+from spillway.api.values import parse_dpid
 from spillway.balancer import Balancer
-from spillway.config.clients import ClientConfig, Role
+from spillway.config.clients import ClientConfig
 from spillway.config.scipass import SciPassDomain
-from spillway.config.units import parse_dpid
 from spillway.core import limits
 from spillway.core.default_paths import fixed_entries, piece_entries
 from spillway.core.entries import Entry
@@ -130,7 +130,7 @@ def _client(request: web.Request) -> ClientConfig:
 
 def _shunts(request: web.Request) -> list[Live]:
     """Those that the caller may see."""
-    live, own_only = request.app[CONTROLLER].shunts.live, _client(request).role is Role.CLIENT
+    live, own_only = request.app[CONTROLLER].shunts.live, not _client(request).role.sees_all
     return [each for key, each in live.items() if not own_only or key.client == request[CALLER]]
 
 

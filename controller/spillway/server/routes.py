@@ -60,7 +60,7 @@ async def status(request: web.Request) -> web.Response:
 async def list_shunts(request: web.Request) -> web.Response:
     want = _Filters.model_validate(_params(request))
     client = want.client
-    if _role(request) is Role.CLIENT:
+    if not _role(request).sees_all:
         client = _owner(request, client)
     live = request.app[CONTROLLER].shunts.live
     after = tuple(want.after.split("/"))
@@ -143,7 +143,7 @@ def _writer(request: web.Request) -> str:
 
 
 def _owner(request: web.Request, named: str | None) -> str:
-    if named not in (None, request[CALLER]) and _role(request) is Role.CLIENT:
+    if named not in (None, request[CALLER]) and not _role(request).sees_all:
         raise m.Refusal(m.Code.FORBIDDEN, "this token reaches only its own shunts")
     return named or request[CALLER]
 

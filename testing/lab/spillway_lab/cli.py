@@ -22,6 +22,13 @@ _early_option = click.option(
     help="Whether a bypass may be in place before its connection exists.  [default: early]",
 )
 
+_detector_option = click.option(
+    "--detector",
+    type=click.Choice(["zeek", "netfilter"]),
+    help="What approves a transfer.  [default: zeek, or netfilter where there is no Zeek]",
+)
+
+_BY_PORTS = "A Netfilter rule is the detector. It sees no paths, so it approves by data port."
 _WELCOME = f"""\
 You are beside the switch. The hosts are dtn, campus, remote and firewall. Try:
 
@@ -31,12 +38,12 @@ You are beside the switch. The hosts are dtn, campus, remote and firewall. Try:
   spillway status
   ovs-ofctl -O OpenFlow13 dump-flows border
 
-{OTHER}/sample is outside the policy. Logs are in {FOLDER}. Leaving the shell ends the lab.
+{OTHER}/sample is outside Zeek's policy. Logs are in {FOLDER}. Leaving the shell ends the lab.
 """
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     try:
         yield
     except LabError as error:
@@ -45,30 +52,50 @@ def _plain_errors() -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
 
 
-def _enter(*arguments: str, interactive: bool = False) -> None:
+def enter(*arguments: str, interactive: bool = False) -> None:
     check_machine()
     sandbox.check_possible()
     command = [sys.executable, "-P", "-m", "spillway_lab", *arguments]
     sys.exit(sandbox.run(command, interactive=interactive))
 
 
+def _choose(early: bool, detector: str | None) -> list[str]:
+    """The options for the run inside."""
+    if detector != "netfilter":
+        try:
+            find_zeek()
+        except LabError as error:
+            if detector == "zeek":
+                raise
+            click.echo(error, err=True)
+            detector = "netfilter"
+    if detector == "netfilter":
+        click.echo(_BY_PORTS, err=True)
+    return ["--early" if early else "--no-early", f"--detector={detector or 'zeek'}"]
+
+
+def _settings(early: bool, detector: str) -> Settings:
+    return Settings(early_bypass=early, zeek=detector == "zeek", netfilter=detector == "netfilter")
+
+
 @click.command()
 @_early_option
+@_detector_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def demo(early: bool, as_json: bool) -> None:
+def demo(early: bool, detector: str | None, as_json: bool) -> None:
     """Watch a real GridFTP transfer leave the firewall, in a private lab."""
-    with _plain_errors():
-        find_zeek()
-        _enter("demo", "--early" if early else "--no-early", *["--json"] * as_json)
+    with plain_errors():
+        enter("demo", *_choose(early, detector), *["--json"] * as_json)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @_early_option
+@_detector_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def lab(early: bool, command: tuple[str, ...]) -> None:
+def lab(early: bool, detector: str | None, command: tuple[str, ...]) -> None:
     """Open a shell in the demo's lab, or run one COMMAND there."""
-    with _plain_errors():
-        _enter("lab", "--early" if early else "--no-early", "--", *command, interactive=not command)
+    with plain_errors():
+        enter("lab", *_choose(early, detector), "--", *command, interactive=not command)
 
 
 @click.group()
@@ -78,13 +105,13 @@ def inside() -> None:
 
 @inside.command("demo")
 @_early_option
+@_detector_option
 @click.option("--json", "as_json", is_flag=True)
-def _demo_inside(early: bool, as_json: bool) -> None:
+def _demo_inside(early: bool, detector: str, as_json: bool) -> None:
     console = Console(stderr=as_json)
-    console.print(
-        "Starting a switch, a firewall, a WAN, GridFTP, Zeek, the bridge and the controller."
-    )
-    with _plain_errors(), running(Settings(early_bypass=early)) as the_lab:
+    parts = "Zeek, the bridge" if detector == "zeek" else "the firewall's agent"
+    console.print(f"Starting a switch, a firewall, a WAN, GridFTP, {parts} and the controller.")
+    with plain_errors(), running(_settings(early, detector)) as the_lab:
         result = the_demo.run(the_lab, console)
     if as_json:
         click.echo(json.dumps(the_demo.as_json(the_lab, result), indent=2))
@@ -95,14 +122,10 @@ def _demo_inside(early: bool, as_json: bool) -> None:
 
 @inside.command("lab")
 @_early_option
+@_detector_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def _lab_inside(early: bool, command: tuple[str, ...]) -> None:
-    try:
-        zeek = bool(find_zeek())
-    except LabError as error:
-        click.echo(f"{error}\nThe lab starts without it; add shunts by hand.", err=True)
-        zeek = False
-    with _plain_errors(), running(Settings(early_bypass=early, zeek=zeek)) as the_lab:
+def _lab_inside(early: bool, detector: str, command: tuple[str, ...]) -> None:
+    with plain_errors(), running(_settings(early, detector)) as the_lab:
         for folder in (ALLOWED, OTHER):
             gridftp.make_file(folder / "sample", the_demo.FILE_BYTES)
         environment = the_lab.environment | {"GLOBUS_TCP_PORT_RANGE": gridftp.DATA_PORTS}

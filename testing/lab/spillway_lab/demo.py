@@ -11,8 +11,8 @@ from rich.text import Text
 
 from spillway.api.values import printable
 from spillway_lab import gridftp
+from spillway_lab.detectors import Netfilter, Zeek
 from spillway_lab.lab import ALLOWED, DOWNLOADS, OTHER, Lab
-from spillway_lab.processes import wait_for
 from spillway_lab.requirements import LabError
 from spillway_lab.zeek_logs import Row
 
@@ -30,6 +30,7 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Result:
+    detector: Zeek | Netfilter
     allowed: Transfer
     other: Transfer
     reaction_ms: float
@@ -41,29 +42,25 @@ class Result:
 
 
 def run(lab: Lab, console: Console) -> Result:
+    detector = Netfilter(lab) if lab.settings.netfilter else Zeek(lab)
     files = {"allowed by policy": ALLOWED / "genome.bam", "not allowed": OTHER / "payroll.db"}
     columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[rate]}")
     with Progress(*columns, console=console) as progress:
-        allowed, other = (_copy(lab, path, label, progress) for label, path in files.items())
-
-    def settled() -> list[Row] | None:
-        rows = lab.log()
-        statuses = [row["status"] for row in rows]
-        ended = statuses.count("ended") == statuses.count("installed")
-        return rows if ended and "declined" in statuses else None
-
-    rows = wait_for("Zeek to log both transfers", settled, timeout=15)
-    return Result(allowed, other, _reaction_ms(lab, rows), rows)
+        allowed, other = (
+            _copy(lab, path, ports, label, progress)
+            for (label, path), ports in zip(files.items(), detector.ports, strict=True)
+        )
+    return Result(detector, allowed, other, *detector.account())
 
 
-def _copy(lab: Lab, source: Path, label: str, progress: Progress) -> Transfer:
+def _copy(lab: Lab, source: Path, ports: str, label: str, progress: Progress) -> Transfer:
     gridftp.make_file(source, FILE_BYTES)
     target = DOWNLOADS / source.name
     task = progress.add_task(
         f"{source.parent.name}/{source.name} ({label})", total=FILE_BYTES, rate=""
     )
     before = lab.network.firewall_bytes()
-    copy = lab.download(source, "-p", _STREAMS)
+    copy = lab.download(source, "-p", _STREAMS, ports=ports)
     while True:
         done = copy.done()
         size = target.stat().st_size if target.exists() else 0
@@ -78,23 +75,9 @@ def _copy(lab: Lab, source: Path, label: str, progress: Progress) -> Transfer:
     return Transfer(mbps, share, gridftp.same_checksum(source, target))
 
 
-def _reaction_ms(lab: Lab, rows: list[Row]) -> float:
-    """From the capture of the packet that decided the first shunt to the switch's confirmation."""
-    installed = {row["shunt_id"] for row in rows if row["status"] == "installed"}
-    for row in rows:
-        if row["status"] == "requested" and row["shunt_id"] in installed:
-            break
-    else:
-        said = "; ".join(f"{row['status']}: {row.get('reason')}" for row in rows)
-        raise LabError(f"no bypass was installed. spillway.log says: {printable(said)}")
-    shunt = lab.api(lambda client: client.get(row["shunt_id"], client="zeek")).shunt
-    assert shunt is not None
-    return (shunt.installed_at - float(row["ts"])) * 1000
-
-
 def as_json(lab: Lab, result: Result) -> dict[str, object]:
     return {
-        "detector": "zeek",
+        "detector": result.detector.name,
         "firewall_mbps": round(result.other.mbps, 1),
         "bypass_mbps": round(result.allowed.mbps, 1),
         "reaction_ms": round(result.reaction_ms, 2),
@@ -116,7 +99,7 @@ def show(lab: Lab, result: Result, console: Console) -> None:
         detail = counted or row.get("reason") or f"{row['action']} by {row['policy']}"
         cells = row["status"], ends, Path(row.get("path", "")).name, detail
         table.add_row(*(Text(printable(cell)) for cell in cells))
-    console.print("\n[bold]spillway.log[/]", table, sep="\n")
+    console.print(f"\n[bold]{result.detector.title}[/]", table, sep="\n")
 
     allowed, other = result.allowed, result.other
     gain = allowed.mbps / other.mbps

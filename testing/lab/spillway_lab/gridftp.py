@@ -12,7 +12,9 @@ from spillway_lab.requirements import LabError
 
 PORT = 2811
 DATA_PORTS = "50000,51000"
-_ENVIRONMENT = {"GLOBUS_TCP_PORT_RANGE": DATA_PORTS}
+# The halves that policy.nft marks, and does not.
+MARKED_PORTS, UNMARKED_PORTS = "50000,50499", "50500,51000"
+_PORT_RANGE = "GLOBUS_TCP_PORT_RANGE"
 
 
 def start_server(folder: Path) -> Daemon:
@@ -21,7 +23,7 @@ def start_server(folder: Path) -> Daemon:
     config = folder / "gridftp.conf"
     config.touch()
     command = ["globus-gridftp-server", "-c", config, *options.split()]
-    server = Daemon(folder / "gridftp.log", command, host=DTN.name, env=_ENVIRONMENT)
+    server = Daemon(folder / "gridftp.log", command, host=DTN.name, env={_PORT_RANGE: DATA_PORTS})
     server.wait_until(
         "the GridFTP server", lambda: run("ss", "-Htln", f"sport = {PORT}", host=DTN.name)
     )
@@ -48,11 +50,11 @@ def same_checksum(first: Path, second: Path) -> bool:
 class Copy:
     """A running `globus-url-copy`."""
 
-    def __init__(self, log: Path, arguments: Sequence[object]) -> None:
+    def __init__(self, log: Path, arguments: Sequence[object], ports: str) -> None:
         self._started = time.monotonic()
         self._ended: float | None = None
         command = ["globus-url-copy", *arguments]
-        self._client = Daemon(log, command, host=REMOTE.name, env=_ENVIRONMENT)
+        self.client = Daemon(log, command, host=REMOTE.name, env={_PORT_RANGE: ports})
 
     @property
     def seconds(self) -> float:
@@ -60,9 +62,9 @@ class Copy:
 
     def done(self) -> bool:
         """Raises `LabError` if the copy has failed."""
-        if self._client.process.poll():
-            raise LabError(f"globus-url-copy failed: {self._client.output().strip()}")
-        if self._ended is None and self._client.process.returncode == 0:
+        if self.client.process.poll():
+            raise LabError(f"globus-url-copy failed: {self.client.output().strip()}")
+        if self._ended is None and self.client.process.returncode == 0:
             self._ended = time.monotonic()
         return self._ended is not None
 
@@ -70,4 +72,4 @@ class Copy:
         wait_for("globus-url-copy to finish", self.done, timeout)
 
     def stop(self) -> None:
-        self._client.stop()
+        self.client.stop()

@@ -1,21 +1,23 @@
-"""The whole lab: the network, the switch, a GridFTP server, and Spillway's three parts."""
+"""The whole lab: the network, the switch, a GridFTP server, and Spillway's parts."""
 
 import asyncio
 import os
 import secrets
 import shutil
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from spillway.api.client import DEFAULT_URL, Client, Unreachable
+from spillway.api.messages import DEFAULT_PORT
 from spillway_lab import gridftp, sandbox
-from spillway_lab.network import BRIDGE, PORTS, Network
+from spillway_lab.firewall import ALONE, CONTROLLER_ADDRESS, Firewall
+from spillway_lab.network import BRIDGE, Network
 from spillway_lab.ovs import OpenVSwitch
-from spillway_lab.processes import Daemon
+from spillway_lab.processes import Daemon, run
 from spillway_lab.requirements import LabError, find_zeek
 from spillway_lab.zeek_logs import Row, read_log
 
@@ -26,14 +28,18 @@ FOLDER = Path("/run/lab")
 ALLOWED = FOLDER / "data/project-x"
 OTHER = FOLDER / "data/private"
 DOWNLOADS = FOLDER / "downloads"
+AGENT = sys.executable, "-m", "spillway_firewall"
 
 
 @dataclass(frozen=True)
 class Settings:
     early_bypass: bool = True
     zeek: bool = True
+    # Whether the firewall's own rules mark transfers for a bypass.
+    netfilter: bool = False
+    agent: bool = True
     rtt_ms: float = 7.0
-    firewall_mbps: float = 50.0
+    firewall_mbps: float | None = 50.0
     policy: Path = HERE / "policy.zeek"
 
 
@@ -48,6 +54,7 @@ class Lab:
 
     zeek: Daemon
     bridge: Daemon
+    agent: Daemon
 
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
         self.settings = settings
@@ -59,15 +66,23 @@ class Lab:
         self.controller = self.spawn(
             "controller", sys.executable, "-m", "spillway", "controller", "-c", "spillway.toml"
         )
-        self.network = Network(FOLDER, settings.rtt_ms, settings.firewall_mbps)
+        self.network = Network(FOLDER, settings.rtt_ms, [ALONE], settings.firewall_mbps)
         cleanup.callback(self.network.stop)
         if settings.zeek:
             self._start_zeek()
+        if settings.netfilter:
+            plumbing = "rules", "--lan", "inside", "--wan", "outside", "--apply"
+            run(*AGENT, *plumbing, host=ALONE.name)
+            run("nft", "-f", HERE / "policy.nft", host=ALONE.name)
+        if settings.agent:
+            self.agent = self.start_agent(ALONE)
         self.ovs = OpenVSwitch(FOLDER)
         cleanup.callback(self.ovs.stop)
-        self.ovs.add_bridge(BRIDGE, 1, PORTS, "127.0.0.1:6653")
+        self.ovs.add_bridge(BRIDGE, 1, self.network.ports, "127.0.0.1:6653")
         cleanup.callback(gridftp.start_server(FOLDER).stop)
         self.wait_for_switch()
+        if settings.agent:
+            self.agent.wait_until("the agent to join", lambda: "in step" in self.agent.output())
         if settings.zeek:
             self.zeek.wait_until("Zeek to listen", lambda: "listening on" in self.zeek.output())
             self.bridge.wait_until("the bridge to join", lambda: "in step" in self.bridge.output())
@@ -108,18 +123,34 @@ class Lab:
         self._cleanup.callback(daemon.stop)
         return daemon
 
-    def copy(self, *arguments: object) -> gridftp.Copy:
+    def start_agent(
+        self, firewall: Firewall, config: str = "", *, under: Sequence[str] = ()
+    ) -> Daemon:
+        """With these keys in its config, and through the command `under`."""
+        name, url = firewall.name, f"http://{CONTROLLER_ADDRESS}:{DEFAULT_PORT}"
+        (FOLDER / f"{name}.toml").write_text(
+            f'url = "{url}"\ntoken_file = "{name}.token"\n{config}'
+        )
+        return self.spawn(name, *under, *AGENT, "run", "-c", f"{name}.toml", host=name)
+
+    def copy(self, *arguments: object, ports: str = gridftp.DATA_PORTS) -> gridftp.Copy:
         """Start `globus-url-copy` on the remote host."""
-        copy = gridftp.Copy(FOLDER / "globus-url-copy.log", arguments)
+        copy = gridftp.Copy(FOLDER / "globus-url-copy.log", arguments, ports)
         self._cleanup.callback(copy.stop)
         return copy
 
-    def download(self, source: Path, *options: str, ipv6: bool = False) -> gridftp.Copy:
+    def download(
+        self, source: Path, *options: str, ipv6: bool = False, ports: str = gridftp.DATA_PORTS
+    ) -> gridftp.Copy:
         """Start copying one of the node's files into `DOWNLOADS`."""
         target = DOWNLOADS / source.name
         target.unlink(missing_ok=True)
         return self.copy(
-            *options, *["-ipv6"] * ipv6, gridftp.url_of(source, ipv6=ipv6), f"file://{target}"
+            *options,
+            *["-ipv6"] * ipv6,
+            gridftp.url_of(source, ipv6=ipv6),
+            f"file://{target}",
+            ports=ports,
         )
 
     def log(self, name: str = "spillway") -> list[Row]:
@@ -131,7 +162,7 @@ class Lab:
         if not self.settings.early_bypass:
             config = config.replace("early_bypass = true", "early_bypass = false")
         (FOLDER / "spillway.toml").write_text(config)
-        for client in ("zeek", "admin"):
+        for client in ("zeek", "admin", ALONE.name):
             token = FOLDER / f"{client}.token"
             token.touch(0o600)
             token.write_text(secrets.token_hex(16))

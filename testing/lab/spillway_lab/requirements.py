@@ -12,12 +12,14 @@ ZEEK_INSTALL_PAGE = "https://docs.zeek.org/en/current/install.html"
 OLDEST_ZEEK = (8, 0)
 
 DEBIAN_PACKAGES = {
+    "conntrack": "conntrack",
     "ethtool": "ethtool",
     "globus-gridftp-server": "globus-gridftp-server-progs",
     "globus-url-copy": "globus-gass-copy-progs",
     "git": "git",
     "ip": "iproute2",
     "iperf3": "iperf3",
+    "iptables": "iptables",
     "nft": "nftables",
     "ovs-vswitchd": "openvswitch-switch",
     "ping": "iputils-ping",

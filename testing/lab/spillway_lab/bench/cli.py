@@ -5,7 +5,7 @@ import re
 import click
 
 from spillway.cli.common import Parsed, json_option, print_json, print_table
-from spillway_lab.bench import round_time
+from spillway_lab.bench import in_lab, round_time
 from spillway_lab.bench.balance import SCENARIOS, summarise
 
 MAX_SEEDS = 1000
@@ -19,7 +19,7 @@ def _parse_seeds(text: str) -> range:
     return seeds
 
 
-@click.group()
+@click.group(commands=[in_lab.netfilter])
 def bench() -> None:
     """Measure Spillway on this machine."""
 

@@ -1,0 +1,43 @@
+"""The WebSocket for a firewall's agent. It is apart so that no request can hold up its answers."""
+
+import logging
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from spillway.api import firewall
+from spillway.api.messages import Code, Refusal
+from spillway.api.values import explain
+from spillway.config.clients import Role
+from spillway.server.channel import Channel
+from spillway.server.context import CALLER, CONTROLLER
+
+log = logging.getLogger(__name__)
+
+AGENTS = web.AppKey("agents", dict[str, Channel])
+
+
+async def handle(request: web.Request) -> web.WebSocketResponse:
+    controller, agents, name = request.app[CONTROLLER], request.app[AGENTS], request[CALLER]
+    if (client := controller.config.clients[name]).role is not Role.FIREWALL:
+        raise Refusal(Code.FORBIDDEN, 'this takes the token of a client with role "firewall"')
+    [domain] = controller.config.domains_of(client)
+    way_back, channel = controller.ways_back[domain], Channel(request)
+    async with channel.opened():
+        # After a crash, the old stream can outlast the agent by several seconds.
+        if name in agents:
+            agents[name].abort("another agent has connected with the same token")
+        agents[name] = channel
+        way_back.join(name, channel.send)
+        log.info("firewall agent %s connected", name)
+        try:
+            async for message in channel.messages():
+                way_back.answered(name, firewall.OP.validate_json(message).key)
+        except ValidationError as error:
+            channel.abort(explain(error))
+        finally:
+            if agents.get(name) is channel:
+                del agents[name]
+                way_back.leave(name)
+                log.warning("lost firewall agent %s", name)
+    return channel.socket

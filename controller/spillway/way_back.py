@@ -1,0 +1,126 @@
+"""Tell a domain's firewalls what goes around them, and have them ready before it returns."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from time import monotonic
+
+from spillway.api.firewall import Bypass, Event, InStep, Keep, Return
+from spillway.api.messages import Action, Flow
+from spillway.config.network import Domain
+from spillway.live import Live
+
+# Returns that an agent has not answered are told again when it next connects: TCP goes on
+# retrying for about a quarter of an hour, so a stalled connection can still be saved.
+MAX_UNANSWERED = 4096
+_WORTH_SAVING = 900.0
+_PAGE = 500
+
+_STALLS = "connections do not survive a return to this firewall"
+
+
+@dataclass
+class _Agent:
+    send: Callable[[Event], None] | None = None
+    # It has let a revoke wait in vain, so the next ones do not wait until it answers again.
+    lagging: bool = False
+    unanswered: dict[str, tuple[Return, float]] = field(default_factory=dict)
+    awaited: dict[str, asyncio.Future[None]] = field(default_factory=dict)
+
+
+class WayBack:
+    def __init__(self, domain: Domain, agents: Collection[str]) -> None:
+        self._domain = domain
+        self._agents = {name: _Agent() for name in agents}
+        self._bypasses: dict[str, Live] = {}
+
+    def agents(self) -> dict[str, bool]:
+        return {name: agent.send is not None for name, agent in self._agents.items()}
+
+    def warning(self) -> str | None:
+        domain = self._domain
+        if domain.firewall is None or domain.survives_return:
+            return None
+        if domain.survives_return is False:
+            return _STALLS
+        if not self._agents:
+            return "the firewall has no agent, and a strict one stalls connections that return"
+        return _unready([name for name, agent in self._agents.items() if agent.send is None])
+
+    def join(self, name: str, send: Callable[[Event], None]) -> None:
+        agent = self._agents[name]
+        agent.send, agent.lagging = send, False
+        bypasses = [_bypass(live) for live in self._bypasses.values()]
+        for start in range(0, len(bypasses), _PAGE):
+            send(Keep(bypasses=bypasses[start : start + _PAGE]))
+        send(InStep())
+        for event, at in list(agent.unanswered.values()):
+            if monotonic() - at < _WORTH_SAVING:
+                send(event)
+            else:
+                del agent.unanswered[event.key]
+
+    def leave(self, name: str) -> None:
+        self._agents[name].send = None
+
+    def answered(self, name: str, key: str) -> None:
+        agent = self._agents[name]
+        agent.lagging = False
+        agent.unanswered.pop(key, None)
+        if future := agent.awaited.pop(key, None):
+            future.set_result(None)
+
+    def keep(self, live: Live) -> None:
+        """A bypass is about to begin, or has a new deadline. Nothing waits for the agents."""
+        if self._agents and live.shunt.action is Action.BYPASS:
+            self._bypasses[str(live.shunt.key)] = live
+            event = Keep(bypasses=[_bypass(live)])
+            for agent in self._agents.values():
+                if agent.send is not None:
+                    agent.send(event)
+
+    async def prepare(self, live: Live) -> str:
+        """A bypass is about to end. Return a warning if its connections may stall."""
+        if live.shunt.action is not Action.BYPASS:
+            return ""
+        key, match = str(live.shunt.key), _flow(live)
+        self._bypasses.pop(key, None)
+        event, waits = Return(key=key, match=match), {}
+        for name, agent in self._agents.items():
+            agent.unanswered[key] = event, monotonic()
+            if len(agent.unanswered) > MAX_UNANSWERED:
+                del agent.unanswered[next(iter(agent.unanswered))]
+            if agent.send is not None:
+                agent.send(event)
+                if not agent.lagging:
+                    waits[name] = agent.awaited[key] = asyncio.get_running_loop().create_future()
+        try:
+            if waits:
+                await asyncio.wait(waits.values(), timeout=self._domain.return_wait)
+        finally:
+            for name in waits:
+                if self._agents[name].awaited.pop(key, None):
+                    self._agents[name].lagging = True
+        if self._domain.survives_return is not None:
+            return "" if self._domain.survives_return else _STALLS
+        return _unready([n for n in self._agents if n not in waits or not waits[n].done()]) or ""
+
+
+def _flow(live: Live) -> Flow:
+    match = live.shunt.request.match
+    assert isinstance(match, Flow)
+    return match
+
+
+def _bypass(live: Live) -> Bypass:
+    assert live.claim.deadline is not None
+    left = live.claim.deadline - monotonic()
+    return Bypass(key=str(live.shunt.key), match=_flow(live), seconds_left=left)
+
+
+def _unready(agents: list[str]) -> str | None:
+    if not agents:
+        return None
+    return (
+        f"firewall agent {', '.join(agents)} does not answer, so connections that return may stall"
+    )

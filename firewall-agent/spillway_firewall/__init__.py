@@ -1,0 +1,1 @@
+"""The agent for Linux firewalls: between conntrack and the controller's API."""

@@ -1,0 +1,87 @@
+"""The running agent: conntrack's events in, and sessions with the controller, again and again."""
+
+import asyncio
+import logging
+from contextlib import closing
+from typing import NoReturn
+
+from spillway.api import firewall
+from spillway.api.client import Client, FirewallStream, Unreachable
+from spillway.api.messages import Refusal
+from spillway.api.values import printable
+from spillway_firewall import host
+from spillway_firewall.config import Config
+from spillway_firewall.conntrack import Conntrack, Events, Overflow
+from spillway_firewall.keeper import Keeper
+from spillway_firewall.shunter import Shunter
+from spillway_firewall.tasks import race
+
+log = logging.getLogger(__name__)
+
+RETRY_INTERVAL = 0.25
+
+
+async def run(config: Config, client: Client) -> NoReturn:
+    # It subscribes first and lists afterwards, so that no connection falls between the two.
+    with closing(Events()) as events, closing(Conntrack()) as conntrack:
+        await Agent(config, client, conntrack, events).run()
+
+
+class Agent:
+    def __init__(
+        self, config: Config, client: Client, conntrack: Conntrack, events: Events
+    ) -> None:
+        self._client = client
+        self._conntrack = conntrack
+        self._events = events
+        self._shunter = Shunter(config, conntrack)
+        self._keeper = Keeper(conntrack, host.timeouts(), config.linger)
+        self._complaint = ""
+
+    async def run(self) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._events.fileno(), self._read_events)
+        try:
+            await race(self._hold_sessions(), self._keeper.search(), self._keeper.refresh())
+        finally:
+            loop.remove_reader(self._events.fileno())
+
+    def _read_events(self) -> None:
+        try:
+            for entry, gone, sender in self._events.read():
+                if sender != self._conntrack.socket_id:
+                    self._shunter.see(entry, gone)
+                    self._keeper.see(entry, gone)
+        except Overflow:
+            log.warning("conntrack events were lost; listing the table again")
+            self._shunter.list_again()
+            self._keeper.look_again()
+
+    async def _hold_sessions(self) -> NoReturn:
+        while True:
+            try:
+                async with self._client.firewall_stream() as own, self._client.stream() as shunts:
+                    await race(self._follow(own), self._shunter.serve(shunts))
+            except (Unreachable, Refusal) as fault:
+                if str(fault) != self._complaint:
+                    self._complaint = str(fault)
+                    log.warning("%s; trying again", printable(self._complaint))
+            await asyncio.sleep(RETRY_INTERVAL)
+
+    async def _follow(self, stream: FirewallStream) -> NoReturn:
+        self._keeper.begin_session()
+        while True:
+            match event := await stream.receive():
+                case firewall.Keep():
+                    for bypass in event.bypasses:
+                        self._keeper.keep(bypass)
+                case firewall.InStep():
+                    self._keeper.in_step()
+                    self._complaint = ""
+                    log.info("the firewall and the controller are in step")
+                case firewall.Return():
+                    # A connection of this bypass may have opened a moment ago.
+                    self._read_events()
+                    await self._keeper.take_back(event)
+                    await stream.send(firewall.ReadyOp(key=event.key))
+            await asyncio.sleep(0)

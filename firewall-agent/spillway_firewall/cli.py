@@ -1,0 +1,177 @@
+"""The `spillway-firewall` command."""
+
+import asyncio
+import json
+import logging
+import os
+import secrets
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import click
+
+from spillway.api.client import DEFAULT_URL, Client, check_url, find_token
+from spillway.api.settings import ConfigError, read_settings
+from spillway.api.values import parse_dpid, parse_network, printable
+from spillway_firewall import agent, host, nfshunt
+from spillway_firewall import rules as plumbing
+from spillway_firewall.config import Config
+
+log = logging.getLogger(__name__)
+
+_FILE = click.Path(path_type=Path)
+_config_option = click.option(
+    "-c", "--config", "path", type=_FILE, help="The agent's TOML config. Every key has a default."
+)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, host.HostError) as error:
+        raise click.ClickException(str(error)) from None
+    except ValueError as error:
+        raise click.UsageError(printable(str(error))) from None
+
+
+def _load(path: Path | None) -> Config:
+    if path is None:
+        return Config()
+    config = read_settings(path, Config)
+    token_file = config.token_file and path.parent / config.token_file
+    return config.model_copy(update={"token_file": token_file})
+
+
+@click.group()
+@click.version_option(package_name="spillway")
+def main() -> None:
+    """Shunt what a Linux firewall's rules mark, and take bypassed connections back."""
+
+
+@main.command()
+@_config_option
+@click.option(
+    "--url", help=f"The controller's API. Default: the config's, SPILLWAY_URL, {DEFAULT_URL}."
+)
+@click.option(
+    "--token-file", type=_FILE, help="Default: the config's, or the token in SPILLWAY_TOKEN."
+)
+def run(path: Path | None, url: str | None, token_file: Path | None) -> None:
+    """Run the agent."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    with _plain_errors():
+        config = _load(path)
+        url = check_url(url or config.url or os.environ.get("SPILLWAY_URL", DEFAULT_URL))
+        token = find_token(token_file or config.token_file, os.environ)
+        for warning in host.check():
+            log.warning("%s", warning)
+        asyncio.run(_run(config, url, token))
+
+
+async def _run(config: Config, url: str, token: str) -> None:
+    async with Client(url, token) as client:
+        running = asyncio.create_task(agent.run(config, client))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+        with suppress(asyncio.CancelledError):
+            await running
+
+
+@main.command()
+@_config_option
+@_json_option
+def check(path: Path | None, as_json: bool) -> None:
+    """Check the config and this host, and change nothing."""
+    errors, warnings = [], []
+    try:
+        _load(path)
+        warnings = host.check()
+    except (ConfigError, host.HostError) as error:
+        errors = str(error).splitlines()
+    if as_json:
+        click.echo(json.dumps({"ok": not errors, "errors": errors, "warnings": warnings}, indent=2))
+        raise SystemExit(bool(errors))
+    if errors:
+        raise click.ClickException("\n".join(errors))
+    click.echo("".join(f"Warning: {warning}\n" for warning in warnings) + "The agent can run here.")
+
+
+@main.command()
+@click.argument("kind", type=click.Choice(["nftables", "iptables"]), default="nftables")
+@_config_option
+@click.option("--lan", metavar="INTERFACE", help="The bridge's port towards the LAN.")
+@click.option("--wan", metavar="INTERFACE", help="The bridge's port towards the WAN.")
+@click.option("--apply", is_flag=True, help="Load them on this host, in place of printing them.")
+def rules(kind: str, path: Path | None, lan: str | None, wan: str | None, apply: bool) -> None:
+    """Print the rules that turn a line of policy into a mark."""
+    with _plain_errors():
+        config = _load(path)
+        lan, wan = lan or config.lan_interface, wan or config.wan_interface
+        if not (lan and wan):
+            if apply:
+                raise ValueError("name the bridge's ports, with --lan and --wan")
+            lan, wan = lan or "lan0", wan or "wan0"
+            click.echo(
+                f"These are for ports {lan} and {wan}; name yours with --lan and --wan.", err=True
+            )
+        text = (plumbing.nftables if kind == "nftables" else plumbing.iptables)(config, lan, wan)
+        if not apply:
+            click.echo(text, nl=False)
+        elif missing := {lan, wan} - {name for _, name in socket.if_nameindex()}:
+            raise host.HostError(f"this host has no interface {min(missing)}")
+        elif kind == "nftables":
+            host.run(host.find_program("nft", "nftables"), "-f", "-", stdin=text)
+        else:
+            host.find_program("iptables", "iptables")
+            host.run("/bin/sh", stdin=text)
+
+
+@main.command("import")
+@click.argument("file", type=_FILE)
+@click.option("--local", multiple=True, metavar="PREFIX", help="A local prefix. Give each one.")
+@click.option("--wan-port", type=int, help='The "fast" port that faces the WAN.')
+@click.option("--dpid", help="The switch's datapath id.")
+@click.option("-o", "--output", "folder", type=_FILE, default=".", help="The folder to write in.")
+@_json_option
+def import_(
+    file: Path,
+    local: tuple[str, ...],
+    wan_port: int | None,
+    dpid: str | None,
+    folder: Path,
+    as_json: bool,
+) -> None:
+    """Turn nfshunt.json into firewall.toml, the controller's spillway.toml, and their tokens."""
+    with _plain_errors():
+        prefixes = [parse_network(prefix) for prefix in local]
+        answers = nfshunt.Answers(prefixes, wan_port, None if dpid is None else parse_dpid(dpid))
+        imported = nfshunt.convert(file, answers)
+    contents = {
+        folder / "firewall.toml": imported.agent,
+        folder / "spillway.toml": imported.controller,
+    }
+    for name in (nfshunt.AGENT_TOKEN, nfshunt.ADMIN_TOKEN):
+        contents[folder / name] = secrets.token_hex(24) + "\n"
+    try:
+        if taken := [path for path in contents if path.exists()]:
+            raise click.ClickException(printable(f"{taken[0]} exists; name another folder with -o"))
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, content in contents.items():
+            path.touch(0o600 if path.suffix == ".token" else 0o644, exist_ok=False)
+            path.write_text(content)
+    except OSError as error:
+        raise click.ClickException(
+            printable(f"cannot write {error.filename}: {error.strerror}")
+        ) from None
+    if as_json:
+        click.echo(
+            json.dumps({"files": list(map(str, contents)), "notes": imported.notes}, indent=2)
+        )
+    else:
+        lines = [f"Wrote {', '.join(map(str, contents))}.", *(f"Note: {n}" for n in imported.notes)]
+        click.echo("\n".join(map(printable, lines)))

@@ -1,0 +1,178 @@
+"""Conntrack's entries as values. The numbers are those of the kernel's nfnetlink_conntrack.h."""
+
+import socket
+from enum import IntEnum
+from functools import cached_property
+from ipaddress import ip_address
+from typing import Literal, NamedTuple
+
+from spillway.api.messages import Flow
+from spillway_firewall import netlink
+
+TCP, UDP = socket.IPPROTO_TCP, socket.IPPROTO_UDP
+PROTOCOLS: dict[int, Literal["tcp", "udp"]] = {TCP: "tcp", UDP: "udp"}
+SEEN_REPLY, ASSURED, CONFIRMED = 0x2, 0x4, 0x8
+
+
+class Field(IntEnum):
+    ORIGINAL = 1
+    REPLY = 2
+    STATUS = 3
+    PROTOCOL_INFO = 4
+    TIMEOUT = 7
+    MARK = 8
+    ID = 12
+    ZONE = 18
+    MARK_MASK = 21
+    FILTER = 25
+
+
+class State(IntEnum):
+    """Of a TCP connection."""
+
+    NONE = 0
+    SYN_SENT = 1
+    SYN_RECEIVED = 2
+    ESTABLISHED = 3
+    FIN_WAIT = 4
+    CLOSE_WAIT = 5
+    LAST_ACK = 6
+    TIME_WAIT = 7
+    CLOSE = 8
+    SIMULTANEOUS_OPEN = 9
+
+
+# One end has closed, and the other may go on sending for hours.
+HALF_CLOSED = State.FIN_WAIT, State.CLOSE_WAIT
+CLOSED = State.LAST_ACK, State.TIME_WAIT, State.CLOSE
+
+# Within a tuple, and within each of its two parts.
+ADDRESSES, TRANSPORT = 1, 2
+PROTOCOL, SOURCE_PORT, DESTINATION_PORT = 1, 2, 3
+_SOURCE_BY_LENGTH = {4: 1, 16: 3}
+# Within the protocol's information.
+TCP_INFO, TCP_STATE = 1, 1
+
+
+class Key(NamedTuple):
+    """One direction of a connection. The kernel finds an entry by either."""
+
+    proto: int
+    src: bytes
+    src_port: int
+    dst: bytes
+    dst_port: int
+
+    @classmethod
+    def of(cls, flow: Flow) -> "Key":
+        """An open port becomes 0."""
+        proto = UDP if flow.proto == "udp" else TCP
+        return cls(
+            proto, flow.orig_h.packed, flow.orig_p or 0, flow.resp_h.packed, flow.resp_p or 0
+        )
+
+    @property
+    def family(self) -> int:
+        return socket.AF_INET if len(self.src) == 4 else socket.AF_INET6
+
+    @property
+    def reverse(self) -> "Key":
+        return Key(self.proto, self.dst, self.dst_port, self.src, self.src_port)
+
+    def flow(self) -> Flow:
+        """Raises `ValueError` for what no shunt can name, such as port 0."""
+        return Flow(
+            proto=PROTOCOLS[self.proto],
+            orig_h=ip_address(self.src),
+            orig_p=self.src_port,
+            resp_h=ip_address(self.dst),
+            resp_p=self.dst_port,
+        )
+
+    def encode(self, field: Field = Field.ORIGINAL) -> bytes:
+        source = _SOURCE_BY_LENGTH[len(self.src)]
+        return netlink.nested(
+            field,
+            netlink.nested(
+                ADDRESSES,
+                netlink.attribute(source, self.src),
+                netlink.attribute(source + 1, self.dst),
+            ),
+            netlink.nested(
+                TRANSPORT,
+                netlink.number(PROTOCOL, self.proto, 1),
+                netlink.number(SOURCE_PORT, self.src_port, 2),
+                netlink.number(DESTINATION_PORT, self.dst_port, 2),
+            ),
+        )
+
+    def __str__(self) -> str:
+        src, dst = (
+            f"[{ip_address(a)}]" if len(a) == 16 else ip_address(a) for a in (self.src, self.dst)
+        )
+        return (
+            f"{PROTOCOLS.get(self.proto, self.proto)} {src}:{self.src_port} {dst}:{self.dst_port}"
+        )
+
+
+class Entry:
+    """Most events concern no one, so fields are decoded only when they are asked for."""
+
+    def __init__(self, fields: dict[int, bytes]) -> None:
+        self._fields = fields
+        self.mark = self._number(Field.MARK)
+
+    @cached_property
+    def key(self) -> Key:
+        return _key(self._fields[Field.ORIGINAL])
+
+    @property
+    def id(self) -> int:
+        return self._number(Field.ID)
+
+    @property
+    def status(self) -> int:
+        return self._number(Field.STATUS)
+
+    @property
+    def timeout(self) -> int:
+        return self._number(Field.TIMEOUT)
+
+    @property
+    def zone(self) -> int:
+        return self._number(Field.ZONE)
+
+    @property
+    def translated(self) -> bool:
+        return _key(self._fields[Field.REPLY]) != self.key.reverse
+
+    @cached_property
+    def state(self) -> int | None:
+        """None for UDP, and in an event that changed something else."""
+        tcp = netlink.attributes(self._fields.get(Field.PROTOCOL_INFO, b"")).get(TCP_INFO)
+        return None if tcp is None else netlink.attributes(tcp)[TCP_STATE][0]
+
+    @property
+    def established(self) -> bool:
+        if self.key.proto == TCP:
+            return self.state == State.ESTABLISHED
+        return bool(self.status & SEEN_REPLY)
+
+    def _number(self, field: Field) -> int:
+        return int.from_bytes(self._fields.get(field, b""))
+
+
+def _key(data: bytes) -> Key:
+    parts = netlink.attributes(data)
+    addresses, transport = (
+        netlink.attributes(parts[ADDRESSES]),
+        netlink.attributes(parts[TRANSPORT]),
+    )
+    source = min(addresses)
+    return Key(
+        transport[PROTOCOL][0],
+        addresses[source],
+        int.from_bytes(transport.get(SOURCE_PORT, b"")),
+        addresses[source + 1],
+        int.from_bytes(transport.get(DESTINATION_PORT, b"")),
+    )

@@ -1,0 +1,133 @@
+"""The kernel's table of connections: read it, change it and follow it."""
+
+import asyncio
+import errno
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+from spillway_firewall import netlink
+from spillway_firewall.connections import (
+    ASSURED,
+    DESTINATION_PORT,
+    PROTOCOL,
+    SOURCE_PORT,
+    TCP,
+    TCP_INFO,
+    TCP_STATE,
+    TRANSPORT,
+    Entry,
+    Field,
+    Key,
+    State,
+)
+
+EVENT_BUFFER = 32 * 1024 * 1024
+
+_NEW, _GET, _DELETE = 0x100, 0x101, 0x102
+_NEW_UPDATE_AND_DESTROY = 0b111
+_EVENTS_AT_ONCE = 200
+_FLAGS_OF_EACH_DIRECTION = 4, 5
+_LIBERAL, _UNACKNOWLEDGED, _HIGHEST_ACK_KNOWN = 0x08, 0x10, 0x20
+# Which parts of a tuple a listing compares.
+_FILTER_ORIGINAL = 1
+_FILTER_BITS = {PROTOCOL: 1 << 3, SOURCE_PORT: 1 << 4, DESTINATION_PORT: 1 << 5}
+
+
+class Conntrack:
+    """A single entry takes microseconds, and is done at once. A listing gets a thread."""
+
+    def __init__(self) -> None:
+        self._socket = netlink.Socket()
+        self.socket_id = self._socket.id
+        self.close = self._socket.close
+
+    def get(self, key: Key) -> Entry | None:
+        answers = self._ask(_GET, key, b"")
+        return Entry(answers[0].attributes) if answers else None
+
+    def set_mark(self, key: Key, value: int, mask: int) -> None:
+        self._ask(
+            _NEW, key, netlink.number(Field.MARK, value) + netlink.number(Field.MARK_MASK, mask)
+        )
+
+    def loosen(self, entry: Entry, timeout: int) -> None:
+        """Have an entry accept whatever follows the packets that it has not seen."""
+        changes = netlink.number(Field.TIMEOUT, timeout)
+        # Entries that are not assured are the first to go when the table is full.
+        changes += netlink.number(Field.STATUS, entry.status | ASSURED)
+        if entry.key.proto == TCP:
+            # The bypass has taken the handshake's last packet.
+            changes += _liberal(State.ESTABLISHED if entry.state == State.SYN_RECEIVED else None)
+        self._ask(_NEW, entry.key, changes)
+
+    async def marked(self, mask: int) -> list[Entry]:
+        """The entries whose marks have all of these bits."""
+        query = netlink.number(Field.MARK, mask) + netlink.number(Field.MARK_MASK, mask)
+        return await _listed(socket.AF_UNSPEC, query, lambda entry: entry.mark & mask == mask)
+
+    async def find(self, like: Key, wanted: Callable[[Entry], bool]) -> list[Entry]:
+        """The kernel narrows the search by the protocol and the ports of `like` that are not 0.
+
+        Addresses are left to `wanted`, since many kernels compare IPv6 ones wrongly.
+        """
+        values = {PROTOCOL: like.proto, SOURCE_PORT: like.src_port, DESTINATION_PORT: like.dst_port}
+        parts = {part: value for part, value in values.items() if value}
+        transport = (
+            netlink.number(p, value, 1 if p == PROTOCOL else 2) for p, value in parts.items()
+        )
+        bits = struct.pack("=I", sum(_FILTER_BITS[part] for part in parts))
+        query = netlink.nested(Field.ORIGINAL, netlink.nested(TRANSPORT, *transport))
+        query += netlink.nested(Field.FILTER, netlink.attribute(_FILTER_ORIGINAL, bits))
+        return await _listed(like.family, query, wanted)
+
+    async def all(self, wanted: Callable[[Entry], bool]) -> list[Entry]:
+        return await _listed(socket.AF_UNSPEC, b"", wanted)
+
+    def _ask(self, kind: int, key: Key, fields: bytes) -> list[netlink.Message]:
+        """No request here creates an entry, and one that is gone is no fault."""
+        try:
+            return list(self._socket.ask(kind, 0, key.family, key.encode() + fields))
+        except FileNotFoundError:
+            return []
+
+
+def _liberal(state: State | None) -> bytes:
+    # Two more flags are stale after a bypass. One would cut the timeout to five minutes, and the
+    # other would have an RST dropped.
+    flags = bytes([_LIBERAL, _LIBERAL | _UNACKNOWLEDGED | _HIGHEST_ACK_KNOWN])
+    info = [netlink.attribute(direction, flags) for direction in _FLAGS_OF_EACH_DIRECTION]
+    info += [] if state is None else [netlink.number(TCP_STATE, state, 1)]
+    return netlink.nested(Field.PROTOCOL_INFO, netlink.nested(TCP_INFO, *info))
+
+
+async def _listed(family: int, query: bytes, wanted: Callable[[Entry], bool]) -> list[Entry]:
+    def read() -> list[Entry]:
+        with closing(netlink.Socket()) as own:
+            entries = (Entry(m.attributes) for m in own.ask(_GET, netlink.DUMP, family, query))
+            return list(filter(wanted, entries))
+
+    return await asyncio.to_thread(read)
+
+
+class Overflow(Exception):
+    """Events have been lost."""
+
+
+class Events:
+    def __init__(self, buffer: int = EVENT_BUFFER) -> None:
+        self._socket = netlink.Socket(_NEW_UPDATE_AND_DESTROY, buffer)
+        self._socket.stop_waiting()
+        self.fileno = self._socket.fileno
+        self.close = self._socket.close
+
+    def read(self) -> Iterator[tuple[Entry, bool, int]]:
+        """Some that wait: the entry, whether it is gone, and the socket that changed it."""
+        try:
+            for kind, sender, fields in self._socket.receive(_EVENTS_AT_ONCE):
+                yield Entry(fields), kind == _DELETE, sender
+        except OSError as error:
+            if error.errno != errno.ENOBUFS:
+                raise
+            raise Overflow from None

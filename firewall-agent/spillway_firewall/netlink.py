@@ -1,0 +1,117 @@
+"""Netfilter's netlink, with `struct`: pyroute2 decodes too slowly for a busy table."""
+
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+REQUEST, ACK, DUMP, CREATE = 0x1, 0x4, 0x300, 0x400
+
+_NETLINK_NETFILTER = 12
+_SO_RCVBUFFORCE = 33
+_ERROR, _DONE = 2, 3
+_NESTED = 0x8000
+_KIND_MASK = 0x3FFF
+_DATAGRAM = 1 << 16
+_TIMEOUT = 10.0
+# Length, kind, flags, sequence number and sender; then Netfilter's family, version and resource.
+_HEADER = struct.Struct("=IHHII")
+_NETFILTER_HEADER = struct.Struct("!BBH")
+_ATTRIBUTE = struct.Struct("=HH")
+
+
+class Message(NamedTuple):
+    kind: int
+    # The socket whose request caused it; 0 if a packet or a timer did.
+    sender: int
+    attributes: dict[int, bytes]
+
+
+def attribute(kind: int, value: bytes) -> bytes:
+    return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value + bytes(-len(value) % 4)
+
+
+def nested(kind: int, *attributes: bytes) -> bytes:
+    return attribute(kind | _NESTED, b"".join(attributes))
+
+
+def number(kind: int, value: int, size: int = 4) -> bytes:
+    return attribute(kind, value.to_bytes(size))
+
+
+def attributes(data: bytes, start: int = 0, end: int | None = None) -> dict[int, bytes]:
+    found, end = {}, len(data) if end is None else end
+    while start < end:
+        length, kind = _ATTRIBUTE.unpack_from(data, start)
+        found[kind & _KIND_MASK] = data[start + 4 : start + length]
+        start += max(4, (length + 3) & ~3)
+    return found
+
+
+class Socket:
+    """Every fault is an `OSError`."""
+
+    def __init__(self, groups: int = 0, buffer: int = 0) -> None:
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)
+        try:
+            if buffer:
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
+                # In a container, the host's limit stands.
+                with suppress(PermissionError):
+                    self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, buffer)
+            self._socket.bind((0, groups))
+        except OSError:
+            self._socket.close()
+            raise
+        self._socket.settimeout(_TIMEOUT)
+        self.id: int = self._socket.getsockname()[0]
+        self.fileno = self._socket.fileno
+        self.close = self._socket.close
+
+    def send(self, kind: int, flags: int, family: int, body: bytes, resource: int = 0) -> None:
+        body = _NETFILTER_HEADER.pack(family, 0, resource) + body
+        self._socket.send(
+            _HEADER.pack(_HEADER.size + len(body), kind, REQUEST | flags, 0, 0) + body
+        )
+
+    def ask(
+        self, kind: int, flags: int, family: int, body: bytes, resource: int = 0
+    ) -> Iterator[Message]:
+        """Send a request and yield its answers. Read them all before the next."""
+        self.send(kind, flags if flags & DUMP == DUMP else flags | ACK, family, body, resource)
+        while True:
+            for message in _messages(self._socket.recv(_DATAGRAM)):
+                if message is None:
+                    return
+                yield message
+
+    def stop_waiting(self) -> None:
+        self._socket.setblocking(False)
+
+    def receive(self, most: int) -> Iterator[Message]:
+        """What has arrived, after `stop_waiting`. Raises ENOBUFS where some has been lost."""
+        with suppress(BlockingIOError):
+            for _ in range(most):
+                yield from filter(None, _messages(self._socket.recv(_DATAGRAM)))
+
+
+def _messages(data: bytes) -> Iterator[Message | None]:
+    """None stands for the end of an answer."""
+    start = 0
+    while start < len(data):
+        length, kind, _, _, sender = _HEADER.unpack_from(data, start)
+        if length < _HEADER.size:
+            raise OSError(errno.EPROTO, "a netlink message has an impossible length")
+        body = start + _HEADER.size
+        if kind not in (_ERROR, _DONE):
+            yield Message(
+                kind, sender, attributes(data, body + _NETFILTER_HEADER.size, start + length)
+            )
+        elif code := -struct.unpack_from("=i", data, body)[0]:
+            raise OSError(code, os.strerror(code))
+        else:
+            yield None
+        start += (length + 3) & ~3

@@ -1,0 +1,286 @@
+"""Marks to shunts.
+
+The kernel's table is the record of what is wanted. So whatever goes wrong, a lost event, a full
+queue or a controller that is away, the remedy is the same: list the marked entries again.
+"""
+
+import asyncio
+import hashlib
+import logging
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NoReturn
+
+from spillway.api import messages as m
+from spillway.api.client import Stream, Unreachable
+from spillway.api.values import printable
+from spillway_firewall import marks
+from spillway_firewall.config import Config, Verdict
+from spillway_firewall.connections import CLOSED, Entry, Key
+from spillway_firewall.conntrack import Conntrack
+from spillway_firewall.tasks import race
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 100_000
+MAX_IN_FLIGHT = 128
+# Listings also find what raises no events: see nf_conntrack_events in docs/firewall.md.
+_LIST_EVERY = 30.0
+_RETRY_AFTER = 1.0
+_PASSING = m.Code.RATE_LIMITED, m.Code.TABLE_FULL, m.Code.UNAVAILABLE, m.Code.SWITCH_ERROR
+
+
+class Stage(Enum):
+    # It has no shunt, and is remembered only for its next id.
+    RESTING = auto()
+    ASKED = auto()
+    INSTALLED = auto()
+    DECLINED = auto()
+
+
+@dataclass
+class _Connection:
+    entry_id: int
+    mark: int = 0
+    action: m.Action | None = None
+    stage: Stage = Stage.RESTING
+    # How many shunts it has had.
+    round: int = 0
+
+    @property
+    def has_shunt(self) -> bool:
+        return self.stage in (Stage.ASKED, Stage.INSTALLED)
+
+    def shunt_id(self, key: Key) -> str:
+        """The same after a restart, so that asking again finds the shunt that is there."""
+        name = f"{tuple(key)} {self.entry_id} {self.action}".encode()
+        return f"{hashlib.blake2b(name, digest_size=6).hexdigest()}-{self.round}"
+
+
+class Shunter:
+    def __init__(self, config: Config, conntrack: Conntrack) -> None:
+        self._config = config
+        self._conntrack = conntrack
+        self._connections: dict[Key, _Connection] = {}
+        # By shunt id. There are at most two for each connection.
+        self._keys: dict[str, Key] = {}
+        self._outbox: dict[str, m.RequestOp | m.RevokeOp] = {}
+        self._in_flight: Counter[str] = Counter()
+        self._name = ""
+        # The longest that the controller allows. None while it is away.
+        self._lifetime: float | None = None
+        self._can_send, self._must_list = asyncio.Event(), asyncio.Event()
+        self._complaint = ""
+
+    def see(self, event: Entry, gone: bool) -> None:
+        if self._lifetime is None:
+            return
+        if event.mark & marks.ACTION.flag or (self._connections and event.key in self._connections):
+            # An event may be old, and one of a new mark does not tell the TCP state.
+            self._review(
+                event.key,
+                (event if not gone else None) if event.zone else self._conntrack.get(event.key),
+            )
+
+    def list_again(self) -> None:
+        self._must_list.set()
+
+    async def serve(self, stream: Stream) -> NoReturn:
+        """Runs until it raises `Unreachable`."""
+        if not isinstance(welcome := await stream.receive(), m.Welcome):
+            raise Unreachable("the controller's stream did not begin with a welcome")
+        self._name, self._lifetime = welcome.client, welcome.max_lifetime
+        # Any of them may have ended meanwhile, and asking again tells.
+        for key, connection in self._connections.items():
+            if connection.has_shunt:
+                self._ask(key, connection)
+        try:
+            await race(self._send(stream), self._receive(stream), self._list())
+        finally:
+            self._lifetime = None
+            revokes = (m.RevokeOp(id=i) for i in self._in_flight if i not in self._keys)
+            self._outbox = {
+                op.id: op for op in (*revokes, *self._outbox.values()) if op.op == "revoke"
+            }
+            self._in_flight.clear()
+
+    def _review(self, key: Key, entry: Entry | None) -> None:
+        connection = self._connections.get(key)
+        if connection and (
+            entry is None or entry.id != connection.entry_id or entry.state in CLOSED
+        ):
+            # The entry of a blocked connection times out because the block works.
+            if connection.action is m.Action.BYPASS:
+                self._revoke(key, connection, "the firewall has closed its connection")
+            self._keys.pop(connection.shunt_id(key), None)
+            del self._connections[key]
+            connection = None
+        if entry is None or entry.state in CLOSED or entry.key != key:
+            return
+        if connection and connection.stage is Stage.DECLINED and connection.mark == entry.mark:
+            return
+        try:
+            action = marks.asked_for(entry.mark, self._config)
+            if connection and connection.has_shunt:
+                if action is connection.action:
+                    return
+                self._revoke(key, connection, "its mark has changed")
+            if (
+                action
+                and marks.is_due(entry, action, self._config)
+                and (connection := self._track(entry))
+            ):
+                connection.action = action
+                self._ask(key, connection)
+        except (marks.Declined, ValueError) as why:
+            if connection := self._track(entry):
+                self._revoke(key, connection, "its mark has changed")
+                self._decline(key, connection, str(why))
+
+    def _track(self, entry: Entry) -> _Connection | None:
+        if entry.key not in self._connections:
+            if len(self._connections) + len(self._outbox) >= MAX_CONNECTIONS:
+                self._complain(f"more than {MAX_CONNECTIONS} connections are marked")
+                return None
+            self._connections[entry.key] = _Connection(entry.id)
+        self._connections[entry.key].mark = entry.mark
+        return self._connections[entry.key]
+
+    def _ask(self, key: Key, connection: _Connection) -> None:
+        config, blocks = self._config, connection.action is m.Action.BLOCK
+        assert connection.action is not None
+        shunt = m.ShuntRequest(
+            action=connection.action,
+            match=key.flow(),
+            lifetime=self._lifetime,
+            idle_timeout=config.block_idle_timeout if blocks else config.shunt_idle_timeout,
+            policy="netfilter",
+            note=f"mark {connection.mark:#010x}",
+        )
+        if connection.stage is not Stage.INSTALLED:
+            connection.stage = Stage.ASKED
+        self._keys[shunt_id := connection.shunt_id(key)] = key
+        self._queue(m.RequestOp(id=shunt_id, shunt=shunt))
+
+    def _revoke(self, key: Key, connection: _Connection, reason: str) -> None:
+        if connection.has_shunt:
+            self._queue(m.RevokeOp(id=connection.shunt_id(key), reason=reason))
+            self._rest(key, connection)
+
+    def _rest(self, key: Key, connection: _Connection) -> None:
+        self._keys.pop(connection.shunt_id(key), None)
+        connection.stage, connection.round = Stage.RESTING, connection.round + 1
+
+    def _decline(self, key: Key, connection: _Connection, why: str) -> None:
+        connection.stage = Stage.DECLINED
+        log.warning("declined %s: %s", key, printable(why))
+
+    def _queue(self, op: m.RequestOp | m.RevokeOp) -> None:
+        self._outbox[op.id] = op
+        self._can_send.set()
+
+    async def _send(self, stream: Stream) -> NoReturn:
+        while True:
+            while self._outbox and len(self._in_flight) < MAX_IN_FLIGHT:
+                op = self._outbox.pop(next(iter(self._outbox)))
+                self._in_flight[op.id] += 1
+                await stream.send(op)
+            self._can_send.clear()
+            await self._can_send.wait()
+
+    async def _receive(self, stream: Stream) -> NoReturn:
+        while True:
+            event = await stream.receive()
+            if isinstance(event, m.Outcome | m.Refused) and event.id is not None:
+                self._in_flight -= Counter([event.id])
+                self._can_send.set()
+                if isinstance(event, m.Outcome):
+                    self._take_outcome(event)
+                elif key := self._keys.pop(event.id, None):
+                    self._take_refusal(key, event)
+
+    def _take_refusal(self, key: Key, refusal: m.Refused) -> None:
+        if refusal.code not in _PASSING:
+            self._decline(key, self._connections[key], f"the controller says: {refusal.reason}")
+            return
+        self._complain(f"marked connections wait: {refusal.reason}")
+        # Those in the queue would fare no better.
+        queued = [
+            op.id for op in self._outbox.values() if op.op == "request" and op.id in self._keys
+        ]
+        self._connections[key].stage = Stage.RESTING
+        for shunt_id in queued:
+            if (connection := self._connections[self._keys[shunt_id]]).stage is Stage.ASKED:
+                connection.stage = Stage.RESTING
+                del self._outbox[shunt_id], self._keys[shunt_id]
+        self.list_again()
+
+    def _take_outcome(self, outcome: m.Outcome) -> None:
+        key = self._keys.get(outcome.id)
+        connection = self._connections[key] if key else None
+        if key and connection and outcome.status == "installed":
+            if connection.stage is Stage.ASKED:
+                log.info("installed %s %s as %s", connection.action, key, outcome.id)
+            connection.stage, self._complaint = Stage.INSTALLED, ""
+        elif outcome.status == "ended":
+            # An id from before a restart, whose end is old news.
+            old = connection is not None and connection.stage is Stage.ASKED
+            if not old:
+                _account(outcome)
+            if key and connection:
+                self._rest(key, connection)
+                self._go_on(key, outcome, again=old)
+
+    def _go_on(self, key: Key, outcome: m.Outcome, *, again: bool) -> None:
+        """Decide a connection's future, now that its shunt has ended."""
+        if outcome.revoked_by not in (None, self._name):
+            ignore = self._config.number_of(Verdict.IGNORE)
+            self._conntrack.set_mark(key, marks.ACTION.bits(ignore or 0), marks.ACTION.mask)
+        elif again:
+            self._review(key, self._conntrack.get(key))
+        else:
+            # If it has another packet, the policy marks it anew, and that is an event.
+            self._conntrack.set_mark(key, 0, marks.ACTION.mask)
+
+    async def _list(self) -> NoReturn:
+        while True:
+            self._must_list.clear()
+            listed = {entry.key: entry for entry in await self._conntrack.marked(marks.ACTION.flag)}
+            for count, key in enumerate(listed.keys() | self._connections.keys()):
+                known, entry = self._connections.get(key), listed.get(key)
+                if entry and entry.zone:
+                    self._review(key, entry)
+                elif not (
+                    known
+                    and entry
+                    and known.has_shunt
+                    and (known.entry_id, known.mark) == (entry.id, entry.mark)
+                ):
+                    self._review(key, self._conntrack.get(key))
+                if count % 100 == 0:
+                    await asyncio.sleep(0)
+            await asyncio.sleep(_RETRY_AFTER)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LIST_EVERY):
+                    await self._must_list.wait()
+
+    def _complain(self, complaint: str) -> None:
+        if complaint != self._complaint:
+            self._complaint = complaint
+            log.warning("%s", printable(complaint))
+
+
+def _account(outcome: m.Outcome) -> None:
+    if shunt := outcome.shunt:
+        log.info(
+            "ended %s %s as %s: bytes_out=%d bytes_in=%d bytes_complete=%s reason=%s",
+            shunt.action,
+            shunt.match,
+            outcome.id,
+            shunt.bytes_out,
+            shunt.bytes_in,
+            str(shunt.bytes_complete).lower(),
+            printable(outcome.reason),
+        )

@@ -1,0 +1,129 @@
+"""How soon a marked connection is shunted, and how many conntrack events the agent can follow."""
+
+import socket
+import statistics
+import struct
+import time
+from contextlib import suppress
+
+from spillway.api.messages import Flow, ShuntView
+from spillway_lab.firewall import ALONE
+from spillway_lab.lab import Lab, Settings, running
+from spillway_lab.network import DTN, REMOTE
+from spillway_lab.processes import run, wait_for
+from spillway_lab.requirements import LabError
+from spillway_lab.sockets import connect, make_socket
+
+OFFERED_EVENTS_PER_S = 25_000
+# At the offered rate, these stay within a client's default limit of 200 requests a second.
+_MARKED_ONE_IN = 200
+_MARKED_PORT, _PLAIN_PORT = 50001, 9
+_PAUSE = 0.01
+_BURST = 50
+
+
+def measure(connections: int, seconds: float) -> dict[str, float]:
+    with running(Settings(zeek=False, netfilter=True, rtt_ms=0, firewall_mbps=None)) as lab:
+        times = _reaction_times(lab, connections)
+        return {
+            "p50_ms": round(statistics.median(times), 2),
+            "p99_ms": round(statistics.quantiles(times, n=100, method="inclusive")[-1], 2),
+            "connections": connections,
+        } | _flood(lab, int(seconds * OFFERED_EVENTS_PER_S))
+
+
+def _shunts(lab: Lab, proto: str, count: int) -> dict[int | None, ShuntView]:
+    """By source port, once there are so many, or once it is clear that there will not be."""
+    found: dict[int | None, ShuntView] = {}
+
+    def complete() -> bool:
+        time.sleep(0.25)
+        for shunt in lab.api(lambda api: api.shunts()):
+            if isinstance(shunt.match, Flow) and shunt.match.proto == proto:
+                found[shunt.match.orig_p] = shunt
+        return len(found) >= count
+
+    with suppress(LabError):
+        wait_for("every shunt", complete, timeout=10)
+    return found
+
+
+def _reaction_times(lab: Lab, count: int) -> list[float]:
+    """Milliseconds from just before `connect` to the switch's confirmation."""
+    # Address resolution is no part of it.
+    for end in connect(DTN, DTN.ipv4, REMOTE, REMOTE.ipv4, 50900):
+        end.close()
+    began, times = {}, []
+    with make_socket(REMOTE, REMOTE.ipv4, _MARKED_PORT) as listener:
+        listener.listen()
+        for port in range(10_000, 10_000 + count):
+            with make_socket(DTN, DTN.ipv4, port) as client:
+                began[port] = time.time()
+                client.connect(listener.getsockname())
+                time.sleep(_PAUSE)
+                with listener.accept()[0]:
+                    # Closing before the agent has looked would make it skip the connection.
+                    while (
+                        f":{port} " not in lab.agent.output()[-1000:]
+                        and time.time() < began[port] + 5
+                    ):
+                        time.sleep(_PAUSE)
+    shunts = _shunts(lab, "tcp", count)
+    if len(shunts) < count:
+        raise LabError(f"only {len(shunts)} of {count} connections were shunted")
+    for port, at in began.items():
+        times.append((shunts[port].installed_at - at) * 1000)
+    return times
+
+
+def _flood(lab: Lab, events: int) -> dict[str, float]:
+    """Each datagram opens a connection, or answers a marked one, and so raises one event."""
+    rule = f"add rule inet spillway shunt_policy udp dport {_MARKED_PORT} goto shunt"
+    run("nft", rule, host=ALONE.name)
+    inside, outside = (socket.socket(socket.AF_PACKET, socket.SOCK_RAW) for _ in ALONE.ports)
+    near, far = socket.inet_aton(DTN.ipv4), socket.inet_aton(REMOTE.ipv4)
+    frames, marked = [], events // _MARKED_ONE_IN
+    for number in range(marked):
+        for plain in range(_MARKED_ONE_IN - 2):
+            frames.append((inside, _datagram(near, 1024 + number, far, _PLAIN_PORT + plain)))
+        frames.append((inside, _datagram(near, 1024 + number, far, _MARKED_PORT)))
+        frames.append((outside, _datagram(far, _MARKED_PORT, near, 1024 + number)))
+    with inside, outside:
+        for side, port in zip((inside, outside), ALONE.ports, strict=True):
+            side.bind((port, 0))
+        before, began = _entries(), time.time()
+        for number, (side, frame) in enumerate(frames):
+            if number % _BURST == 0:
+                time.sleep(max(0.0, began + number / OFFERED_EVENTS_PER_S - time.time()))
+            side.send(frame)
+    raised = _entries() - before + marked
+    shunts = _shunts(lab, "udp", marked)
+    # The last event is a marked one, so its shunt shows that the agent has been through them all.
+    ended = max((shunt.installed_at for shunt in shunts.values()), default=time.time())
+    return {
+        "events_per_s": round(raised / (ended - began)),
+        "offered_per_s": OFFERED_EVENTS_PER_S,
+        "events": raised,
+        "marked": marked,
+        "missed": marked - len(shunts),
+        "overflows": lab.agent.output().count("events were lost"),
+    }
+
+
+def _entries() -> int:
+    return int(run("sysctl", "-n", "net.netfilter.nf_conntrack_count", host=ALONE.name))
+
+
+def _datagram(src: bytes, src_port: int, dst: bytes, dst_port: int) -> bytes:
+    """For no host's Ethernet address, so that none answers."""
+    header = struct.pack("!BBHHHBB", 0x45, 0, 28, 1, 0, 64, socket.IPPROTO_UDP)
+    checksum = 0xFFFF - sum(struct.unpack("!9H", header + src + dst)) % 0xFFFF
+    ethernet = b"\x02\x00" + dst + b"\x02\x00" + src + b"\x08\x00"
+    return (
+        ethernet
+        + header
+        + checksum.to_bytes(2)
+        + src
+        + dst
+        + struct.pack("!4H", src_port, dst_port, 8, 0)
+    )

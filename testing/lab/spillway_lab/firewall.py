@@ -1,0 +1,104 @@
+"""The lab's firewalls: transparent bridges, strict about TCP state, and perhaps slow."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from spillway_lab.cables import MTU, cable, ip, sysctl
+from spillway_lab.processes import run
+from spillway_lab.requirements import LabError
+
+# Two networks beside the switch's: agents to the controller, and firewalls to each other.
+SIDE_NETWORKS = {"mgmt": "10.255.0", "sync": "10.255.1"}
+CONTROLLER_ADDRESS = "10.255.0.254"
+
+RULES = """
+table inet lab {
+    counter seen {}
+    counter denied {}
+    chain forward {
+        type filter hook forward priority filter; policy drop;
+        counter name seen
+        ct state established,related accept
+        icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert, mld2-listener-report } accept
+        ct state new ip saddr 192.0.2.0/24 accept
+        ct state new ip6 saddr 2001:db8:1::/48 accept
+        ct state new meta l4proto { icmp, icmpv6 } accept
+        ct state new meta l4proto { tcp, udp } th dport { 2811, 5201, 50000-51000 } accept
+        counter name denied
+    }
+}
+"""
+# Every link-local group address but that of pause frames, so LACP and LLDP get through.
+_FORWARD_LINK_PROTOCOLS = 0xFFFD
+
+
+class Firewall(NamedTuple):
+    # Its host's, and its client's in the controller.
+    name: str
+    # Its cables are STEM-lan, STEM-wan, STEM-mgmt and STEM-sync.
+    stem: str
+    lan_port: int
+    wan_port: int
+    number: int
+
+    @property
+    def ports(self) -> dict[str, int]:
+        return {f"{self.stem}-lan": self.lan_port, f"{self.stem}-wan": self.wan_port}
+
+    @property
+    def cables(self) -> list[str]:
+        return [*self.ports, *(f"{self.stem}-{side}" for side in SIDE_NETWORKS)]
+
+    def address_on(self, side: str) -> str:
+        return f"{SIDE_NETWORKS[side]}.{self.number}"
+
+    def counted(self, counter: str = "seen") -> int:
+        """The bytes in one of its own counters: `seen` or `denied`."""
+        listing = run("nft", "--json", "list", "counter", "inet", "lab", counter, host=self.name)
+        return int(json.loads(listing)["nftables"][-1]["counter"]["bytes"])
+
+    def build(self, mbps: float | None) -> None:
+        name = self.name
+        run("ip", "netns", "add", name)
+        sysctl(name, {"net.ipv6.conf.all.disable_ipv6": 1, "net.ipv6.conf.default.disable_ipv6": 1})
+        # An MTU given at creation does not reach br_netfilter, which then drops jumbo fragments.
+        ip(name, "link add wall up type bridge mcast_snooping 0", f"link set wall mtu {MTU}")
+        for port, side in zip(self.ports, ("inside", "outside"), strict=True):
+            cable(port, side, name)
+            ip(
+                name,
+                f"link set {side} master wall",
+                f"link set {side} type bridge_slave group_fwd_mask {_FORWARD_LINK_PROTOCOLS:#x}",
+            )
+            if mbps is not None:
+                shaping = f"qdisc add dev {side} root tbf rate {mbps:g}mbit burst 64k latency 50ms"
+                run("tc", *shaping.split(), host=name)
+        for side in SIDE_NETWORKS:
+            cable(f"{self.stem}-{side}", side, name)
+            ip(None, f"link set {self.stem}-{side} master {side}")
+            ip(name, f"address add {self.address_on(side)}/24 dev {side}")
+        run("nft", "-f", "-", host=name, stdin=RULES)
+        if not Path("/proc/sys/net/bridge").exists():
+            raise LabError("the lab's firewall needs a kernel module: run `modprobe br_netfilter`")
+        sysctl(
+            name,
+            {
+                "net.bridge.bridge-nf-call-iptables": 1,
+                "net.bridge.bridge-nf-call-ip6tables": 1,
+                "net.bridge.bridge-nf-filter-vlan-tagged": 1,
+                "net.netfilter.nf_conntrack_tcp_loose": 0,
+                "net.netfilter.nf_conntrack_events": 1,
+            },
+        )
+
+
+ALONE = Firewall("firewall", "fw", 4, 5, 1)
+
+
+def build_side_networks() -> None:
+    ip(
+        None,
+        *(f"link add {side} up type bridge mcast_snooping 0" for side in SIDE_NETWORKS),
+        f"address add {CONTROLLER_ADDRESS}/24 dev mgmt",
+    )
