@@ -99,6 +99,7 @@ export {
 # From a worker to the manager.
 global channel_reported: event(node: string, seq: count, channel: Channel);
 global sighting_reported: event(node: string, seq: count, sighting: Sighting);
+global survey_failed: event(node: string, seq: count, listener: Endpoint);
 global worker_alive: event(node: string, seq: count);
 
 # From the manager to the workers.
@@ -144,6 +145,15 @@ function report_sighting(sighting: Sighting)
 		Cluster::publish(Cluster::manager_topic, sighting_reported, Cluster::node, ++reports_sent, sighting);
 	else
 		event Spillway::sighting_reported("", ++reports_sent, copy(sighting));
+	}
+
+# This worker cannot tell which connections the port already has.
+function report_failed_survey(listener: Endpoint)
+	{
+	if ( Cluster::is_enabled() )
+		Cluster::publish(Cluster::manager_topic, survey_failed, Cluster::node, ++reports_sent, listener);
+	else
+		event Spillway::survey_failed("", ++reports_sent, listener);
 	}
 
 event stay_alive()

@@ -46,6 +46,8 @@ global announcer = double_to_time(0);
 global by_endpoint: table[addr, port] of set[conn_id];
 global service_ports: set[port];
 global indexed = 0;
+# Open connections that found the index full.
+global unindexed = 0;
 
 event zeek_init()
 	{
@@ -207,6 +209,11 @@ hook unindex(c: connection)
 			}
 	}
 
+hook forget_unindexed(c: connection)
+	{
+	--unindexed;
+	}
+
 function index(c: connection)
 	{
 	if ( c?$spillway_indexed || ! is_between(c$id, local_hosts, remote_hosts) )
@@ -215,6 +222,10 @@ function index(c: connection)
 	if ( indexed >= max_indexed_connections )
 		{
 		Reporter::conn_weird("spillway_too_many_connections", c, "", "Spillway");
+
+		if ( Conn::register_removal_hook(c, forget_unindexed) )
+			++unindexed;
+
 		return;
 		}
 
@@ -286,6 +297,9 @@ event listener_opened(manager_started: time, listener: Endpoint, peers: set[addr
 
 	announcer = manager_started;
 	add announced[listener$h, listener$p];
+
+	if ( unindexed > 0 )
+		report_failed_survey(listener);
 
 	local found: set[conn_id];
 

@@ -149,6 +149,9 @@ function obstacle(l: Listener, peer: addr, v: Verdict, cases: vector of Case): s
 	if ( l$overrun )
 		return overrun_reason;
 
+	if ( l$unsurveyed )
+		return "it might cover a connection that a worker has lost track of";
+
 	for ( _, c in cases )
 		if ( |c$offers| == 0 || caution(c$verdict) != caution(v) )
 			return "it would cover a connection that does not deserve it";

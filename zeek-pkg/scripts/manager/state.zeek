@@ -64,6 +64,8 @@ type Listener: record {
 	stray: bool &default=F;
 	# Connections that it had before its announcement are about to be reported.
 	surveying: bool &default=F;
+	# Some of those may be unknown.
+	unsurveyed: bool &default=F;
 };
 
 redef record Shunt += {

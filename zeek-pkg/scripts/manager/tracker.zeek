@@ -98,6 +98,15 @@ event survey_begins(l: Listener)
 	event survey_ends(l);
 	}
 
+event survey_failed(node: string, seq: count, listener: Endpoint)
+	{
+	if ( [listener$h, listener$p] !in listeners )
+		return;
+
+	listeners[listener$h, listener$p]$unsurveyed = T;
+	update(listener);
+	}
+
 function overrun(l: Listener)
 	{
 	if ( ! l$overrun )

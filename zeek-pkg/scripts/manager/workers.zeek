@@ -88,6 +88,11 @@ event sighting_reported(node: string, seq: count, sighting: Sighting) &priority=
 	hear(node, seq);
 	}
 
+event survey_failed(node: string, seq: count, listener: Endpoint) &priority=10
+	{
+	hear(node, seq);
+	}
+
 event worker_alive(node: string, seq: count)
 	{
 	hear(node, seq);
