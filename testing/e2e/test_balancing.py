@@ -3,7 +3,9 @@
 import asyncio
 import json
 import re
+import time
 from dataclasses import replace
+from statistics import median
 
 import aiohttp
 import pytest
@@ -121,6 +123,27 @@ async def test_a_port_that_goes_down_is_left_and_filled_again_later(rig, cables,
     cables.plug(8, "up")
     await eventually(lambda: states(rig)["a"] == "up", timeout=60)
     await eventually(lambda: status(rig).assignment["a"] and status(rig).default_group == "a")
+
+
+async def test_copies_find_another_sensor_after_each_of_many_port_failures(rig, cables):
+    """With `-s`, this prints the times in docs/measurements.md."""
+    await rig.start(site().replace('interval = "1s"', 'interval = "1h"'), settings="")
+    times = []
+    for _ in range(21):
+        ports = GROUPS[group := group_of(rig)]
+        await cables.until_it_reaches(OUT, {FIREWALL_IN, *ports})
+        others, numbers, began = {6, 7, 9} - ports, [], time.monotonic()
+        cables.plug(min(ports), "down")
+        while not any(cables.arrivals[number] & others for number in numbers):
+            assert time.monotonic() < began + 20
+            numbers.append(cables.send(OUT))
+            await asyncio.sleep(0.001)
+        times.append(1000 * (time.monotonic() - began))
+        assert group_of(rig) != group
+        cables.plug(min(ports), "up")
+        await eventually(lambda: "down" not in states(rig).values())
+        await rig.admin.restore("campus", group)
+    print(f"port down to first copy: median {median(times):.1f} ms, worst {max(times):.1f} ms")
 
 
 async def test_a_silent_sensor_is_left_but_not_when_all_are_silent(rig, cables):

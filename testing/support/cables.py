@@ -1,6 +1,7 @@
 """Real ports for the rig's switch, with the test itself at the far end of every cable."""
 
 import asyncio
+import fcntl
 import socket
 import struct
 import time
@@ -15,6 +16,7 @@ from support.model import Packet
 from support.rig import eventually
 
 _ETH_P_ALL, _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_IGNORE_OUTGOING = 3, 33, 263, 23
+_SIOCSIFFLAGS = 0x8914
 _TAG = struct.Struct("!4sQ")
 _MARK = b"test"
 MOST_FRAMES = 200_000
@@ -45,7 +47,9 @@ class Cables:
         self._ip(f"link delete {port}" for port in self.ports)
 
     def plug(self, number, state):
-        self._ip([f"link set far{number} {state}"])
+        """At once: running `ip` would take longer than the switch does to react."""
+        request = struct.pack("16sH22x", f"far{number}".encode(), state == "up")
+        fcntl.ioctl(self._sockets[number], _SIOCSIFFLAGS, request)
 
     def send(self, packet, size=200):
         number = len(self.sent)

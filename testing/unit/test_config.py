@@ -192,7 +192,8 @@ def test_durations(written, seconds):
     assert seconds < 1 or parse_duration(format_duration(seconds)) == seconds
 
 
-def test_the_manuals_example_is_valid(tmp_path):
-    manual = (REPOSITORY / "docs/configuration.md").read_text()
+@pytest.mark.parametrize("page", ["configuration", "balancing"])
+def test_the_manuals_example_is_valid(tmp_path, page):
+    manual = (REPOSITORY / f"docs/{page}.md").read_text()
     example = re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1]
     assert "is valid" in check(write_site(tmp_path, example)).output
