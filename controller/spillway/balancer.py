@@ -104,13 +104,13 @@ class Balancer:
         record = self._record()
         if drained:
             record.drained[:] = sorted({*record.drained, group})
-            self._journal.order(record, actor, "drained", group)
+            self._journal.order(record, actor, "drained", f"sensor group {group}")
             self.health.drained.add(group)
         else:
             sensors = self.domain.sensor_groups[group].sensors
             record.drained[:] = [name for name in record.drained if name != group]
             record.reporting[:] = [name for name in record.reporting if name not in sensors]
-            self._journal.order(record, actor, "restored", group)
+            self._journal.order(record, actor, "restored", f"sensor group {group}")
             self.health.restore(group)
         async with self._turn:
             return await self._converge()

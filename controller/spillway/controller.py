@@ -8,6 +8,7 @@ from importlib.metadata import version
 from spillway.api.messages import Code, Load, Outcome, Refusal
 from spillway.api.status import Status
 from spillway.balancer import Balancer
+from spillway.cluster.manager import Manager
 from spillway.config.load import Site
 from spillway.core import limits
 from spillway.core.sight import Sight
@@ -39,7 +40,18 @@ class Controller:
         # For each client, its open streams and how to tell each that a shunt has ended.
         self.streams: dict[str, dict[Hashable, Callable[[Outcome], None]]] = defaultdict(dict)
         journal, sights = Journal(store), {name: Sight() for name in config.domains}
-        self.ways_back = {n: WayBack(d, config.agents_of(n)) for n, d in config.domains.items()}
+        self.clusters = {
+            name: Manager(
+                name, domain, self.switches[domain.switch], site.rulesets.get(name), journal
+            )
+            for name, domain in config.domains.items()
+            if domain.cluster is not None
+        }
+        serving = {name: cluster.serving for name, cluster in self.clusters.items()}
+        self.ways_back = {
+            name: WayBack(domain, config.agents_of(name), serving.get(name))
+            for name, domain in config.domains.items()
+        }
         self.shunts = Shunts(config, self.switches, sights, self.ways_back, journal, self._announce)
         self.balancers = {
             name: Balancer(
@@ -54,7 +66,7 @@ class Controller:
             version=self._version,
             switches=[switch.status() for switch in self.switches.values()],
             domains=[
-                domain_status(b, self.shunts.of_domain(n), self.ways_back[n])
+                domain_status(b, self.shunts.of_domain(n), self.ways_back[n], self.clusters.get(n))
                 for n, b in self.balancers.items()
             ],
             streams={client: len(streams) for client, streams in self.streams.items() if streams},
@@ -66,12 +78,15 @@ class Controller:
             self.balancers[name].report(sensor, process, load)
 
     async def drain(self, client: str, domain: str, group: str, *, drained: bool) -> bool:
-        limits.check_operator(self.config.clients[client])
-        if domain not in (known := self.config.domains_of(self.config.clients[client])):
-            raise Refusal(
-                Code.NOT_FOUND, f"no domain {domain}; this client has: {', '.join(known)}"
-            )
+        self._check_operator(client, domain)
         return await self.balancers[domain].drain(group, client, drained=drained)
+
+    def cluster_for(self, client: str, domain: str) -> Manager:
+        """For an operator to change."""
+        self._check_operator(client, domain)
+        if domain not in self.clusters:
+            raise Refusal(Code.NOT_FOUND, f"domain {domain} has no firewall cluster")
+        return self.clusters[domain]
 
     async def keep_checkpoints(self) -> None:
         while True:
@@ -80,15 +95,31 @@ class Controller:
 
     def abilities_changed(self, switch: Switch) -> None:
         self.shunts.refit(switch)
+        for cluster in self._clusters_on(switch):
+            cluster.refit()
 
     def ports_changed(self, switch: Switch) -> None:
+        for cluster in self._clusters_on(switch):
+            cluster.ports_changed()
         for name in self.config.domains_on(switch.name):
             self.balancers[name].ports_changed()
 
     def reconciled(self, switch: Switch, began: float, refused: Mapping[int, SwitchError]) -> None:
         self.shunts.reconciled(switch, began, refused)
+        for cluster in self._clusters_on(switch):
+            cluster.review()
         for name in self.config.domains_on(switch.name):
             self.balancers[name].reconciled()
+
+    def _clusters_on(self, switch: Switch) -> list[Manager]:
+        return [cluster for cluster in self.clusters.values() if cluster.switch is switch]
+
+    def _check_operator(self, client: str, domain: str) -> None:
+        limits.check_operator(self.config.clients[client])
+        if domain not in (known := self.config.domains_of(self.config.clients[client])):
+            raise Refusal(
+                Code.NOT_FOUND, f"no domain {domain}; this client has: {', '.join(known)}"
+            )
 
     def _announce(self, client: str, outcome: Outcome, asked_by: Hashable) -> None:
         for stream, tell in self.streams[client].items():

@@ -50,6 +50,8 @@ async def running(site: Site) -> AsyncIterator[Controller]:
         tasks.start(controller.keep_checkpoints())
         for balancer in controller.balancers.values():
             tasks.start(balancer.run())
+        for cluster in controller.clusters.values():
+            tasks.start(cluster.run())
         stack.push_async_callback(tasks.cancel)
         log.info(
             "OpenFlow on %s, API on %s, %d shunts restored",

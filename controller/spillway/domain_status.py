@@ -6,13 +6,17 @@ from time import monotonic
 from spillway.api.messages import Action
 from spillway.api.status import DomainStatus, GroupStatus, Oversized, SensorStatus
 from spillway.balancer import Balancer
+from spillway.cluster.manager import Manager
+from spillway.cluster.status import cluster_status
 from spillway.core.default_paths import outside_entries
 from spillway.core.health import State
 from spillway.live import Live
 from spillway.way_back import WayBack
 
 
-def domain_status(balancer: Balancer, shunts: list[Live], way_back: WayBack) -> DomainStatus:
+def domain_status(
+    balancer: Balancer, shunts: list[Live], way_back: WayBack, cluster: Manager | None
+) -> DomainStatus:
     domain, balance, now = balancer.domain, balancer.balance, monotonic()
     assignment, default_group = balancer.sight.coverage
     prefixes: dict[str, list[str]] = {name: [] for name in domain.sensor_groups}
@@ -40,6 +44,7 @@ def domain_status(balancer: Balancer, shunts: list[Live], way_back: WayBack) -> 
         shunts={action: counts[action] for action in Action},
         agents=way_back.agents(),
         return_warning=way_back.warning(),
+        cluster=cluster_status(cluster) if cluster else None,
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from spillway.api.messages import Code, Refusal
 from spillway.api.values import printable
 from spillway.core.shunts import Key
-from spillway.store import Audit, DomainRecord, Record, Store, StoreError
+from spillway.store import Audit, ClusterRecord, DomainRecord, Record, Store, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ class Journal:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._unsaved: dict[Key, tuple[Record, Audit | None]] = {}
-        self._unsaved_domains: dict[str, DomainRecord] = {}
+        self._unsaved_domains: dict[tuple[type, str], DomainRecord | ClusterRecord] = {}
         self._grown: set[str] = set()
 
     def live(self) -> list[Record]:
@@ -66,24 +66,29 @@ class Journal:
     def domain(self, name: str) -> DomainRecord | None:
         return self._store.find_domain(name)
 
-    def order(self, record: DomainRecord, actor: str, event: str, group: str) -> None:
-        """An operator's word on a sensor group. Like a grant, it is refused unless stored."""
-        detail = f"sensor group {group} of domain {record.name}"
+    def cluster(self, name: str) -> ClusterRecord | None:
+        return self._store.find_cluster(name)
+
+    def order(
+        self, record: DomainRecord | ClusterRecord, actor: str, event: str, what: str
+    ) -> None:
+        """An operator's word on sensors or firewalls. Like a grant, it is refused unless stored."""
+        detail = f"{what} of domain {record.name}"
         try:
             self._store.save_domain(record, Audit(time.time(), actor, event, detail))
         except StoreError as error:
             raise _unavailable(error) from None
-        self._unsaved_domains.pop(record.name, None)
+        self._unsaved_domains.pop((type(record), record.name), None)
         log.info("%s %s %s", actor, event, detail)
 
-    def note_domain(self, record: DomainRecord) -> None:
+    def note_domain(self, record: DomainRecord | ClusterRecord) -> None:
         """Like an end, a move goes ahead whatever the store does."""
         try:
             self._store.save_domain(record, None)
-            self._unsaved_domains.pop(record.name, None)
+            self._unsaved_domains.pop((type(record), record.name), None)
         except StoreError as error:
             log.error("the assignment of %s is not stored yet: %s", record.name, error)
-            self._unsaved_domains[record.name] = record
+            self._unsaved_domains[type(record), record.name] = record
 
     def tidy(self) -> None:
         """Store what could not be stored before, and keep the store within its limits."""

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from ipaddress import ip_network
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from spillway.api.messages import ShuntRequest
+from spillway.api.values import Network
 from spillway.core.assignment import Assignment, Coverage, Piece
 from spillway.core.shunts import Key, Shunt
 from spillway.core.table import Meter
@@ -44,6 +47,7 @@ MIGRATIONS = (
     );
     """,
     "ALTER TABLE shunts ADD COLUMN warning TEXT NOT NULL DEFAULT '';",
+    "CREATE TABLE clusters (domain TEXT PRIMARY KEY, state TEXT NOT NULL);",
 )
 
 
@@ -71,6 +75,16 @@ class DomainRecord:
     drained: list[str]
     # The sensors that have reported a load, and so are missed if they stop.
     reporting: list[str]
+
+
+class ClusterRecord(BaseModel):
+    name: str
+    # Each slot's seat, and each seat's member.
+    slots: dict[Network, int]
+    members: dict[int, str]
+    drained: list[str]
+    # An operator's number of active members, and the config's at that time.
+    resized: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
@@ -131,9 +145,20 @@ class Store:
             row = self._db.execute("SELECT * FROM domains WHERE name = ?", (name,)).fetchone()
             return _domain_record(row) if row else None
 
-    def save_domain(self, record: DomainRecord, audit: Audit | None) -> None:
+    def find_cluster(self, name: str) -> ClusterRecord | None:
+        with self._errors():
+            row = self._db.execute("SELECT * FROM clusters WHERE domain = ?", (name,)).fetchone()
+            return ClusterRecord.model_validate_json(row["state"]) if row else None
+
+    def save_domain(self, record: DomainRecord | ClusterRecord, audit: Audit | None) -> None:
         with self._errors(), self._db:
-            self._db.execute("REPLACE INTO domains VALUES (?, ?, ?, ?, ?, ?)", _domain_row(record))
+            if isinstance(record, ClusterRecord):
+                row = record.name, record.model_dump_json()
+                self._db.execute("REPLACE INTO clusters VALUES (?, ?)", row)
+            else:
+                self._db.execute(
+                    "REPLACE INTO domains VALUES (?, ?, ?, ?, ?, ?)", _domain_row(record)
+                )
             self._audit(audit)
 
     def prune(self, client: str) -> None:

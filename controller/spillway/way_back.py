@@ -16,6 +16,9 @@ MAX_UNANSWERED = 4096
 _WORTH_SAVING = 900.0
 _PAGE = 500
 
+# The agents of the firewalls that a flow crosses, or with None, that any flow does.
+Serving = Callable[[Flow | None], Collection[str]]
+
 _STALLS = "connections do not survive a return to this firewall"
 
 
@@ -29,7 +32,9 @@ class _Agent:
 
 
 class WayBack:
-    def __init__(self, domain: Domain, agents: Collection[str]) -> None:
+    def __init__(self, domain: Domain, agents: Collection[str], serving: Serving | None) -> None:
+        """Without `serving`, every agent's firewall may see every flow."""
+        self._serving = serving or (lambda _flow: agents)
         self._domain = domain
         self._agents = {name: _Agent() for name in agents}
         self._bypasses: dict[str, Live] = {}
@@ -39,13 +44,13 @@ class WayBack:
 
     def warning(self) -> str | None:
         domain = self._domain
-        if domain.firewall is None or domain.survives_return:
+        if not domain.firewalls or domain.survives_return:
             return None
         if domain.survives_return is False:
             return _STALLS
         if not self._agents:
             return "the firewall has no agent, and a strict one stalls connections that return"
-        return _unready([name for name, agent in self._agents.items() if agent.send is None])
+        return _unready([name for name in self._serving(None) if self._agents[name].send is None])
 
     def join(self, name: str, send: Callable[[Event], None]) -> None:
         agent = self._agents[name]
@@ -85,14 +90,14 @@ class WayBack:
             return ""
         key, match = str(live.shunt.key), _flow(live)
         self._bypasses.pop(key, None)
-        event, waits = Return(key=key, match=match), {}
+        event, serving, waits = Return(key=key, match=match), self._serving(match), {}
         for name, agent in self._agents.items():
             agent.unanswered[key] = event, monotonic()
             if len(agent.unanswered) > MAX_UNANSWERED:
                 del agent.unanswered[next(iter(agent.unanswered))]
             if agent.send is not None:
                 agent.send(event)
-                if not agent.lagging:
+                if name in serving and not agent.lagging:
                     waits[name] = agent.awaited[key] = asyncio.get_running_loop().create_future()
         try:
             if waits:
@@ -103,7 +108,7 @@ class WayBack:
                     self._agents[name].lagging = True
         if self._domain.survives_return is not None:
             return "" if self._domain.survives_return else _STALLS
-        return _unready([n for n in self._agents if n not in waits or not waits[n].done()]) or ""
+        return _unready([n for n in serving if n not in waits or not waits[n].done()]) or ""
 
 
 def _flow(live: Live) -> Flow:

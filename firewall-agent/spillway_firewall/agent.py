@@ -10,11 +10,13 @@ from spillway.api.client import Client, FirewallStream, Unreachable
 from spillway.api.messages import Refusal
 from spillway.api.values import printable
 from spillway_firewall import host
+from spillway_firewall.cluster.member import Member
 from spillway_firewall.config import Config
 from spillway_firewall.conntrack import Conntrack, Events, Overflow
 from spillway_firewall.keeper import Keeper
 from spillway_firewall.shunter import Shunter
 from spillway_firewall.tasks import race
+from spillway_firewall.territory import Territory
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +36,18 @@ class Agent:
         self._client = client
         self._conntrack = conntrack
         self._events = events
-        self._shunter = Shunter(config, conntrack)
-        self._keeper = Keeper(conntrack, host.timeouts(), config.linger)
+        self._territory = territory = Territory()
+        self._shunter = Shunter(config, conntrack, territory)
+        self._keeper = Keeper(conntrack, territory, host.timeouts(), config.linger)
+        self._member = Member(config.cluster, conntrack, territory)
         self._complaint = ""
 
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
         loop.add_reader(self._events.fileno(), self._read_events)
         try:
-            await race(self._hold_sessions(), self._keeper.search(), self._keeper.refresh())
+            keeper = self._keeper
+            await race(self._hold_sessions(), keeper.search(), keeper.refresh(), self._member.run())
         finally:
             loop.remove_reader(self._events.fileno())
 
@@ -54,21 +59,35 @@ class Agent:
                     self._keeper.see(entry, gone)
         except Overflow:
             log.warning("conntrack events were lost; listing the table again")
-            self._shunter.list_again()
-            self._keeper.look_again()
+            self._look_again()
+
+    def _look_again(self) -> None:
+        self._shunter.list_again()
+        self._keeper.look_again()
 
     async def _hold_sessions(self) -> NoReturn:
         while True:
             try:
-                async with self._client.firewall_stream() as own, self._client.stream() as shunts:
-                    await race(self._follow(own), self._shunter.serve(shunts))
+                async with self._client.firewall_stream() as stream:
+                    in_step = asyncio.Event()
+                    await race(
+                        self._follow(stream, in_step),
+                        self._member.serve(stream),
+                        self._shunt(in_step),
+                    )
             except (Unreachable, Refusal) as fault:
                 if str(fault) != self._complaint:
                     self._complaint = str(fault)
                     log.warning("%s; trying again", printable(self._complaint))
             await asyncio.sleep(RETRY_INTERVAL)
 
-    async def _follow(self, stream: FirewallStream) -> NoReturn:
+    async def _shunt(self, in_step: asyncio.Event) -> NoReturn:
+        # By then it knows which connections are its own.
+        await in_step.wait()
+        async with self._client.stream() as stream:
+            await self._shunter.serve(stream)
+
+    async def _follow(self, stream: FirewallStream, in_step: asyncio.Event) -> NoReturn:
         self._keeper.begin_session()
         while True:
             match event := await stream.receive():
@@ -77,6 +96,7 @@ class Agent:
                         self._keeper.keep(bypass)
                 case firewall.InStep():
                     self._keeper.in_step()
+                    in_step.set()
                     self._complaint = ""
                     log.info("the firewall and the controller are in step")
                 case firewall.Return():
@@ -84,4 +104,12 @@ class Agent:
                     self._read_events()
                     await self._keeper.take_back(event)
                     await stream.send(firewall.ReadyOp(key=event.key))
+                case firewall.Orders():
+                    # Replicas are many, and no business of this member's until it takes them over.
+                    self._events.ignore_requests()
+                    self._territory.follow(event)
+                    self._member.take(event)
+                    self._look_again()
+                case _:
+                    self._member.take(event)
             await asyncio.sleep(0)

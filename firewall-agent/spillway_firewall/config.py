@@ -4,7 +4,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from spillway.api.client import check_url
 from spillway.api.settings import BadKey, Duration, Section
@@ -27,6 +27,15 @@ def _read_actions(table: object) -> object:
     return {int(key): value for key, value in table.items()}
 
 
+class ClusterConfig(Section):
+    # The link to the other members.
+    interface: Interface | None = None
+    take_ruleset: StrictBool = False
+    # A socket's path in it must fit into 108 bytes.
+    run_dir: Annotated[str, Field(pattern=r"^/[A-Za-z0-9/._-]{1,80}$")] = "/run/spillway-firewall"
+    refresh: Annotated[Duration, Field(ge=1)] = 20.0
+
+
 class Config(Section):
     url: Annotated[str, AfterValidator(check_url)] | None = None
     token_file: Path | None = None
@@ -41,6 +50,7 @@ class Config(Section):
     shunt_idle_timeout: Duration = 60.0
     block_idle_timeout: Duration = 300.0
     linger: Annotated[Duration, Field(ge=1, le=30 * 86400)] = 3600.0
+    cluster: ClusterConfig = ClusterConfig()
 
     def number_of(self, verdict: Verdict) -> int | None:
         return next((n for n, each in self.mark_actions.items() if each is verdict), None)

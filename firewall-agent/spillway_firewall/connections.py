@@ -51,7 +51,8 @@ ADDRESSES, TRANSPORT = 1, 2
 PROTOCOL, SOURCE_PORT, DESTINATION_PORT = 1, 2, 3
 _SOURCE_BY_LENGTH = {4: 1, 16: 3}
 # Within the protocol's information.
-TCP_INFO, TCP_STATE = 1, 1
+TCP_INFO, TCP_STATE, TCP_FLAGS = 1, 1, (4, 5)
+LIBERAL, UNACKNOWLEDGED, HIGHEST_ACK_KNOWN = 0x08, 0x10, 0x20
 
 
 class Key(NamedTuple):
@@ -146,11 +147,21 @@ class Entry:
     def translated(self) -> bool:
         return _key(self._fields[Field.REPLY]) != self.key.reverse
 
-    @cached_property
+    @property
     def state(self) -> int | None:
         """None for UDP, and in an event that changed something else."""
-        tcp = netlink.attributes(self._fields.get(Field.PROTOCOL_INFO, b"")).get(TCP_INFO)
-        return None if tcp is None else netlink.attributes(tcp)[TCP_STATE][0]
+        return self._tcp[TCP_STATE][0] if self._tcp else None
+
+    @property
+    def stuck(self) -> bool:
+        """Having lost count, the kernel may await an ACK for good, and keep a short timeout."""
+        flags = (self._tcp.get(direction, b"\0")[0] for direction in TCP_FLAGS)
+        return any(each & LIBERAL and each & UNACKNOWLEDGED for each in flags)
+
+    @cached_property
+    def _tcp(self) -> dict[int, bytes]:
+        info = netlink.attributes(self._fields.get(Field.PROTOCOL_INFO, b""))
+        return netlink.attributes(info.get(TCP_INFO, b""))
 
     @property
     def established(self) -> bool:

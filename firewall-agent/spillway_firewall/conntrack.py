@@ -5,18 +5,24 @@ import errno
 import socket
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 from spillway_firewall import netlink
 from spillway_firewall.connections import (
     ASSURED,
+    CONFIRMED,
     DESTINATION_PORT,
+    HIGHEST_ACK_KNOWN,
+    LIBERAL,
     PROTOCOL,
+    SEEN_REPLY,
     SOURCE_PORT,
     TCP,
+    TCP_FLAGS,
     TCP_INFO,
     TCP_STATE,
     TRANSPORT,
+    UNACKNOWLEDGED,
     Entry,
     Field,
     Key,
@@ -28,8 +34,6 @@ EVENT_BUFFER = 32 * 1024 * 1024
 _NEW, _GET, _DELETE = 0x100, 0x101, 0x102
 _NEW_UPDATE_AND_DESTROY = 0b111
 _EVENTS_AT_ONCE = 200
-_FLAGS_OF_EACH_DIRECTION = 4, 5
-_LIBERAL, _UNACKNOWLEDGED, _HIGHEST_ACK_KNOWN = 0x08, 0x10, 0x20
 # Which parts of a tuple a listing compares.
 _FILTER_ORIGINAL = 1
 _FILTER_BITS = {PROTOCOL: 1 << 3, SOURCE_PORT: 1 << 4, DESTINATION_PORT: 1 << 5}
@@ -62,6 +66,18 @@ class Conntrack:
             changes += _liberal(State.ESTABLISHED if entry.state == State.SYN_RECEIVED else None)
         self._ask(_NEW, entry.key, changes)
 
+    def touch(self, key: Key) -> None:
+        """Change nothing. The kernel raises an event all the same, and conntrackd passes it on."""
+        self._ask(_NEW, key, b"")
+
+    def create(self, key: Key, mark: int, timeout: int) -> None:
+        """Only for a TCP connection that another member has admitted and seen established."""
+        fields = key.encode() + key.reverse.encode(Field.REPLY) + _liberal(State.ESTABLISHED)
+        fields += netlink.number(Field.STATUS, CONFIRMED | SEEN_REPLY | ASSURED)
+        fields += netlink.number(Field.TIMEOUT, timeout) + netlink.number(Field.MARK, mark)
+        with suppress(FileExistsError):
+            list(self._socket.ask(_NEW, netlink.CREATE | netlink.EXCLUSIVE, key.family, fields))
+
     async def marked(self, mask: int) -> list[Entry]:
         """The entries whose marks have all of these bits."""
         query = netlink.number(Field.MARK, mask) + netlink.number(Field.MARK_MASK, mask)
@@ -85,8 +101,13 @@ class Conntrack:
     async def all(self, wanted: Callable[[Entry], bool]) -> list[Entry]:
         return await _listed(socket.AF_UNSPEC, b"", wanted)
 
+    async def keys(self, wanted: Callable[[Entry], bool]) -> list[Key]:
+        """Where there may be very many."""
+        entries = filter(wanted, _dump(socket.AF_UNSPEC, b""))
+        return await asyncio.to_thread(list, (entry.key for entry in entries))
+
     def _ask(self, kind: int, key: Key, fields: bytes) -> list[netlink.Message]:
-        """No request here creates an entry, and one that is gone is no fault."""
+        """This never creates an entry, and one that is gone is no fault."""
         try:
             return list(self._socket.ask(kind, 0, key.family, key.encode() + fields))
         except FileNotFoundError:
@@ -96,19 +117,19 @@ class Conntrack:
 def _liberal(state: State | None) -> bytes:
     # Two more flags are stale after a bypass. One would cut the timeout to five minutes, and the
     # other would have an RST dropped.
-    flags = bytes([_LIBERAL, _LIBERAL | _UNACKNOWLEDGED | _HIGHEST_ACK_KNOWN])
-    info = [netlink.attribute(direction, flags) for direction in _FLAGS_OF_EACH_DIRECTION]
+    flags = bytes([LIBERAL, LIBERAL | UNACKNOWLEDGED | HIGHEST_ACK_KNOWN])
+    info = [netlink.attribute(direction, flags) for direction in TCP_FLAGS]
     info += [] if state is None else [netlink.number(TCP_STATE, state, 1)]
     return netlink.nested(Field.PROTOCOL_INFO, netlink.nested(TCP_INFO, *info))
 
 
-async def _listed(family: int, query: bytes, wanted: Callable[[Entry], bool]) -> list[Entry]:
-    def read() -> list[Entry]:
-        with closing(netlink.Socket()) as own:
-            entries = (Entry(m.attributes) for m in own.ask(_GET, netlink.DUMP, family, query))
-            return list(filter(wanted, entries))
+def _dump(family: int, query: bytes) -> Iterator[Entry]:
+    with closing(netlink.Socket()) as own:
+        yield from (Entry(m.attributes) for m in own.ask(_GET, netlink.DUMP, family, query))
 
-    return await asyncio.to_thread(read)
+
+async def _listed(family: int, query: bytes, wanted: Callable[[Entry], bool]) -> list[Entry]:
+    return await asyncio.to_thread(list, filter(wanted, _dump(family, query)))
 
 
 class Overflow(Exception):
@@ -120,6 +141,7 @@ class Events:
         self._socket = netlink.Socket(_NEW_UPDATE_AND_DESTROY, buffer)
         self._socket.stop_waiting()
         self.fileno = self._socket.fileno
+        self.ignore_requests = self._socket.ignore_requests
         self.close = self._socket.close
 
     def read(self) -> Iterator[tuple[Entry, bool, int]]:

@@ -15,6 +15,7 @@ from spillway.api import firewall
 from spillway_firewall.connections import HALF_CLOSED, TCP, UDP, Entry, Key, State
 from spillway_firewall.conntrack import Conntrack
 from spillway_firewall.host import Timeouts
+from spillway_firewall.territory import Territory
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,10 @@ class _Cover:
 
 
 class Keeper:
-    def __init__(self, conntrack: Conntrack, timeouts: Timeouts, linger: float) -> None:
+    def __init__(
+        self, conntrack: Conntrack, territory: Territory, timeouts: Timeouts, linger: float
+    ) -> None:
+        self._territory = territory
         self._conntrack = conntrack
         self._lingers = {TCP: min(int(linger), timeouts.tcp), UDP: min(int(linger), timeouts.udp)}
         # By match, with the lower address first and 0 for an open port.
@@ -118,6 +122,8 @@ class Keeper:
                 yield cover
 
     def _look_for(self, match: Key) -> None:
+        if match not in self._territory:
+            return
         if _is_exact(match):
             self._adopt(self._covers[match], match)
         else:
@@ -175,7 +181,8 @@ class Keeper:
 
     def _loosen(self, key: Key, timeout: int) -> Entry | None:
         """Only an entry of a connection that the firewall has let through, and not seen end."""
-        entry = self._conntrack.get(key)
+        # In a cluster, the member that serves it does this, and the change is replicated.
+        entry = self._conntrack.get(key) if key in self._territory else None
         if entry is None or entry.state not in (None, *_ADMITTED):
             return None
         self._conntrack.loosen(entry, timeout)

@@ -1,5 +1,6 @@
 """Netfilter's netlink, with `struct`: pyroute2 decodes too slowly for a busy table."""
 
+import array
 import errno
 import os
 import socket
@@ -8,10 +9,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-REQUEST, ACK, DUMP, CREATE = 0x1, 0x4, 0x300, 0x400
+REQUEST, ACK, DUMP, EXCLUSIVE, CREATE = 0x1, 0x4, 0x300, 0x200, 0x400
 
 _NETLINK_NETFILTER = 12
-_SO_RCVBUFFORCE = 33
+_SO_ATTACH_FILTER, _SO_RCVBUFFORCE = 26, 33
+# Classic BPF: load the header's sender; if it is 0, keep the message; else drop it.
+_ONLY_SENDER_0 = (0x20, 0, 0, 12), (0x15, 0, 1, 0), (0x06, 0, 0, 0xFFFFFFFF), (0x06, 0, 0, 0)
 _ERROR, _DONE = 2, 3
 _NESTED = 0x8000
 _KIND_MASK = 0x3FFF
@@ -90,6 +93,12 @@ class Socket:
 
     def stop_waiting(self) -> None:
         self._socket.setblocking(False)
+
+    def ignore_requests(self) -> None:
+        """Have the kernel drop the events that any program's requests cause."""
+        program = array.array("B", b"".join(struct.pack("HBBI", *step) for step in _ONLY_SENDER_0))
+        where = struct.pack("HP", len(_ONLY_SENDER_0), program.buffer_info()[0])
+        self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, where)
 
     def receive(self, most: int) -> Iterator[Message]:
         """What has arrived, after `stop_waiting`. Raises ENOBUFS where some has been lost."""

@@ -21,6 +21,7 @@ from spillway_firewall.config import Config, Verdict
 from spillway_firewall.connections import CLOSED, Entry, Key
 from spillway_firewall.conntrack import Conntrack
 from spillway_firewall.tasks import race
+from spillway_firewall.territory import Territory
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,8 @@ class _Connection:
 
 
 class Shunter:
-    def __init__(self, config: Config, conntrack: Conntrack) -> None:
+    def __init__(self, config: Config, conntrack: Conntrack, territory: Territory) -> None:
+        self._territory = territory
         self._config = config
         self._conntrack = conntrack
         self._connections: dict[Key, _Connection] = {}
@@ -118,6 +120,9 @@ class Shunter:
             del self._connections[key]
             connection = None
         if entry is None or entry.state in CLOSED or entry.key != key:
+            return
+        if key not in self._territory and not (connection and connection.has_shunt):
+            self._connections.pop(key, None)
             return
         if connection and connection.stage is Stage.DECLINED and connection.mark == entry.mark:
             return

@@ -1,8 +1,10 @@
-"""Running jobs side by side."""
+"""Small asyncio tools."""
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar
+
+T = TypeVar("T")
 
 
 async def race(*jobs: Coroutine[Any, Any, NoReturn]) -> NoReturn:
@@ -16,3 +18,16 @@ async def race(*jobs: Coroutine[Any, Any, NoReturn]) -> NoReturn:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     failed.pop().result()
+
+
+class Latest(Generic[T]):
+    """A queue of one, in which a newer value replaces the older."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[T] = asyncio.Queue(1)
+        self.get = self._queue.get
+
+    def put(self, value: T) -> None:
+        if self._queue.full():
+            self._queue.get_nowait()
+        self._queue.put_nowait(value)

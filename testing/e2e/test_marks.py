@@ -93,7 +93,7 @@ def own_rule(hook, rule):
 @pytest.fixture(scope="module")
 def running_lab():
     with running(Settings(zeek=False, agent=False, rtt_ms=0, firewall_mbps=None)) as lab:
-        lab.agent = lab.start_agent(ALONE, 'shunt_idle_timeout = "4s"', under=ONLY_NET_ADMIN)
+        lab.start_agent(ALONE, 'shunt_idle_timeout = "4s"', under=ONLY_NET_ADMIN)
         lab.agent.wait_until("the agent", lambda: "in step" in lab.agent.output())
         yield lab
 

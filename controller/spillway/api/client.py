@@ -151,6 +151,16 @@ class Client:
     async def restore(self, domain: str, group: str) -> m.Done:
         return await self._call(m.Done, "DELETE", _drain_route(domain, group))
 
+    async def drain_member(self, domain: str, member: str) -> m.Done:
+        return await self._call(m.Done, "PUT", _drain_route(domain, member, "members"))
+
+    async def restore_member(self, domain: str, member: str) -> m.Done:
+        return await self._call(m.Done, "DELETE", _drain_route(domain, member, "members"))
+
+    async def resize(self, domain: str, active: int | None) -> m.Done:
+        route = f"domains/{quote(domain, safe='')}/cluster"
+        return await self._call(m.Done, "PUT", route, body=m.Size(active=active))
+
     def stream(self) -> AbstractAsyncContextManager[Stream]:
         return self._open("stream", m.EVENT)
 
@@ -215,5 +225,5 @@ def _route(shunt_id: str) -> str:
     return f"shunts/{quote(shunt_id, safe='')}"
 
 
-def _drain_route(domain: str, group: str) -> str:
-    return f"domains/{quote(domain, safe='')}/groups/{quote(group, safe='')}/drain"
+def _drain_route(domain: str, name: str, kind: str = "groups") -> str:
+    return f"domains/{quote(domain, safe='')}/{kind}/{quote(name, safe='')}/drain"

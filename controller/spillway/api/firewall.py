@@ -1,11 +1,19 @@
 """What the controller and a firewall's agent say to each other. docs/api.md is the reference."""
 
+import hashlib
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
 from spillway.api.messages import Flow, Inbound, Outbound
-from spillway.api.values import Text
+from spillway.api.values import Address, Network, Text
+
+MAX_MEMBERS = 16
+MAX_RULESET = 512 * 1024
+MAX_SAMPLE = 64
+
+Level = Literal["none", "established", "full"]
+Hold = Literal["none", "received", "written"]
 
 
 class Bypass(Outbound):
@@ -43,7 +51,72 @@ class ReadyOp(Inbound):
     key: Text
 
 
-Op = ReadyOp
-Event = Keep | InStep | Return
-OP: TypeAdapter[Op] = TypeAdapter(Op)
+class Ruleset(Outbound):
+    """For a member that takes its rules from the controller. Sent before its first orders."""
+
+    type: Literal["ruleset"] = "ruleset"
+    text: str
+
+
+class Orders(Outbound):
+    """A member's place in its cluster, sent first and after each change."""
+
+    type: Literal["orders"] = "orders"
+    heartbeat: float
+    level: Level
+    hold: Hold
+    hold_limit: float
+    # On the link between the members: its own, everyone's, and those that could take over.
+    address: Address
+    members: list[Address]
+    peers: list[Address]
+    # Authenticates what members say to each other.
+    secret: str
+    local: list[Network]
+    # The slots that it serves, and whether it also serves traffic with no local address.
+    slots: list[Network]
+    serves_outside: bool
+
+
+class BeatOp(Inbound):
+    op: Literal["beat"] = "beat"
+    # It has rules to filter by. `ruleset` is their SHA-256, if they are the controller's.
+    filtering: bool
+    ruleset: Text | None
+    # Counts its losses of the others' state; it has none of that while `synced` is false.
+    epoch: int
+    synced: bool
+    hears_peers: bool
+    problem: Text | None
+
+
+class Resend(Outbound):
+    """Replicate every connection in the member's slots again."""
+
+    type: Literal["resend"] = "resend"
+    round: int
+
+
+class ResentOp(Inbound):
+    op: Literal["resent"] = "resent"
+    round: int
+    sample: Annotated[list[Flow], Field(max_length=MAX_SAMPLE)]
+
+
+class Census(Outbound):
+    """All state has been sent again. A member that has these connections may count as synced."""
+
+    type: Literal["census"] = "census"
+    epoch: int
+    # None if there was no member to send any.
+    sample: list[Flow] | None
+
+
+Op = ReadyOp | BeatOp | ResentOp
+Event = Keep | InStep | Return | Ruleset | Orders | Resend | Census
+OP: TypeAdapter[Op] = TypeAdapter(Annotated[Op, Field(discriminator="op")])
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
+
+
+def digest_of(ruleset: str) -> str:
+    return hashlib.sha256(ruleset.encode()).hexdigest()

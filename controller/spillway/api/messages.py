@@ -155,6 +155,12 @@ class Load(Inbound):
     dropped: Share = 0.0
 
 
+class Size(Inbound):
+    """How many of a cluster's members should be active. None is the config's number."""
+
+    active: Annotated[int, Field(ge=1)] | None
+
+
 class Done(Outbound):
     # False for a change that has not yet reached the switch.
     confirmed: bool = True

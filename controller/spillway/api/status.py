@@ -43,6 +43,27 @@ class Oversized(Outbound):
     rate: float
 
 
+class MemberStatus(Outbound):
+    name: str
+    state: str
+    # Of the local addresses.
+    share: float
+    slots: list[str]
+    rate: float
+    ruleset: str | None
+    problem: str | None
+
+
+class ClusterStatus(Outbound):
+    members: list[MemberStatus]
+    wanted_active: int
+    wanted_standby: int
+    # How many more active members the load has needed for a while; negative for fewer.
+    need: int
+    ruleset: str | None
+    problem: str | None
+
+
 class DomainStatus(Outbound):
     name: str
     switch: str
@@ -61,6 +82,7 @@ class DomainStatus(Outbound):
     agents: dict[str, bool]
     # Why a connection that comes back from a bypass may stall, if it may.
     return_warning: str | None
+    cluster: ClusterStatus | None
 
 
 class Status(Outbound):

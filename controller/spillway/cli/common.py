@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from spillway.api.client import DEFAULT_URL, Client, Unreachable, check_url, find_token
-from spillway.api.messages import Refusal
+from spillway.api.messages import Done, Refusal
 from spillway.api.values import explain, printable
 
 T = TypeVar("T")
@@ -87,3 +87,26 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     with console.capture() as captured:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def find_name(kind: str, name: str, known: Sequence[tuple[str, str]]) -> tuple[str, str]:
+    """The domain and the name that [DOMAIN/]NAME stands for."""
+    domain, _, last = name.rpartition("/")
+    found = [each for each in known if each[1] == last and domain in ("", each[0])]
+    if len(found) != 1:
+        fault = "several domains have" if found else "there is no"
+        names = ", ".join(map("/".join, found or known))
+        hint = f"; name one of {names}" if names else ""
+        raise click.ClickException(printable(f"{fault} {kind} {name}{hint}"))
+    return found[0]
+
+
+def report_done(done: Done, message: str, as_json: bool) -> None:
+    if as_json:
+        print_json(done.model_dump())
+    elif done.confirmed:
+        click.echo(message)
+    if not done.confirmed:
+        raise click.ClickException(
+            "this is stored, but has not reached the switch; see `spillway status`"
+        )

@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 import click
 
 from spillway.cli.controller import check, controller
+from spillway.cli.firewalls import firewalls
 from spillway.cli.scipass import import_site
 from spillway.cli.sensors import sensors
 from spillway.cli.shunts import shunts
@@ -22,7 +23,9 @@ class _Commands(click.Group):
         return self.commands.get(cmd_name)
 
 
-@click.group(cls=_Commands, commands=[controller, check, status, shunts, sensors, import_site])
+@click.group(
+    cls=_Commands, commands=[controller, check, status, shunts, sensors, firewalls, import_site]
+)
 @click.version_option(package_name="spillway")
 def main() -> None:
     """Switch approved transfers around the firewall and the IDS sensors."""

@@ -5,10 +5,15 @@ from collections.abc import Sequence
 import click
 
 from spillway.api.client import Client
-from spillway.api.messages import Done
 from spillway.api.status import DomainStatus
-from spillway.api.values import printable
-from spillway.cli.common import json_option, print_json, print_table, with_client
+from spillway.cli.common import (
+    find_name,
+    json_option,
+    print_json,
+    print_table,
+    report_done,
+    with_client,
+)
 from spillway.config.units import format_rate
 
 _group_argument = click.argument("name", metavar="[DOMAIN/]GROUP")
@@ -54,7 +59,7 @@ async def list_(client: Client, prefixes: bool, as_json: bool) -> None:
 @with_client
 async def drain(client: Client, name: str, as_json: bool) -> None:
     """Move a group's prefixes to the others, until it is restored."""
-    _report(await client.drain(*await _find(client, name)), f"Drained {name}.", as_json)
+    report_done(await client.drain(*await _find(client, name)), f"Drained {name}.", as_json)
 
 
 @sensors.command()
@@ -64,7 +69,7 @@ async def drain(client: Client, name: str, as_json: bool) -> None:
 async def restore(client: Client, name: str, as_json: bool) -> None:
     """End a drain, and forget a group's failures and reports."""
     done = await client.restore(*await _find(client, name))
-    _report(done, f"Restored {name}. It fills over the next rounds.", as_json)
+    report_done(done, f"Restored {name}. It fills over the next rounds.", as_json)
 
 
 @sensors.command()
@@ -101,25 +106,8 @@ def print_groups(domains: Sequence[DomainStatus], *, list_prefixes: bool = False
 
 
 async def _find(client: Client, name: str) -> tuple[str, str]:
-    domain, _, group = name.rpartition("/")
     known = [(d.name, g.name) for d in (await client.status()).domains for g in d.groups]
-    found = [each for each in known if each[1] == group and domain in ("", each[0])]
-    if len(found) != 1:
-        names = ", ".join(map("/".join, found or known))
-        fault = "several domains have" if found else "there is no"
-        raise click.ClickException(printable(f"{fault} sensor group {name}; name one of {names}"))
-    return found[0]
-
-
-def _report(done: Done, message: str, as_json: bool) -> None:
-    if as_json:
-        print_json(done.model_dump())
-    elif done.confirmed:
-        click.echo(message)
-    if not done.confirmed:
-        raise click.ClickException(
-            "this is stored, but has not reached the switch; see `spillway status`"
-        )
+    return find_name("sensor group", name, known)
 
 
 def _percent(share: float | None) -> str:

@@ -6,6 +6,7 @@ from rich.filesize import decimal
 from spillway.api.client import Client
 from spillway.api.messages import Action
 from spillway.cli.common import json_option, print_json, print_table, with_client
+from spillway.cli.firewalls import print_members
 from spillway.cli.sensors import print_groups
 
 
@@ -62,4 +63,7 @@ async def status(client: Client, as_json: bool) -> None:
             click.echo(f"Warning: in {domain.name}, {domain.return_warning}.")
     click.echo()
     print_groups(now.domains)
+    if any(domain.cluster for domain in now.domains):
+        click.echo()
+        print_members(now.domains)
     click.echo(f"\nConnected clients: {', '.join(now.streams) or 'none'}")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from spillway.api.client import read_token
-from spillway.api.settings import BadKey, ConfigError, read_settings
+from spillway.api.firewall import MAX_RULESET
+from spillway.api.settings import BadKey, ConfigError, read_settings, read_text
 from spillway.config.schema import Config
 from spillway.core.default_paths import most_entries
 
@@ -19,6 +20,8 @@ class Site:
     store_path: Path
     client_by_digest: Mapping[bytes, str]
     default_entry_counts: Mapping[str, int]
+    # By domain, for a cluster's members.
+    rulesets: Mapping[str, str]
 
 
 def token_digest(token: str) -> bytes:
@@ -33,6 +36,7 @@ def load(path: Path) -> Site:
             store_path=_store_path(config, path.parent),
             client_by_digest=_read_tokens(config, path.parent),
             default_entry_counts={name: count_entries(config, name) for name in config.switches},
+            rulesets=_read_rulesets(config, path.parent),
         )
     except BadKey as error:
         raise ConfigError(path, f"{error.key}: {error}") from None
@@ -65,6 +69,23 @@ def _read_tokens(config: Config, folder: Path) -> dict[bytes, str]:
         if (owner := clients.setdefault(digest, name)) != name:
             raise BadKey(f"clients.{name}", f"has the same token as {owner}; each needs its own")
     return clients
+
+
+def _read_rulesets(config: Config, folder: Path) -> dict[str, str]:
+    rulesets = {}
+    for name, domain in config.domains.items():
+        if domain.cluster and domain.cluster.ruleset:
+            key = f"domains.{name}.cluster.ruleset"
+            try:
+                text = read_text(folder / domain.cluster.ruleset).replace("\r\n", "\n")
+            except ConfigError as error:
+                raise BadKey(key, str(error)) from None
+            if len(text.encode()) > MAX_RULESET:
+                raise BadKey(key, f"the file is larger than the limit of {MAX_RULESET} bytes")
+            if all(line.lstrip().startswith("#") for line in text.splitlines() if line.strip()):
+                raise BadKey(key, "the file has no rules, and would let everything through")
+            rulesets[name] = text
+    return rulesets
 
 
 def count_entries(config: Config, name: str) -> int:

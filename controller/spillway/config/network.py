@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, StrictBool, StrictI
 from spillway.api.settings import BadKey, Duration, Listed, Section
 from spillway.api.values import Address, Id, IPAddress, IPNetwork, parse_dpid
 from spillway.config.base import Networks, SwitchPort
+from spillway.config.cluster import Cluster, Firewall, cut_into_slots
 from spillway.config.sensors import MAX_PREFIXES, BalancerConfig, SensorGroup
 
 Mode = Literal["science-dmz", "inline", "passive"]
@@ -35,6 +36,7 @@ class SwitchConfig(Section):
     dpid: Annotated[int, PlainValidator(parse_dpid)]
     address: Address | None = None
     tcp_flags: StrictBool = False
+    groups: StrictBool = False
     max_entries: Annotated[StrictInt, Field(ge=1, le=500_000)] = 2000
     block_reserve: Annotated[float, Field(ge=0, lt=1, strict=True)] = 0.1
 
@@ -48,17 +50,13 @@ class Lan(Section):
     prefixes: Annotated[Networks, Field(min_length=1, max_length=1024)]
 
 
-class Firewall(Section):
-    lan_port: SwitchPort
-    wan_port: SwitchPort
-
-
 class Domain(Section):
     switch: Id
     mode: Mode = "science-dmz"
     lan: Annotated[tuple[Lan, ...], Listed, Field(min_length=1, max_length=64)] = ()
     wan_port: SwitchPort | None = None
     firewall: Firewall | None = None
+    cluster: Cluster | None = None
     # In a passive domain, none stands for any.
     tap_ports: Annotated[
         tuple[SwitchPort, ...], BeforeValidator(_read_taps), Field(max_length=64)
@@ -82,6 +80,17 @@ class Domain(Section):
     @property
     def takes_any_port(self) -> bool:
         return not self.forwards and not self.tap_ports
+
+    @property
+    def firewalls(self) -> list[Firewall]:
+        if self.cluster is not None:
+            return list(self.cluster.members.values())
+        return [] if self.firewall is None else [self.firewall]
+
+    @cached_property
+    def slots(self) -> list[IPNetwork]:
+        """The units in which a cluster's members share the local addresses."""
+        return cut_into_slots(self.prefixes, self.cluster.slots) if self.cluster else []
 
     @cached_property
     def lan_ports(self) -> tuple[int, ...]:
@@ -128,17 +137,28 @@ class Domain(Section):
         if self.firewall is not None:
             yield "firewall.lan_port", self.firewall.lan_port
             yield "firewall.wan_port", self.firewall.wan_port
+        for name, member in self.cluster.members.items() if self.cluster else ():
+            yield f"cluster.members.{name}.lan_port", member.lan_port
+            yield f"cluster.members.{name}.wan_port", member.wan_port
         for name, group in self.sensor_groups.items():
             for sensor, port in group.sensors.items():
                 yield f"sensor_groups.{name}.sensors.{sensor}", port
 
     @model_validator(mode="after")
     def _check_cabling(self) -> Self:
-        needed = _CABLING[self.mode]
+        needed, given = _CABLING[self.mode], self.model_fields_set
+        if self.cluster is not None:
+            if "firewall" not in needed or "firewall" in given:
+                raise BadKey("cluster", 'takes the place of firewall, in mode "science-dmz"')
+            if len(self.slots) < self.cluster.actives:
+                raise BadKey(
+                    "cluster.slots", f"{len(self.slots)} are too few to give each active member one"
+                )
+            given = given | {"firewall"}
         for key in dict.fromkeys(key for keys in _CABLING.values() for key in keys):
-            if key in needed and key not in self.model_fields_set:
+            if key in needed and key not in given:
                 raise BadKey(key, f'missing; mode "{self.mode}" needs {", ".join(needed)}')
-            if key not in needed and key in self.model_fields_set:
+            if key not in needed and key in given:
                 raise BadKey(key, f'mode "{self.mode}" has none; it takes {", ".join(needed)}')
         return self
 

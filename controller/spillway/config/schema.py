@@ -102,6 +102,29 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_clusters(self) -> Self:
+        for name, domain in self.domains.items():
+            if domain.cluster is None:
+                continue
+            if self.switches[domain.switch].groups and (domain.wan_port or 0) > 0xFFFF:
+                raise BadKey(f"domains.{name}.wan_port", "with groups, it must be below 65536")
+            agents = {
+                c
+                for c, each in self.clients.items()
+                if each.role is Role.FIREWALL and name in (each.domains or [name])
+            }
+            for member in sorted(domain.cluster.members.keys() - agents):
+                raise BadKey(
+                    f"domains.{name}.cluster.members.{member}",
+                    f'its agent needs a token: add [clients.{member}], with role = "firewall"',
+                )
+            for agent in sorted(agents - domain.cluster.members.keys()):
+                raise BadKey(
+                    f"clients.{agent}", f"is a firewall of {name}, but not in its cluster.members"
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_clients(self) -> Self:
         for name, client in self.clients.items():
             if not client.has_token and name != self.scipass.client:
@@ -110,7 +133,7 @@ class Config(Section):
                 if domain not in self.domains:
                     known = ", ".join(self.domains)
                     raise BadKey(f"clients.{name}.domains", f"no domain {domain}; use {known}")
-            walled = [d.firewall is not None for d in self.domains_of(client).values()]
+            walled = [bool(d.firewalls) for d in self.domains_of(client).values()]
             if client.role is Role.FIREWALL and walled != [True]:
                 raise BadKey(
                     f"clients.{name}.domains", "name the one domain whose firewall this is"

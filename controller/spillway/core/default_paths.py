@@ -5,10 +5,12 @@ from ipaddress import collapse_addresses
 from itertools import product
 
 from spillway.api.values import IPNetwork
-from spillway.config.network import Domain, Firewall
+from spillway.config.cluster import Firewall
+from spillway.config.network import Domain
 from spillway.core.assignment import NO_GROUP, Coverage, Piece, even_split
-from spillway.core.entries import ETH_ARP, ETH_IP, PROTOCOLS, Band, Direction, Entry, Match
+from spillway.core.entries import ETH_ARP, ETH_IP, PROTOCOLS, Band, Direction, Entry, Match, Output
 from spillway.core.inlets import inlets
+from spillway.core.slots import cells
 
 _NEIGHBOUR_SOLICITATION, _NEIGHBOUR_ADVERTISEMENT = 135, 136
 _ABOVE_EVERY_PREFIX = 200
@@ -26,15 +28,17 @@ def most_entries(domain: Domain) -> int:
     """How many default entries there can be, with the balancer's budget used up."""
     adaptive = domain.balancer.adaptive and domain.sensor_groups
     pieces = domain.budget if adaptive else len(even_split(domain).pieces) + 1
+    pieces += len(domain.slots)
     return len(fixed_entries(domain, NO_GROUP)) + pieces * len(inlets(domain))
 
 
 def piece_entries(domain: Domain, piece: Piece) -> Iterator[Entry]:
     """Copy each direction where it enters, by its local address, so both reach one group."""
-    prefix, copies = piece.prefix, domain.sensor_ports(piece.group)
-    for port, direction, onward, _ in inlets(domain, prefix.network_address):
-        match = Match(port, src=prefix) if direction is Direction.OUT else Match(port, dst=prefix)
-        yield Entry(Band.ASSIGNMENT + prefix.prefixlen, match, (*onward, *copies))
+    copies = domain.sensor_ports(piece.group)
+    for cell in cells(domain, piece.prefix):
+        for port, direction, onward, _ in inlets(domain, cell.network_address):
+            match = Match(port, src=cell) if direction is Direction.OUT else Match(port, dst=cell)
+            yield Entry(Band.ASSIGNMENT + cell.prefixlen, match, (*onward, *copies))
 
 
 def fixed_entries(domain: Domain, default_group: str) -> list[Entry]:
@@ -45,9 +49,9 @@ def fixed_entries(domain: Domain, default_group: str) -> list[Entry]:
     if not domain.forwards:
         return [*entries, *_tapped_local_to_local(domain, copies), *_from_sensors(domain)]
     entries += _local_to_local(domain, copies)
-    if domain.firewall is None:
+    if not domain.firewalls:
         return [*entries, *_broadcasts_from_wan(domain, copies)]
-    return [*entries, *_out_of_firewall(domain, domain.firewall)]
+    return [*entries, *(e for each in domain.firewalls for e in out_of_firewall(domain, each))]
 
 
 def outside_entries(domain: Domain, default_group: str) -> list[Entry]:
@@ -60,7 +64,7 @@ def outside_entries(domain: Domain, default_group: str) -> list[Entry]:
     ]
 
 
-def _onward(domain: Domain) -> dict[int | None, tuple[int, ...]]:
+def _onward(domain: Domain) -> dict[int | None, tuple[Output, ...]]:
     return {inlet.port: inlet.onward for inlet in inlets(domain)}
 
 
@@ -108,7 +112,7 @@ def _broadcasts_from_wan(domain: Domain, copies: tuple[int, ...]) -> Iterator[En
             yield Entry(Band.LOCAL + prefix.prefixlen, match, (*domain.lan_ports, *copies))
 
 
-def _out_of_firewall(domain: Domain, firewall: Firewall) -> Iterator[Entry]:
+def out_of_firewall(domain: Domain, firewall: Firewall) -> Iterator[Entry]:
     assert domain.wan_port is not None
     inside = firewall.lan_port
     yield Entry(Band.CATCH_ALL, Match(firewall.wan_port), (domain.wan_port,))

@@ -34,6 +34,25 @@ class Direction(Enum):
     IN = "in"
 
 
+class Via(NamedTuple):
+    """Whichever member of a cluster serves a slot. A `Table` turns it into real outputs."""
+
+    # Tells the domain.
+    wan_port: int
+    # None for traffic with no local address.
+    slot: int | None
+    direction: Direction
+
+
+class Group(NamedTuple):
+    """An OpenFlow group with one output."""
+
+    id: int
+
+
+Output = int | Group | Via
+
+
 class Flags(NamedTuple):
     value: int
     mask: int
@@ -71,7 +90,7 @@ class Entry:
     priority: int
     match: Match
     # No outputs means drop.
-    outputs: tuple[int, ...]
+    outputs: tuple[Output, ...]
     # Which of a shunt's byte counts this entry adds to, if any.
     counts_as: Direction | None = None
     cookie: int = field(init=False)

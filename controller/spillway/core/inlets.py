@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from spillway.api.values import IPAddress
 from spillway.config.network import Domain
-from spillway.core.entries import Direction
+from spillway.core.entries import Direction, Output, Via
+from spillway.core.slots import slot_of
 
 
 class Inlet(NamedTuple):
@@ -12,7 +13,7 @@ class Inlet(NamedTuple):
     port: int | None
     direction: Direction
     # The next hop, by default and around the firewall. A passive domain has neither.
-    onward: tuple[int, ...] = ()
+    onward: tuple[Output, ...] = ()
     direct: tuple[int, ...] = ()
 
 
@@ -22,8 +23,13 @@ def inlets(domain: Domain, host: IPAddress | None = None) -> list[Inlet]:
         return [Inlet(port, way) for port in domain.tap_ports or [None] for way in Direction]
     lan_port = None if host is None else domain.lan_port_of(host)
     lan, wan = (domain.lan_ports if lan_port is None else (lan_port,)), (domain.wan_port,)
-    firewall = domain.firewall
-    outward, inward = ((firewall.lan_port,), (firewall.wan_port,)) if firewall else (wan, lan)
+    outward: tuple[Output, ...] = wan
+    inward: tuple[Output, ...] = lan
+    if domain.firewall is not None:
+        outward, inward = (domain.firewall.lan_port,), (domain.firewall.wan_port,)
+    elif domain.cluster is not None:
+        slot = None if host is None else slot_of(domain, host)
+        outward, inward = ((Via(domain.wan_port, slot, way),) for way in Direction)
     return [
         *(Inlet(port, Direction.OUT, outward, wan) for port in domain.lan_ports),
         Inlet(domain.wan_port, Direction.IN, inward, lan),

@@ -35,7 +35,7 @@ def admit(config: Config, client: ClientConfig, request: ShuntRequest) -> str:
     if request.action is Action.BLOCK or isinstance(request.match, Prefix):
         _check_forwards(name, domain)
         _check_block(client, domain, request.match)
-    elif request.mirror and domain.firewall is None:
+    elif request.mirror and not domain.firewalls:
         raise Refusal(
             Code.FORBIDDEN,
             f"domain {name} has no firewall, so a mirrored bypass would skip nothing",

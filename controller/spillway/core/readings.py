@@ -6,7 +6,7 @@ from itertools import chain
 from spillway.config.network import Domain
 from spillway.core.assignment import Assignment
 from spillway.core.default_paths import piece_entries
-from spillway.core.entries import Band
+from spillway.core.entries import Band, Output
 from spillway.core.table import Table
 
 # Counters that were read closer together than this share of the interval are too coarse.
@@ -19,7 +19,9 @@ class Meters:
         self._table = table
         self._shortest = _SHORTEST * domain.balancer.interval
         # Each group gets the same copies, so its first sensor stands for it.
-        self._groups = {domain.sensor_ports(name)[0]: name for name in domain.sensor_groups}
+        self._groups: dict[Output, str] = {
+            domain.sensor_ports(name)[0]: name for name in domain.sensor_groups
+        }
         # By the identity of each prefix in `_assignment`: hashing one is slow.
         self._cookies: dict[int, list[int]] = {}
         self._fixed: dict[int, float] = {}

@@ -1,10 +1,11 @@
 """Compare the table that a switch holds with the one it should hold."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from spillway.core.entries import Band, is_ours
+from spillway.core.entries import Band, Output, is_ours
 from spillway.core.table import Table, Wanted
 
 MAX_TIMEOUT = 0xFFFF
@@ -17,7 +18,7 @@ class Row(NamedTuple):
 
     cookie: int
     # None if the entry does anything that none of ours would.
-    outputs: tuple[int, ...] | None
+    outputs: tuple[Output, ...] | None
     # Seconds until the switch removes it; None if it never will.
     time_left: int | None
     byte_count: int
@@ -39,7 +40,7 @@ def hard_timeout(wanted: Wanted, now: float) -> int:
 
 
 def is_current(row: Row, wanted: Wanted, now: float) -> bool:
-    if row.outputs is None or sorted(row.outputs) != sorted(wanted.entry.outputs):
+    if row.outputs is None or not _same_outputs(row.outputs, wanted.entry.outputs):
         return False
     timeout = hard_timeout(wanted, now)
     if timeout == 0 or row.time_left is None:
@@ -47,6 +48,10 @@ def is_current(row: Row, wanted: Wanted, now: float) -> bool:
     if timeout == MAX_TIMEOUT:
         return row.time_left > MAX_TIMEOUT // 2
     return abs(row.time_left - timeout) <= _SLACK
+
+
+def _same_outputs(these: tuple[Output, ...], those: tuple[Output, ...]) -> bool:
+    return these == those or Counter(these) == Counter(those)
 
 
 def _is_copied(priority: int) -> bool:

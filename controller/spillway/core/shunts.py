@@ -80,7 +80,7 @@ def ends_of(flow: Flow, domain: Domain) -> tuple[End, End]:
 
 def action_in(domain: Domain, asked: Action) -> Action:
     """Where there is no firewall to skip, a bypass is a whitelist."""
-    return Action.WHITELIST if asked is Action.BYPASS and domain.firewall is None else asked
+    return Action.WHITELIST if asked is Action.BYPASS and not domain.firewalls else asked
 
 
 def shunt_entries(shunt: Shunt, domain: Domain, *, tcp_flags: bool) -> tuple[Entry, ...]:

@@ -1,13 +1,13 @@
 """The table that one switch should hold: its default entries, and shunts' claims on more."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Set
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from spillway.api.messages import Code, Refusal
 from spillway.config.network import SwitchConfig
-from spillway.core.entries import Band, Direction, Entry
+from spillway.core.entries import Band, Direction, Entry, Output, Via
 from spillway.core.rates import Rates
 from spillway.core.shunts import Key
 
@@ -66,6 +66,11 @@ class Table:
         self._switch = switch
         self._default_room = default_room
         self._wanted: dict[int, Wanted] = {}
+        # The port of each group, by its id.
+        self.groups: dict[int, int] = {}
+        self._routes: dict[Output, tuple[Output, ...]] = {}
+        # The entries that lead into a cluster, as they were given.
+        self._routed: dict[int, Entry] = {}
         self._claims: dict[int, list[Claim]] = {}
         self._usage: Counter[str] = Counter()
 
@@ -83,7 +88,7 @@ class Table:
 
     def put_defaults(self, entries: Iterable[Entry]) -> list[int]:
         """Return the cookies of those that are new, or now act otherwise."""
-        changed = {e.cookie: Wanted(e, None) for e in entries}
+        changed = {e.cookie: Wanted(self._route(e), None) for e in entries}
         changed = {c: wanted for c, wanted in changed.items() if self._wanted.get(c) != wanted}
         self._wanted |= changed
         return list(changed)
@@ -91,6 +96,17 @@ class Table:
     def drop_defaults(self, cookies: Iterable[int]) -> None:
         for cookie in cookies:
             self._wanted.pop(cookie, None)
+            self._routed.pop(cookie, None)
+
+    def reroute(self, routes: Mapping[Via, tuple[Output, ...]]) -> list[int]:
+        """Say what each `Via` stands for, and return the cookies of the entries that change."""
+        changed = {via for via, outputs in routes.items() if self._routes.get(via) != outputs}
+        self._routes.update(routes.items())
+        cookies = [c for c, entry in self._routed.items() if not changed.isdisjoint(entry.outputs)]
+        for cookie in cookies:
+            entry = self._route(self._routed[cookie])
+            self._wanted[cookie] = Wanted(entry, self._wanted[cookie].deadline)
+        return cookies
 
     def claims_on(self, cookie: int) -> list[Claim]:
         return self._claims.get(cookie, [])
@@ -152,7 +168,15 @@ class Table:
         claims = self._claims[cookie]
         if not claims:
             del self._claims[cookie], self._wanted[cookie]
+            self._routed.pop(cookie, None)
             return
         deadlines = [claim.deadline for claim in claims if claim.deadline is not None]
         deadline = max(deadlines) if len(deadlines) == len(claims) else None
-        self._wanted[cookie] = Wanted(claims[0].entries[cookie], deadline)
+        self._wanted[cookie] = Wanted(self._route(claims[0].entries[cookie]), deadline)
+
+    def _route(self, entry: Entry) -> Entry:
+        if not any(isinstance(output, Via) for output in entry.outputs):
+            return entry
+        self._routed[entry.cookie] = entry
+        hops = (self._routes.get(o, ()) if isinstance(o, Via) else (o,) for o in entry.outputs)
+        return replace(entry, outputs=tuple(output for hop in hops for output in hop))

@@ -6,7 +6,7 @@ order in which they were made, whoever awaits them.
 
 import asyncio
 import ipaddress
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -140,6 +140,23 @@ class Connection(asyncio.Protocol):
             xid = self._next_xid(exchange)
             exchange.cookies[xid] = cookie
             messages.append(dialect.add(xid, *added) if added else dialect.delete(xid, cookie))
+        return self._send(exchange, [*messages, dialect.barrier(self._next_xid(exchange))])
+
+    async def read_groups(self) -> dict[int, int | None]:
+        dialect = self.dialect
+        assert isinstance(dialect, OpenFlow13)
+        reply = await self._ask(dialect.groups_request, dialect.read_reply).reply()
+        return dict(group for body in reply.bodies for group in dialect.parse_groups(body))
+
+    def change_groups(self, ports: Mapping[int, int], existing: Container[int]) -> Pending:
+        """In one write, and with a barrier. The reply's errors are by the groups' ids."""
+        dialect = self.dialect
+        assert isinstance(dialect, OpenFlow13)
+        exchange, messages = self._begin(dialect.barrier_reply), []
+        for group, port in ports.items():
+            xid = self._next_xid(exchange)
+            exchange.cookies[xid] = group
+            messages.append(dialect.set_group(xid, group, port, exists=group in existing))
         return self._send(exchange, [*messages, dialect.barrier(self._next_xid(exchange))])
 
     def _ask(self, request: Callable[[int], bytes], ends_with: int) -> Pending:

@@ -49,6 +49,9 @@ class Switch:
         self._reconciled = False
         self._problem: str | None = "has not connected yet"
         self._survey: Survey | None = None
+        # The switch's groups as far as is known, and how often they have been changed.
+        self._groups: dict[int, int | None] = {}
+        self._group_changes = 0
 
     def status(self) -> SwitchStatus:
         if self.connection is None:
@@ -81,6 +84,10 @@ class Switch:
     @property
     def tcp_flags(self) -> bool:
         return self.config.tcp_flags and (self.dialect is None or self.dialect.modern)
+
+    @property
+    def groups(self) -> bool:
+        return self.config.groups and (self.dialect is None or self.dialect.modern)
 
     def port_is_up(self, number: int) -> bool:
         port = self.connection.ports.get(number) if self.connection else None
@@ -133,6 +140,16 @@ class Switch:
             errors |= (await self._push(cookies[start : start + _BATCH]).reply()).errors
         return errors
 
+    def push_groups(self) -> Pending | None:
+        """Send the groups that differ. None is ever deleted: that would take entries with it."""
+        changes = {g: port for g, port in self.table.groups.items() if self._groups.get(g) != port}
+        if not changes or not self.groups or self.connection is None:
+            return None
+        pending = self.connection.change_groups(changes, self._groups)
+        self._groups |= changes
+        self._group_changes += 1
+        return pending
+
     async def serve(self, connection: Connection, interval: float, follower: Follower) -> None:
         """Reconcile now, and again every `interval`, until the connection closes."""
         self.connection, self._reconciled, self._problem = connection, False, None
@@ -161,6 +178,7 @@ class Switch:
             self.connection = self._survey = None
 
     async def _reconcile(self, connection: Connection) -> dict[int, SwitchError]:
+        refused_groups = await self._reconcile_groups(connection) if self.groups else []
         self._survey = survey = Survey(self.table)
         for body in (await connection.read().reply()).bodies:
             survey.take(connection.dialect.parse_rows(body), monotonic())
@@ -173,6 +191,8 @@ class Switch:
         errors = await self.sync(additions) | await self.sync(cookies[len(additions) :])
 
         problem = f"refuses {len(errors)} entries: {min(errors.values())}" if errors else None
+        if refused_groups:
+            problem = f"refuses groups: {min(refused_groups)}; if it has none, set groups = false"
         if problem and problem != self._problem:
             log.error("switch %s %s", self.name, problem)
         elif not problem and (cookies or not self._reconciled):
@@ -182,6 +202,13 @@ class Switch:
             )
         self._problem, self._reconciled = problem, True
         return errors
+
+    async def _reconcile_groups(self, connection: Connection) -> list[SwitchError]:
+        changes, found = self._group_changes, await connection.read_groups()
+        if changes == self._group_changes:
+            self._groups = found
+        pending = self.push_groups()
+        return list((await pending.reply()).errors.values()) if pending else []
 
     def _push(self, cookies: Collection[int]) -> Pending:
         """Make these entries what the table says now, whether that adds or deletes them."""

@@ -7,7 +7,7 @@ from typing import Any
 from os_ken.ofproto import ofproto_v1_3 as ofp
 from os_ken.ofproto import ofproto_v1_3_parser as parser
 
-from spillway.core.entries import PROTOCOLS, Entry, Match
+from spillway.core.entries import PROTOCOLS, Entry, Group, Match, Output
 from spillway.core.reconcile import Row
 from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, SwitchError
 from spillway.openflow.wire import TLV, Garbled, padded, tlvs, unpack
@@ -18,6 +18,8 @@ _GROUP_BIT = "01:00:00:00:00:00"
 _FLOW_STATS = struct.Struct("!H2xIIHHH6xQ8xQ2xH")
 _MATCH_OFFSET = 48
 _MULTIPART_HEADER = 8
+# Length, type and id; and a bucket with one action: its type, and its port.
+_GROUP, _PLAIN_BUCKET = struct.Struct("!HBxI"), struct.Struct("!16xH2xI8x")
 
 
 class OpenFlow13(Dialect):
@@ -30,7 +32,10 @@ class OpenFlow13(Dialect):
     _port = struct.Struct("!I4x6s2x16s6I8x")
 
     def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
-        actions = [parser.OFPActionOutput(port) for port in entry.outputs]
+        actions = [
+            parser.OFPActionGroup(to.id) if isinstance(to, Group) else parser.OFPActionOutput(to)
+            for to in entry.outputs
+        ]
         apply = parser.OFPInstructionActions(ofp.OFPIT_APPLY_ACTIONS, actions)
         message = parser.OFPFlowMod(
             self._datapath,
@@ -67,6 +72,29 @@ class OpenFlow13(Dialect):
 
     def ports_request(self, xid: int) -> bytes:
         return self._encode(parser.OFPPortDescStatsRequest(self._datapath), xid)
+
+    def groups_request(self, xid: int) -> bytes:
+        return self._encode(parser.OFPGroupDescStatsRequest(self._datapath), xid)
+
+    def set_group(self, xid: int, group: int, port: int, *, exists: bool) -> bytes:
+        command = ofp.OFPGC_MODIFY if exists else ofp.OFPGC_ADD
+        bucket = parser.OFPBucket(actions=[parser.OFPActionOutput(port)])
+        message = parser.OFPGroupMod(self._datapath, command, ofp.OFPGT_INDIRECT, group, [bucket])
+        return self._encode(message, xid)
+
+    def parse_groups(self, body: bytes) -> Iterator[tuple[int, int | None]]:
+        """Each group's id, and its port if it is as plain as ours are."""
+        offset = _MULTIPART_HEADER
+        while offset < len(body):
+            length, kind, group = unpack(_GROUP, body, offset)
+            if not _GROUP.size <= length <= len(body) - offset:
+                raise Garbled("a group has an impossible length")
+            port = None
+            if kind == ofp.OFPGT_INDIRECT and length == _GROUP.size + _PLAIN_BUCKET.size:
+                action, port = unpack(_PLAIN_BUCKET, body, offset + _GROUP.size)
+                port = port if action == ofp.OFPAT_OUTPUT else None
+            yield group, port
+            offset += length
 
     def parse_rows(self, body: bytes) -> Iterator[Row]:
         offset = _MULTIPART_HEADER
@@ -110,13 +138,14 @@ def _match(match: Match) -> Any:
     return parser.OFPMatch(**{name: value for name, value in fields.items() if value is not None})
 
 
-def _outputs(instructions: bytes) -> tuple[int, ...] | None:
-    ports = []
+def _outputs(instructions: bytes) -> tuple[Output, ...] | None:
+    ports: list[Output] = []
     for kind, instruction in tlvs(instructions):
         if kind != ofp.OFPIT_APPLY_ACTIONS:
             return None
         for action, value in tlvs(instruction[4:]):
-            if action != ofp.OFPAT_OUTPUT:
+            if action not in (ofp.OFPAT_OUTPUT, ofp.OFPAT_GROUP):
                 return None
-            ports.append(unpack("!I", value)[0])
+            (number,) = unpack("!I", value)
+            ports.append(Group(number) if action == ofp.OFPAT_GROUP else number)
     return tuple(ports)

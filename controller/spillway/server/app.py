@@ -8,7 +8,7 @@ from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal, Refused
 from spillway.api.values import explain
 from spillway.config.load import token_digest
 from spillway.controller import Controller
-from spillway.server import channel, firewall, routes, stream
+from spillway.server import channel, firewall, metrics, routes, stream
 from spillway.server.context import CALLER, CONTROLLER, respond
 
 _HTTP_STATUS: dict[str, int] = {
@@ -34,6 +34,7 @@ def make_app(controller: Controller) -> web.Application:
     app.add_routes(routes.table)
     app.router.add_get("/api/v1/stream", stream.handle)
     app.router.add_get("/api/v1/firewall", firewall.handle)
+    app.router.add_get("/metrics", metrics.handle)
     app.on_shutdown.append(channel.close_all)
     return app
 

@@ -22,22 +22,30 @@ async def handle(request: web.Request) -> web.WebSocketResponse:
     if (client := controller.config.clients[name]).role is not Role.FIREWALL:
         raise Refusal(Code.FORBIDDEN, 'this takes the token of a client with role "firewall"')
     [domain] = controller.config.domains_of(client)
-    way_back, channel = controller.ways_back[domain], Channel(request)
+    way_back, cluster = controller.ways_back[domain], controller.clusters.get(domain)
+    channel = Channel(request)
     async with channel.opened():
         # After a crash, the old stream can outlast the agent by several seconds.
         if name in agents:
             agents[name].abort("another agent has connected with the same token")
         agents[name] = channel
+        if cluster is not None:
+            cluster.join(name, channel.send)
         way_back.join(name, channel.send)
         log.info("firewall agent %s connected", name)
         try:
             async for message in channel.messages():
-                way_back.answered(name, firewall.OP.validate_json(message).key)
+                if isinstance(op := firewall.OP.validate_json(message), firewall.ReadyOp):
+                    way_back.answered(name, op.key)
+                elif cluster is not None:
+                    cluster.hear(name, op)
         except ValidationError as error:
             channel.abort(explain(error))
         finally:
             if agents.get(name) is channel:
                 del agents[name]
                 way_back.leave(name)
+                if cluster is not None:
+                    cluster.leave(name)
                 log.warning("lost firewall agent %s", name)
     return channel.socket

@@ -37,9 +37,16 @@ class _Sensor(_Params):
     sensor: Id
 
 
-class _Group(_Params):
+class _Domain(_Params):
     domain: Id
+
+
+class _Group(_Domain):
     group: Id
+
+
+class _Member(_Domain):
+    member: Id
 
 
 class _Filters(_Params):
@@ -126,6 +133,26 @@ async def drain_group(request: web.Request) -> web.Response:
     confirmed = await request.app[CONTROLLER].drain(
         request[CALLER], params.domain, params.group, drained=request.method == "PUT"
     )
+    return _done(confirmed)
+
+
+@table.put("/api/v1/domains/{domain}/members/{member}/drain")
+@table.delete("/api/v1/domains/{domain}/members/{member}/drain")
+async def drain_member(request: web.Request) -> web.Response:
+    params, actor = _Member.model_validate(_params(request)), request[CALLER]
+    cluster = request.app[CONTROLLER].cluster_for(actor, params.domain)
+    return _done(await cluster.drain(params.member, actor, drained=request.method == "PUT"))
+
+
+@table.put("/api/v1/domains/{domain}/cluster")
+async def resize_cluster(request: web.Request) -> web.Response:
+    params, actor = _Domain.model_validate(_params(request)), request[CALLER]
+    cluster = request.app[CONTROLLER].cluster_for(actor, params.domain)
+    size = m.Size.model_validate_json(await read_body(request))
+    return _done(await cluster.resize(size.active, actor))
+
+
+def _done(confirmed: bool) -> web.Response:
     return respond(m.Done(confirmed=confirmed), 200 if confirmed else 202)
 
 

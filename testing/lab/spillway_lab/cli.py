@@ -12,7 +12,7 @@ import click
 from rich.console import Console
 
 from spillway_lab import demo as the_demo
-from spillway_lab import gridftp, sandbox
+from spillway_lab import demo_failover, gridftp, sandbox
 from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, OTHER, Settings, running
 from spillway_lab.requirements import LabError, check_machine, find_zeek
 
@@ -81,10 +81,15 @@ def _settings(early: bool, detector: str) -> Settings:
 @click.command()
 @_early_option
 @_detector_option
+@click.option(
+    "--scenario", type=click.Choice(["bypass", "failover"]), default="bypass", show_default=True
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def demo(early: bool, detector: str | None, as_json: bool) -> None:
-    """Watch a real GridFTP transfer leave the firewall, in a private lab."""
+def demo(early: bool, detector: str | None, scenario: str, as_json: bool) -> None:
+    """Watch a real GridFTP transfer leave the firewall, or outlive it, in a private lab."""
     with plain_errors():
+        if scenario == "failover":
+            enter("failover", *["--json"] * as_json)
         enter("demo", *_choose(early, detector), *["--json"] * as_json)
 
 
@@ -118,6 +123,20 @@ def _demo_inside(early: bool, detector: str, as_json: bool) -> None:
     else:
         the_demo.show(the_lab, result, console)
     sys.exit(0 if result.checksum_ok else 1)
+
+
+@inside.command("failover")
+@click.option("--json", "as_json", is_flag=True)
+def _failover_inside(as_json: bool) -> None:
+    console = Console(stderr=as_json)
+    console.print("Starting a switch, three firewalls, a WAN, GridFTP and the controller.\n")
+    with plain_errors(), running(demo_failover.SETTINGS) as the_lab:
+        result = demo_failover.run(the_lab, console)
+    if as_json:
+        click.echo(json.dumps(result._asdict(), indent=2))
+    else:
+        demo_failover.show(result, console)
+    sys.exit(0 if result.checksum_ok and result.survived == result.connections else 1)
 
 
 @inside.command("lab")

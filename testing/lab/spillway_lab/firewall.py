@@ -96,6 +96,10 @@ class Firewall(NamedTuple):
 ALONE = Firewall("firewall", "fw", 4, 5, 1)
 
 
+def member(number: int) -> Firewall:
+    return Firewall(f"fw{number}", f"fw{number}", 8 + 2 * number, 9 + 2 * number, number)
+
+
 def build_side_networks() -> None:
     ip(
         None,

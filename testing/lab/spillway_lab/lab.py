@@ -5,19 +5,24 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import tomllib
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import tomli_w
+
 from spillway.api.client import DEFAULT_URL, Client, Unreachable
 from spillway.api.messages import DEFAULT_PORT
+from spillway.api.status import ClusterStatus
 from spillway_lab import gridftp, sandbox
-from spillway_lab.firewall import ALONE, CONTROLLER_ADDRESS, Firewall
+from spillway_lab.firewall import ALONE, CONTROLLER_ADDRESS, Firewall, member
 from spillway_lab.network import BRIDGE, Network
 from spillway_lab.ovs import OpenVSwitch
-from spillway_lab.processes import Daemon, run
+from spillway_lab.processes import Daemon, run, wait_for
 from spillway_lab.requirements import LabError, find_zeek
 from spillway_lab.zeek_logs import Row, read_log
 
@@ -38,6 +43,11 @@ class Settings:
     # Whether the firewall's own rules mark transfers for a bypass.
     netfilter: bool = False
     agent: bool = True
+    # With members, a cluster takes the firewall's place. The rest are keys for the configs.
+    members: int = 0
+    cluster: Mapping[str, object] = field(default_factory=dict)
+    groups: bool = True
+    agent_keys: str = ""
     rtt_ms: float = 7.0
     firewall_mbps: float | None = 50.0
     policy: Path = HERE / "policy.zeek"
@@ -54,38 +64,47 @@ class Lab:
 
     zeek: Daemon
     bridge: Daemon
-    agent: Daemon
 
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
         self.settings = settings
+        self.firewalls = [member(n + 1) for n in range(settings.members)] or [ALONE]
+        self.agents: dict[str, Daemon] = {}
         self._cleanup = cleanup
         for folder in (ALLOWED, OTHER, DOWNLOADS):
             folder.mkdir(parents=True)
         cleanup.callback(shutil.rmtree, FOLDER)
-        self._write_config()
+        self.write_config(settings)
         self.controller = self.spawn(
             "controller", sys.executable, "-m", "spillway", "controller", "-c", "spillway.toml"
         )
-        self.network = Network(FOLDER, settings.rtt_ms, [ALONE], settings.firewall_mbps)
+        self.network = Network(FOLDER, settings.rtt_ms, self.firewalls, settings.firewall_mbps)
         cleanup.callback(self.network.stop)
         if settings.zeek:
             self._start_zeek()
-        if settings.netfilter:
-            plumbing = "rules", "--lan", "inside", "--wan", "outside", "--apply"
-            run(*AGENT, *plumbing, host=ALONE.name)
-            run("nft", "-f", HERE / "policy.nft", host=ALONE.name)
-        if settings.agent:
-            self.agent = self.start_agent(ALONE)
+        for firewall in self.firewalls:
+            if settings.netfilter:
+                plumbing = "rules", "--lan", "inside", "--wan", "outside", "--apply"
+                run(*AGENT, *plumbing, host=firewall.name)
+                run("nft", "-f", HERE / "policy.nft", host=firewall.name)
+            if settings.agent:
+                self.start_agent(firewall, settings.agent_keys)
         self.ovs = OpenVSwitch(FOLDER)
         cleanup.callback(self.ovs.stop)
         self.ovs.add_bridge(BRIDGE, 1, self.network.ports, "127.0.0.1:6653")
         cleanup.callback(gridftp.start_server(FOLDER).stop)
         self.wait_for_switch()
-        if settings.agent:
-            self.agent.wait_until("the agent to join", lambda: "in step" in self.agent.output())
+        for agent in self.agents.values():
+            agent.wait_until("the agent to join", partial(agent.has_said, "in step"))
+        if settings.members and settings.agent:
+            self.wait_for_cluster()
         if settings.zeek:
             self.zeek.wait_until("Zeek to listen", lambda: "listening on" in self.zeek.output())
             self.bridge.wait_until("the bridge to join", lambda: "in step" in self.bridge.output())
+
+    @property
+    def agent(self) -> Daemon:
+        """That of a firewall that is alone."""
+        return self.agents[ALONE.name]
 
     @property
     def token(self) -> str:
@@ -111,6 +130,24 @@ class Lab:
 
         self.controller.wait_until("the controller to program the switch", ready)
 
+    def cluster(self) -> ClusterStatus:
+        status = self.api(Client.status).domains[0].cluster
+        assert status is not None
+        return status
+
+    def wait_for_cluster(self) -> None:
+        """Until every member is active or stands by, and has found the others."""
+
+        def sound() -> bool:
+            status = self.cluster()
+            ready = all(m.state in ("active", "standby") and not m.problem for m in status.members)
+            return ready and not status.problem
+
+        try:
+            wait_for("the cluster", sound, timeout=60)
+        except LabError as error:
+            raise LabError(f"{error}: {self.cluster()}") from None
+
     def spawn(
         self,
         name: str,
@@ -128,10 +165,14 @@ class Lab:
     ) -> Daemon:
         """With these keys in its config, and through the command `under`."""
         name, url = firewall.name, f"http://{CONTROLLER_ADDRESS}:{DEFAULT_PORT}"
+        if self.settings.members:
+            config += f'\ncluster.interface = "sync"\ncluster.run_dir = "{FOLDER / name}"\n'
         (FOLDER / f"{name}.toml").write_text(
             f'url = "{url}"\ntoken_file = "{name}.token"\n{config}'
         )
-        return self.spawn(name, *under, *AGENT, "run", "-c", f"{name}.toml", host=name)
+        command = *under, *AGENT, "run", "-c", f"{name}.toml"
+        self.agents[name] = self.spawn(name, *command, host=name)
+        return self.agents[name]
 
     def copy(self, *arguments: object, ports: str = gridftp.DATA_PORTS) -> gridftp.Copy:
         """Start `globus-url-copy` on the remote host."""
@@ -157,15 +198,26 @@ class Lab:
         """The rows of one of Zeek's logs."""
         return read_log(FOLDER / f"{name}.log")
 
-    def _write_config(self) -> None:
-        config = (HERE / "spillway.toml").read_text()
-        if not self.settings.early_bypass:
-            config = config.replace("early_bypass = true", "early_bypass = false")
-        (FOLDER / "spillway.toml").write_text(config)
-        for client in ("zeek", "admin", ALONE.name):
-            token = FOLDER / f"{client}.token"
-            token.touch(0o600)
-            token.write_text(secrets.token_hex(16))
+    def write_config(self, settings: Settings) -> None:
+        """The controller reads it when it next starts."""
+        config = tomllib.loads((HERE / "spillway.toml").read_text())
+        campus, clients = config["domains"]["campus"], config["clients"]
+        campus["early_bypass"] = settings.early_bypass
+        if settings.members:
+            del campus["firewall"], clients[ALONE.name]
+            config["switches"][BRIDGE]["groups"] = settings.groups
+            campus["cluster"] = {"members": {}, **settings.cluster}
+            for each in self.firewalls[: settings.members]:
+                ports = {"lan_port": each.lan_port, "wan_port": each.wan_port}
+                campus["cluster"]["members"][each.name] = ports | {
+                    "address": each.address_on("sync")
+                }
+                clients[each.name] = {"role": "firewall", "token_file": f"{each.name}.token"}
+        (FOLDER / "spillway.toml").write_text(tomli_w.dumps(config))
+        for client in clients:
+            if not (token := FOLDER / f"{client}.token").exists():
+                token.touch(0o600)
+                token.write_text(secrets.token_hex(16))
 
     def _start_zeek(self) -> None:
         # Zeek searches its working directory first, so this makes `@load spillway` work.

@@ -78,6 +78,9 @@ class Daemon:
         """What it has printed since it was last started."""
         return self.log.read_bytes()[self._log_start :].decode(errors="replace")
 
+    def has_said(self, text: str) -> bool:
+        return text in self.output()
+
     def wait_until(self, what: str, condition: Callable[[], object]) -> None:
         def ready() -> object:
             if self.process.poll() is not None:

@@ -13,6 +13,7 @@ OLDEST_ZEEK = (8, 0)
 
 DEBIAN_PACKAGES = {
     "conntrack": "conntrack",
+    "conntrackd": "conntrackd",
     "ethtool": "ethtool",
     "globus-gridftp-server": "globus-gridftp-server-progs",
     "globus-url-copy": "globus-gass-copy-progs",

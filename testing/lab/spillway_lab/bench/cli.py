@@ -19,7 +19,7 @@ def _parse_seeds(text: str) -> range:
     return seeds
 
 
-@click.group(commands=[in_lab.netfilter])
+@click.group(commands=[in_lab.netfilter, in_lab.failover, in_lab.sync])
 def bench() -> None:
     """Measure Spillway on this machine."""
 

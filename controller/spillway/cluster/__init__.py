@@ -1,0 +1,1 @@
+"""A domain's firewall cluster at work. docs/cluster.md describes it."""

@@ -1,0 +1,65 @@
+"""Bring members up to date: the active ones send their state again, and a sample is checked."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+from spillway.api.firewall import Census, Event, Resend, ResentOp
+from spillway.api.messages import Flow
+
+_LONGEST_ROUND = 300.0
+_SHORTEST_PAUSE = 0.5
+
+
+@dataclass
+class _Round:
+    number: int
+    began: float
+    epochs: dict[str, int]
+    sources: frozenset[str]
+    samples: dict[str, list[Flow]] = field(default_factory=dict)
+
+
+class CatchUp:
+    def __init__(self, agents: Mapping[str, Callable[[Event], None]]) -> None:
+        self._agents = agents
+        self._round: _Round | None = None
+        self._rounds = 0
+        self._next_at = -math.inf
+
+    def step(self, epochs: Mapping[str, int], sources: Collection[str], now: float) -> None:
+        """`epochs` has the members that lack state, and `sources` those that have some."""
+        if self._round and (
+            now > self._round.began + _LONGEST_ROUND or self._round.sources != set(sources)
+        ):
+            self.start_over()
+        if self._round or not epochs or now < self._next_at:
+            return
+        self._next_at = now + _SHORTEST_PAUSE
+        for name in [name for name in epochs if set(sources) <= {name}]:
+            self._agents[name](Census(epoch=epochs[name], sample=None))
+        if any(set(sources) - {name} for name in epochs) and self._agents.keys() >= set(sources):
+            self._rounds += 1
+            self._round = _Round(self._rounds, now, dict(epochs), frozenset(sources))
+            for name in sources:
+                self._agents[name](Resend(round=self._rounds))
+
+    def resent(self, name: str, op: ResentOp, now: float) -> None:
+        if (this := self._round) is None or op.round != this.number or name not in this.sources:
+            return
+        this.samples[name] = op.sample
+        if this.samples.keys() == this.sources:
+            sample = [flow for flows in this.samples.values() for flow in flows]
+            for joiner, epoch in this.epochs.items():
+                self._agents[joiner](Census(epoch=epoch, sample=sample))
+            # Should a check fail, the active members spend at most half their time on this.
+            self._round, self._next_at = None, now + max(_SHORTEST_PAUSE, now - this.began)
+
+    def lost(self, name: str) -> None:
+        if self._round and name in self._round.sources:
+            self.start_over()
+        elif self._round:
+            self._round.epochs.pop(name, None)
+
+    def start_over(self) -> None:
+        self._round = None

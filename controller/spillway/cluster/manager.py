@@ -1,0 +1,225 @@
+"""Follow a cluster's members, seat them, and tell the switch and their agents."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+from spillway.api import firewall
+from spillway.api.messages import Code, Flow, Refusal
+from spillway.cluster.catch_up import CatchUp
+from spillway.cluster.traffic import Traffic
+from spillway.config.network import Domain
+from spillway.core import seating
+from spillway.core.membership import Membership
+from spillway.core.shunts import ends_of
+from spillway.core.slots import slot_of
+from spillway.journal import Journal
+from spillway.openflow.connection import Disconnected, Pending
+from spillway.openflow.switch import Switch
+from spillway.store import ClusterRecord
+from spillway.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+
+class Manager:
+    def __init__(
+        self, name: str, domain: Domain, switch: Switch, ruleset: str | None, journal: Journal
+    ) -> None:
+        assert domain.cluster is not None
+        self.name = name
+        self.domain = domain
+        self.config = config = domain.cluster
+        self.switch = switch
+        self.ruleset = ruleset
+        self.traffic = Traffic(domain, switch.table)
+        self.agents: dict[str, Callable[[firewall.Event], None]] = {}
+        self._journal = journal
+        self._catch_up = CatchUp(self.agents)
+        self._secret = secrets.token_hex(32)
+        self._ordered: tuple[object, ...] = ()
+        self._tasks = Tasks()
+        # Whether the switch took the last change.
+        self._confirmed = True
+        stored = journal.cluster(name)
+        self.seating = (
+            seating.carry_over(stored.slots, stored.members, domain)
+            if stored
+            else seating.Seating()
+        )
+        self.membership = Membership(config, self.seated, monotonic())
+        self.membership.drained = config.members.keys() & (stored.drained if stored else ())
+        self.wanted = config.actives
+        if stored and stored.resized and stored.resized[1] == config.actives:
+            self.wanted = min(stored.resized[0], len(config.members))
+        self.refit()
+
+    @property
+    def seated(self) -> list[str]:
+        return list(self.seating.members.values())
+
+    def serving(self, flow: Flow | None) -> list[str]:
+        """The member that a flow crosses, if any. With None, all that any flow does."""
+        if flow is None:
+            return self.seated
+        member = self.seating.member_for(slot_of(self.domain, ends_of(flow, self.domain)[0].host))
+        return [member] if member else []
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(self.config.heartbeat / 2)
+                self.review()
+                self.traffic.read(self.seated, monotonic())
+        finally:
+            await self._tasks.cancel()
+
+    def refit(self) -> list[int]:
+        """Make the table follow the seating, and return the cookies of the entries that change."""
+        table, groups = self.switch.table, self.switch.groups
+        if groups:
+            for place, port in seating.ports(self.seating, self.domain).items():
+                table.groups[seating.group_of(self.domain, *place).id] = port
+        return table.reroute(seating.routes(self.seating, self.domain, groups=groups))
+
+    def ports_changed(self) -> None:
+        self.membership.see_ports(self.switch.port_is_up, monotonic())
+        self.review()
+
+    def join(self, name: str, send: Callable[[firewall.Event], None]) -> None:
+        self.agents[name] = send
+        self._catch_up.lost(name)
+        if self.ruleset is not None:
+            send(firewall.Ruleset(text=self.ruleset))
+        send(self._orders(name, self.membership.usable(self.seated, monotonic())))
+
+    def leave(self, name: str) -> None:
+        del self.agents[name]
+        self._catch_up.lost(name)
+
+    def hear(self, name: str, op: firewall.BeatOp | firewall.ResentOp) -> None:
+        if isinstance(op, firewall.ResentOp):
+            self._catch_up.resent(name, op, monotonic())
+        else:
+            now = monotonic()
+            current = op.synced and self._can_catch_up(name, op, now)
+            self.membership.hear(name, op, now, seated=name in self.seated, current=current)
+
+    async def drain(self, member: str, actor: str, *, drained: bool) -> bool:
+        if member not in self.config.members:
+            known = ", ".join(self.config.members)
+            raise Refusal(Code.NOT_FOUND, f"there is no member {member}; {self.name} has {known}")
+        if drained and self.membership.usable(self.seated, monotonic()) == [member]:
+            raise Refusal(Code.CONFLICT, f"no other member is ready to take over from {member}")
+        names = self.membership.drained - {member} | ({member} if drained else set())
+        record = self._record().model_copy(update={"drained": sorted(names)})
+        self._journal.order(record, actor, "drained" if drained else "restored", f"member {member}")
+        self.membership.drained = names
+        return await self._settled()
+
+    async def resize(self, active: int | None, actor: str) -> bool:
+        active = active or self.config.actives
+        if active > (most := min(len(self.config.members), len(self.domain.slots))):
+            raise Refusal(
+                Code.INVALID, f"active: the config has members and slots for at most {most}"
+            )
+        record = self._record().model_copy(update={"resized": (active, self.config.actives)})
+        self._journal.order(record, actor, "resized", f"to {active} active members the cluster")
+        self.wanted = active
+        return await self._settled()
+
+    def review(self) -> None:
+        """Nothing changes while the switch is away, since it would go on as before."""
+        if not self.switch.ready:
+            return
+        now = monotonic()
+        usable = self.membership.usable(self.seated, now)
+        after = seating.reseat(self.seating, usable, self.wanted, self.domain)
+        if after != self.seating:
+            self._change(after, now)
+        if (ordered := (after, sorted(usable))) != self._ordered:
+            self._ordered = ordered
+            for name, send in self.agents.items():
+                send(self._orders(name, usable))
+        self._bring_up_to_date(now)
+
+    def _change(self, after: seating.Seating, now: float) -> None:
+        before, self.seating = self.seated, after
+        cookies = self.refit()
+        self._tasks.start(self._send(self.switch.push_groups(), cookies))
+        self._catch_up.start_over()
+        for name in before:
+            if name not in self.seated:
+                self.membership.unseat(name)
+                state = self.membership.state(name, False, now)
+                log.warning(
+                    "domain %s: member %s has left its seat, and is %s", self.name, name, state
+                )
+        if self.seated:
+            log.info("domain %s: the active members are %s", self.name, ", ".join(self.seated))
+        else:
+            log.error(
+                "domain %s: no member is left; failing %s", self.name, self.config.when_all_fail
+            )
+
+    async def _send(self, groups: Pending | None, cookies: list[int]) -> None:
+        """Reconciliation mends and reports whatever does not get through."""
+        self._confirmed = False
+        try:
+            with suppress(Disconnected):
+                errors = await self.switch.sync(cookies)
+                self._confirmed = not errors and not (groups and (await groups.reply()).errors)
+        finally:
+            self._journal.note_domain(self._record())
+
+    async def _settled(self) -> bool:
+        self._confirmed = True
+        self.review()
+        await self._tasks.wait()
+        return self.switch.ready and self._confirmed
+
+    def _sources(self, now: float) -> set[str]:
+        """A member that has only lost the controller still has state that no other may have."""
+        silent = self.membership.is_silent
+        return {n for n in self.seated if not silent(n, now) or self.traffic.is_forwarding(n)}
+
+    def _can_catch_up(self, name: str, beat: firewall.BeatOp, now: float) -> bool:
+        return beat.hears_peers or self._sources(now) <= {name}
+
+    def _bring_up_to_date(self, now: float) -> None:
+        epochs = {
+            name: beat.epoch
+            for name in self.agents
+            if (beat := self.membership.beat_of(name))
+            and not beat.synced
+            and self._can_catch_up(name, beat, now)
+        }
+        self._catch_up.step(epochs, self._sources(now), now)
+
+    def _orders(self, name: str, usable: list[str]) -> firewall.Orders:
+        config = self.config
+        return firewall.Orders(
+            heartbeat=config.heartbeat,
+            level=config.level,
+            hold=config.hold,
+            hold_limit=config.hold_limit,
+            address=config.members[name].address,
+            members=[member.address for member in config.members.values()],
+            peers=[config.members[peer].address for peer in usable if peer != name],
+            secret=self._secret,
+            local=self.domain.prefixes,
+            slots=self.seating.slots_of(name, self.domain),
+            serves_outside=self.seating.member_for(None) == name,
+        )
+
+    def _record(self) -> ClusterRecord:
+        return ClusterRecord(
+            name=self.name,
+            slots=dict(zip(self.domain.slots, self.seating.seats, strict=False)),
+            members=dict(self.seating.members),
+            drained=sorted(self.membership.drained),
+            resized=(self.wanted, self.config.actives),
+        )

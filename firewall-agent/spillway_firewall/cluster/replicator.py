@@ -1,0 +1,179 @@
+"""Keep conntrackd running, and the other members' copies of this one's connections fresh."""
+
+import asyncio
+import logging
+import random
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import NoReturn
+
+from spillway.api.firewall import MAX_SAMPLE, Census, Orders
+from spillway.api.messages import Flow
+from spillway_firewall import host
+from spillway_firewall.cluster.conntrackd import Conntrackd, own_addresses
+from spillway_firewall.config import ClusterConfig
+from spillway_firewall.connections import TCP, UDP, Entry, Key
+from spillway_firewall.conntrack import Conntrack
+from spillway_firewall.territory import Territory
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.5
+_DEAF_AFTER = 3.0
+# A busy TCP connection's entry has at least 300 s to live, and a UDP one's 30 s.
+_UDP_REFRESHES_FOR_EACH_TCP = 12
+# Nothing acknowledges conntrackd's messages, so they are paced: this many, and then a pause.
+_BURST, _PAUSE = 100, 0.01
+_CENSUS_TRIES, _CENSUS_PAUSE = 10, 0.05
+_SAMPLE_LIFE = 10
+
+
+class Replicator:
+    def __init__(self, config: ClusterConfig, conntrack: Conntrack, territory: Territory) -> None:
+        self.problem: str | None = None
+        self.hears_peers = self.synced = False
+        # Random, so that a census for an earlier agent cannot pass for this one's.
+        self.epoch = random.getrandbits(48)
+        self._config = config
+        self._conntrack = conntrack
+        self._territory = territory
+        self._daemon = Conntrackd(Path(config.run_dir))
+        self._orders: Orders | None = None
+        self._running_as: tuple[object, ...] = ()
+        self._own: set[bytes] = set()
+        self._received, self._heard_at = 0, -_DEAF_AFTER
+        self._moved = asyncio.Event()
+
+    def follow(self, orders: Orders) -> None:
+        before, self._orders = self._orders, orders
+        if before and (before.slots, before.serves_outside) != (
+            orders.slots,
+            orders.serves_outside,
+        ):
+            self._moved.set()
+        if orders.level == "none":
+            self.hears_peers = self.synced = True
+
+    async def supervise(self) -> NoReturn:
+        try:
+            while True:
+                try:
+                    if self._orders is not None:
+                        await self._look_after(self._orders)
+                    self.problem = None
+                except host.HostError as error:
+                    if str(error) != self.problem:
+                        log.error("%s", error)
+                    self.problem = str(error)
+                    self._hear(False)
+                slept_at = monotonic()
+                await asyncio.sleep(_TICK)
+                if monotonic() - slept_at > _DEAF_AFTER and self._daemon.running:
+                    self._lose_state("the host has stood still")
+        finally:
+            await self._daemon.stop()
+
+    async def refresh(self) -> NoReturn:
+        """Replicas have no traffic to keep them alive. This also mends what was lost on the way."""
+        count = 0
+        while True:
+            try:
+                async with asyncio.timeout(self._config.refresh):
+                    await self._moved.wait()
+            except TimeoutError:
+                count += 1
+            moved = self._moved.is_set()
+            self._moved.clear()
+            if self._daemon.running:
+                if moved:
+                    # Or it would announce the end of a connection that lives on elsewhere.
+                    with suppress(host.HostError):
+                        await self._daemon.disown()
+                await self._touch(
+                    (TCP, UDP) if moved or count % _UDP_REFRESHES_FOR_EACH_TCP == 0 else (UDP,)
+                )
+
+    async def resend(self) -> list[Flow]:
+        """Replicate all of this member's connections, and name some that the others must have."""
+        keys = await self._touch((TCP, UDP))
+        picked = dict.fromkeys([*keys[-8:], *random.sample(keys, min(len(keys), 4 * MAX_SAMPLE))])
+        entries = (self._conntrack.get(key) for key in picked if key.src_port and key.dst_port)
+        lasting = [e.key for e in entries if e and e.established and e.timeout > _SAMPLE_LIFE]
+        flows = []
+        for key in lasting[:MAX_SAMPLE]:
+            with suppress(ValueError):
+                flows.append(key.flow())
+        return flows
+
+    async def check(self, census: Census) -> None:
+        missing = [Key.of(flow) for flow in census.sample or ()]
+        for _ in range(_CENSUS_TRIES):
+            if not (missing := [key for key in missing if self._conntrack.get(key) is None]):
+                if census.epoch == self.epoch and not self.synced:
+                    self.synced = True
+                    log.info("this member has the cluster's state")
+                return
+            await asyncio.sleep(_CENSUS_PAUSE)
+        log.warning("the cluster's state has not all arrived: %s is missing", missing[0])
+
+    async def _look_after(self, orders: Orders) -> None:
+        if orders.level == "none":
+            await self._daemon.stop()
+            return
+        if (interface := self._config.interface) is None:
+            raise host.HostError("set cluster.interface in its config, to the link between members")
+        if not self._daemon.running or self._running_as != (orders.address, orders.level):
+            own = await asyncio.to_thread(own_addresses)
+            if orders.address not in own:
+                raise host.HostError(
+                    f"it lacks its address, {orders.address}; add that to {interface}"
+                )
+            await self._daemon.start(interface, orders.address, orders.level, own)
+            self._running_as, self._own = (orders.address, orders.level), {a.packed for a in own}
+            self._received = 0
+            self._lose_state("conntrackd has been started")
+            self._moved.set()
+        if (received := await self._daemon.received()) != self._received:
+            self._received, self._heard_at = received, monotonic()
+        self._hear(monotonic() - self._heard_at < _DEAF_AFTER)
+
+    def _hear(self, hears: bool) -> None:
+        if hears != self.hears_peers:
+            self.hears_peers = hears
+            self._lose_state("it hears other members" if hears else "it hears no other member")
+            if hears:
+                # They may have missed some of this member's.
+                self._moved.set()
+
+    def _lose_state(self, why: str) -> None:
+        self.epoch, self.synced = self.epoch + 1, False
+        log.info("catching up with the cluster's state, since %s", why)
+
+    async def _touch(self, protocols: tuple[int, ...]) -> list[Key]:
+        stuck, timeout = set(), host.timeouts().tcp
+
+        def ours(entry: Entry) -> bool:
+            key = entry.key
+            crosses = key.src not in self._own and key.dst not in self._own
+            if (
+                key.proto not in protocols
+                or entry.zone
+                or not crosses
+                or key not in self._territory
+            ):
+                return False
+            if entry.stuck:
+                stuck.add(key)
+            return True
+
+        keys = await self._conntrack.keys(ours)
+        for count, key in enumerate(keys, start=1):
+            entry = self._conntrack.get(key) if key in stuck else None
+            if entry and entry.established:
+                self._conntrack.loosen(entry, timeout)
+            elif key in self._territory:
+                self._conntrack.touch(key)
+            if count % _BURST == 0:
+                await asyncio.sleep(_PAUSE)
+        return keys

@@ -1,0 +1,38 @@
+"""The connections that cross this firewall. In a cluster, its table also has all the others."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+
+from spillway.api.firewall import Orders
+from spillway.api.values import IPNetwork
+from spillway_firewall.connections import Key
+
+
+class _Ranges:
+    def __init__(self, prefixes: Iterable[IPNetwork]) -> None:
+        ends = ((p.network_address.packed, p.broadcast_address.packed) for p in prefixes)
+        self._ranges = sorted((len(first), first, last) for first, last in ends)
+
+    def __contains__(self, address: bytes) -> bool:
+        index = bisect_right(self._ranges, (len(address), address), key=lambda each: each[:2]) - 1
+        if index < 0:
+            return False
+        size, _, last = self._ranges[index]
+        return size == len(address) and address <= last
+
+
+class Territory:
+    """Until it has orders, a firewall is alone, and every connection is its own."""
+
+    def __init__(self) -> None:
+        self._local = self._slots = _Ranges(())
+        self._outside = True
+
+    def follow(self, orders: Orders) -> None:
+        self._local, self._slots = _Ranges(orders.local), _Ranges(orders.slots)
+        self._outside = orders.serves_outside
+
+    def __contains__(self, key: Key) -> bool:
+        if key.src in self._slots or key.dst in self._slots:
+            return True
+        return self._outside and key.src not in self._local and key.dst not in self._local

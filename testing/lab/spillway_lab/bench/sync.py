@@ -1,0 +1,185 @@
+"""What replicating state adds to the time that a connection takes to set up."""
+
+import select
+import socket
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from spillway_lab.crowd import ADDRESSES, spread_addresses
+from spillway_lab.lab import Lab, Settings, running
+from spillway_lab.network import DTN, REMOTE
+from spillway_lab.processes import run, wait_for
+from spillway_lab.requirements import LabError
+from spillway_lab.sockets import make_socket, on_host
+
+CHOICES = [
+    ("none", "none"),
+    *(
+        (level, hold)
+        for level in ("established", "full")
+        for hold in ("none", "received", "written")
+    ),
+]
+# Student's t for 95%, by the number of runs.
+_T = {2: 12.71, 3: 4.30, 5: 2.78, 10: 2.26}
+_PORT = 50960
+
+
+class Plan(NamedTuple):
+    members: Sequence[int]
+    concurrent: Sequence[int]
+    choices: Sequence[tuple[str, str]]
+    runs: int
+    connections: int
+
+
+# One connection at a time shows the delay alone, with no wait for a processor.
+FULL = Plan((3, 6, 9), (1, 25, 100), CHOICES, 5, 600)
+QUICK = Plan((3,), (25,), [CHOICES[0], CHOICES[1], CHOICES[3]], 2, 200)
+
+
+class Result(NamedTuple):
+    members: int
+    concurrent: int
+    level: str
+    hold: str
+    mean_ms: float
+    # Half the width of the 95% confidence interval of the runs' means.
+    ci95_ms: float
+    # Processor time for each connection, on all members together.
+    conntrackd_us: int
+    agents_us: int
+    switch_us: int
+
+
+def measure(plan: Plan, tell: Callable[[str], None]) -> list[Result]:
+    results = []
+    for members in plan.members:
+        # As in the paper, one member has all the traffic and the others only follow it.
+        base = Settings(
+            zeek=False, members=members, cluster={"active": 1}, rtt_ms=0, firewall_mbps=None
+        )
+        with running(base) as lab, make_socket(REMOTE, REMOTE.ipv4, _PORT) as listener:
+            spread_addresses()
+            listener.listen(1024)
+            ends = ((ADDRESSES[n % len(ADDRESSES)], 1024 + n // len(ADDRESSES)) for n in count())
+            for level, hold in plan.choices:
+                tell(f"{members} members, level {level}, hold {hold}")
+                _switch_to(lab, replace(base, cluster={"active": 1, "level": level, "hold": hold}))
+                _open(listener, ends, 25, 100)
+                for concurrent in plan.concurrent:
+                    before = _processor_times(lab)
+                    means = [
+                        _open(listener, ends, concurrent, plan.connections)
+                        for _ in range(plan.runs)
+                    ]
+                    spent = _processor_times(lab) - before
+                    width = _T[plan.runs] * statistics.stdev(means) / plan.runs**0.5
+                    each = (
+                        spent[part] // (1000 * plan.runs * plan.connections)
+                        for part in ("conntrackd", "agents", "switch")
+                    )
+                    mean = round(statistics.mean(means), 3)
+                    results.append(
+                        Result(members, concurrent, level, hold, mean, round(width, 3), *each)
+                    )
+    return results
+
+
+def _switch_to(lab: Lab, settings: Settings) -> None:
+    lab.controller.stop()
+    for firewall in lab.firewalls:
+        run("conntrack", "-F", host=firewall.name)
+    lab.write_config(settings)
+    lab.controller.start()
+    lab.wait_for_switch()
+
+    def arranged() -> bool:
+        daemons = sum(name == "conntrackd" for name, _, _ in _processes())
+        holds = [
+            "NFQUEUE" in run("ip6tables", "-t", "mangle", "-S", host=f.name) for f in lab.firewalls
+        ]
+        level, hold = settings.cluster["level"], settings.cluster["hold"]
+        return daemons == (level != "none") * settings.members and set(holds) == {hold != "none"}
+
+    wait_for("the agents to follow", arranged)
+    lab.wait_for_cluster()
+
+
+def _open(
+    listener: socket.socket, ends: Iterator[tuple[str, int]], concurrent: int, total: int
+) -> float:
+    """The mean milliseconds from `connect` to `accept`. The server answers a byte, and closes."""
+    began: dict[tuple[str, int], float] = {}
+    clients: dict[int, socket.socket] = {}
+    times, started = [], 0
+    listener.setblocking(False)
+    with on_host(DTN.name), select.epoll() as poll:
+        poll.register(listener, select.EPOLLIN)
+        while started < total or clients:
+            while started < total and len(clients) < concurrent:
+                client = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+                client.bind(end := next(ends))
+                began[end], clients[client.fileno()] = time.perf_counter(), client
+                client.connect_ex(listener.getsockname())
+                poll.register(client, select.EPOLLIN)
+                started += 1
+            if not (events := poll.poll(20)):
+                raise LabError(f"{len(clients)} connections were not set up within 20 s")
+            with suppress(BlockingIOError):
+                while True:
+                    server, end = listener.accept()
+                    times.append(time.perf_counter() - began[end])
+                    with server:
+                        server.send(b"!")
+            for number, _ in events:
+                if number in clients:
+                    with clients.pop(number) as client:
+                        client.recv(1)
+    return 1000 * statistics.mean(times)
+
+
+def _processes() -> Iterator[tuple[str, int, int]]:
+    """Each live process's name, id and nanoseconds on a processor."""
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            spent = sum(int(f.read_text().split()[0]) for f in folder.glob("task/*/schedstat"))
+            if (folder / "cmdline").read_bytes():
+                yield (folder / "comm").read_text().strip(), int(folder.name), spent
+
+
+def _processor_times(lab: Lab) -> Counter[str]:
+    parts = {agent.process.pid: "agents" for agent in lab.agents.values()}
+    parts[lab.ovs.switch.process.pid] = "switch"
+    times: Counter[str] = Counter()
+    for name, pid, spent in _processes():
+        times[parts.get(pid, name)] += spent
+    return times
+
+
+def plot(results: list[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    loads, sizes = sorted({r.concurrent for r in results}), sorted({r.members for r in results})
+    choices = list(dict.fromkeys((r.level, r.hold) for r in results))
+    figure = Figure(figsize=(4 * len(loads) + 2.5, 3.6), layout="constrained")
+    for axes, load in zip(figure.subplots(1, len(loads), squeeze=False)[0], loads, strict=True):
+        for index, (level, hold) in enumerate(choices):
+            row = [r for r in results if (r.concurrent, r.level, r.hold) == (load, level, hold)]
+            places = [
+                sizes.index(r.members) + 0.8 * (index + 0.5) / len(choices) - 0.4 for r in row
+            ]
+            label = f"{level}, hold {hold}" if load == loads[0] else None
+            heights, errors = [r.mean_ms for r in row], [r.ci95_ms for r in row]
+            axes.bar(places, heights, 0.8 / len(choices), yerr=errors, label=label)
+        axes.set_xticks(range(len(sizes)), [f"{size} members" for size in sizes])
+        axes.set(title=f"{load} at a time", ylabel="Set-up time (ms)")
+    figure.legend(loc="outside right upper", title="Level")
+    figure.savefig(path)

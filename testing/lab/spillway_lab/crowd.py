@@ -1,0 +1,171 @@
+"""Traffic that lives through a change of firewalls, and tells what the change did to it."""
+
+import hashlib
+import os
+import resource
+import select
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from ipaddress import ip_address, ip_network
+from itertools import cycle, islice, pairwise
+
+from spillway_lab.cables import ip
+from spillway_lab.firewall import Firewall
+from spillway_lab.lab import Lab
+from spillway_lab.network import DTN, REMOTE
+from spillway_lab.sockets import connect, make_socket
+
+# One in each slot of the transfer node's prefix.
+ADDRESSES = [f"192.0.2.{host}" for host in range(2, 128, 8)]
+PROBE_INTERVAL = 0.001
+BULK_MBPS = 100
+
+_PORT = 50950
+_SO_TIMESTAMP, _SO_RCVBUFFORCE = 29, 33
+_BULK_BLOCK = 64 * 1024
+
+
+def member_serving(lab: Lab, address: str = DTN.ipv4) -> Firewall:
+    for member, firewall in zip(lab.cluster().members, lab.firewalls, strict=False):
+        if any(ip_address(address) in ip_network(slot) for slot in member.slots):
+            return firewall
+    raise LookupError(f"no member serves {address}")
+
+
+def spread_addresses() -> None:
+    ip(
+        DTN.name,
+        *(f"address replace {address}/24 dev eth0" for address in ADDRESSES if address != DTN.ipv4),
+    )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+class Crowd:
+    """TCP connections from local addresses all over the members. They may stay silent for long."""
+
+    def __init__(self, count: int, addresses: Sequence[str] = ADDRESSES) -> None:
+        spread_addresses()
+        self.pairs: list[tuple[socket.socket, socket.socket]] = []
+        with make_socket(REMOTE, REMOTE.ipv4, _PORT) as listener:
+            listener.listen()
+            for address in islice(cycle(addresses), count):
+                client = make_socket(DTN, address)
+                client.connect(listener.getsockname())
+                self.pairs.append((client, listener.accept()[0]))
+
+    def __enter__(self) -> "Crowd":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for pair in self.pairs:
+            for end in pair:
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                end.close()
+
+    def alive(self, timeout: float = 20.0) -> list[socket.socket]:
+        """The clients that can answer their server. It speaks first, which no rule allows anew."""
+        ends = {end.fileno(): end for pair in self.pairs for end in pair}
+        clients = {server.fileno(): client for client, server in self.pairs}
+        found, deadline = [], time.monotonic() + timeout
+        with select.epoll() as poll:
+            for client, server in self.pairs:
+                poll.register(client, select.EPOLLIN)
+                poll.register(server, select.EPOLLIN)
+                server.send(b"?")
+                # The switch's ports have short queues.
+                time.sleep(0.0002)
+            while len(found) < len(self.pairs) and (left := deadline - time.monotonic()) > 0:
+                for number, _ in poll.poll(left):
+                    poll.unregister(number)
+                    with suppress(ConnectionError):
+                        if ends[number].recv(1) == b"?":
+                            ends[number].send(b"!")
+                        elif number in clients:
+                            found.append(clients[number])
+        return found
+
+
+class Probe:
+    """A datagram each millisecond, inbound, on a flow that the inside has opened."""
+
+    gap_ms = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Afterwards, `gap_ms` is the longest time between two arrivals."""
+        with ExitStack() as stack:
+            near, far = (
+                stack.enter_context(make_socket(h, h.ipv4, 0, socket.SOCK_DGRAM))
+                for h in (DTN, REMOTE)
+            )
+            near.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
+            near.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 26)
+            near.sendto(b"open", far.getsockname())
+            far.connect(far.recvfrom(10)[1])
+            with _repeating(lambda: far.send(b"probe"), PROBE_INTERVAL):
+                yield
+                ended = time.time()
+            near.setblocking(False)
+            times = []
+            with suppress(BlockingIOError):
+                while True:
+                    seconds, microseconds = struct.unpack("ll", near.recvmsg(10, 64)[1][0][2])
+                    times.append(seconds + microseconds / 1e6)
+        self.gap_ms = 1000 * max(later - earlier for earlier, later in pairwise([*times, ended]))
+
+
+class Bulk:
+    """One steady transfer. At full speed it would starve the software switch of processors."""
+
+    whole = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Afterwards, `whole` says if every byte arrived."""
+        block, sent, received = os.urandom(_BULK_BLOCK), hashlib.sha256(), hashlib.sha256()
+        source, sink = connect(DTN, DTN.ipv4, REMOTE, REMOTE.ipv4, _PORT + 1)
+
+        def send() -> None:
+            sent.update(block)
+            source.sendall(block)
+
+        def receive() -> None:
+            with suppress(OSError):
+                while chunk := sink.recv(1 << 20):
+                    received.update(chunk)
+
+        with source, sink:
+            for end in (source, sink):
+                end.settimeout(8)
+            reader = threading.Thread(target=receive)
+            reader.start()
+            with _repeating(send, _BULK_BLOCK * 8 / BULK_MBPS / 1e6):
+                yield
+            source.shutdown(socket.SHUT_WR)
+            reader.join()
+        self.whole = sent.digest() == received.digest()
+
+
+@contextmanager
+def _repeating(act: Callable[[], object], interval: float) -> Iterator[None]:
+    stop = threading.Event()
+
+    def repeat() -> None:
+        due = time.monotonic()
+        with suppress(OSError):
+            while not stop.is_set():
+                act()
+                due = max(due + interval, time.monotonic())
+                time.sleep(max(0.0, due - time.monotonic()))
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
