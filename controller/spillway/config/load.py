@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from spillway.api.client import read_token
@@ -21,7 +21,7 @@ class Site:
     client_by_digest: Mapping[bytes, str]
     default_entry_counts: Mapping[str, int]
     # By domain, for a cluster's members.
-    rulesets: Mapping[str, str]
+    rulesets: Mapping[str, str] = field(default_factory=dict)
 
 
 def token_digest(token: str) -> bytes:

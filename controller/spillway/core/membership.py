@@ -25,7 +25,8 @@ class State(StrEnum):
 class _Member:
     beat: BeatOp | None = None
     heard_at: float = -math.inf
-    heard_before: float = -math.inf
+    # It has been heard without a break since then.
+    heard_since: float = math.inf
     down: bool = False
     # Silent, while another was heard.
     failed: bool = False
@@ -55,7 +56,8 @@ class Membership:
         member = self._members[name]
         if member.failed and member.beat is not None:
             member.back_at = now + self._config.hold_down
-        member.heard_before = member.heard_at if member.beat else -math.inf
+        if member.beat is None or now - member.heard_at > self._config.silence / 2:
+            member.heard_since = now
         member.beat, member.heard_at, member.failed = beat, now, False
         # A member with a seat has the state of its own slots, which no other may have.
         member.trusted = beat.filtering and (current or seated)
@@ -114,10 +116,10 @@ class Membership:
     def _find_failed(self, now: float) -> None:
         """When all fall silent together, the fault is the controller's or its network's.
 
-        So another member must have been heard twice meanwhile: one beat may be the first to get
-        through after an outage.
+        So another member must have been heard for a good while in which this one was not.
         """
-        witnessed = max(member.heard_before for member in self._members.values())
+        spans = [(m.heard_since, m.heard_at) for m in self._members.values() if m.beat]
         for name, member in self._members.items():
-            if self.is_silent(name, now) and witnessed > member.heard_at + self._config.silence / 2:
-                member.failed = True
+            if self.is_silent(name, now):
+                unheard = (until - max(since, member.heard_at) for since, until in spans)
+                member.failed |= max(unheard, default=0) >= 0.75 * self._config.silence

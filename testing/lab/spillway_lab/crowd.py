@@ -70,7 +70,7 @@ class Crowd:
         """The clients that can answer their server. It speaks first, which no rule allows anew."""
         ends = {end.fileno(): end for pair in self.pairs for end in pair}
         clients = {server.fileno(): client for client, server in self.pairs}
-        found, deadline = [], time.monotonic() + timeout
+        found, deadline = list[socket.socket](), time.monotonic() + timeout
         with select.epoll() as poll:
             for client, server in self.pairs:
                 poll.register(client, select.EPOLLIN)

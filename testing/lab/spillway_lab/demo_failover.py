@@ -31,7 +31,7 @@ def run(lab: Lab, console: Console) -> Result:
         console.print(
             f"\n{_CONNECTIONS} connections are open. A GridFTP transfer crosses {victim.name}."
         )
-        copy = lab.download(source)
+        copy = lab.download(source, "-p", "2")
         wait_for(
             "the transfer",
             lambda: copy.done() or (target.exists() and target.stat().st_size > _FILE_BYTES / 4),

@@ -23,9 +23,7 @@ def link_cut(member: Firewall, interface: str = "outside") -> Iterator[None]:
 @contextmanager
 def hung(lab: Lab, member: Firewall) -> Iterator[None]:
     """It forwards nothing and says nothing, and its links stay up."""
-    dropping = (
-        "table bridge hung { chain all { type filter hook prerouting priority -300; drop; }; }"
-    )
+    dropping = "table bridge hung { chain c { type filter hook prerouting priority -300; drop; }; }"
     run("nft", dropping, host=member.name)
     os.killpg(lab.agents[member.name].process.pid, signal.SIGSTOP)
     try:

@@ -1,0 +1,60 @@
+"""The lab's firewall cluster, as tests use it."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+from spillway_lab.lab import Settings
+from spillway_lab.processes import run, wait_for
+
+
+def settings(members=3, **cluster):
+    # Heartbeats have time to spare, so that a busy machine fails no member by accident.
+    cluster = {"hold_down": "0.5s", "silence": "3s"} | cluster
+    return Settings(zeek=False, members=members, cluster=cluster, rtt_ms=0, firewall_mbps=None)
+
+
+def states(lab):
+    return {member.name: member.state for member in lab.cluster().members}
+
+
+def seats(lab):
+    return {member.name: member.slots for member in lab.cluster().members if member.slots}
+
+
+def status_of(lab, firewall):
+    return next(member for member in lab.cluster().members if member.name == firewall.name)
+
+
+def in_state(lab, state):
+    return [firewall for firewall in lab.firewalls if states(lab).get(firewall.name) == state]
+
+
+def until_state(lab, firewall, state):
+    wait_for(f"{firewall.name} to be {state}", lambda: states(lab)[firewall.name] == state)
+
+
+def until_unseated(lab, firewall):
+    wait_for(f"{firewall.name} to leave", lambda: firewall.name not in seats(lab))
+    run("ovs-appctl", "revalidator/wait")
+
+
+def restart_controller(lab, **changes):
+    """With these changes to the lab's settings."""
+    lab.controller.stop()
+    lab.write_config(replace(lab.settings, **changes))
+    lab.controller.start()
+    lab.wait_for_switch()
+
+
+@contextmanager
+def reconfigured(lab, **cluster):
+    restart_controller(lab, cluster=lab.settings.cluster | cluster)
+    try:
+        yield
+    finally:
+        restart_controller(lab)
+
+
+def replicas(firewall, port):
+    """How many established connections to a port it knows of."""
+    return run("conntrack", "-L", host=firewall.name).count(f" dport={port} src=198.51")
