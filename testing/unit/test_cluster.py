@@ -86,6 +86,11 @@ def test_both_directions_meet_one_member_and_one_sensor_group(change, host):
         assert outputs(entries, out.answer(member.lan_port)) == {out.in_port}
 
 
+def test_a_second_member_gets_every_other_slot():
+    after = reseat(reseat(Seating(), NAMES, 1, DOMAIN), NAMES, 2, DOMAIN)
+    assert members_of(after) == ["fw1", "fw2"] * 32
+
+
 def test_a_stored_seating_outlives_more_slots_and_a_member_that_is_gone():
     before = reseat(Seating(), NAMES, 3, DOMAIN)
     slots = dict(zip(DOMAIN.slots, before.seats, strict=True))

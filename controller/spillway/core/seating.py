@@ -73,7 +73,8 @@ def _even_out(seats: list[int], present: list[int], domain: Domain) -> None:
             offers = [n for n in sizes if loads[lightest] + sizes[n] < loads[seats[n]]]
             if not offers:
                 break
-            slot = max(offers, key=lambda n: (loads[seats[n]], sizes[n], n))
+            # Busy hosts tend to be neighbours. Going by the lowest bits first scatters the moves.
+            slot = max(offers, key=lambda n: (loads[seats[n]], sizes[n], f"{n:016b}"[::-1]))
             loads[seats[slot]] -= sizes[slot]
             loads[lightest] += sizes[slot]
             seats[slot] = lightest

@@ -60,6 +60,7 @@ class Hold:
     def follow(self, orders: Orders) -> None:
         self._orders, self._codec.secret = orders, orders.secret
         self._peers = set(map(str, orders.peers))
+        self._others = [str(member) for member in orders.members if member != orders.address]
 
     def close(self) -> None:
         """The kernel would drop what is still held."""
@@ -87,7 +88,8 @@ class Hold:
                 self._queue.release(packet)
         if items:
             number, datagram = self._codec.state(items)
-            for peer in self._peers:
+            # One that is still joining is not waited for, but must not miss it.
+            for peer in self._others:
                 self._send(datagram, peer)
             timer = self._loop.call_later(self._orders.hold_limit, self._give_up, number)
             self._batches[number] = _Batch(

@@ -54,6 +54,9 @@ class Replicator:
             self._moved.set()
         if orders.level == "none":
             self.hears_peers = self.synced = True
+        elif before and (before.level, before.address) != (orders.level, orders.address):
+            self.hears_peers, self._heard_at = False, -_DEAF_AFTER
+            self._lose_state("its orders have changed")
 
     async def supervise(self) -> NoReturn:
         try:
