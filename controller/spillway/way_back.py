@@ -81,6 +81,8 @@ class WayBack:
             self._bypasses[str(live.shunt.key)] = live
             event = Keep(bypasses=[_bypass(live)])
             for agent in self._agents.values():
+                # A request that was refused may be made again under its id.
+                agent.unanswered.pop(str(live.shunt.key), None)
                 if agent.send is not None:
                     agent.send(event)
 

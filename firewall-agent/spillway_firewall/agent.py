@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NoReturn
 
 from spillway.api import firewall
@@ -24,9 +24,14 @@ RETRY_INTERVAL = 0.25
 
 
 async def run(config: Config, client: Client) -> NoReturn:
-    # It subscribes first and lists afterwards, so that no connection falls between the two.
-    with closing(Events()) as events, closing(Conntrack()) as conntrack:
-        await Agent(config, client, conntrack, events).run()
+    while True:
+        # It subscribes first and lists afterwards, so that no connection falls between the two.
+        with closing(Events()) as events, closing(Conntrack()) as conntrack, suppress(_Alone):
+            await Agent(config, client, conntrack, events).run()
+
+
+class _Alone(Exception):
+    """The firewall is no longer in a cluster, and the agent starts afresh."""
 
 
 class Agent:
@@ -89,13 +94,16 @@ class Agent:
 
     async def _follow(self, stream: FirewallStream, in_step: asyncio.Event) -> NoReturn:
         self._keeper.begin_session()
+        ordered = False
         while True:
             match event := await stream.receive():
                 case firewall.Keep():
                     for bypass in event.bypasses:
                         self._keeper.keep(bypass)
                 case firewall.InStep():
-                    self._keeper.in_step()
+                    if self._member.has_orders and not ordered:
+                        raise _Alone
+                    await self._keeper.in_step()
                     in_step.set()
                     self._complaint = ""
                     log.info("the firewall and the controller are in step")
@@ -107,9 +115,11 @@ class Agent:
                 case firewall.Orders():
                     # Replicas are many, and no business of this member's until it takes them over.
                     self._events.ignore_requests()
-                    self._territory.follow(event)
+                    ordered = True
+                    if event.region != self._territory.region:
+                        self._territory.follow(event.region)
+                        self._look_again()
                     self._member.take(event)
-                    self._look_again()
                 case _:
                     self._member.take(event)
             await asyncio.sleep(0)

@@ -164,10 +164,14 @@ class Entry:
         return netlink.attributes(info.get(TCP_INFO, b""))
 
     @property
+    def findable(self) -> bool:
+        """Whether its key finds it again."""
+        return not self.zone and self.key.proto not in (socket.IPPROTO_ICMP, socket.IPPROTO_ICMPV6)
+
+    @property
     def established(self) -> bool:
-        if self.key.proto == TCP:
-            return self.state == State.ESTABLISHED
-        return bool(self.status & SEEN_REPLY)
+        """A firewall that picks up connections midway calls one stray ACK established, too."""
+        return bool(self.status & SEEN_REPLY) and self.state in (None, State.ESTABLISHED)
 
     def _number(self, field: Field) -> int:
         return int.from_bytes(self._fields.get(field, b""))

@@ -2,10 +2,11 @@
 
 import asyncio
 import errno
+import logging
 import socket
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 
 from spillway_firewall import netlink
 from spillway_firewall.connections import (
@@ -28,6 +29,8 @@ from spillway_firewall.connections import (
     Key,
     State,
 )
+
+log = logging.getLogger(__name__)
 
 EVENT_BUFFER = 32 * 1024 * 1024
 
@@ -59,12 +62,17 @@ class Conntrack:
     def loosen(self, entry: Entry, timeout: int) -> None:
         """Have an entry accept whatever follows the packets that it has not seen."""
         changes = netlink.number(Field.TIMEOUT, timeout)
-        # Entries that are not assured are the first to go when the table is full.
-        changes += netlink.number(Field.STATUS, entry.status | ASSURED)
         if entry.key.proto == TCP:
             # The bypass has taken the handshake's last packet.
             changes += _liberal(State.ESTABLISHED if entry.state == State.SYN_RECEIVED else None)
+        # Entries that are not assured are the first to go when the table is full. The kernel
+        # refuses a status that lacks a bit which it has set meanwhile, so the reply must be in.
+        if entry.status & SEEN_REPLY:
+            changes += netlink.number(Field.STATUS, entry.status | ASSURED)
         self._ask(_NEW, entry.key, changes)
+
+    def delete(self, key: Key) -> None:
+        self._ask(_DELETE, key, b"")
 
     def touch(self, key: Key) -> None:
         """Change nothing. The kernel raises an event all the same, and conntrackd passes it on."""
@@ -72,11 +80,10 @@ class Conntrack:
 
     def create(self, key: Key, mark: int, timeout: int) -> None:
         """Only for a TCP connection that another member has admitted and seen established."""
-        fields = key.encode() + key.reverse.encode(Field.REPLY) + _liberal(State.ESTABLISHED)
+        fields = key.reverse.encode(Field.REPLY) + _liberal(State.ESTABLISHED)
         fields += netlink.number(Field.STATUS, CONFIRMED | SEEN_REPLY | ASSURED)
         fields += netlink.number(Field.TIMEOUT, timeout) + netlink.number(Field.MARK, mark)
-        with suppress(FileExistsError):
-            list(self._socket.ask(_NEW, netlink.CREATE | netlink.EXCLUSIVE, key.family, fields))
+        self._ask(_NEW, key, fields, netlink.CREATE | netlink.EXCLUSIVE)
 
     async def marked(self, mask: int) -> list[Entry]:
         """The entries whose marks have all of these bits."""
@@ -106,12 +113,15 @@ class Conntrack:
         entries = filter(wanted, _dump(socket.AF_UNSPEC, b""))
         return await asyncio.to_thread(list, (entry.key for entry in entries))
 
-    def _ask(self, kind: int, key: Key, fields: bytes) -> list[netlink.Message]:
-        """This never creates an entry, and one that is gone is no fault."""
+    def _ask(self, kind: int, key: Key, fields: bytes, flags: int = 0) -> list[netlink.Message]:
+        """Entries come and go at any moment, and trouble with one must not stop the agent."""
         try:
-            return list(self._socket.ask(kind, 0, key.family, key.encode() + fields))
-        except FileNotFoundError:
-            return []
+            return list(self._socket.ask(kind, flags, key.family, key.encode() + fields))
+        except (FileNotFoundError, FileExistsError):
+            pass
+        except OSError as error:
+            log.warning("conntrack refused a request for %s: %s", key, error)
+        return []
 
 
 def _liberal(state: State | None) -> bytes:

@@ -11,7 +11,6 @@ from spillway.api.values import printable
 from spillway_firewall.conntrack import Events
 
 _SYSCTL = Path("/proc/sys")
-_TIMEOUT = 30
 
 
 class HostError(Exception):
@@ -70,7 +69,7 @@ def find_program(name: str, package: str) -> str:
     return program
 
 
-def run(program: str, *arguments: str, stdin: str = "") -> str:
+def run(program: str, *arguments: str, stdin: str = "", timeout: float = 30.0) -> str:
     name = Path(program).name
     try:
         done = subprocess.run(
@@ -79,7 +78,7 @@ def run(program: str, *arguments: str, stdin: str = "") -> str:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_TIMEOUT,
+            timeout=timeout,
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:

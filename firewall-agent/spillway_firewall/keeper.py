@@ -12,14 +12,17 @@ from time import monotonic
 from typing import NoReturn
 
 from spillway.api import firewall
-from spillway_firewall.connections import HALF_CLOSED, TCP, UDP, Entry, Key, State
+from spillway_firewall.connections import HALF_CLOSED, SEEN_REPLY, TCP, UDP, Entry, Key, State
 from spillway_firewall.conntrack import Conntrack
 from spillway_firewall.host import Timeouts
+from spillway_firewall.tasks import in_turns
 from spillway_firewall.territory import Territory
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 262_144
+# Under an open port, forged SYNs could otherwise fill the table with lasting entries.
+MAX_PER_MATCH = 4096
 # The timeout of an entry under a bypass, and so how long the agent may be down.
 KEEP = 3600
 _REFRESH_EVERY = 30.0
@@ -36,6 +39,7 @@ class _Cover:
 
     deadlines: dict[str, float] = field(default_factory=dict)
     connections: set[Key] = field(default_factory=set)
+    overflowed: bool = False
 
 
 class Keeper:
@@ -50,6 +54,7 @@ class Keeper:
         self._count = 0
         self._unconfirmed: set[str] = set()
         self._fresh: set[Key] = set()
+        self._must_look_again = False
         # Matches with an open port whose connections have not been looked for yet.
         self._unsearched: set[Key] = set()
         self._must_search, self._searching = asyncio.Event(), asyncio.Lock()
@@ -76,9 +81,9 @@ class Keeper:
         if new:
             self._look_for(match)
 
-    def in_step(self) -> None:
+    async def in_step(self) -> None:
         """What the controller has not named again has ended."""
-        for match, cover in list(self._covers.items()):
+        async for match, cover in in_turns(self._covers.items()):
             self._release(match, cover.deadlines.keys() & self._unconfirmed)
 
     async def take_back(self, event: firewall.Return) -> None:
@@ -90,8 +95,7 @@ class Keeper:
         self._release(match, [event.key])
 
     def look_again(self) -> None:
-        for match in self._covers:
-            self._look_for(match)
+        self._must_look_again = True
 
     async def search(self) -> NoReturn:
         while True:
@@ -103,17 +107,19 @@ class Keeper:
         while True:
             keys, self._fresh = self._fresh, set()
             await asyncio.sleep(_SECOND_LOOK)
+            if self._must_look_again:
+                self._must_look_again = False
+                async for match in in_turns(self._covers):
+                    if match in self._covers:
+                        self._look_for(match)
             if (now := monotonic()) >= due:
                 due = now + _REFRESH_EVERY
-                for match, cover in list(self._covers.items()):
+                async for match, cover in in_turns(self._covers.items()):
                     self._release(match, [name for name, at in cover.deadlines.items() if at < now])
                 keys.update(*(cover.connections for cover in self._covers.values()))
-            for count, key in enumerate(keys):
+            async for key in in_turns(keys):
                 for cover in self._covers_of(key):
-                    if not self._loosen(key, KEEP):
-                        self._forget(cover, key)
-                if count % 100 == 0:
-                    await asyncio.sleep(0)
+                    self._adopt(cover, key)
 
     def _covers_of(self, key: Key) -> Iterator[_Cover]:
         proto, src, src_port, dst, dst_port = _in_order(key)
@@ -148,16 +154,18 @@ class Keeper:
                 self._unsearched |= matches
                 self._must_search.set()
                 raise
-            for entry in found:
+            async for entry in in_turns(found):
                 self.see(entry, gone=False)
 
     def _adopt(self, cover: _Cover, key: Key) -> None:
-        if (entry := self._loosen(key, KEEP)) is None:
+        full = self._count >= MAX_CONNECTIONS or len(cover.connections) >= MAX_PER_MATCH
+        if full and not {key, key.reverse} & cover.connections:
+            if not cover.overflowed:
+                log.warning("too many connections to keep: %s and others may stall on return", key)
+            cover.overflowed = True
+        elif (entry := self._loosen(key, KEEP)) is None:
             self._forget(cover, key)
         elif entry.key not in cover.connections:
-            if self._count >= MAX_CONNECTIONS:
-                log.warning("%s is not kept alive: %d connections are", entry.key, MAX_CONNECTIONS)
-                return
             cover.connections.add(entry.key)
             self._fresh.add(entry.key)
             self._count += 1
@@ -183,7 +191,9 @@ class Keeper:
         """Only an entry of a connection that the firewall has let through, and not seen end."""
         # In a cluster, the member that serves it does this, and the change is replicated.
         entry = self._conntrack.get(key) if key in self._territory else None
-        if entry is None or entry.state not in (None, *_ADMITTED):
+        if entry is None:
+            return None
+        if key.proto == TCP and not (entry.state in _ADMITTED and entry.status & SEEN_REPLY):
             return None
         self._conntrack.loosen(entry, timeout)
         return entry

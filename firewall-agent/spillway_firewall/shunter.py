@@ -18,9 +18,9 @@ from spillway.api.client import Stream, Unreachable
 from spillway.api.values import printable
 from spillway_firewall import marks
 from spillway_firewall.config import Config, Verdict
-from spillway_firewall.connections import CLOSED, Entry, Key
+from spillway_firewall.connections import CLOSED, PROTOCOLS, Entry, Key
 from spillway_firewall.conntrack import Conntrack
-from spillway_firewall.tasks import race
+from spillway_firewall.tasks import in_turns, race
 from spillway_firewall.territory import Territory
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,9 @@ class _Connection:
     def has_shunt(self) -> bool:
         return self.stage in (Stage.ASKED, Stage.INSTALLED)
 
+    def is_served(self, entry: Entry) -> bool:
+        return self.has_shunt and (self.entry_id, self.mark) == (entry.id, entry.mark)
+
     def shunt_id(self, key: Key) -> str:
         """The same after a restart, so that asking again finds the shunt that is there."""
         name = f"{tuple(key)} {self.entry_id} {self.action}".encode()
@@ -80,11 +83,7 @@ class Shunter:
         if self._lifetime is None:
             return
         if event.mark & marks.ACTION.flag or (self._connections and event.key in self._connections):
-            # An event may be old, and one of a new mark does not tell the TCP state.
-            self._review(
-                event.key,
-                (event if not gone else None) if event.zone else self._conntrack.get(event.key),
-            )
+            self._review(event.key, None if gone and not event.findable else self._fresh(event))
 
     def list_again(self) -> None:
         self._must_list.set()
@@ -107,6 +106,10 @@ class Shunter:
                 op.id: op for op in (*revokes, *self._outbox.values()) if op.op == "revoke"
             }
             self._in_flight.clear()
+
+    def _fresh(self, entry: Entry) -> Entry | None:
+        """An event or a listing may be old, and the event of a new mark lacks the TCP state."""
+        return self._conntrack.get(entry.key) if entry.findable else entry
 
     def _review(self, key: Key, entry: Entry | None) -> None:
         connection = self._connections.get(key)
@@ -253,19 +256,13 @@ class Shunter:
         while True:
             self._must_list.clear()
             listed = {entry.key: entry for entry in await self._conntrack.marked(marks.ACTION.flag)}
-            for count, key in enumerate(listed.keys() | self._connections.keys()):
+            async for key in in_turns(listed.keys() | self._connections.keys()):
                 known, entry = self._connections.get(key), listed.get(key)
-                if entry and entry.zone:
-                    self._review(key, entry)
-                elif not (
-                    known
-                    and entry
-                    and known.has_shunt
-                    and (known.entry_id, known.mark) == (entry.id, entry.mark)
-                ):
-                    self._review(key, self._conntrack.get(key))
-                if count % 100 == 0:
-                    await asyncio.sleep(0)
+                if entry is not None:
+                    if not (known and known.is_served(entry)):
+                        self._review(key, self._fresh(entry))
+                elif known is not None:
+                    self._review(key, self._conntrack.get(key) if key.proto in PROTOCOLS else None)
             await asyncio.sleep(_RETRY_AFTER)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LIST_EVERY):

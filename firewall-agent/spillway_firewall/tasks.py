@@ -1,10 +1,12 @@
 """Small asyncio tools."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import Any, Generic, NoReturn, TypeVar
 
 T = TypeVar("T")
+
+_TURN = 100
 
 
 async def race(*jobs: Coroutine[Any, Any, NoReturn]) -> NoReturn:
@@ -18,6 +20,14 @@ async def race(*jobs: Coroutine[Any, Any, NoReturn]) -> NoReturn:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     failed.pop().result()
+
+
+async def in_turns(items: Iterable[T], pause: float = 0.0) -> AsyncIterator[T]:
+    """The items as they are now. Other work, such as a heartbeat, has its turn after each few."""
+    for count, item in enumerate(list(items), start=1):
+        yield item
+        if count % _TURN == 0:
+            await asyncio.sleep(pause)
 
 
 class Latest(Generic[T]):

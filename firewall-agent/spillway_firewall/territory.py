@@ -3,9 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Iterable
 
-from spillway.api.firewall import Orders
+from spillway.api.firewall import Region
 from spillway.api.values import IPNetwork
 from spillway_firewall.connections import Key
+
+_EVERYTHING = Region(local=[], slots=[], outside=True)
 
 
 class _Ranges:
@@ -24,15 +26,14 @@ class _Ranges:
 class Territory:
     """Until it has orders, a firewall is alone, and every connection is its own."""
 
-    def __init__(self) -> None:
-        self._local = self._slots = _Ranges(())
-        self._outside = True
+    def __init__(self, region: Region = _EVERYTHING) -> None:
+        self.follow(region)
 
-    def follow(self, orders: Orders) -> None:
-        self._local, self._slots = _Ranges(orders.local), _Ranges(orders.slots)
-        self._outside = orders.serves_outside
+    def follow(self, region: Region) -> None:
+        self.region = region
+        self._local, self._slots = _Ranges(region.local), _Ranges(region.slots)
 
     def __contains__(self, key: Key) -> bool:
         if key.src in self._slots or key.dst in self._slots:
             return True
-        return self._outside and key.src not in self._local and key.dst not in self._local
+        return self.region.outside and key.src not in self._local and key.dst not in self._local

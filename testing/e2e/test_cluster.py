@@ -99,6 +99,18 @@ def until_replicated(lab, end):
     wait_for("the replicas", lambda: all(entry_of(end, f.name) for f in lab.firewalls))
 
 
+def wait_until_refreshed(near, far, firewall):
+    lives = []
+
+    def renewed_often():
+        crosses(near, far)
+        lives.append(timeout_of(near, firewall.name))
+        return sum(later > earlier for earlier, later in pairwise(lives)) > 2
+
+    wait_for("the refreshes", renewed_often)
+    assert min(lives) > 0
+
+
 def test_the_active_members_share_the_traffic_and_still_refuse_what_no_rule_allows(lab, crowd):
     before = {firewall: firewall.counted() for firewall in lab.firewalls}
     assert all_alive(crowd)
@@ -308,6 +320,82 @@ def test_a_member_is_removed_and_added_and_gets_traffic_only_with_the_state(lab,
     restart_controller(lab)
 
 
+def test_a_member_that_catches_up_drops_what_was_killed_meanwhile(lab, crowd):
+    [standby], (client, server) = in_state(lab, "standby"), tcp_pair(50905)
+    with client, server:
+        until_replicated(lab, client)
+        with mishaps.link_cut(standby, "sync"):
+            run("conntrack", "-D", "-p", "tcp", "--dport", 50905, host=member_serving(lab).name)
+            until_state(lab, standby, "joining")
+        until_state(lab, standby, "standby")
+        assert entry_of(client, standby.name) is None
+    assert [replicas(firewall, PORT) for firewall in lab.firewalls] == [COUNT] * 3
+
+
+def test_slots_do_not_move_by_order_while_their_state_may_not_have(lab):
+    victim, before = member_serving(lab), seats(lab)
+    with mishaps.link_cut(victim, "sync"):
+        wait_for("the warning", lambda: "not in step" in (lab.cluster().problem or ""))
+        for order in (
+            lambda api: api.drain_member("campus", victim.name),
+            lambda api: api.resize("campus", 1),
+        ):
+            with pytest.raises(Refusal, match="connections would be lost"):
+                lab.api(order)
+        with mishaps.resized(lab, 3):
+            assert seats(lab) == before
+
+
+def test_connections_that_open_while_an_agent_shuts_down_survive(lab):
+    victim = member_serving(lab)
+    agent = lab.agents[victim.name]
+    agent.process.terminate()
+    wait_for(
+        "it to leave", lambda: not lab.api(lambda api: api.status()).domains[0].agents[victim.name]
+    )
+    with Crowd(10, [DTN.ipv4]) as late:
+        until_unseated(lab, victim)
+        assert len(late.alive()) == 10
+    assert agent.process.wait(30) == 0
+    agent.start()
+
+
+def test_under_openflow_1_0_one_member_has_all_of_ipv6_and_keeps_its_replicas_alive(lab, crowd):
+    def speak(protocol):
+        lab.controller.stop()
+        lab.ovs.ofctl("del-flows", "border")
+        run("ovs-vsctl", "set", "bridge", "border", f"protocols={protocol}")
+        restart_controller(lab)
+
+    speak("OpenFlow10")
+    try:
+        lab.wait_for_cluster()
+        with ExitStack() as stack:
+            # In the first slot and in the second, which have different members.
+            for address in ("2001:db8:1::11", "2001:db8:1:800::11"):
+                run(
+                    "ip",
+                    "address",
+                    "replace",
+                    f"{address}/48",
+                    "dev",
+                    "eth0",
+                    "nodad",
+                    host=DTN.name,
+                )
+                near, far = map(stack.enter_context, udp_pair("ipv6", DTN._replace(ipv6=address)))
+                crosses(near, far)
+                crosses(far, near)
+                until_replicated(lab, near)
+                wait_until_refreshed(near, far, in_state(lab, "standby")[0])
+                run("ip", "address", "delete", f"{address}/48", "dev", "eth0", host=DTN.name)
+        with mishaps.link_cut(victim := member_serving(lab)):
+            until_unseated(lab, victim)
+            assert all_alive(crowd)
+    finally:
+        speak("OpenFlow13")
+
+
 def test_conntrackd_is_started_again_and_what_it_missed_is_sent_again(lab):
     [standby] = in_state(lab, "standby")
     config = f"{FOLDER}/{standby.name}/conntrackd.conf".encode()
@@ -341,15 +429,7 @@ def test_replicas_outlast_their_timeouts_for_as_long_as_the_flow_does(lab):
         crosses(near, far)
         crosses(far, near)
         until_replicated(lab, near)
-        lives = []
-
-        def renewed_often():
-            crosses(near, far)
-            lives.append(timeout_of(near, standby.name))
-            return sum(later > earlier for earlier, later in pairwise(lives)) > 2
-
-        wait_for("the refreshes", renewed_often)
-        assert min(lives) > 0
+        wait_until_refreshed(near, far, standby)
 
 
 @pytest.mark.parametrize("early", [False, True], ids=["exact", "early"])

@@ -161,9 +161,10 @@ def test_a_member_that_opts_in_takes_the_ruleset_and_keeps_it_if_the_next_is_bad
     lab.agents[standby.name].stop()
     with reconfigured(lab, ruleset="bad.nft"):
         agent = lab.start_agent(standby, "cluster.take_ruleset = true", under=ONLY_NET_ADMIN)
-        # With none of the controller's rules yet, it may have no rules at all.
         wait_for("its complaint", lambda: "are bad" in (status_of(lab, standby).problem or ""))
-        assert status_of(lab, standby).state == "joining"
+        until_state(lab, standby, "standby")
+        run("nft", "flush ruleset", host=standby.name)
+        until_state(lab, standby, "joining")
     with reconfigured(lab, ruleset="good.nft"):
         until_state(lab, standby, "standby")
         assert (status_of(lab, standby).ruleset, status_of(lab, active).ruleset) == (
@@ -171,6 +172,7 @@ def test_a_member_that_opts_in_takes_the_ruleset_and_keeps_it_if_the_next_is_bad
             None,
         )
         assert "7000" not in run("nft", "list ruleset", host=active.name)
+        lab.wait_for_cluster()
         lab.api(lambda api: api.drain_member("campus", active.name))
         assert reaches(7000)
         run("nft", "flush ruleset", host=standby.name)

@@ -3,12 +3,14 @@
 import json
 import re
 import socket
+import struct
 import subprocess
 from contextlib import ExitStack
 
 import pytest
 
 from spillway_lab import gridftp
+from spillway_lab.crowd import repeating
 from spillway_lab.firewall import ALONE
 from spillway_lab.lab import AGENT, ALLOWED, DOWNLOADS, Settings, running
 from spillway_lab.network import DTN, FIREWALL, REMOTE
@@ -27,7 +29,7 @@ from support.firewalls import (
     tcp_pair,
     udp_pair,
 )
-from support.hosts import make_socket, pour
+from support.hosts import make_socket, on_host, pour
 
 pytestmark = pytest.mark.lab
 
@@ -257,21 +259,46 @@ def test_the_bypass_ends_when_the_administrator_changes_the_entry(lab, change):
 
 
 def test_a_restart_finds_its_old_shunts_and_the_connections_that_it_missed(lab):
-    old = tcp_pair(SHUNT)
-    name = until_shunted(lab, old[0]).id
-    with agent_stopped(lab):
-        new = tcp_pair(SHUNT)
-        closed = tcp_pair(SHUNT)
-        closed_flow = flow_of(closed[0])
-        for end in closed:
-            end.close()
-        crosses(*old)
-    with old[0], old[1], new[0], new[1]:
-        until_shunted(lab, new[0])
+    old, old_server = tcp_pair(SHUNT)
+    with old, old_server, repeating(lambda: old.send(b"."), 0.05):
+        name = until_shunted(lab, old).id
+        with agent_stopped(lab):
+            (new, new_server), closed = tcp_pair(SHUNT), tcp_pair(SHUNT)
+            closed_flow = flow_of(closed[0])
+            for end in closed:
+                end.close()
+        with new, new_server:
+            until_shunted(lab, new)
+        logged(lab, f"installed bypass {re.escape(str(flow_of(old)))} as {name}\n")
         matches = [shunt.match for shunt in lab.api(lambda api: api.shunts())]
-        assert matches.count(flow_of(old[0])) <= 1
-        assert closed_flow not in matches
-        logged(lab, f"installed bypass {re.escape(str(flow_of(old[0])))} as {name[:-2]}")
+        assert (matches.count(flow_of(old)), matches.count(closed_flow)) == (1, 0)
+
+
+def test_a_marked_ping_is_declined_also_when_it_is_found_by_a_listing(lab):
+    nft("add rule inet spillway shunt_policy ip protocol icmp goto shunt")
+    with agent_stopped(lab):
+        run("ping", "-c", "2", "-i", "0.1", REMOTE.ipv4, host=DTN.name)
+    logged(lab, "declined .*neither TCP nor UDP")
+    catch_up(lab)
+
+
+def test_a_stray_ack_earns_no_bypass_on_a_firewall_that_picks_up_connections(lab):
+    run(
+        *["ip", "neigh", "replace", "198.51.100.99", "lladdr", "02:00:00:00:00:99", "dev", "eth0"],
+        host=DTN.name,
+    )
+    with on_host(DTN.name):
+        raw = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP)
+    with raw, sysctls(tcp_loose=1, checksum=0):
+        raw.sendto(
+            struct.pack("!HHIIBBHHH", 4000, SHUNT, 1, 1, 0x50, 0x10, 99, 0, 0), ("198.51.100.99", 0)
+        )
+        wait_for(
+            "its entry",
+            lambda: re.search("ESTABLISHED.*sport=4000 ", run("conntrack", "-L", host=FIREWALL)),
+        )
+    catch_up(lab)
+    assert 4000 not in [shunt.match.orig_p for shunt in lab.api(lambda api: api.shunts())]
 
 
 def test_with_the_controller_away_traffic_stays_on_the_firewall_until_it_is_back(lab):

@@ -64,7 +64,7 @@ def survives(lab, first, second):
         exchanged = pool.submit(exchange)
         wait_for("the data's fate", lambda: exchanged.done() or dropped())
         # A drop need not be a stall, so TCP gets the time for a few retransmissions.
-        if wait([exchanged], timeout=1).not_done:
+        if wait([exchanged], timeout=3).not_done:
             first.shutdown(socket.SHUT_RDWR)
             second.shutdown(socket.SHUT_RDWR)
             wait([exchanged])

@@ -150,6 +150,7 @@ def test_a_key_reads_back_as_it_was_written(size, data, src_port, dst_port):
         (TCP, State.SYN_SENT, 0, False, True),
         (TCP, State.SYN_RECEIVED, SEEN_REPLY, False, True),
         (TCP, State.ESTABLISHED, SEEN_REPLY, True, True),
+        (TCP, State.ESTABLISHED, 0, False, True),
         *((TCP, State(closing), SEEN_REPLY, False, False) for closing in range(4, 9)),
         (UDP, None, 0, False, True),
         (UDP, None, SEEN_REPLY, True, True),

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spillway.api.firewall import BeatOp, Census, Resend, ResentOp
+from spillway.api.firewall import BeatOp, Census, Region, Resend, ResentOp
 from spillway.api.settings import ConfigError
 from spillway.cluster.catch_up import CatchUp
 from spillway.config.load import load
@@ -153,8 +153,8 @@ def test_a_member_without_rules_or_state_is_not_usable():
 
 
 def test_a_census_waits_for_every_active_member_and_starts_over_if_they_change():
-    sent = {name: [] for name in NAMES}
-    catch_up = CatchUp({name: events.append for name, events in sent.items()})
+    sent, region = {name: [] for name in NAMES}, Region(local=[], slots=[], outside=True)
+    catch_up = CatchUp({name: events.append for name, events in sent.items()}, lambda _: region)
     catch_up.step({"fw3": 7}, ["fw1", "fw2"], 0)
     catch_up.resent("fw1", ResentOp(round=1, sample=[sites.flow(1)]), 1)
     catch_up.step({"fw3": 7}, ["fw1", "fw4"], 2)
@@ -162,7 +162,7 @@ def test_a_census_waits_for_every_active_member_and_starts_over_if_they_change()
     catch_up.resent("fw4", ResentOp(round=2, sample=[sites.flow(4)]), 3)
     assert (sent["fw1"], sent["fw3"]) == ([Resend(round=1), Resend(round=2)], [])
     catch_up.resent("fw1", ResentOp(round=2, sample=[sites.flow(2)]), 4)
-    assert sent["fw3"] == [Census(epoch=7, sample=[sites.flow(4), sites.flow(2)])]
+    assert sent["fw3"] == [Census(epoch=7, sample=[sites.flow(4), sites.flow(2)], region=region)]
 
 
 @pytest.mark.parametrize(

@@ -58,11 +58,20 @@ class Ruleset(Outbound):
     text: str
 
 
+class Region(Outbound):
+    """Some of a domain's traffic: that of these slots, and perhaps that with no local address."""
+
+    local: list[Network]
+    slots: list[Network]
+    outside: bool
+
+
 class Orders(Outbound):
     """A member's place in its cluster, sent first and after each change."""
 
     type: Literal["orders"] = "orders"
     heartbeat: float
+    silence: float
     level: Level
     hold: Hold
     hold_limit: float
@@ -72,10 +81,7 @@ class Orders(Outbound):
     peers: list[Address]
     # Authenticates what members say to each other.
     secret: str
-    local: list[Network]
-    # The slots that it serves, and whether it also serves traffic with no local address.
-    slots: list[Network]
-    serves_outside: bool
+    region: Region
 
 
 class BeatOp(Inbound):
@@ -108,8 +114,9 @@ class Census(Outbound):
 
     type: Literal["census"] = "census"
     epoch: int
-    # None if there was no member to send any.
-    sample: list[Flow] | None
+    sample: list[Flow]
+    # What has been sent. None if there was no member to send any.
+    region: Region | None
 
 
 Op = ReadyOp | BeatOp | ResentOp

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
-from spillway.api.firewall import Census, Event, Resend, ResentOp
+from spillway.api.firewall import Census, Event, Region, Resend, ResentOp
 from spillway.api.messages import Flow
 
 _LONGEST_ROUND = 300.0
@@ -21,7 +21,12 @@ class _Round:
 
 
 class CatchUp:
-    def __init__(self, agents: Mapping[str, Callable[[Event], None]]) -> None:
+    def __init__(
+        self,
+        agents: Mapping[str, Callable[[Event], None]],
+        region_of: Callable[[Collection[str]], Region],
+    ) -> None:
+        self._region_of = region_of
         self._agents = agents
         self._round: _Round | None = None
         self._rounds = 0
@@ -37,7 +42,7 @@ class CatchUp:
             return
         self._next_at = now + _SHORTEST_PAUSE
         for name in [name for name in epochs if set(sources) <= {name}]:
-            self._agents[name](Census(epoch=epochs[name], sample=None))
+            self._agents[name](Census(epoch=epochs[name], sample=[], region=None))
         if any(set(sources) - {name} for name in epochs) and self._agents.keys() >= set(sources):
             self._rounds += 1
             self._round = _Round(self._rounds, now, dict(epochs), frozenset(sources))
@@ -50,8 +55,9 @@ class CatchUp:
         this.samples[name] = op.sample
         if this.samples.keys() == this.sources:
             sample = [flow for flows in this.samples.values() for flow in flows]
+            region = self._region_of(this.sources)
             for joiner, epoch in this.epochs.items():
-                self._agents[joiner](Census(epoch=epoch, sample=sample))
+                self._agents[joiner](Census(epoch=epoch, sample=sample, region=region))
             # Should a check fail, the active members spend at most half their time on this.
             self._round, self._next_at = None, now + max(_SHORTEST_PAUSE, now - this.began)
 

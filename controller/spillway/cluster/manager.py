@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from time import monotonic
 
@@ -38,7 +38,7 @@ class Manager:
         self.traffic = Traffic(domain, switch.table)
         self.agents: dict[str, Callable[[firewall.Event], None]] = {}
         self._journal = journal
-        self._catch_up = CatchUp(self.agents)
+        self._catch_up = CatchUp(self.agents, self._region)
         self._secret = secrets.token_hex(32)
         self._ordered: tuple[object, ...] = ()
         self._tasks = Tasks()
@@ -67,6 +67,17 @@ class Manager:
             return self.seated
         member = self.seating.member_for(slot_of(self.domain, ends_of(flow, self.domain)[0].host))
         return [member] if member else []
+
+    def cut_off(self) -> list[str]:
+        """The active members whose connections the others may lack."""
+        beats = {
+            name: self.membership.beat_of(name)
+            for name in self.seated
+            if self.agents.keys() > {name}
+        }
+        return [
+            name for name, beat in beats.items() if beat and not (beat.hears_peers and beat.synced)
+        ]
 
     async def run(self) -> None:
         try:
@@ -114,6 +125,8 @@ class Manager:
             raise Refusal(Code.NOT_FOUND, f"there is no member {member}; {self.name} has {known}")
         if drained and self.membership.usable(self.seated, monotonic()) == [member]:
             raise Refusal(Code.CONFLICT, f"no other member is ready to take over from {member}")
+        if drained and member in self.seated:
+            self._check_can_move()
         names = self.membership.drained - {member} | ({member} if drained else set())
         record = self._record().model_copy(update={"drained": sorted(names)})
         self._journal.order(record, actor, "drained" if drained else "restored", f"member {member}")
@@ -126,6 +139,8 @@ class Manager:
             raise Refusal(
                 Code.INVALID, f"active: the config has members and slots for at most {most}"
             )
+        if active < len(self.seated):
+            self._check_can_move()
         record = self._record().model_copy(update={"resized": (active, self.config.actives)})
         self._journal.order(record, actor, "resized", f"to {active} active members the cluster")
         self.wanted = active
@@ -137,19 +152,30 @@ class Manager:
             return
         now = monotonic()
         usable = self.membership.usable(self.seated, now)
-        after = seating.reseat(self.seating, usable, self.wanted, self.domain)
+        # A new seat would take slots whose state may not have left their member.
+        wanted = min(self.wanted, len(self.seated)) if self.cut_off() else self.wanted
+        after = seating.reseat(self.seating, usable, wanted, self.domain)
         if after != self.seating:
             self._change(after, now)
-        if (ordered := (after, sorted(usable))) != self._ordered:
+        if (ordered := (after, sorted(usable), self.switch.ipv6)) != self._ordered:
             self._ordered = ordered
             for name, send in self.agents.items():
                 send(self._orders(name, usable))
         self._bring_up_to_date(now)
 
+    def _check_can_move(self) -> None:
+        if names := self.cut_off():
+            raise Refusal(
+                Code.CONFLICT,
+                f"connections would be lost: {', '.join(names)} is not in step with the other "
+                "members; if that lasts, check the link between them",
+            )
+
     def _change(self, after: seating.Seating, now: float) -> None:
         before, self.seating = self.seated, after
         cookies = self.refit()
         self._tasks.start(self._send(self.switch.push_groups(), cookies))
+        self._journal.note_domain(self._record())
         self._catch_up.start_over()
         for name in before:
             if name not in self.seated:
@@ -168,12 +194,9 @@ class Manager:
     async def _send(self, groups: Pending | None, cookies: list[int]) -> None:
         """Reconciliation mends and reports whatever does not get through."""
         self._confirmed = False
-        try:
-            with suppress(Disconnected):
-                errors = await self.switch.sync(cookies)
-                self._confirmed = not errors and not (groups and (await groups.reply()).errors)
-        finally:
-            self._journal.note_domain(self._record())
+        with suppress(Disconnected):
+            errors = await self.switch.sync(cookies)
+            self._confirmed = not errors and not (groups and (await groups.reply()).errors)
 
     async def _settled(self) -> bool:
         self._confirmed = True
@@ -203,6 +226,7 @@ class Manager:
         config = self.config
         return firewall.Orders(
             heartbeat=config.heartbeat,
+            silence=config.silence,
             level=config.level,
             hold=config.hold,
             hold_limit=config.hold_limit,
@@ -210,10 +234,19 @@ class Manager:
             members=[member.address for member in config.members.values()],
             peers=[config.members[peer].address for peer in usable if peer != name],
             secret=self._secret,
-            local=self.domain.prefixes,
-            slots=self.seating.slots_of(name, self.domain),
-            serves_outside=self.seating.member_for(None) == name,
+            region=self._region([name]),
         )
+
+    def _region(self, members: Collection[str]) -> firewall.Region:
+        # A switch that cannot match IPv6 sends all of it with the outside traffic.
+        slots = [
+            prefix
+            for slot, prefix in enumerate(self.domain.slots)
+            if self.seating.member_for(slot if prefix.version == 4 or self.switch.ipv6 else None)
+            in members
+        ]
+        outside = self.seating.member_for(None) in members
+        return firewall.Region(local=self.domain.prefixes, slots=slots, outside=outside)
 
     def _record(self) -> ClusterRecord:
         return ClusterRecord(

@@ -49,6 +49,10 @@ def _problem(manager: Manager, members: list[MemberStatus], standby: int) -> str
         return f"no member is in service, and traffic without a bypass is {fate}"
     if silent := [m.name for m in members if m.name in seated and m.state == State.SILENT]:
         return f"no heartbeat from {', '.join(silent)}, still in service for want of a better"
+    if names := manager.cut_off():
+        return (
+            f"{', '.join(names)} is not in step with the others; a failure would lose connections"
+        )
     if len(seated) < manager.wanted:
         return f"only {len(seated)} of {manager.wanted} members are active"
     if (ready := sum(member.state == State.STANDBY for member in members)) < standby:

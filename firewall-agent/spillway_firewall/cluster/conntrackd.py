@@ -13,6 +13,7 @@ from spillway.api.values import IPAddress, printable
 from spillway_firewall import host
 
 GROUP, PORT = "239.255.37.80", 3780
+_PATIENCE = 5.0
 _BUFFER = 16 * 1024 * 1024
 # A close is passed on too, and a half-closed connection may have a long way to go.
 _LASTING_STATES = "State Accept { ESTABLISHED CLOSE_WAIT TIME_WAIT CLOSE for TCP }"
@@ -117,7 +118,12 @@ class Conntrackd:
 
     async def received(self) -> int:
         """How many datagrams have come from other members. Each sends one a second at the least."""
-        count = re.search(r"(\d+) Pckts recv", await self._ask("-s"))
+        try:
+            count = re.search(r"(\d+) Pckts recv", await self._ask("-s"))
+        except host.HostError:
+            # If it hangs, it has to be started again.
+            await self.stop()
+            raise
         return int(count[1]) if count else 0
 
     def _launch(self, config: str) -> subprocess.Popen[bytes]:
@@ -141,4 +147,4 @@ class Conntrackd:
         ]
 
     async def _ask(self, *arguments: str) -> str:
-        return await asyncio.to_thread(host.run, *self._command(), *arguments)
+        return await asyncio.to_thread(host.run, *self._command(), *arguments, timeout=_PATIENCE)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from time import monotonic
 from typing import NoReturn
 
 from spillway.api import firewall
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 # How often it looks whether its rules are still there.
 _ENFORCE_EVERY = 5.0
+# A change does not wait for the next heartbeat.
+_TELL_WITHIN = 0.05
 
 
 class Member:
@@ -37,6 +40,10 @@ class Member:
         self._problem: str | None = None
         self._must_enforce, self._has_enforced = asyncio.Event(), asyncio.Event()
         self._resends, self._censuses = Latest[firewall.Resend](), Latest[firewall.Census]()
+
+    @property
+    def has_orders(self) -> bool:
+        return self._orders is not None
 
     def take(
         self, event: firewall.Ruleset | firewall.Orders | firewall.Resend | firewall.Census
@@ -69,6 +76,7 @@ class Member:
     async def _beat(self, stream: FirewallStream) -> NoReturn:
         # Before that, it does not know what rules it has.
         await self._has_enforced.wait()
+        last, due = None, 0.0
         while True:
             assert self._orders is not None
             replicator, rulesets = self._replicator, self._rulesets
@@ -80,8 +88,10 @@ class Member:
                 hears_peers=replicator.hears_peers,
                 problem=self._problem or rulesets.problem or replicator.problem,
             )
-            await stream.send(beat)
-            await asyncio.sleep(self._orders.heartbeat)
+            if beat != last or monotonic() >= due:
+                last, due = beat, monotonic() + self._orders.heartbeat
+                await stream.send(beat)
+            await asyncio.sleep(min(_TELL_WITHIN, due - monotonic()))
 
     async def _resend(self, stream: FirewallStream) -> NoReturn:
         while True:

@@ -11,20 +11,22 @@ from typing import NoReturn
 from spillway.api.firewall import MAX_SAMPLE, Census, Orders
 from spillway.api.messages import Flow
 from spillway_firewall import host
+from spillway_firewall.cluster.arrivals import Arrivals
 from spillway_firewall.cluster.conntrackd import Conntrackd, own_addresses
 from spillway_firewall.config import ClusterConfig
-from spillway_firewall.connections import TCP, UDP, Entry, Key
+from spillway_firewall.connections import CLOSED, PROTOCOLS, Entry, Key, State
 from spillway_firewall.conntrack import Conntrack
+from spillway_firewall.tasks import in_turns
 from spillway_firewall.territory import Territory
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.5
 _DEAF_AFTER = 3.0
-# A busy TCP connection's entry has at least 300 s to live, and a UDP one's 30 s.
-_UDP_REFRESHES_FOR_EACH_TCP = 12
-# Nothing acknowledges conntrackd's messages, so they are paced: this many, and then a pause.
-_BURST, _PAUSE = 100, 0.01
+# An established TCP connection's entry has at least 300 s to live, and others may have 30 s.
+_REFRESHES_FOR_EACH_FULL_ONE = 12
+# Nothing acknowledges conntrackd's messages, so they are paced: a pause after each hundred.
+_PAUSE = 0.01
 _CENSUS_TRIES, _CENSUS_PAUSE = 10, 0.05
 _SAMPLE_LIFE = 10
 
@@ -44,16 +46,15 @@ class Replicator:
         self._own: set[bytes] = set()
         self._received, self._heard_at = 0, -_DEAF_AFTER
         self._moved = asyncio.Event()
+        self._arrivals: Arrivals | None = None
 
     def follow(self, orders: Orders) -> None:
         before, self._orders = self._orders, orders
-        if before and (before.slots, before.serves_outside) != (
-            orders.slots,
-            orders.serves_outside,
-        ):
+        if before and before.region != orders.region:
             self._moved.set()
         if orders.level == "none":
             self.hears_peers = self.synced = True
+            self._stop_listening()
         elif before and (before.level, before.address) != (orders.level, orders.address):
             self.hears_peers, self._heard_at = False, -_DEAF_AFTER
             self._lose_state("its orders have changed")
@@ -75,6 +76,10 @@ class Replicator:
                 if monotonic() - slept_at > _DEAF_AFTER and self._daemon.running:
                     self._lose_state("the host has stood still")
         finally:
+            self._stop_listening()
+            if self._daemon.running and self._orders and self._orders.region.slots:
+                # Connections keep coming until the controller misses this member.
+                await asyncio.sleep(self._orders.silence + _TICK)
             await self._daemon.stop()
 
     async def refresh(self) -> NoReturn:
@@ -93,15 +98,13 @@ class Replicator:
                     # Or it would announce the end of a connection that lives on elsewhere.
                     with suppress(host.HostError):
                         await self._daemon.disown()
-                await self._touch(
-                    (TCP, UDP) if moved or count % _UDP_REFRESHES_FOR_EACH_TCP == 0 else (UDP,)
-                )
+                await self._touch(everything=moved or count % _REFRESHES_FOR_EACH_FULL_ONE == 0)
 
     async def resend(self) -> list[Flow]:
         """Replicate all of this member's connections, and name some that the others must have."""
-        keys = await self._touch((TCP, UDP))
+        keys = await self._touch(everything=True)
         picked = dict.fromkeys([*keys[-8:], *random.sample(keys, min(len(keys), 4 * MAX_SAMPLE))])
-        entries = (self._conntrack.get(key) for key in picked if key.src_port and key.dst_port)
+        entries = (self._conntrack.get(key) for key in picked if key.proto in PROTOCOLS)
         lasting = [e.key for e in entries if e and e.established and e.timeout > _SAMPLE_LIFE]
         flows = []
         for key in lasting[:MAX_SAMPLE]:
@@ -110,15 +113,47 @@ class Replicator:
         return flows
 
     async def check(self, census: Census) -> None:
-        missing = [Key.of(flow) for flow in census.sample or ()]
+        missing = list(map(Key.of, census.sample))
         for _ in range(_CENSUS_TRIES):
             if not (missing := [key for key in missing if self._conntrack.get(key) is None]):
-                if census.epoch == self.epoch and not self.synced:
-                    self.synced = True
-                    log.info("this member has the cluster's state")
-                return
+                break
             await asyncio.sleep(_CENSUS_PAUSE)
-        log.warning("the cluster's state has not all arrived: %s is missing", missing[0])
+        else:
+            log.warning("the cluster's state has not all arrived: %s is missing", missing[0])
+            return
+        if census.epoch == self.epoch and census.region is not None:
+            with suppress(host.HostError):
+                await self._drop_stale(Territory(census.region))
+        if census.epoch == self.epoch and not self.synced:
+            self.synced = True
+            self._stop_listening()
+            log.info("this member has the cluster's state")
+
+    async def _drop_stale(self, resent: Territory) -> None:
+        """A connection may have been closed, or killed, while this member was not listening."""
+        if (arrivals := self._arrivals) is None:
+            return
+        keys = await self._conntrack.keys(lambda e: self._crosses(e) and e.key in resent)
+        if stale := [
+            key for key in keys if key not in arrivals.keys and key not in self._territory
+        ]:
+            await self._daemon.disown()
+            self._moved.set()
+        async for key in in_turns(stale):
+            while arrivals is self._arrivals and arrivals.read():
+                pass
+            if arrivals is not self._arrivals or not arrivals.complete:
+                return
+            if key not in arrivals.keys and key not in self._territory:
+                self._conntrack.delete(key)
+
+    def _stop_listening(self) -> None:
+        if self._arrivals is not None:
+            self._arrivals.close()
+            self._arrivals = None
+
+    def _crosses(self, entry: Entry) -> bool:
+        return entry.findable and self._own.isdisjoint((entry.key.src, entry.key.dst))
 
     async def _look_after(self, orders: Orders) -> None:
         if orders.level == "none":
@@ -151,32 +186,30 @@ class Replicator:
 
     def _lose_state(self, why: str) -> None:
         self.epoch, self.synced = self.epoch + 1, False
+        self._stop_listening()
+        self._arrivals = Arrivals()
         log.info("catching up with the cluster's state, since %s", why)
 
-    async def _touch(self, protocols: tuple[int, ...]) -> list[Key]:
+    async def _touch(self, *, everything: bool) -> list[Key]:
         stuck, timeout = set(), host.timeouts().tcp
 
-        def ours(entry: Entry) -> bool:
-            key = entry.key
-            crosses = key.src not in self._own and key.dst not in self._own
+        def due(entry: Entry) -> bool:
             if (
-                key.proto not in protocols
-                or entry.zone
-                or not crosses
-                or key not in self._territory
+                not self._crosses(entry)
+                or entry.key not in self._territory
+                or entry.state in CLOSED
             ):
                 return False
             if entry.stuck:
-                stuck.add(key)
-            return True
+                stuck.add(entry.key)
+            return everything or entry.state != State.ESTABLISHED
 
-        keys = await self._conntrack.keys(ours)
-        for count, key in enumerate(keys, start=1):
-            entry = self._conntrack.get(key) if key in stuck else None
-            if entry and entry.established:
-                self._conntrack.loosen(entry, timeout)
-            elif key in self._territory:
-                self._conntrack.touch(key)
-            if count % _BURST == 0:
-                await asyncio.sleep(_PAUSE)
+        keys = await self._conntrack.keys(due)
+        async for key in in_turns(keys, _PAUSE):
+            if key in self._territory:
+                entry = self._conntrack.get(key) if key in stuck else None
+                if entry and entry.established:
+                    self._conntrack.loosen(entry, timeout)
+                else:
+                    self._conntrack.touch(key)
         return keys

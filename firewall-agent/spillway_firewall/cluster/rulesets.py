@@ -1,8 +1,10 @@
 """The rules that a member is told to have: the controller's ruleset, and the guard on its link."""
 
 import hashlib
+import json
 import logging
 import re
+from time import monotonic
 
 from spillway.api.firewall import Orders, digest_of
 from spillway_firewall import host
@@ -13,6 +15,8 @@ log = logging.getLogger(__name__)
 
 # The names of empty tables note what is loaded, and vanish with it when someone flushes it.
 _RULESET_NOTE, _GUARD_NOTE = "spillway_ruleset_", "spillway_guard_"
+
+_RETRY_AFTER = 60.0
 
 _GUARD = """
 add table inet spillway_guard
@@ -36,10 +40,13 @@ class Rulesets:
         self.problem: str | None = None
         self._config = config
         self._refused: str | None = None
+        self._retry_at = 0.0
+        self._has_own_rules = False
 
     @property
     def filtering(self) -> bool:
-        return not self._config.take_ruleset or self.running is not None
+        """A member that waits for the controller's rules may have none at all."""
+        return not self._config.take_ruleset or self.running is not None or self._has_own_rules
 
     def enforce(self, orders: Orders, ruleset: str | None) -> bool:
         """Load what is missing, and say if anything was."""
@@ -47,6 +54,13 @@ class Rulesets:
             return False
         nft = host.find_program("nft", "nftables")
         tables = host.run(nft, "list", "tables")
+        chains = (
+            each.get("chain", {})
+            for each in json.loads(host.run(nft, "--json", "list", "chains"))["nftables"]
+        )
+        self._has_own_rules = any(
+            c.get("hook") == "forward" and c["table"] != "spillway" for c in chains
+        )
         self.running = found[1] if (found := re.search(rf"{_RULESET_NOTE}(\w+)", tables)) else None
         guard, note = self._guard(orders)
         if self._config.take_ruleset and self._replace(nft, ruleset, guard + note):
@@ -79,7 +93,7 @@ class Rulesets:
             return False
         if (digest := digest_of(ruleset)) == self.running:
             self.problem = None
-        if digest in (self.running, self._refused):
+        if digest == self.running or (digest == self._refused and monotonic() < self._retry_at):
             return False
         # One transaction: no packet meets half a ruleset, and a bad one changes nothing.
         whole = f"flush ruleset; {ruleset}\nadd table inet {_RULESET_NOTE}{digest}\n{guard}"
@@ -87,7 +101,7 @@ class Rulesets:
             host.run(nft, "--check", "-f", "-", stdin=whole)
             host.run(nft, "-f", "-", stdin=whole)
         except host.HostError as error:
-            self._refused = digest
+            self._refused, self._retry_at = digest, monotonic() + _RETRY_AFTER
             self.problem = f"it keeps its old rules, since the controller's are bad: {error}"
             log.error("%s", self.problem)
             return False

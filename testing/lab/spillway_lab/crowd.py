@@ -106,7 +106,7 @@ class Probe:
             near.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 26)
             near.sendto(b"open", far.getsockname())
             far.connect(far.recvfrom(10)[1])
-            with _repeating(lambda: far.send(b"probe"), PROBE_INTERVAL):
+            with repeating(lambda: far.send(b"probe"), PROBE_INTERVAL):
                 yield
                 ended = time.time()
             near.setblocking(False)
@@ -143,7 +143,7 @@ class Bulk:
                 end.settimeout(8)
             reader = threading.Thread(target=receive)
             reader.start()
-            with _repeating(send, _BULK_BLOCK * 8 / BULK_MBPS / 1e6):
+            with repeating(send, _BULK_BLOCK * 8 / BULK_MBPS / 1e6):
                 yield
             source.shutdown(socket.SHUT_WR)
             reader.join()
@@ -151,7 +151,7 @@ class Bulk:
 
 
 @contextmanager
-def _repeating(act: Callable[[], object], interval: float) -> Iterator[None]:
+def repeating(act: Callable[[], object], interval: float) -> Iterator[None]:
     stop = threading.Event()
 
     def repeat() -> None:
