@@ -66,7 +66,11 @@ class WebSocket:
             raise ZeekLost(f"lost Zeek: {error}") from None
 
     async def receive(self) -> ZeekEvent:
-        frame = await self._socket.receive()
+        try:
+            frame = await self._socket.receive()
+        except (aiohttp.ClientError, OSError) as error:
+            # It has tried to answer a ping.
+            raise ZeekLost(f"lost Zeek: {error}") from None
         if frame.type is not aiohttp.WSMsgType.TEXT:
             raise ZeekLost(f"lost Zeek: {frame.extra or 'the WebSocket closed'}")
         return decode(frame.data)

@@ -80,7 +80,11 @@ class Socket(Generic[Op, Event]):
 
     async def receive(self) -> Event:
         while True:
-            frame = await self._socket.receive()
+            try:
+                frame = await self._socket.receive()
+            except (aiohttp.ClientError, OSError) as error:
+                # It has tried to answer a ping.
+                raise Unreachable(f"lost the controller: {error}") from None
             if frame.type is not aiohttp.WSMsgType.TEXT:
                 raise Unreachable(f"lost the controller: {frame.extra or 'the stream closed'}")
             try:

@@ -39,11 +39,13 @@ class Channel:
             writer.cancel()
 
     async def messages(self) -> AsyncIterator[str | bytes]:
-        async for frame in self.socket:
-            if frame.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                yield frame.data
-            # Frames that are already buffered would otherwise keep other clients waiting.
-            await asyncio.sleep(0)
+        # Reading also answers pings, which fails if the client has gone.
+        with suppress(ConnectionError):
+            async for frame in self.socket:
+                if frame.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                    yield frame.data
+                # Frames that are already buffered would otherwise keep other clients waiting.
+                await asyncio.sleep(0)
 
     def send(self, event: BaseModel) -> None:
         try:
