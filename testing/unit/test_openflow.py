@@ -9,6 +9,9 @@ from hypothesis import strategies as st
 
 from spillway.openflow import wire
 from spillway.openflow.connection import DIALECTS
+from spillway.openflow.v1_3 import OpenFlow13
+from support.model import table_of
+from support.strategies import MODES, whole_sites
 
 
 def message(kind, body=b"", version=4):
@@ -67,3 +70,14 @@ def test_damaged_ports_and_errors_are_garbled_or_read(dialect, body):
     for parse in (dialect().parse_ports, dialect().parse_port_status, dialect().parse_error):
         with suppress(wire.Garbled):
             assert parse(body) is not None
+
+
+DIALECT = OpenFlow13()
+
+
+@given(whole_sites(modes=MODES), st.integers(1, 2**32 - 1), st.integers(0, 65535))
+def test_a_template_gives_the_very_bytes_that_os_ken_does(site, xid, timeout):
+    """One dialect serves all examples, so most entries meet another's template."""
+    entries = table_of(site.config, site.requests)
+    for entry in (*entries[::5], *entries[-20:]):
+        assert DIALECT.add(xid, entry, timeout) == DIALECT.encode_addition(xid, entry, timeout)

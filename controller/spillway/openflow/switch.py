@@ -17,7 +17,7 @@ from spillway.openflow.wire import Garbled
 
 log = logging.getLogger(__name__)
 
-# Encoding this many entries holds the loop for about 10 ms.
+# Encoding this many entries holds the loop for up to 10 ms.
 _BATCH = 50
 # Reading a large table is hard work for a switch; it gets at most this share of the time.
 _READING_SHARE = 0.2

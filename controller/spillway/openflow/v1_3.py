@@ -10,6 +10,7 @@ from os_ken.ofproto import ofproto_v1_3_parser as parser
 from spillway.core.entries import PROTOCOLS, Entry, Group, Match, Output
 from spillway.core.reconcile import Row
 from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, SwitchError
+from spillway.openflow.templates import Templates
 from spillway.openflow.wire import TLV, Garbled, padded, tlvs, unpack
 
 _TABLE = 0
@@ -31,7 +32,14 @@ class OpenFlow13(Dialect):
     read_reply = ports_reply = ofp.OFPT_MULTIPART_REPLY
     _port = struct.Struct("!I4x6s2x16s6I8x")
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._templates = Templates(self.encode_addition)
+
     def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
+        return self._templates.add(xid, entry, hard_timeout)
+
+    def encode_addition(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
         actions = [
             parser.OFPActionGroup(to.id) if isinstance(to, Group) else parser.OFPActionOutput(to)
             for to in entry.outputs
