@@ -20,6 +20,13 @@ _MARKED_ONE_IN = 200
 _MARKED_PORT, _PLAIN_PORT = 50001, 9
 _PAUSE = 0.01
 _BURST = 50
+# The flood ends as it leaves the firewall, or the software switch would take a processor for it.
+_SINK = """
+table netdev sink {
+    chain outward { type filter hook egress device "outside" priority 0; ip protocol udp drop; }
+    chain inward { type filter hook egress device "inside" priority 0; ip protocol udp drop; }
+}
+"""
 
 
 def measure(connections: int, seconds: float) -> dict[str, float]:
@@ -79,7 +86,7 @@ def _reaction_times(lab: Lab, count: int) -> list[float]:
 def _flood(lab: Lab, events: int) -> dict[str, float]:
     """Each datagram opens a connection, or answers a marked one, and so raises one event."""
     rule = f"add rule inet spillway shunt_policy udp dport {_MARKED_PORT} goto shunt"
-    run("nft", rule, host=ALONE.name)
+    run("nft", "-f", "-", host=ALONE.name, stdin=rule + _SINK)
     inside, outside = (socket.socket(socket.AF_PACKET, socket.SOCK_RAW) for _ in ALONE.ports)
     near, far = socket.inet_aton(DTN.ipv4), socket.inet_aton(REMOTE.ipv4)
     frames, marked = [], events // _MARKED_ONE_IN
@@ -115,7 +122,6 @@ def _entries() -> int:
 
 
 def _datagram(src: bytes, src_port: int, dst: bytes, dst_port: int) -> bytes:
-    """For no host's Ethernet address, so that none answers."""
     header = struct.pack("!BBHHHBB", 0x45, 0, 28, 1, 0, 64, socket.IPPROTO_UDP)
     checksum = 0xFFFF - sum(struct.unpack("!9H", header + src + dst)) % 0xFFFF
     ethernet = b"\x02\x00" + dst + b"\x02\x00" + src + b"\x08\x00"
