@@ -1,6 +1,7 @@
 """Conntrack's entries as values. The numbers are those of the kernel's nfnetlink_conntrack.h."""
 
 import socket
+import struct
 from enum import IntEnum
 from functools import cached_property
 from ipaddress import ip_address
@@ -121,11 +122,13 @@ class Entry:
 
     def __init__(self, fields: dict[int, bytes]) -> None:
         self._fields = fields
+        self._key: Key | None = None
         self.mark = self._number(Field.MARK)
 
-    @cached_property
+    @property
     def key(self) -> Key:
-        return _key(self._fields[Field.ORIGINAL])
+        self._key = self._key or _key(self._fields[Field.ORIGINAL])
+        return self._key
 
     @property
     def id(self) -> int:
@@ -177,7 +180,21 @@ class Entry:
         return int.from_bytes(self._fields.get(field, b""))
 
 
+def _layout(size: int) -> tuple[struct.Struct, tuple[bytes, ...]]:
+    """Where a tuple's five values lie in the kernel's usual order, and what lies between them."""
+    layout = struct.Struct(f"!8s{size}s4s{size}s8sB7sH6sH2x")
+    example = Key(TCP, bytes(size), 0, bytes(size), 0).encode()[4:]
+    return layout, layout.unpack(example)[::2]
+
+
+_USUAL = {layout.size: (layout, between) for layout, between in map(_layout, (4, 16))}
+
+
 def _key(data: bytes) -> Key:
+    # Walking the attributes would be most of the work for an event.
+    if (usual := _USUAL.get(len(data))) and (found := usual[0].unpack(data))[::2] == usual[1]:
+        src, dst, proto, src_port, dst_port = found[1::2]
+        return Key(proto, src, src_port, dst, dst_port)
     parts = netlink.attributes(data)
     addresses, transport = (
         netlink.attributes(parts[ADDRESSES]),

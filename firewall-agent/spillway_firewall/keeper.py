@@ -9,7 +9,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from spillway.api import firewall
 from spillway_firewall.connections import HALF_CLOSED, SEEN_REPLY, TCP, UDP, Entry, Key, State
@@ -123,8 +123,10 @@ class Keeper:
 
     def _covers_of(self, key: Key) -> Iterator[_Cover]:
         proto, src, src_port, dst, dst_port = _in_order(key)
+        covers = cast("dict[tuple[object, ...], _Cover]", self._covers)
         for ports in ((src_port, dst_port), (src_port, 0), (0, dst_port), (0, 0)):
-            if cover := self._covers.get(Key(proto, src, ports[0], dst, ports[1])):
+            # A plain tuple equals a `Key`, and is made much faster.
+            if cover := covers.get((proto, src, ports[0], dst, ports[1])):
                 yield cover
 
     def _look_for(self, match: Key) -> None:

@@ -84,17 +84,16 @@ def _reaction_times(lab: Lab, count: int) -> list[float]:
 
 
 def _flood(lab: Lab, events: int) -> dict[str, float]:
-    """Each datagram opens a connection, or answers a marked one, and so raises one event."""
+    """Each datagram opens a connection or answers one, and so raises one event."""
     rule = f"add rule inet spillway shunt_policy udp dport {_MARKED_PORT} goto shunt"
     run("nft", "-f", "-", host=ALONE.name, stdin=rule + _SINK)
     inside, outside = (socket.socket(socket.AF_PACKET, socket.SOCK_RAW) for _ in ALONE.ports)
     near, far = socket.inet_aton(DTN.ipv4), socket.inet_aton(REMOTE.ipv4)
     frames, marked = [], events // _MARKED_ONE_IN
     for number in range(marked):
-        for plain in range(_MARKED_ONE_IN - 2):
-            frames.append((inside, _datagram(near, 1024 + number, far, _PLAIN_PORT + plain)))
-        frames.append((inside, _datagram(near, 1024 + number, far, _MARKED_PORT)))
-        frames.append((outside, _datagram(far, _MARKED_PORT, near, 1024 + number)))
+        for port in (*range(_PLAIN_PORT, _PLAIN_PORT + _MARKED_ONE_IN // 2 - 1), _MARKED_PORT):
+            frames.append((inside, _datagram(near, 1024 + number, far, port)))
+            frames.append((outside, _datagram(far, port, near, 1024 + number)))
     with inside, outside:
         for side, port in zip((inside, outside), ALONE.ports, strict=True):
             side.bind((port, 0))
@@ -103,7 +102,7 @@ def _flood(lab: Lab, events: int) -> dict[str, float]:
             if number % _BURST == 0:
                 time.sleep(max(0.0, began + number / OFFERED_EVENTS_PER_S - time.time()))
             side.send(frame)
-    raised = _entries() - before + marked
+    raised = 2 * (_entries() - before)
     shunts = _shunts(lab, "udp", marked)
     # The last event is a marked one, so its shunt shows that the agent has been through them all.
     ended = max((shunt.installed_at for shunt in shunts.values()), default=time.time())
