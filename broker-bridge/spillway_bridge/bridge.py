@@ -14,9 +14,10 @@ from contextlib import AsyncExitStack, suppress
 from typing import NoReturn
 
 from spillway.api import messages as m
+from spillway.api import reports
 from spillway.api.client import Client, Stream, Unreachable
-from spillway.api.values import printable
 from spillway_bridge import events
+from spillway_bridge.outage import Outage, until_one_fails
 from spillway_bridge.transport import Connect, Transport, ZeekLost
 
 log = logging.getLogger(__name__)
@@ -42,16 +43,7 @@ class Session:
     async def run(self) -> None:
         """Runs until it raises `ZeekLost` or `Unreachable`."""
         await self._zeek.send(events.hello(self._id, self._welcome))
-        # Not a TaskGroup: that loses a cancellation which comes together with a fault.
-        jobs = self._carry_requests(), self._carry_outcomes(), self._ping()
-        tasks = [asyncio.create_task(job) for job in jobs]
-        try:
-            failed, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        failed.pop().result()
+        await until_one_fails(self._carry_requests(), self._carry_outcomes(), self._ping())
 
     async def _carry_requests(self) -> NoReturn:
         expected = 1
@@ -83,7 +75,7 @@ class Session:
             if time.time() - sent <= STALE_AFTER:
                 await self._controller.send(op)
             return
-        if not isinstance(op, m.SyncOp):
+        if not isinstance(op, m.SyncOp | m.ListenOp):
             await self._room.acquire()
             self._in_flight[op.id] += 1
         if isinstance(op, m.RequestOp | m.RenewOp) and time.time() - sent > STALE_AFTER:
@@ -102,7 +94,14 @@ class Session:
                     await self._zeek.send(events.refusal(event))
                 case m.Synced(last=False):
                     await self._zeek.send(events.pull(self._id))
+                case reports.Relayed():
+                    await self._zeek.send(events.report(event))
+                case reports.FeedLost():
+                    await self._zeek.send(events.feed_lost(event))
                 case m.Synced():
+                    # Not before: reports must not pile up in front of a Zeek that is not there.
+                    if self._welcome.reports and not self.synced:
+                        await self._controller.send(m.ListenOp())
                     self.synced = True
                     log.info("Zeek and the controller are in step")
 
@@ -121,7 +120,7 @@ class Bridge:
     def __init__(self, connect_zeek: Connect, client: Client) -> None:
         self._connect_zeek = connect_zeek
         self._client = client
-        self._complaint = ""
+        self._outage = Outage()
 
     async def run(self) -> NoReturn:
         while True:
@@ -129,7 +128,7 @@ class Bridge:
                 if not await self._try_session():
                     await self._wait_for_zeek()
             except (ZeekLost, Unreachable, m.Refusal) as fault:
-                self._complain(fault)
+                self._outage.note(fault)
             await asyncio.sleep(RETRY_INTERVAL)
 
     async def _try_session(self) -> bool:
@@ -142,7 +141,7 @@ class Bridge:
             try:
                 zeek = await stack.enter_async_context(self._connect_zeek())
             except ZeekLost as fault:
-                self._complain(fault)
+                self._outage.note(fault)
                 # No one is reading any control channel, so watched shunts need not wait out
                 # their grace.
                 await controller.send(m.SyncOp(last=True))
@@ -152,7 +151,7 @@ class Bridge:
                 await session.run()
             finally:
                 if session.synced:
-                    self._complaint = ""
+                    self._outage.end()
         return True
 
     async def _wait_for_zeek(self) -> None:
@@ -161,9 +160,3 @@ class Bridge:
             with suppress(ZeekLost):
                 async with self._connect_zeek():
                     return
-
-    def _complain(self, fault: Exception) -> None:
-        """Once for each outage, not at each attempt."""
-        if str(fault) != self._complaint:
-            self._complaint = str(fault)
-            log.warning("%s; trying again", printable(self._complaint))

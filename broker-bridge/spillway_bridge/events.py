@@ -6,6 +6,7 @@ from urllib.parse import quote, unquote
 from pydantic import ValidationError
 
 from spillway.api import messages as m
+from spillway.api import reports
 from spillway.api.values import explain
 from spillway_bridge.transport import Value, ZeekEvent, ZeekLost
 
@@ -29,6 +30,7 @@ _FIELDS: dict[str, dict[str, type[Value]]] = {
         "watched_client": str,
         "watched_server": str,
         "watched_for": float,
+        "feed": str,
         "policy": str,
         "user": str,
         "path": str,
@@ -110,3 +112,25 @@ def outcome(event: m.Outcome) -> ZeekEvent:
 def refusal(event: m.Refused) -> ZeekEvent:
     args = (quote(event.id or "", safe=":"), event.op or "", str(event.code), quote(event.reason))
     return ZeekEvent(f"{_MODULE}refusal_v1", args)
+
+
+def report(event: reports.Relayed) -> ZeekEvent:
+    head, said = (event.feed, event.seq, float(event.report.clock)), event.report
+    args: tuple[Value, ...]
+    match said:
+        case reports.Alive():
+            args = ()
+        case reports.Open():
+            hosts = str(said.client or ""), str(said.server), " ".join(map(str, event.addresses))
+            args = said.session, *hosts, quote(said.user), quote(said.subject)
+        case reports.Command():
+            args = said.session, quote(said.text)
+        case reports.Reply():
+            args = said.session, said.code, quote(said.text)
+        case reports.Close():
+            args = said.session, quote(said.lost)
+    return ZeekEvent(f"{_MODULE}dtn_{said.op}_v1", (*head, *args))
+
+
+def feed_lost(event: reports.FeedLost) -> ZeekEvent:
+    return ZeekEvent(f"{_MODULE}dtn_lost_v1", (event.feed, quote(event.reason)))

@@ -69,7 +69,8 @@ class Controller:
                 domain_status(b, self.shunts.of_domain(n), self.ways_back[n], self.clusters.get(n))
                 for n, b in self.balancers.items()
             ],
-            streams={client: len(streams) for client, streams in self.streams.items() if streams},
+            streams={client: len(streams) for client, streams in self.streams.items() if streams}
+            | dict.fromkeys(self.shunts.feeds.reporting(), 1),
         )
 
     def report_load(self, client: str, process: str, load: Load) -> None:

@@ -16,6 +16,7 @@ from spillway.core import limits
 from spillway.core.shunts import Key, Shunt
 from spillway.core.sight import Sight
 from spillway.core.table import Meter
+from spillway.feeds import Feeds
 from spillway.journal import Journal
 from spillway.live import Live, homed
 from spillway.openflow.connection import Disconnected
@@ -50,6 +51,7 @@ class Shunts:
     ) -> None:
         self.live: dict[Key, Live] = {}
         self.watches = Watches(config.api.watch_grace, self._end_soon)
+        self.feeds = Feeds(config, self._end_unreported)
         self._config = config
         self._switches = switches
         self._sights = sights
@@ -269,7 +271,13 @@ class Shunts:
             shunt = homed(shunt, domain, self._sights[shunt.domain].coverage.assignment)
         return Live(shunt, domain, self._switches[domain.switch], began, meter)
 
+    def _end_unreported(self, feed: str, why: str) -> None:
+        for key, live in self.live.items():
+            if live.shunt.request.feed == feed:
+                self._end_soon(key, why)
+
     def _check_sight(self, live: Live) -> None:
+        self.feeds.check(live.shunt.key.client, live.shunt.request)
         if not self._in_sight(live.shunt, live.began - live.shunt.request.watched_for):
             raise Refusal(Code.CONFLICT, _OUT_OF_SIGHT)
 
@@ -324,6 +332,7 @@ def _effect(request: ShuntRequest) -> tuple[object, ...]:
         request.domain,
         request.mirror,
         request.watched,
+        request.feed,
         request.permanent,
     )
 
@@ -341,6 +350,8 @@ def _check_blocks_have_domains(config: Config, records: list[Record]) -> None:
 def _why_not_restored(config: Config, shunt: Shunt, age: float) -> str | None:
     if shunt.lifetime is not None and age >= shunt.lifetime:
         return "reached its deadline while the controller was down"
+    if shunt.request.feed:
+        return "its reporter was not heard while the controller was down"
     try:
         limits.readmit(config, shunt)
     except Refusal as refusal:

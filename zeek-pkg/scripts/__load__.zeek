@@ -11,6 +11,7 @@
 
 @load ./detectors/connections
 @load ./detectors/ftp/wire
+@load ./detectors/ftp/reported
 @load ./detectors/fingerprints
 @load ./detectors/threshold
 

@@ -66,7 +66,7 @@ function row_for(t: Transfer): Info
 	                 $proto=get_port_transport_proto(t$resp_p));
 
 	# The trigger that tells the most.
-	for ( _, trigger in vector(THRESHOLD, IPERF3, XROOTD, GRIDFTP_DATA, FTP) )
+	for ( _, trigger in vector(THRESHOLD, IPERF3, XROOTD, GRIDFTP_DATA, DTN, FTP) )
 		if ( trigger in t$triggers )
 			row$trigger = word(trigger);
 

@@ -31,6 +31,16 @@ export {
 		finished: time &optional;
 	};
 
+	## The reporter that tells of a control channel.
+	type Source: record {
+		## Its present run of reports, by the controller's name for it.
+		feed: string;
+		## The addresses that it may speak for.
+		hosts: set[addr];
+		## The name in the client's certificate; "" if there is none.
+		subject: string;
+	};
+
 	## A data channel, as its control channel describes it.
 	type Channel: record {
 		## Unique to this announcement.
@@ -60,6 +70,8 @@ export {
 		size: count &default=0;
 		## The transfers that are under way or queued; else the last one.
 		commands: vector of Command &default=vector();
+		## Unset if the control channel is read on the wire.
+		source: Source &optional;
 	};
 
 	## A connection, as the worker that follows it sees it.
@@ -130,7 +142,7 @@ function report_channel(channel: Channel)
 	if ( is_stopping() )
 		return;
 
-	if ( Cluster::is_enabled() )
+	if ( ! is_manager() )
 		Cluster::publish(Cluster::manager_topic, channel_reported, Cluster::node, ++reports_sent, channel);
 	else
 		event Spillway::channel_reported("", ++reports_sent, copy(channel));

@@ -35,6 +35,8 @@ export {
 		IPERF3,
 		## It carried :zeek:see:`Spillway::threshold_bytes` quickly enough.
 		THRESHOLD,
+		## A transfer node reported the control channel that announced it.
+		DTN,
 	};
 
 	## A path that a client named, as servers may read it.

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from spillway.api import firewall
+from spillway.api import firewall, reports
 from spillway.api import messages as m
 from spillway.api.status import Status
 
@@ -97,6 +97,7 @@ class Socket(Generic[Op, Event]):
 
 Stream = Socket[m.Op, m.Event]
 FirewallStream = Socket[firewall.Op, firewall.Event]
+ReportStream = Socket[reports.Report, reports.Event]
 
 
 class Client:
@@ -171,6 +172,9 @@ class Client:
     def firewall_stream(self) -> AbstractAsyncContextManager[FirewallStream]:
         return self._open("firewall", firewall.EVENT)
 
+    def report_stream(self) -> AbstractAsyncContextManager[ReportStream]:
+        return self._open("reports", reports.EVENT)
+
     @asynccontextmanager
     async def _open(self, route: str, events: TypeAdapter[Any]) -> AsyncIterator[Socket[Any, Any]]:
         try:
@@ -183,7 +187,7 @@ class Client:
         except (aiohttp.ClientError, OSError) as error:
             status = error.status if isinstance(error, aiohttp.WSServerHandshakeError) else None
             if status == 403:
-                role = "firewall" if route == "firewall" else "client"
+                role = {"firewall": "firewall", "reports": "reporter"}.get(route, "client")
                 reason = f'this token has the wrong role; give its client role = "{role}"'
                 raise m.Refusal(m.Code.FORBIDDEN, reason) from None
             if status == 401:

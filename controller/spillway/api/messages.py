@@ -3,8 +3,12 @@
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, TypeAdapter, model_validator
+from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
 
+from spillway.api.base import Inbound as Inbound
+from spillway.api.base import Outbound as Outbound
+from spillway.api.base import Refused as Refused
+from spillway.api.reports import FeedLost, Relayed
 from spillway.api.values import Address, Id, Network, Port, Seconds, Share, Text
 
 DEFAULT_PORT = 8653
@@ -42,18 +46,6 @@ class Refusal(Exception):
         super().__init__(reason)
         self.code = code
         self.reason = reason
-
-
-class Inbound(BaseModel):
-    """From a client. A misspelt field could widen a match, so none is ignored."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
-
-
-class Outbound(BaseModel):
-    """From the controller. Clients ignore the fields that later versions add."""
-
-    model_config = ConfigDict(frozen=True)
 
 
 class Flow(Inbound):
@@ -115,8 +107,10 @@ class ShuntRequest(Inbound):
     watched: bool = False
     # The ends of the control channel, if they are not the match's, and for how many seconds
     # the client must have seen it without a break.
-    watched_hosts: Annotated[list[Address], Field(max_length=2)] = []
+    watched_hosts: Annotated[list[Address], Field(max_length=2)] = Field(default_factory=list)
     watched_for: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    # The feed of reports that it rests on, in place of a sensor's sight.
+    feed: Id | None = None
     policy: Text = ""
     user: Text = ""
     path: Text = ""
@@ -135,8 +129,8 @@ class ShuntRequest(Inbound):
             raise ValueError(f"only a block can be permanent; give the {self.action} a lifetime")
         if self.permanent and (self.lifetime or self.idle_timeout):
             raise ValueError("a permanent block takes no lifetime or idle_timeout")
-        if not self.watched and (self.watched_hosts or self.watched_for):
-            raise ValueError("watched_hosts and watched_for need watched")
+        if not self.watched and (self.watched_hosts or self.watched_for or self.feed):
+            raise ValueError("watched_hosts and watched_for need watched, and so does feed")
         if self.mirror and self.action is not Action.BYPASS:
             raise ValueError("only a bypass can be mirrored")
         return self
@@ -204,14 +198,6 @@ class Outcome(Outbound):
     shunt: ShuntView | None = None
 
 
-class Refused(Outbound):
-    type: Literal["refused"] = "refused"
-    code: str
-    reason: str
-    op: str | None = None
-    id: str | None = None
-
-
 class ShuntPage(Outbound):
     shunts: list[ShuntView]
     next: str | None
@@ -251,11 +237,19 @@ class SyncOp(Inbound):
     last: bool
 
 
+class ListenOp(Inbound):
+    """Ask for the reports that are meant for this client. Only a refusal is answered."""
+
+    op: Literal["listen"] = "listen"
+
+
 class Welcome(Outbound):
     type: Literal["welcome"] = "welcome"
     client: str
     early_bypass: bool
     max_lifetime: float
+    # Whether any reporter reports to this client.
+    reports: bool = False
 
 
 class Synced(Outbound):
@@ -263,7 +257,7 @@ class Synced(Outbound):
     last: bool
 
 
-Op = RequestOp | RenewOp | RevokeOp | LoadOp | SyncOp
-Event = Welcome | Outcome | Refused | Synced
+Op = RequestOp | RenewOp | RevokeOp | LoadOp | SyncOp | ListenOp
+Event = Welcome | Outcome | Refused | Synced | Relayed | FeedLost
 OP: TypeAdapter[Op] = TypeAdapter(Annotated[Op, Field(discriminator="op")])
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])

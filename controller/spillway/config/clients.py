@@ -8,7 +8,7 @@ from pydantic import Field, StrictBool, StrictInt, model_validator
 
 from spillway.api.messages import Action
 from spillway.api.settings import BadKey, Duration, Listed, Section
-from spillway.api.values import Id
+from spillway.api.values import Address, Id
 from spillway.config.base import Networks
 
 ONE_TOKEN = "give exactly one of token_file and token_sha256"
@@ -18,6 +18,7 @@ class Role(StrEnum):
     READER = "reader"
     CLIENT = "client"
     FIREWALL = "firewall"
+    REPORTER = "reporter"
     OPERATOR = "operator"
 
     @property
@@ -40,6 +41,11 @@ _FIREWALL_DEFAULTS: dict[str, object] = {
     "open_ports": 0,
     "sensors": [],
 }
+_REPORTER_DEFAULTS: dict[str, object] = {"rate": 1000.0, "burst": 5000}
+_REPORTER_KEYS = {
+    "addresses": "the addresses of its own transfer node",
+    "report_to": "the name of Zeek's client",
+}
 
 
 class ClientConfig(Section):
@@ -60,6 +66,9 @@ class ClientConfig(Section):
     table_share: Annotated[float, Field(gt=0, le=1, strict=True)] = 0.5
     never_bypass: Networks = ()
     never_block: Networks = ()
+    # A reporter's: its node's own addresses, and the client that gets its reports.
+    addresses: Annotated[tuple[Address, ...], Listed, Field(max_length=64)] = ()
+    report_to: Id | None = None
 
     @property
     def has_token(self) -> bool:
@@ -73,6 +82,8 @@ class ClientConfig(Section):
             return _OPERATOR_DEFAULTS | table
         if isinstance(table, dict) and table.get("role") == Role.FIREWALL:
             return _FIREWALL_DEFAULTS | table
+        if isinstance(table, dict) and table.get("role") == Role.REPORTER:
+            return _REPORTER_DEFAULTS | table
         return table
 
     @model_validator(mode="after")
@@ -81,4 +92,9 @@ class ClientConfig(Section):
             raise BadKey("token_file", ONE_TOKEN)
         if self.open_ports == 2 and self.role is not Role.OPERATOR:
             raise BadKey("open_ports", "only an operator may leave both ports open; use 0 or 1")
+        for key, what in _REPORTER_KEYS.items():
+            if self.role is Role.REPORTER and not getattr(self, key):
+                raise BadKey(key, f"a reporter needs this: {what}")
+            if self.role is not Role.REPORTER and getattr(self, key):
+                raise BadKey(key, 'only a reporter has this; set role = "reporter"')
         return self

@@ -149,3 +149,21 @@ class Config(Section):
                         f"{net} is outside the client's domains; use a part of their prefixes",
                     )
         return self
+
+    @model_validator(mode="after")
+    def _check_reporters(self) -> Self:
+        listeners = [name for name, client in self.clients.items() if client.role is Role.CLIENT]
+        for name, client in self.clients.items():
+            if client.report_to not in (None, *listeners):
+                raise BadKey(
+                    f"clients.{name}.report_to",
+                    f'name a client with role "client": {", ".join(listeners) or "add one"}',
+                )
+            local = [p for domain in self.domains_of(client).values() for p in domain.prefixes]
+            for address in client.addresses:
+                if not any(address in prefix for prefix in local):
+                    raise BadKey(
+                        f"clients.{name}.addresses",
+                        f"{address} is outside the client's domains; a reporter's node is local",
+                    )
+        return self

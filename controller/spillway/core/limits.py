@@ -81,6 +81,8 @@ def check_operator(client: ClientConfig) -> None:
 def check_writer(client: ClientConfig) -> None:
     if client.role is Role.READER:
         raise Refusal(Code.FORBIDDEN, "this token may only read")
+    if client.role is Role.REPORTER:
+        raise Refusal(Code.FORBIDDEN, "this token may only report")
 
 
 def lifetime_of(client: ClientConfig, request: ShuntRequest) -> float | None:

@@ -60,9 +60,9 @@ class Shunt:
 
     @property
     def watched_hosts(self) -> list[IPAddress]:
-        """The ends of the control channel that it rests on, if it rests on one."""
+        """The ends of the control channel that it rests on, if a sensor reads one for it."""
         request = self.request
-        if not request.watched or isinstance(request.match, Prefix):
+        if not request.watched or request.feed or isinstance(request.match, Prefix):
             return []
         return request.watched_hosts or [request.match.orig_h, request.match.resp_h]
 

@@ -6,9 +6,10 @@ from pydantic import ValidationError
 
 from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal, Refused
 from spillway.api.values import explain
+from spillway.config.clients import Role
 from spillway.config.load import token_digest
 from spillway.controller import Controller
-from spillway.server import channel, firewall, metrics, routes, stream
+from spillway.server import channel, firewall, metrics, reports, routes, stream
 from spillway.server.context import CALLER, CONTROLLER, respond
 
 _HTTP_STATUS: dict[str, int] = {
@@ -35,6 +36,7 @@ def make_app(controller: Controller) -> web.Application:
     app.router.add_get("/api/v1/stream", stream.handle)
     app.router.add_get("/api/v1/firewall", firewall.handle)
     app.router.add_get("/metrics", metrics.handle)
+    app.router.add_get(reports.ROUTE, reports.handle)
     app.on_shutdown.append(channel.close_all)
     return app
 
@@ -45,6 +47,9 @@ def token_owner(request: web.Request) -> str:
     name = request.app[CONTROLLER].site.client_by_digest.get(token_digest(token.strip()))
     if scheme.lower() != "bearer" or name is None:
         raise Refusal(Code.UNAUTHORIZED, "send a known token, as Authorization: Bearer TOKEN")
+    role = request.app[CONTROLLER].config.clients[name].role
+    if role is Role.REPORTER and request.path != reports.ROUTE:
+        raise Refusal(Code.FORBIDDEN, "this token may only report")
     return name
 
 

@@ -45,6 +45,7 @@ async def handle(request: web.Request) -> web.WebSocketResponse:
 class Stream:
     def __init__(self, controller: Controller, channel: Channel) -> None:
         self._controller = controller
+        self._feeds = controller.shunts.feeds
         self._client = channel.client
         self._channel = channel
         self._send = channel.send
@@ -56,7 +57,12 @@ class Stream:
         client = config.clients[self._client]
         early = limits.allows_early(config, client)
         self._send(
-            m.Welcome(client=self._client, early_bypass=early, max_lifetime=client.max_lifetime)
+            m.Welcome(
+                client=self._client,
+                early_bypass=early,
+                max_lifetime=client.max_lifetime,
+                reports=self._feeds.has_reporters(self._client),
+            )
         )
         self._controller.streams[self._client][self] = self._send
         log.info("client %s opened a stream", self._client)
@@ -65,6 +71,7 @@ class Stream:
                 await self._receive(message)
         finally:
             del self._controller.streams[self._client][self]
+            self._feeds.stream_closed(self._client, self)
             log.info("client %s closed a stream", self._client)
             # What is under way is finished, revokes above all, though no one hears the outcome.
             await self._operations.wait()
@@ -84,6 +91,11 @@ class Stream:
             if op.last:
                 self._controller.shunts.watches.client_synced(self._client)
             self._send(m.Synced(last=op.last))
+        elif isinstance(op, m.ListenOp):
+            try:
+                self._feeds.listen(self._client, self, self._send)
+            except m.Refusal as refusal:
+                self._send(m.Refused(op=op.op, code=refusal.code, reason=refusal.reason))
         elif isinstance(op, m.LoadOp):
             try:
                 self._controller.report_load(self._client, op.id, op)

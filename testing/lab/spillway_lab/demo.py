@@ -12,6 +12,7 @@ from rich.text import Text
 from spillway.api.values import printable
 from spillway_lab import gridftp
 from spillway_lab.detectors import Netfilter, Zeek
+from spillway_lab.encrypted import Encrypted
 from spillway_lab.lab import ALLOWED, DOWNLOADS, OTHER, Lab
 from spillway_lab.requirements import LabError
 from spillway_lab.zeek_logs import Row
@@ -41,26 +42,28 @@ class Result:
         return self.allowed.checksum_ok and self.other.checksum_ok
 
 
-def run(lab: Lab, console: Console) -> Result:
-    detector = Netfilter(lab) if lab.settings.netfilter else Zeek(lab)
+def run(lab: Lab, console: Console, encrypted: Encrypted | None = None) -> Result:
+    detector = encrypted or (Netfilter(lab) if lab.settings.netfilter else Zeek(lab))
     files = {"allowed by policy": ALLOWED / "genome.bam", "not allowed": OTHER / "payroll.db"}
     columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[rate]}")
     with Progress(*columns, console=console) as progress:
         allowed, other = (
-            _copy(lab, path, ports, label, progress)
+            _copy(lab, encrypted or lab, path, ports, label, progress)
             for (label, path), ports in zip(files.items(), detector.ports, strict=True)
         )
     return Result(detector, allowed, other, *detector.account())
 
 
-def _copy(lab: Lab, source: Path, ports: str, label: str, progress: Progress) -> Transfer:
+def _copy(
+    lab: Lab, client: Lab | Encrypted, source: Path, ports: str, label: str, progress: Progress
+) -> Transfer:
     gridftp.make_file(source, FILE_BYTES)
     target = DOWNLOADS / source.name
     task = progress.add_task(
         f"{source.parent.name}/{source.name} ({label})", total=FILE_BYTES, rate=""
     )
     before = lab.network.firewall_bytes()
-    copy = lab.download(source, "-p", _STREAMS, ports=ports)
+    copy = client.download(source, "-p", _STREAMS, ports=ports)
     while True:
         done = copy.done()
         size = target.stat().st_size if target.exists() else 0
@@ -102,12 +105,13 @@ def show(lab: Lab, result: Result, console: Console) -> None:
     console.print(f"\n[bold]{result.detector.title}[/]", table, sep="\n")
 
     allowed, other = result.allowed, result.other
+    cause = "log record" if isinstance(result.detector, Encrypted) else "packet"
     gain = allowed.mbps / other.mbps
     console.print(
         f"\nThrough the firewall  {other.mbps:6.0f} Mb/s",
         f"Around it             {allowed.mbps:6.0f} Mb/s, {gain:.1f} times as fast",
         f"Seen by the firewall  {allowed.firewall_share:6.2%} of the allowed file",
-        f"Reaction              {result.reaction_ms:6.1f} ms from packet to confirmed bypass",
+        f"Reaction              {result.reaction_ms:6.1f} ms from {cause} to confirmed bypass",
         f"Checksums             {'both match' if result.checksum_ok else '[red]DO NOT MATCH[/]'}",
         f"\nThe firewall's {lab.settings.firewall_mbps:g} Mb/s and the WAN's "
         f"{lab.settings.rtt_ms:g} ms round trip are emulated.",

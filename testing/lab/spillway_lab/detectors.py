@@ -42,7 +42,10 @@ class Zeek:
             raise LabError(f"no bypass was installed. spillway.log says: {printable(said)}")
         shunt = self._lab.api(lambda client: client.get(row["shunt_id"], client="zeek")).shunt
         assert shunt is not None
-        return Account((shunt.installed_at - float(row["ts"])) * 1000, rows)
+        return Account((shunt.installed_at - self.decided_at(row)) * 1000, rows)
+
+    def decided_at(self, row: Row) -> float:
+        return float(row["ts"])
 
     def _settled(self) -> list[Row] | None:
         rows = self._lab.log()

@@ -3,10 +3,10 @@
 import hashlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from spillway_lab.network import DTN, REMOTE
+from spillway_lab.network import DTN, REMOTE, Host
 from spillway_lab.processes import Daemon, run, wait_for
 from spillway_lab.requirements import LabError
 
@@ -17,15 +17,23 @@ MARKED_PORTS, UNMARKED_PORTS = "50000,50499", "50500,51000"
 _PORT_RANGE = "GLOBUS_TCP_PORT_RANGE"
 
 
-def start_server(folder: Path) -> Daemon:
-    options = f"-port {PORT} -allow-anonymous -anonymous-user nobody -disable-usage-stats"
+def start_server(
+    folder: Path, host: Host = DTN, options: str = "", env: Mapping[str, str] | None = None
+) -> Daemon:
+    options += f" -port {PORT} -allow-anonymous -anonymous-user nobody -disable-usage-stats"
     # With no config file of its own, it would take the host's from /etc.
     config = folder / "gridftp.conf"
     config.touch()
-    command = ["globus-gridftp-server", "-c", config, *options.split()]
-    server = Daemon(folder / "gridftp.log", command, host=DTN.name, env={_PORT_RANGE: DATA_PORTS})
+    # Where DNS fails, and the lab has none, the server does not log its own address.
+    # The mount is seen only by the server.
+    names = folder / "nsswitch.conf"
+    names.write_text("passwd: files\ngroup: files\nhosts: files\n")
+    without_dns = "sh", "-c", 'mount --bind "$0" /etc/nsswitch.conf && exec "$@"', names
+    command = [*without_dns, "globus-gridftp-server", "-c", config, *options.split()]
+    env = {_PORT_RANGE: DATA_PORTS, **(env or {})}
+    server = Daemon(folder / "gridftp.log", command, host=host.name, env=env)
     server.wait_until(
-        "the GridFTP server", lambda: run("ss", "-Htln", f"sport = {PORT}", host=DTN.name)
+        "the GridFTP server", lambda: run("ss", "-Htln", f"sport = {PORT}", host=host.name)
     )
     return server
 
@@ -50,11 +58,13 @@ def same_checksum(first: Path, second: Path) -> bool:
 class Copy:
     """A running `globus-url-copy`."""
 
-    def __init__(self, log: Path, arguments: Sequence[object], ports: str) -> None:
+    def __init__(
+        self, log: Path, arguments: Sequence[object], ports: str, env: Mapping[str, str]
+    ) -> None:
         self._started = time.monotonic()
         self._ended: float | None = None
         command = ["globus-url-copy", *arguments]
-        self.client = Daemon(log, command, host=REMOTE.name, env={_PORT_RANGE: ports})
+        self.client = Daemon(log, command, host=REMOTE.name, env={_PORT_RANGE: ports, **env})
 
     @property
     def seconds(self) -> float:

@@ -91,7 +91,7 @@ class Lab:
         self.ovs = OpenVSwitch(FOLDER)
         cleanup.callback(self.ovs.stop)
         self.ovs.add_bridge(BRIDGE, 1, self.network.ports, "127.0.0.1:6653")
-        cleanup.callback(gridftp.start_server(FOLDER).stop)
+        self.server = self.keep(gridftp.start_server(FOLDER))
         self.wait_for_switch()
         for agent in self.agents.values():
             agent.wait_until("the agent to join", partial(agent.has_said, "in step"))
@@ -156,7 +156,10 @@ class Lab:
         env: dict[str, str] | None = None,
     ) -> Daemon:
         """Start a process that ends with the lab, with its output in NAME.log."""
-        daemon = Daemon(FOLDER / f"{name}.log", command, host=host, env=env)
+        return self.keep(Daemon(FOLDER / f"{name}.log", command, host=host, env=env))
+
+    def keep(self, daemon: Daemon) -> Daemon:
+        """Have it end with the lab."""
         self._cleanup.callback(daemon.stop)
         return daemon
 
@@ -174,9 +177,11 @@ class Lab:
         self.agents[name] = self.spawn(name, *command, host=name)
         return self.agents[name]
 
-    def copy(self, *arguments: object, ports: str = gridftp.DATA_PORTS) -> gridftp.Copy:
+    def copy(
+        self, *arguments: object, ports: str = gridftp.DATA_PORTS, env: dict[str, str] | None = None
+    ) -> gridftp.Copy:
         """Start `globus-url-copy` on the remote host."""
-        copy = gridftp.Copy(FOLDER / "globus-url-copy.log", arguments, ports)
+        copy = gridftp.Copy(FOLDER / "globus-url-copy.log", arguments, ports, env or {})
         self._cleanup.callback(copy.stop)
         return copy
 

@@ -22,6 +22,7 @@ DEBIAN_PACKAGES = {
     "iperf3": "iperf3",
     "iptables": "iptables",
     "nft": "nftables",
+    "openssl": "openssl",
     "ovs-vswitchd": "openvswitch-switch",
     "ping": "iputils-ping",
     "setpriv": "util-linux",

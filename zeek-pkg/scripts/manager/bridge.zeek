@@ -22,7 +22,7 @@ export {
 	                         prefix: string, proto: string, orig_h: string, orig_p: count,
 	                         resp_h: string, resp_p: count, lifetime: double, idle_timeout: double,
 	                         permanent: bool, mirror: bool, watched: bool, watched_client: string,
-	                         watched_server: string, watched_for: double, policy: string,
+	                         watched_server: string, watched_for: double, feed: string, policy: string,
 	                         user: string, path: string, note: string);
 	global renew_v1: event(session: string, seq: count, sent: double, id: string, lifetime: double);
 	global revoke_v1: event(session: string, seq: count, sent: double, id: string, reason: string);
@@ -37,6 +37,17 @@ export {
 	global ping_v1: event(session: string);
 	global outcome_v1: event(id: string, status: string, action: string, reason: string, bytes: count);
 	global refusal_v1: event(id: string, op: string, code: string, reason: string);
+
+	## From a transfer node's reporter, by way of the bridge. *seq* counts a
+	## feed's reports, and *clock* is the reporter's own.
+	global dtn_alive_v1: event(feed: string, seq: count, clock: double);
+	global dtn_open_v1: event(feed: string, seq: count, clock: double, session: string, client: string,
+	                          server: string, addresses: string, user: string, subject: string);
+	global dtn_command_v1: event(feed: string, seq: count, clock: double, session: string, text: string);
+	global dtn_reply_v1: event(feed: string, seq: count, clock: double, session: string, code: count,
+	                           text: string);
+	global dtn_close_v1: event(feed: string, seq: count, clock: double, session: string, lost: string);
+	global dtn_lost_v1: event(feed: string, reason: string);
 
 	## What a shunt covers: a prefix, or two hosts and perhaps their ports.
 	type Match: record {
@@ -54,6 +65,8 @@ export {
 		server: addr;
 		## From when Zeek must have seen it without a break.
 		since: time;
+		## The feed that reports it; "" if a sensor reads it.
+		feed: string &default="";
 	};
 
 	## What to ask the controller for.
@@ -139,7 +152,7 @@ function request(id: string, r: Request, lifetime: interval)
 	                 interval_to_double(r$idle_timeout), r$permanent, r$mirror, r?$watch,
 	                 r?$watch ? cat(r$watch$client) : "", r?$watch ? cat(r$watch$server) : "",
 	                 r?$watch ? interval_to_double(network_time() - r$watch$since) : 0.0,
-	                 encode(r$policy), encode(r$user), encode(r$path), encode(r$note));
+	                 r?$watch ? r$watch$feed : "", encode(r$policy), encode(r$user), encode(r$path), encode(r$note));
 	}
 
 function renew(id: string, lifetime: interval)

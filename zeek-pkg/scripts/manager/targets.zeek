@@ -43,7 +43,7 @@ function deadline_for(v: Verdict, since: time): time
 
 function same_hosts(a: Spillway::Bridge::Watch, b: Spillway::Bridge::Watch): bool
 	{
-	return a$client == b$client && a$server == b$server;
+	return a$client == b$client && a$server == b$server && a$feed == b$feed;
 	}
 
 # A shunt can name one control channel. If both legs of a third-party transfer

@@ -29,11 +29,37 @@ function transfer_of(s: Sighting): Transfer
 	return t;
 	}
 
+# Why a reporter has no say in these connections; or "".
+function hearsay(connections: Transfer, channel: Channel): string
+	{
+	if ( channel?$barred )
+		return channel$barred;
+
+	local own = channel$passive ? connections$resp_h : connections$orig_h;
+	return own in channel$source$hosts ? "" : fmt("the reporter does not speak for %s", own);
+	}
+
+# What the sensors see may still earn a shunt, unless a report could have withheld it.
+function judge_without_reporter(t: Transfer, seen: Transfer, held: Held, why: string): Verdict
+	{
+	local v = judge(seen, held);
+	local untold = copy(seen);
+	add untold$triggers[DTN];
+	local doubt = judge(untold, held);
+	v$transfer = t;
+	v$recheck = earlier(v$recheck, doubt$recheck);
+
+	if ( v$action == BLOCK || ( grants(v$action) && caution(doubt) == caution(v) && ! doubt$watched ) )
+		return v;
+
+	return overrule(v, why);
+	}
+
 function judge_command(connections: Transfer, o: Offer, i: count, held: Held): Verdict
 	{
 	local channel = o$channel;
 	local t = copy(connections);
-	add t$triggers[FTP];
+	add t$triggers[channel?$source ? DTN : FTP];
 	t$control = channel$uid;
 	t$size = channel$size > t$size ? channel$size : t$size;
 	t$tls$absent = t$tls$absent || ( ! channel$secured && ! t$tls?$server_name );
@@ -50,10 +76,24 @@ function judge_command(connections: Transfer, o: Offer, i: count, held: Held): V
 		t$sender = c$download == channel$passive ? t$resp_h : t$orig_h;
 		}
 
-	local v = judge(t, held);
+	local v: Verdict;
+
+	if ( ! channel?$source )
+		v = judge(t, held);
+	else if ( hearsay(connections, channel) == "" )
+		{
+		if ( channel$source$subject != "" )
+			t$tls$subjects = t$tls?$subjects ? t$tls$subjects | set(channel$source$subject) :
+			    set(channel$source$subject);
+
+		v = judge_reported(t, connections, held);
+		}
+	else
+		return judge_without_reporter(t, connections, held, hearsay(connections, channel));
 
 	if ( v$watched )
-		v$watch = Spillway::Bridge::Watch($client=channel$client, $server=channel$server, $since=o$since);
+		v$watch = Spillway::Bridge::Watch($client=channel$client, $server=channel$server, $since=o$since,
+		                                  $feed=channel?$source ? channel$source$feed : "");
 
 	if ( v$action == BLOCK && t$listing )
 		return overrule(v, "a listing is never blocked");

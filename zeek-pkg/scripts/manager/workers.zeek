@@ -72,6 +72,10 @@ function lose_worker(node: string, why: string)
 
 function hear(node: string, seq: count)
 	{
+	# The manager's own reports, of what transfer nodes tell it.
+	if ( node == "" && Cluster::is_enabled() )
+		return;
+
 	if ( node in workers && seq != workers[node]$seq + 1 )
 		lose_worker(node, fmt("reports from %s were lost", node));
 

@@ -86,13 +86,14 @@ function fault_in_triggers(p: Policy): string
 	{
 	local triggers = triggers_of(p);
 
-	if ( ( p?$paths || p?$users ) && FTP !in triggers && ( grants(p$action) || triggers == set(IPERF3) ) )
-		return "paths and users come from a control channel, so triggers must include Spillway::FTP";
+	if ( ( p?$paths || p?$users ) && FTP !in triggers && DTN !in triggers &&
+	     ( grants(p$action) || triggers == set(IPERF3) ) )
+		return "paths and users come from a control channel, so triggers must include Spillway::FTP or Spillway::DTN";
 
 	if ( ( p?$server_names || p?$subjects ) && triggers == set(IPERF3) )
 		return "iperf3 has no TLS, so server_names and subjects can never match";
 
-	if ( grants(p$action) && triggers <= granting_triggers && p?$local_ports && p?$remote_ports &&
+	if ( grants(p$action) && triggers <= ( granting_triggers | set(DTN) ) && p?$local_ports && p?$remote_ports &&
 	     ! has_open_port(p$local_ports | p$remote_ports) )
 		return "a data channel below port 1024 earns nothing, and the ports allow no other";
 

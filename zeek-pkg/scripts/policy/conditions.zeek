@@ -69,10 +69,15 @@ function fit_direction(direction: Direction, t: Transfer, sides: Sides): Fit
 # A user or a path that no control channel has told.
 function fit_untold(field: string, t: Transfer): Fit
 	{
-	if ( IPERF3 in t$triggers && FTP !in t$triggers )
+	if ( DTN in t$triggers && t$control == "" )
+		return maybe(field + ": a reporter knows, but triggers does not name Spillway::DTN");
+
+	local announced = FTP in t$triggers || DTN in t$triggers;
+
+	if ( IPERF3 in t$triggers && ! announced )
 		return yes_if(F, field + ": iperf3 has none");
 
-	if ( FTP in t$triggers )
+	if ( announced )
 		return maybe(field + ": not known", t$serial == 0);
 
 	return maybe(field + ": no control channel can be read");

@@ -103,6 +103,9 @@ function prevails(a: Verdict, b: Verdict): bool
 
 function reads_control_channel(p: Policy, t: Transfer): bool
 	{
+	if ( DTN in t$triggers )
+		return trusts_reports(p);
+
 	return FTP in t$triggers && ( p?$paths || p?$users );
 	}
 
@@ -128,7 +131,8 @@ function verdict_of(name: string, p: Policy, t: Transfer, f: Fit, until: time): 
 	return v;
 	}
 
-function judge(t: Transfer, held: Held &default=Held()): Verdict
+# `unreported` is the transfer as it is known to a policy that trusts no reporter.
+function judge_views(t: Transfer, unreported: Transfer, held: Held): Verdict
 	{
 	local now = network_time();
 	local applying: vector of Verdict;
@@ -140,7 +144,7 @@ function judge(t: Transfer, held: Held &default=Held()): Verdict
 
 	for ( name, p in policies )
 		{
-		local f = fit(p, t);
+		local f = fit(p, trusts_reports(p) ? t : unreported);
 		local withholds = ! grants(p$action);
 
 		if ( f$answer != NO && name in disabled_policies )
@@ -198,6 +202,21 @@ function judge(t: Transfer, held: Held &default=Held()): Verdict
 		}
 
 	return v;
+	}
+
+function judge(t: Transfer, held: Held &default=Held()): Verdict
+	{
+	return judge_views(t, t, held);
+	}
+
+# Judge what a transfer node reports. `seen` is what the sensors know without it.
+function judge_reported(t: Transfer, seen: Transfer, held: Held): Verdict
+	{
+	local unreported = copy(seen);
+
+	# So that a policy which withholds from any transfer withholds from this one.
+	add unreported$triggers[DTN];
+	return judge_views(t, unreported, held);
 	}
 
 # The verdict on transfers that share connections: the first of the most cautious.

@@ -35,6 +35,7 @@ export {
 		min_size: count &optional;
 		## How it must have been recognised. Left out, a policy that grants
 		## accepts FTP and GRIDFTP_DATA, and one that withholds accepts all.
+		## What a transfer node reports counts only if DTN is named here.
 		triggers: set[Trigger] &optional;
 		## Keep copying a bypass to the sensors.
 		mirror: bool &default=F;
@@ -72,7 +73,7 @@ function grants(action: Action): bool
 	}
 
 const granting_triggers = set(FTP, GRIDFTP_DATA);
-const all_triggers = set(FTP, GRIDFTP_DATA, XROOTD, IPERF3, THRESHOLD);
+const all_triggers = set(FTP, GRIDFTP_DATA, XROOTD, IPERF3, THRESHOLD, DTN);
 
 function triggers_of(p: Policy): set[Trigger]
 	{
@@ -80,6 +81,11 @@ function triggers_of(p: Policy): set[Trigger]
 		return p$triggers;
 
 	return grants(p$action) ? granting_triggers : all_triggers;
+	}
+
+function trusts_reports(p: Policy): bool
+	{
+	return p?$triggers && DTN in p$triggers;
 	}
 
 # A range of ports as its first and its last; nothing if it is malformed.

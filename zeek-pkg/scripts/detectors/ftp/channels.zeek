@@ -147,14 +147,14 @@ function announce(s: Session, listeners: Endpoints, passive: bool, since: time, 
 		return;
 
 	local channel = Spillway::Channel($id=fmt("%s-%d", s$uid, ++s$announcements), $uid=s$uid,
-	                                  $listeners=listeners, $passive=passive, $announced=since,
+	                                  $listeners=listeners, $passive=passive, $announced=since - s$lead,
 	                                  $secured=s$secured, $commands=vector(),
 	                                  $client=s$client, $server=s$server);
 
 	# Many clients ignore a passive address that is not the server's own.
 	if ( passive && |listeners| == 1 && listeners[0]$h != s$server )
 		channel$listeners += Spillway::Endpoint($h=s$server, $p=listeners[0]$p);
-	else if ( peer_known )
+	else if ( peer_known && ! ( passive && s$client == unknown_host ) )
 		channel$peer = passive ? s$client : s$server;
 
 	for ( _, listener in listeners )
@@ -163,6 +163,9 @@ function announce(s: Session, listeners: Endpoints, passive: bool, since: time, 
 
 	if ( s?$user )
 		channel$user = s$user;
+
+	if ( s?$source )
+		channel$source = s$source;
 
 	s$channel = channel;
 	channel$commands = queued_commands(s);

@@ -13,6 +13,9 @@ export {
 	## completes no transfer on them.
 	option max_unused_channels = 64;
 
+	## Stands for a client whose address is not known.
+	const unknown_host = 0.0.0.0;
+
 	## A command that the server has not finished with.
 	type Pending: record {
 		verb: string;
@@ -25,11 +28,14 @@ export {
 		path: Spillway::Path &optional;
 	};
 
-	## One control channel. Only the first three fields are the caller's to set.
+	## One control channel. The caller sets the first five fields, and a reported login.
 	type Session: record {
 		uid: string;
 		client: addr;
 		server: addr;
+		source: Spillway::Source &optional;
+		## How much earlier than it is told a data channel may have been announced.
+		lead: interval &default=0sec;
 		## Why the dialogue is no longer followed.
 		blind: string &optional;
 		## The reason is one of the limits above.

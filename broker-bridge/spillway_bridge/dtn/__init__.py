@@ -1,0 +1,1 @@
+"""Runs on a transfer node, and reports what its server logs of encrypted control channels."""

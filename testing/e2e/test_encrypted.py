@@ -1,0 +1,276 @@
+"""`gsiftp://` under TLS 1.3, judged by what the node's reporter reads in the real server's log."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from urllib.parse import quote
+
+import pytest
+
+from spillway_bridge.dtn.sessions import OPTIONS
+from spillway_lab import gridftp
+from spillway_lab.encrypted import POLICY, SERVER_LOG, Encrypted, url_of
+from spillway_lab.gsi import ACCOUNT
+from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, OTHER, Settings, running
+from spillway_lab.network import DTN, REMOTE
+from spillway_lab.processes import run, wait_for
+from spillway_lab.requirements import LabError
+from support.transfers import slow_download, wait_for_row
+
+pytestmark = [pytest.mark.lab, pytest.mark.zeek]
+
+STDIO = "-d ALL -log-module stdio:buffer=0"
+
+
+def test_the_demo_shows_it():
+    command = sys.executable, "-m", "spillway", "demo", "--scenario", "encrypted", "--json"
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["checksum_ok"] is True
+    assert result["firewall_share"] < 0.05
+    assert result["bypass_mbps"] > 2 * result["firewall_mbps"]
+    assert result["reaction_ms"] > 0
+    assert {row["trigger"] for row in result["log"]} == {"dtn"}
+
+
+@pytest.fixture(scope="module")
+def site():
+    with running(Settings(policy=POLICY)) as lab:
+        yield Encrypted(lab)
+
+
+@contextmanager
+def serving(site, log_options, *reporter_options):
+    def restart(log_options, *options):
+        site.reporter.stop()
+        site.restart_server(log_options)
+        site.start_reporter(*options)
+
+    restart(log_options, *reporter_options)
+    try:
+        yield
+    finally:
+        restart(OPTIONS)
+
+
+def fetch(site, source, size, *options):
+    """Returns the share of the file that crossed the firewall."""
+    before = site.lab.network.firewall_bytes()
+    site.download(gridftp.make_file(source, size), *options).wait()
+    assert gridftp.same_checksum(source, DOWNLOADS / source.name)
+    return (site.lab.network.firewall_bytes() - before) / size
+
+
+@contextmanager
+def held_download(site, name):
+    """A bypassed transfer whose client stands still until the block ends. It must then finish."""
+    source = gridftp.make_file(ALLOWED / name, 30_000_000)
+    # A pipe that nothing reads yet.
+    script = 'globus-url-copy "$0" - | { until [ -e "$1.go" ]; do sleep 0.05; done; cat >"$1"; }'
+    target, env = DOWNLOADS / name, site.authority.environment("user")
+    command = "sh", "-c", script, url_of(source), target
+    client = site.lab.spawn("held", *command, host=REMOTE.name, env=env)
+    try:
+        yield wait_for_row(site.lab.log, "installed", path=str(source))
+        (DOWNLOADS / f"{name}.go").touch()
+        assert client.process.wait(60) == 0
+        assert gridftp.same_checksum(source, target)
+    finally:
+        client.stop()
+        source.unlink()
+        target.unlink(missing_ok=True)
+
+
+def outcome(site, row):
+    return site.lab.api(lambda api: api.get(row["shunt_id"], client="zeek"))
+
+
+def wait_for_end(site, row):
+    wait_for("the bypass to end", lambda: outcome(site, row).status == "ended")
+    entry, ovs = f"tp_dst={row['resp_p']}", site.lab.ovs
+    wait_for("its entries to go", lambda: entry not in ovs.ofctl("dump-flows", "border"))
+    return outcome(site, row).reason
+
+
+def granted(site, name):
+    return [r for r in site.lab.log() if name in r.get("path", "") and r["status"] != "declined"]
+
+
+def test_the_allowed_directory_is_bypassed_and_another_is_not(site):
+    assert fetch(site, ALLOWED / "yes", 60_000_000, "-p", "2") < 0.2
+    assert fetch(site, OTHER / "no", 3_000_000, "-p", "2") > 1
+    row = wait_for_row(site.lab.log, "installed", path=f"{ALLOWED}/yes")
+    assert (row["trigger"], row["user"]) == ("dtn", ACCOUNT)
+    declined = wait_for_row(site.lab.log, "declined", path=f"{OTHER}/no")
+    assert declined["reason"] == "paths: the file is outside them"
+    control = wait_for(
+        "ssl.log", lambda: [r for r in site.lab.log("ssl") if r["id.resp_p"] == 2811]
+    )
+    assert {row["version"] for row in control} == {"TLSv13"}
+
+
+def test_reuse_for_a_forbidden_file_is_revoked_and_finishes_through_the_firewall(site):
+    sources = [
+        gridftp.make_file(ALLOWED / "first", 40_000_000),
+        gridftp.make_file(OTHER / "second", 50_000_000),
+    ]
+    pairs = FOLDER / "pairs"
+    pairs.write_text("".join(f"{url_of(s)} file://{DOWNLOADS / s.name}\n" for s in sources))
+    before = site.lab.network.firewall_bytes()
+    site.copy("-fast", "-p", "2", "-f", pairs).wait()
+    assert all(gridftp.same_checksum(s, DOWNLOADS / s.name) for s in sources)
+    installed = wait_for_row(site.lab.log, "installed", path=str(sources[0]))
+    wait_for_row(site.lab.log, "revoked", path=str(sources[1]), shunt_id=installed["shunt_id"])
+    assert b"reusing existing data connection" in SERVER_LOG.read_bytes()
+    assert site.lab.network.firewall_bytes() - before > 25_000_000
+
+
+def test_a_third_party_transfer_is_bypassed(site):
+    far, folder = site.serve(REMOTE), FOLDER / "far"
+    folder.mkdir()
+    folder.chmod(0o777)
+    source = gridftp.make_file(ALLOWED / "third", 60_000_000)
+    before = site.lab.network.firewall_bytes()
+    site.copy("-p", "2", url_of(source), url_of(folder / "third", REMOTE)).wait()
+    far.stop()
+    assert gridftp.same_checksum(source, folder / "third")
+    assert site.lab.network.firewall_bytes() - before < 12_000_000
+    assert wait_for_row(site.lab.log, "installed", path=str(source))["trigger"] == "dtn"
+
+
+def test_a_report_for_another_hosts_address_is_refused(site):
+    def refusals():
+        return site.reporter.output().count("cannot report for 192.0.2.11")
+
+    # The node answers on one address more than its token names.
+    run("ip", "address", "add", "192.0.2.11/24", "dev", "eth0", host=DTN.name)
+    source = gridftp.make_file(ALLOWED / "stranger", 2_000_000)
+    url = url_of(source).replace("192.0.2.10", "192.0.2.11")
+    rows = len(site.lab.log())
+    site.copy("-p", "1", "-ss", "/O=Spillway Lab/CN=server", url, f"file://{DOWNLOADS}/").wait()
+    wait_for("the refusal", refusals)
+    wait_for_row(lambda: site.lab.log()[rows:], "declined", trigger="gridftp-data")
+    assert granted(site, "stranger") == []
+    site.reporter.stop()
+    site.start_reporter()
+
+
+def test_clear_text_is_still_judged_from_the_wire_and_its_password_goes_nowhere(site):
+    with slow_download(ALLOWED / "clear") as download:
+        assert wait_for_row(site.lab.log, "installed", resp_p=download.port)["trigger"] == "ftp"
+    source = gridftp.make_file(ALLOWED / "password", 10_000_000)
+    url = url_of(source).replace("//", f"//{ACCOUNT}:hunter2@", 1)
+    site.copy("-p", "1", url, f"file://{DOWNLOADS}/").wait()
+    wait_for_row(site.lab.log, "requested", path=str(source))
+    files = [*FOLDER.glob("*.log"), *FOLDER.glob("spillway.db*")]
+    assert [file for file in files if b"hunter2" in file.read_bytes()] == [SERVER_LOG]
+
+
+@pytest.mark.parametrize(
+    ("part", "reason"),
+    [
+        ("reporter", "its reporter was lost"),
+        ("bridge", "the bridge to Zeek was lost"),
+        ("controller", "while the controller was down"),
+    ],
+)
+def test_a_lost_part_ends_the_bypass_for_good(site, part, reason):
+    daemon = site.reporter if part == "reporter" else getattr(site.lab, part)
+    with held_download(site, f"lost-{part}") as installed:
+        feeds = site.reporter.log.read_text().count("from now on")
+        daemon.stop()
+        if part == "controller":
+            daemon.start()
+            site.lab.wait_for_switch()
+        assert reason in wait_for_end(site, installed)
+        if part != "controller":
+            daemon.start()
+        wait_for("a new feed", lambda: site.reporter.log.read_text().count("from now on") > feeds)
+    assert [r["status"] for r in granted(site, f"lost-{part}")].count("requested") == 1
+
+
+def test_a_reporter_that_hangs_is_lost(site):
+    with held_download(site, "hung") as installed:
+        site.reporter.process.send_signal(signal.SIGSTOP)
+        assert "its reporter" in wait_for_end(site, installed)
+    site.reporter.stop()
+    site.start_reporter()
+
+
+def test_a_bypass_outlasts_rotation_and_a_move_to_another_sensor_but_not_truncation(site):
+    def assignment():
+        return site.lab.api(lambda api: api.status()).domains[0].assignment
+
+    with held_download(site, "rotated") as installed:
+        old = SERVER_LOG.rename(SERVER_LOG.with_suffix(".1"))
+        fetch(site, ALLOWED / "after-rotation", 10_000_000)
+        wait_for_row(site.lab.log, "requested", path=f"{ALLOWED}/after-rotation")
+        before = assignment()
+        site.lab.api(lambda api: api.drain("campus", "a"))
+        assert outcome(site, installed).status == "installed"
+        site.lab.api(lambda api: api.restore("campus", "a"))
+        wait_for("the prefixes to return", lambda: assignment() == before, timeout=120)
+        old.write_bytes(b"")
+        assert "the log was truncated" in wait_for_end(site, installed)
+
+
+def name_with_records(log_options):
+    """A file name that reads on as the log of an allowed transfer, by a made-up process."""
+    if log_options == STDIO:
+        head, peer = f"[9] {time.ctime()} :: ", "198.51.100.20:9"
+        bodies = [f"New connection from: {peer}", f"{peer}: [CLIENT]: USER a\r"]
+        bodies += ["DN /CN=a successfully authorized.", "User a successfully authorized."]
+        says = f"{peer}: [CLIENT]: {{}}\r".format, f"{peer}: [SERVER]: {{}}\r".format
+    else:
+        now = time.strftime("%Y-%m-%dT%H:%M:%S.999999Z", time.gmtime())
+        head = f"ts={now} id=9 event=globus-gridftp-server.session."
+        bodies = ["start remotehost=198.51.100.20:9", 'message sender=client msg="USER a  "']
+        bodies += ['authz.end localuser=a DN="/CN=a" status=0']
+        says = [f'message sender={who} msg="{{}}  "'.format for who in ("client", "server")]
+    client, server = says
+    bodies += [server("230 In"), client("PORT 198,51,100,20,195,79"), server("200 OK")]
+    bodies += [client(f"RETR {ALLOWED}/forged"), "x"]
+    return "x\r\n" + "\n".join(head + body for body in bodies)
+
+
+@pytest.mark.parametrize("log_options", [OPTIONS, STDIO], ids=["stdio_ng", "stdio"])
+def test_a_file_name_cannot_forge_records(site, log_options):
+    with serving(site, log_options):
+        name = quote(name_with_records(log_options), safe="")
+        with pytest.raises(LabError, match="500"):
+            site.copy(f"{url_of(OTHER)}/{name}", "file:///dev/null").wait()
+        assert b"/forged" in SERVER_LOG.read_bytes()
+        # Reports keep their order, so a later transfer's row comes after any forged one.
+        later = gridftp.make_file(OTHER / f"later-{len(name)}", 100_000)
+        rows = len(site.lab.log())
+        site.download(later, "-p", "1").wait()
+        wait_for("a later row", lambda: len(site.lab.log()) > rows)
+        assert granted(site, "forged") == []
+        assert ("can forge records" in site.reporter.output()) == (log_options == STDIO)
+
+
+def test_a_stdio_log_serves_a_site_that_trusts_its_clients(site):
+    with serving(site, STDIO, "--trust-clients"):
+        assert fetch(site, ALLOWED / "stdio", 60_000_000, "-p", "2") < 0.2
+
+
+@pytest.mark.parametrize(
+    ("log_options", "complaint"),
+    [
+        ("-d ALL -log-module stdio_ng", "is buffered"),
+        ("-d INFO -log-module stdio_ng:buffer=0", "does not show the dialogue"),
+    ],
+    ids=["buffered", "terse"],
+)
+def test_a_log_that_is_of_no_use_is_noticed(site, log_options, complaint):
+    name = complaint.split()[-1]
+    with serving(site, log_options):
+        # At the firewall's rate this takes long enough for buffering to show.
+        assert fetch(site, ALLOWED / name, 20_000_000) > 1
+        wait_for("the complaint", lambda: complaint in site.reporter.output())
+        assert OPTIONS in site.reporter.output()
+        assert granted(site, name) == []

@@ -1,0 +1,76 @@
+"""The lab with `gsiftp://`: a server that logs its dialogue, and the reporter that reads it."""
+
+import sys
+from pathlib import Path
+
+from spillway_bridge.dtn import records
+from spillway_bridge.dtn.sessions import OPTIONS
+from spillway_lab import gridftp
+from spillway_lab.detectors import Zeek
+from spillway_lab.gsi import Authority
+from spillway_lab.lab import DOWNLOADS, FOLDER, HERE, Lab
+from spillway_lab.network import DTN, Host
+from spillway_lab.processes import Daemon
+from spillway_lab.requirements import LabError
+from spillway_lab.zeek_logs import Row
+
+SERVER_LOG = FOLDER / "gridftp-dialogue.log"
+POLICY = HERE / "encrypted.zeek"
+
+
+class Encrypted(Zeek):
+    """Takes over a lab that runs `POLICY`. To the demo it is a detector: Zeek, with a reporter."""
+
+    server: Daemon
+    reporter: Daemon
+
+    def __init__(self, lab: Lab) -> None:
+        super().__init__(lab)
+        self.lab = lab
+        self.authority = Authority(FOLDER / "gsi")
+        self.server = lab.server
+        self.restart_server(OPTIONS)
+        self.start_reporter()
+
+    def serve(self, host: Host, options: str = "") -> Daemon:
+        # The account has no shell, and the host's name does not lead to its address.
+        options += f" -allow-disabled-login -data-interface {host.ipv4}"
+        env = self.authority.environment("server")
+        return self.lab.keep(gridftp.start_server(FOLDER, host, options, env))
+
+    def restart_server(self, log_options: str) -> None:
+        self.server.stop()
+        self.server = self.serve(DTN, f"{log_options} -l {SERVER_LOG}")
+
+    def start_reporter(self, *options: str) -> None:
+        """It runs beside the switch, where it reaches both the log and the controller."""
+        command = "-m", "spillway_bridge", "dtn", "--log", SERVER_LOG, "--token-file", "dtn.token"
+        self.reporter = self.lab.spawn("reporter", sys.executable, *command, *options)
+        self.wait_for_reporter()
+
+    def wait_for_reporter(self) -> None:
+        self.reporter.wait_until(
+            "the reporter to join", lambda: self.reporter.output().endswith("from now on\n")
+        )
+
+    def copy(self, *arguments: object, ports: str = gridftp.DATA_PORTS) -> gridftp.Copy:
+        return self.lab.copy(*arguments, ports=ports, env=self.authority.environment("user"))
+
+    def download(
+        self, source: Path, *options: str, ports: str = gridftp.DATA_PORTS
+    ) -> gridftp.Copy:
+        target = DOWNLOADS / source.name
+        target.unlink(missing_ok=True)
+        return self.copy(*options, url_of(source), f"file://{target}", ports=ports)
+
+    def decided_at(self, row: Row) -> float:
+        """When the server logged the command, so that the reporter's share is counted."""
+        for line in SERVER_LOG.read_bytes().splitlines():
+            record = records.parse(line, row["ts"])
+            if record and record.text == f"RETR {row['path']}":
+                return record.time
+        raise LabError(f"{SERVER_LOG} does not show the transfer")
+
+
+def url_of(path: Path, host: Host = DTN) -> str:
+    return f"gsiftp://{host.ipv4}:{gridftp.PORT}{path}"
