@@ -7,12 +7,14 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import click
 from rich.console import Console
 
 from spillway_lab import demo as the_demo
 from spillway_lab import demo_failover, gridftp, sandbox
+from spillway_lab.encrypted import POLICY, Encrypted
 from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, OTHER, Settings, running
 from spillway_lab.requirements import LabError, check_machine, find_zeek
 
@@ -82,7 +84,10 @@ def _settings(early: bool, detector: str) -> Settings:
 @_early_option
 @_detector_option
 @click.option(
-    "--scenario", type=click.Choice(["bypass", "failover"]), default="bypass", show_default=True
+    "--scenario",
+    type=click.Choice(["bypass", "encrypted", "failover"]),
+    default="bypass",
+    show_default=True,
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def demo(early: bool, detector: str | None, scenario: str, as_json: bool) -> None:
@@ -90,6 +95,10 @@ def demo(early: bool, detector: str | None, scenario: str, as_json: bool) -> Non
     with plain_errors():
         if scenario == "failover":
             enter("failover", *["--json"] * as_json)
+        if scenario == "encrypted":
+            if detector == "netfilter":
+                raise click.UsageError("--scenario encrypted needs Zeek; leave out --detector")
+            enter("demo", "--encrypted", *_choose(early, "zeek"), *["--json"] * as_json)
         enter("demo", *_choose(early, detector), *["--json"] * as_json)
 
 
@@ -111,13 +120,17 @@ def inside() -> None:
 @inside.command("demo")
 @_early_option
 @_detector_option
+@click.option("--encrypted", is_flag=True)
 @click.option("--json", "as_json", is_flag=True)
-def _demo_inside(early: bool, detector: str, as_json: bool) -> None:
+def _demo_inside(early: bool, detector: str, encrypted: bool, as_json: bool) -> None:
     console = Console(stderr=as_json)
     parts = "Zeek, the bridge" if detector == "zeek" else "the firewall's agent"
+    settings = _settings(early, detector)
+    if encrypted:
+        settings, parts = replace(settings, policy=POLICY), f"its reporter, {parts}"
     console.print(f"Starting a switch, a firewall, a WAN, GridFTP, {parts} and the controller.")
-    with plain_errors(), running(_settings(early, detector)) as the_lab:
-        result = the_demo.run(the_lab, console)
+    with plain_errors(), running(settings) as the_lab:
+        result = the_demo.run(the_lab, console, Encrypted(the_lab) if encrypted else None)
     if as_json:
         click.echo(json.dumps(the_demo.as_json(the_lab, result), indent=2))
     else:
