@@ -296,6 +296,13 @@ async def test_a_flow_goes_into_every_domain_that_it_touches_or_into_none(rig):
     assert len(own + other) == len(rig.flows())
 
 
+async def test_the_entries_of_a_cluster_are_listed_as_the_switch_has_them(rig):
+    await rig.start(sites.CLUSTER + '[scipass]\nenabled = true\nclient = "zeek"\n')
+    rows = await call("/switch/0000000000000001/flows", client="viewer")
+    listed = sorted(int(action["port"]) for row in rows for action in row["actions"])
+    assert listed == sorted(map(int, re.findall(r"output:(\d+)", " ".join(rig.flows()))))
+
+
 async def test_a_load_reaches_the_balancer(rig):
     await start(rig, edited('"zeek-3"', '"zeek #2"'))
     for load in (-0.1, "-1", 1.5, "busy", "nan", float("nan"), "1e999", None, True, [1]):

@@ -49,6 +49,21 @@ PASSIVE = (
     + TOML[TOML.index("sensor_groups.a") :]
 )
 
+MEMBERS = ["fw1", "fw2", "fw3", "fw4"]
+CLUSTER = (
+    TOML.replace("firewall = { lan_port = 4, wan_port = 5 }", "")
+    + "[domains.campus.cluster]\n"
+    + "".join(
+        f"members.{name} = {{ lan_port = {20 + n}, wan_port = {30 + n}, "
+        f'address = "10.0.0.{n + 1}" }}\n'
+        for n, name in enumerate(MEMBERS)
+    )
+    + "".join(
+        f'[clients.{name}]\nrole = "firewall"\ntoken_sha256 = "{name[-1] * 64}"\n'
+        for name in MEMBERS
+    )
+)
+
 SECOND_DOMAIN = """
 [domains.annex]
 switch = "border"

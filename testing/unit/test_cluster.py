@@ -21,19 +21,7 @@ from spillway_firewall.connections import TCP, Key
 from support import sites
 from support.model import Packet, outputs, table_of
 
-NAMES = ["fw1", "fw2", "fw3", "fw4"]
-TOML = (
-    sites.TOML.replace("firewall = { lan_port = 4, wan_port = 5 }", "")
-    + "[domains.campus.cluster]\n"
-    + "".join(
-        f"members.{name} = {{ lan_port = {20 + n}, wan_port = {30 + n}, "
-        f'address = "10.0.0.{n + 1}" }}\n'
-        for n, name in enumerate(NAMES)
-    )
-    + "".join(
-        f'[clients.{name}]\nrole = "firewall"\ntoken_sha256 = "{name[-1] * 64}"\n' for name in NAMES
-    )
-)
+NAMES, TOML = sites.MEMBERS, sites.CLUSTER
 CONFIG = sites.config(TOML)
 DOMAIN = CONFIG.domains["campus"]
 PEERS = {4: ip_address("198.51.100.20"), 6: ip_address("2001:db8:2::20")}

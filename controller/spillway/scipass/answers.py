@@ -7,7 +7,7 @@ from spillway.api.values import IPNetwork
 from spillway.balancer import Balancer
 from spillway.config.scipass import SciPassDomain
 from spillway.config.units import format_rate
-from spillway.core.entries import PROTOCOLS, Entry
+from spillway.core.entries import PROTOCOLS, Entry, Group
 from spillway.core.health import State
 from spillway.openflow.connection import Connection
 from spillway.openflow.switch import Switch
@@ -56,10 +56,11 @@ def entry(switch: Switch, entry: Entry) -> Json:
         "icmpv6_type": match.icmpv6_type,
         "tcp_flags": match.tcp_flags and str(match.tcp_flags),
     }
+    ports = (switch.table.groups[to.id] if isinstance(to, Group) else to for to in entry.outputs)
     return {
         "dpid": dpid_of(switch),
         "header": {field: value for field, value in header.items() if value is not None},
-        "actions": [{"type": "output", "port": str(port)} for port in entry.outputs],
+        "actions": [{"type": "output", "port": str(port)} for port in ports],
         "priority": entry.priority,
     }
 

@@ -188,9 +188,9 @@ def _held(switch: Switch, entries: Iterable[Entry]) -> Iterator[Entry]:
     """Each once, less those that the switch cannot match or that have gone meanwhile."""
     seen: set[int] = set()
     for entry in entries:
-        if entry.cookie not in seen and switch.table.wanted(entry.cookie):
+        if entry.cookie not in seen and (wanted := switch.table.wanted(entry.cookie)):
             seen.add(entry.cookie)
-            yield entry
+            yield wanted.entry
 
 
 async def _send_list(request: web.Request, rows: Iterator[answers.Json]) -> web.StreamResponse:
