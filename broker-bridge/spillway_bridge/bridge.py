@@ -16,8 +16,9 @@ from typing import NoReturn
 from spillway.api import messages as m
 from spillway.api import reports
 from spillway.api.client import Client, Stream, Unreachable
+from spillway.api.jobs import race
 from spillway_bridge import events
-from spillway_bridge.outage import Outage, until_one_fails
+from spillway_bridge.outage import Outage
 from spillway_bridge.transport import Connect, Transport, ZeekLost
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Session:
     async def run(self) -> None:
         """Runs until it raises `ZeekLost` or `Unreachable`."""
         await self._zeek.send(events.hello(self._id, self._welcome))
-        await until_one_fails(self._carry_requests(), self._carry_outcomes(), self._ping())
+        await race(self._carry_requests(), self._carry_outcomes(), self._ping())
 
     async def _carry_requests(self) -> NoReturn:
         expected = 1

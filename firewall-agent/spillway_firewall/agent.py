@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from spillway.api import firewall
 from spillway.api.client import Client, FirewallStream, Unreachable
+from spillway.api.jobs import race
 from spillway.api.messages import Refusal
 from spillway.api.values import printable
 from spillway_firewall import host
@@ -15,7 +16,6 @@ from spillway_firewall.config import Config
 from spillway_firewall.conntrack import Conntrack, Events, Overflow
 from spillway_firewall.keeper import Keeper
 from spillway_firewall.shunter import Shunter
-from spillway_firewall.tasks import race
 from spillway_firewall.territory import Territory
 
 log = logging.getLogger(__name__)

@@ -15,12 +15,13 @@ from typing import NoReturn
 
 from spillway.api import messages as m
 from spillway.api.client import Stream, Unreachable
+from spillway.api.jobs import race
 from spillway.api.values import printable
 from spillway_firewall import marks
 from spillway_firewall.config import Config, Verdict
 from spillway_firewall.connections import CLOSED, PROTOCOLS, Entry, Key
 from spillway_firewall.conntrack import Conntrack
-from spillway_firewall.tasks import in_turns, race
+from spillway_firewall.tasks import in_turns
 from spillway_firewall.territory import Territory
 
 log = logging.getLogger(__name__)

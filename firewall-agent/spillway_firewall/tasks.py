@@ -1,25 +1,12 @@
 """Small asyncio tools."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Iterable
-from typing import Any, Generic, NoReturn, TypeVar
+from collections.abc import AsyncIterator, Iterable
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 _TURN = 100
-
-
-async def race(*jobs: Coroutine[Any, Any, NoReturn]) -> NoReturn:
-    """Run endless jobs until one fails, stop the others, and raise what it raised."""
-    # Not a TaskGroup: that loses a cancellation which comes together with a fault.
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        failed, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    failed.pop().result()
 
 
 async def in_turns(items: Iterable[T], pause: float = 0.0) -> AsyncIterator[T]:

@@ -13,11 +13,12 @@ from typing import NoReturn
 
 from spillway.api import reports
 from spillway.api.client import Client, ReportStream, Unreachable
+from spillway.api.jobs import race
 from spillway.api.messages import Refusal, Refused
 from spillway.api.values import printable
 from spillway_bridge.dtn.sessions import OPTIONS, Fault, Sessions
 from spillway_bridge.dtn.tail import LogUnreadable, Tail
-from spillway_bridge.outage import Outage, until_one_fails
+from spillway_bridge.outage import Outage
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Reporter:
             with closing(Tail(self._path)) as tail:
                 self._outage.end()
                 log.info("reporting the sessions that begin in %s from now on", self._path)
-                await until_one_fails(self._follow(tail, sessions, stream), _hear(stream))
+                await race(self._follow(tail, sessions, stream), _hear(stream))
 
     async def _follow(self, tail: Tail, sessions: Sessions, stream: ReportStream) -> NoReturn:
         drained_at, alive_at = time.time(), 0.0

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from spillway.api import firewall
 from spillway.api.client import FirewallStream
+from spillway.api.jobs import race
 from spillway_firewall import host
 from spillway_firewall.cluster import hold_queue
 from spillway_firewall.cluster.hold import Hold
@@ -15,7 +16,7 @@ from spillway_firewall.cluster.replicator import Replicator
 from spillway_firewall.cluster.rulesets import Rulesets
 from spillway_firewall.config import ClusterConfig
 from spillway_firewall.conntrack import Conntrack
-from spillway_firewall.tasks import Latest, race
+from spillway_firewall.tasks import Latest
 from spillway_firewall.territory import Territory
 
 log = logging.getLogger(__name__)
