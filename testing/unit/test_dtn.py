@@ -1,8 +1,12 @@
 """The DTN reporter, from a server's log to reports."""
 
+import errno
+import os
 import re
+import time
 from collections import Counter
 from ipaddress import ip_address
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -91,6 +95,50 @@ def test_a_stdio_log_yields_nothing_unless_its_clients_are_trusted():
     reader = Reader(trust_clients=False)
     assert reader.read(REUSE) == []
     assert list(reader.faults) == [Fault.FORGEABLE]
+
+
+def test_a_file_name_in_a_stdio_log_cannot_pass_for_stdio_ng_records():
+    reader = Reader(trust_clients=False)
+    now = records.parse(NG[0], 0).time
+    reader.read([f"[7] {time.ctime(now)} :: 198.51.100.20:9: [CLIENT]: RETR /x".encode()])
+    assert reader.read(NG) == []
+
+
+@pytest.mark.parametrize("log", [NG, UPLOAD], ids=["ng", "stdio"])
+def test_sessions_that_share_the_daemons_process_are_not_reported(log):
+    reader = Reader()
+    assert reader.read(line for line in log if b"inetd" not in line) == []
+    assert reader.faults == {Fault.SHARED: 1}
+
+
+@pytest.mark.parametrize(
+    "broken", [b'session.message sender=client msg="SIZE /a', b'transfer.start file="/a']
+)
+def test_a_record_that_breaks_off_loses_the_session_whose_record_it_swallows(broken):
+    line = HEAD.replace(b"27571", b"30000") + broken + said("client", "RETR /data/private/a")
+    [close], faults = after_login(line)
+    assert (bool(close.lost), faults) == (True, {Fault.MALFORMED: 1})
+
+
+def test_a_stdio_command_that_breaks_off_does_not_take_a_password_along():
+    at = next(i for i, line in enumerate(UPLOAD) if STOR.encode() in line)
+    login = next(line for line in REUSE if b"PASS dummy" in line)
+    found = Reader().read([*UPLOAD[:at], UPLOAD[at].rstrip() + login])
+    assert "dummy" not in repr(found)
+    assert found[-1].lost
+
+
+def test_a_command_that_quotes_a_record_does_not_disturb_that_session():
+    line = said("client", f"SIZE /{HEAD.decode()}").replace(b"27571", b"30000", 1)
+    assert after_login(line) == ([], {})
+
+
+def test_a_command_that_waits_for_its_reply_does_not_look_late():
+    reader = Reader()
+    reader.read([*LOGGED_IN, said("client", "CWD /tape")])
+    answered = time.monotonic()
+    command, reply = reader.read([said("server", "250 OK")])
+    assert answered <= command.clock <= reply.clock
 
 
 def records_of(log):
@@ -336,6 +384,23 @@ def test_too_many_rotations_are_a_gap(followed):
         path.touch()
         found += drain(follower)
     assert found == [Gap.DROPPED]
+
+
+def test_a_full_disk_is_not_taken_for_a_quiet_server(followed, monkeypatch):
+    path, _, follower = followed
+    monkeypatch.setattr(os, "fstatvfs", lambda _: SimpleNamespace(f_blocks=9, f_bavail=0))
+    for attempt in (lambda: drain(follower), lambda: Tail(path)):
+        with pytest.raises(LogUnreadable, match="is full"):
+            attempt()
+
+
+def test_a_read_error_at_the_start_is_an_outage(followed, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "pread", fail)
+    with pytest.raises(LogUnreadable, match="Input/output error"):
+        Tail(followed[0])
 
 
 def test_a_log_that_cannot_be_read_is_named(tmp_path):

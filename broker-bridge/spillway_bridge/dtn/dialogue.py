@@ -32,7 +32,7 @@ class Dialogue:
         self._session = session
         self._verb: str | None = None
         # Only a transfer can revoke, so any other command waits for the server to accept it.
-        self._held: Command | None = None
+        self._held: str | None = None
 
     def command(self, record: Record) -> list[Report]:
         if self._verb is not None:
@@ -51,10 +51,9 @@ class Dialogue:
                 return []
             raise Unreadable(doubt)
         text = f"{verb} {argument}" if verb in _WITH_ARGUMENT and argument else verb
-        command = Command(session=self._session, text=text)
         if verb in _TRANSFERS:
-            return [command]
-        self._held = command
+            return [Command(session=self._session, text=text)]
+        self._held = text
         return []
 
     def reply(self, record: Record) -> list[Report]:
@@ -73,8 +72,9 @@ class Dialogue:
             self._verb = None
         if verb not in _TRANSFERS and (held is None or code >= 300):
             return []
-        reply = Reply(session=self._session, code=code, text=_text_of(record, code))
-        return [held, reply] if held else [reply]
+        # Made only now: with the clock of a slow command's start, Zeek would take it for late.
+        accepted = [Command(session=self._session, text=held)] if held else []
+        return [*accepted, Reply(session=self._session, code=code, text=_text_of(record, code))]
 
 
 def _doubt_in(record: Record, verb: str, argument: str) -> str:

@@ -11,7 +11,8 @@ from spillway.api.values import IPAddress
 
 
 class Kind(Enum):
-    # `text` is the server's end of the control channel, and then the client's.
+    # A process has started for one session. `text` is the server's end of the control channel,
+    # if the format gives it, and then the client's.
     LISTENING = auto()
     CONNECTED = auto()
     # `text` is the certificate's name, and then the account.
@@ -60,6 +61,7 @@ _STDIO = [
     (Kind.COMMAND, r"\S+: \[CLIENT(?: ERROR)?\]: (?P<text>[^\r]*)\r?"),
     (Kind.REPLY, r"\S+: \[SERVER\]: (?P<text>\d{3}[ -][^\r]*)\r?"),
     (Kind.MALFORMED, r"\S+: \[(?:CLIENT|SERVER).*"),
+    (Kind.LISTENING, r"Server started in inetd mode\.\s*"),
     (Kind.CONNECTED, r"New connection from: (?P<text>\S+)\s*"),
     (Kind.CERTIFIED, r"DN (?P<text>.*) successfully authorized\.\s*"),
     (Kind.AUTHORIZED, r"User (?P<text>\S+) successfully authorized\.\s*"),
@@ -98,6 +100,12 @@ def parse(line: bytes, now: float) -> Record | None:
             text, name = parts.get("text", ""), parts.get("name", "")
             return record._replace(kind=kind, text=text, cut=bool(cut), name=name)
     return record
+
+
+def swallowed(line: bytes) -> list[int]:
+    """The processes whose records begin inside this line, as after a write that broke off."""
+    found = [int(head[2]) for head in _NG_HEAD.finditer(line, 1)]
+    return found + [int(head[1]) for head in _STDIO_HEAD.finditer(line, 1)]
 
 
 def _local_time(text: str, now: float) -> float:

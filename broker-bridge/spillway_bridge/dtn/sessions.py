@@ -18,7 +18,8 @@ from spillway_bridge.dtn.tail import MAX_LINE, Gap, Line
 
 MAX_SESSIONS = 4096
 MAX_AGE = 1.0
-# A buffered log can look fresh just after a flush, so it is not believed for a while.
+# A buffered log can look fresh just after a flush, and text in a stdio record can look like
+# stdio_ng records. So after either, the log is not believed for a while.
 QUARANTINE = 60.0
 OPTIONS = "-d ALL -log-module stdio_ng:buffer=0"
 
@@ -40,6 +41,7 @@ class Fault(Enum):
         "clients can forge records in the stdio format, so nothing is reported; "
         f"start the server with {OPTIONS}"
     )
+    SHARED = "skipped a session with no process of its own; do not start the server with -no-fork"
     BEHIND = "the reporter fell behind the log; give it more of the processor"
     CROWDED = f"more than {MAX_SESSIONS} sessions are open; gave up the quietest"
     UNFOLLOWED = "gave up a session whose dialogue cannot be followed"
@@ -89,7 +91,15 @@ class Sessions:
             self._last = None
             only = None if line.content is Gap.HUGE else line.file
             yield from self._lose_all(_GAPS[line.content], line.content.value, only)
-        elif (record := records.parse(line.content, now)) is None:
+            return
+        record, swallowed = records.parse(line.content, now), records.swallowed(line.content)
+        # A whole stdio_ng message has no quotes in its text, so it cannot hold another message.
+        if swallowed and not (record and record.ng and record.kind in (Kind.COMMAND, Kind.REPLY)):
+            for pid in swallowed:
+                yield from self._close(pid, "a line of its log cannot be read")
+            yield from self._break_off_reply()
+            self._last, record = None, record and record._replace(kind=Kind.MALFORMED)
+        if record is None:
             yield from self._continue(line.file, line.content)
         else:
             yield from self._break_off_reply()
@@ -100,6 +110,7 @@ class Sessions:
         # The stdio format drops the fraction of a second.
         latest = record.time + MAX_AGE + (0 if record.ng else 1)
         if not record.ng and not self._trust_clients:
+            self._believed_from = now + QUARANTINE
             yield from self._lose_all(Fault.FORGEABLE, "the log's format can be forged")
         elif latest < drained_at or record.time > now + MAX_AGE:
             self._believed_from = now + QUARANTINE
@@ -144,9 +155,12 @@ class Sessions:
         pid, session = record.pid, self._sessions.get(record.pid)
         if record.kind is Kind.REAPED:
             yield from self._close(int(record.text), "its server process has died")
-        elif record.kind is Kind.LISTENING or (
-            record.kind is Kind.CONNECTED and (session is None or session.connected)
-        ):
+        elif record.kind is Kind.CONNECTED and (session is None or session.connected):
+            # Records name only their process, so sessions that share one cannot be told apart.
+            self._faults[Fault.SHARED] += 1
+            yield from self._close(pid, "another session has its process id")
+            return
+        elif record.kind is Kind.LISTENING:
             yield from self._close(pid, "another session has its process id")
             if len(self._sessions) >= MAX_SESSIONS:
                 self._faults[Fault.CROWDED] += 1

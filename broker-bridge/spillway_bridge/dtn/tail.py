@@ -74,7 +74,10 @@ class Tail:
         self._path = path
         self._files: list[_File] = []
         self._opened = 0
-        self._open(from_end=True)
+        try:
+            self._open(from_end=True)
+        except OSError as error:
+            raise self._unreadable(error) from None
 
     @property
     def drained(self) -> bool:
@@ -89,6 +92,7 @@ class Tail:
                 yield Line(self._drop(self._files[0]), Gap.DROPPED)
             # Newest first: the daemon tells of a session's end in an older file than the session.
             for file in self._files[::-1]:
+                self._check_room(file.descriptor)
                 yield from (Line(file.number, content) for content in file.read())
                 if now - file.current_at > _LINGER and file.number not in in_use:
                     self._drop(file)
@@ -113,16 +117,23 @@ class Tail:
         (next(known, None) or self._open(from_end=False)).current_at = now
 
     def _open(self, *, from_end: bool) -> _File:
+        descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
-        except OSError as error:
-            raise self._unreadable(error) from None
-        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise LogUnreadable(f"{self._path} is not a plain file; give the server's -l file")
+            self._check_room(descriptor)
+            self._opened += 1
+            self._files.append(_File(descriptor, self._opened, from_end=from_end))
+        except (OSError, LogUnreadable):
             os.close(descriptor)
-            raise LogUnreadable(f"{self._path} is not a plain file; give the server's -l file")
-        self._opened += 1
-        self._files.append(_File(descriptor, self._opened, from_end=from_end))
+            raise
         return self._files[-1]
+
+    def _check_room(self, descriptor: int) -> None:
+        """A server that cannot write its log goes on serving, and only seems to be quiet."""
+        disk = os.fstatvfs(descriptor)
+        if disk.f_blocks and not disk.f_bavail:
+            raise LogUnreadable(f"the file system of {self._path} is full, so records may be lost")
 
     def _unreadable(self, error: OSError) -> LogUnreadable:
         return LogUnreadable(
