@@ -141,6 +141,48 @@ def test_a_command_that_waits_for_its_reply_does_not_look_late():
     assert answered <= command.clock <= reply.clock
 
 
+PORT = "PORT 198,51,100,20,195,80"
+
+
+def exchange(pid, command, reply="200 OK"):
+    lines = said("client", command), said("server", reply)
+    return [line.replace(b"27571", b"%d" % pid) for line in lines]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("command", "reply", "shared"),
+    [
+        (PORT, "200 OK", True),
+        ("eprt |2|::ffff:198.51.100.20|50000|", "200 OK", True),
+        ("SPOR 198,51,100,21,195,80 198,51,100,20,195,80", "200 OK", True),
+        ("GET path=/a;port=198,51,100,20,195,80;", "150 Go", True),
+        ("PORT 198,51,100,20,194,336", "200 OK", True),
+        (PORT, "530 Not logged in", False),
+        ("PORT 198,51,100,21,195,80", "200 OK", False),
+        ("EPRT |1|198.51.100.20|50001|", "200 OK", False),
+    ],
+)
+def test_an_unreported_session_cannot_borrow_a_reported_ones_port(order, command, reply, shared):
+    first, second = [exchange(27571, PORT), exchange(30000, command, reply)][::order]
+    found, faults = after_login(*first, *second)
+    assert any(isinstance(report, Close) and report.lost for report in found) == shared
+    assert faults == ({Fault.AMBIGUOUS: 1} if shared else {})
+
+
+def test_reported_sessions_share_a_port_until_one_that_was_given_up_uses_it():
+    reader = Reader()
+    reader.read([*LOGGED_IN, *(line.replace(b"27571", b"30000") for line in LOGGED_IN)])
+    assert brief(reader.read([*exchange(27571, PORT), *exchange(30000, PORT)])) == [PORT, "200"] * 2
+    found = reader.read(exchange(30000, "RETR /data/a/../b", "150 Go"))
+    assert brief(found) == ["close", "close"]
+
+
+def test_a_port_is_free_once_its_unreported_session_has_ended():
+    end = HEAD + b"child.end c.id=30000 exitcode=0"
+    assert brief(after_login(*exchange(30000, PORT), end, *exchange(27571, PORT))[0])[-1] == "200"
+
+
 def records_of(log):
     whole = []
     for line in log:

@@ -15,6 +15,7 @@ from spillway_bridge.dtn import records
 from spillway_bridge.dtn.dialogue import Dialogue, Unreadable
 from spillway_bridge.dtn.records import Kind, Record
 from spillway_bridge.dtn.tail import MAX_LINE, Gap, Line
+from spillway_bridge.dtn.targets import Targets
 
 MAX_SESSIONS = 4096
 MAX_AGE = 1.0
@@ -44,6 +45,7 @@ class Fault(Enum):
     SHARED = "skipped a session with no process of its own; do not start the server with -no-fork"
     BEHIND = "the reporter fell behind the log; give it more of the processor"
     CROWDED = f"more than {MAX_SESSIONS} sessions are open; gave up the quietest"
+    AMBIGUOUS = "gave up a session that may share its data port with one that is not reported"
     UNFOLLOWED = "gave up a session whose dialogue cannot be followed"
 
 
@@ -76,6 +78,7 @@ class Sessions:
         self._trust_clients = trust_clients
         # By process, the one that has been quiet for longest first.
         self._sessions: dict[int, _Session] = {}
+        self._targets = Targets()
         self._numbers = count(1)
         self._believed_from = 0.0
         # The last stdio record, which further lines may continue, and its file.
@@ -104,7 +107,19 @@ class Sessions:
         else:
             yield from self._break_off_reply()
             self._last = None if record.ng else (line.file, record)
+            yield from self._keep_apart(record)
             yield from self._begin(line.file, record, now, drained_at)
+
+    def _keep_apart(self, record: Record) -> Iterator[Report]:
+        """Give up the reported sessions whose connections could be an unreported one's."""
+        others = self._targets.note(record)
+        if record.pid not in self._sessions:
+            doubtful = [pid for pid in others if pid in self._sessions]
+        else:
+            doubtful = [record.pid] if any(pid not in self._sessions for pid in others) else []
+        for pid in doubtful:
+            self._faults[Fault.AMBIGUOUS] += 1
+            yield from self._close(pid, "a session that is not reported may share its data port")
 
     def _begin(self, file: int, record: Record, now: float, drained_at: float) -> Iterator[Report]:
         # The stdio format drops the fraction of a second.
