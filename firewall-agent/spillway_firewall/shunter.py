@@ -19,7 +19,7 @@ from spillway.api.jobs import race
 from spillway.api.values import printable
 from spillway_firewall import marks
 from spillway_firewall.config import Config, Verdict
-from spillway_firewall.connections import CLOSED, PROTOCOLS, Entry, Key
+from spillway_firewall.connections import CLOSED, PROTOCOLS, Entry, Key, State
 from spillway_firewall.conntrack import Conntrack
 from spillway_firewall.tasks import in_turns
 from spillway_firewall.territory import Territory
@@ -83,6 +83,8 @@ class Shunter:
     def see(self, event: Entry, gone: bool) -> None:
         if self._lifetime is None:
             return
+        if event.mark & marks.ACTION.flag and not gone and self._is_premature(event):
+            return
         if event.mark & marks.ACTION.flag or (self._connections and event.key in self._connections):
             self._review(event.key, None if gone and not event.findable else self._fresh(event))
 
@@ -107,6 +109,11 @@ class Shunter:
                 op.id: op for op in (*revokes, *self._outbox.values()) if op.op == "revoke"
             }
             self._in_flight.clear()
+
+    def _is_premature(self, event: Entry) -> bool:
+        """A bypass waits for the handshake, and work on its first packets would only delay that."""
+        verdict = self._config.mark_actions.get(marks.ACTION.read(event.mark) or 0)
+        return verdict is Verdict.SHUNT and event.state in (State.SYN_SENT, State.SYN_RECEIVED)
 
     def _fresh(self, entry: Entry) -> Entry | None:
         """An event or a listing may be old, and the event of a new mark lacks the TCP state."""

@@ -7,6 +7,9 @@ from spillway_lab.processes import Daemon, run
 
 # Where the ovs-* tools look by default. The sandbox has its own /run.
 _RUN = Path("/run/openvswitch")
+# It frees its packet buffers after every poll. If that memory went back to the kernel each time,
+# page faults would take half of its time.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 class OpenVSwitch:
@@ -21,7 +24,9 @@ class OpenVSwitch:
         self.database.wait_until("the switch's database", socket.exists)
         run("ovs-vsctl", "--no-wait", "init")
         self.switch = Daemon(
-            folder / "ovs-vswitchd.log", ["ovs-vswitchd", "--pidfile", "--disable-system"]
+            folder / "ovs-vswitchd.log",
+            ["ovs-vswitchd", "--pidfile", "--disable-system"],
+            env=_KEEP_MEMORY,
         )
 
     def add_bridge(
