@@ -41,7 +41,7 @@ class Plan(NamedTuple):
 
 
 # One connection at a time shows the delay alone, with no wait for a processor.
-FULL = Plan((3, 6, 9), (1, 25, 100), CHOICES, 5, 600)
+FULL = Plan((3, 6, 9), (1, 25, 100), CHOICES, 5, 300)
 QUICK = Plan((3,), (25,), [CHOICES[0], CHOICES[1], CHOICES[3]], 2, 200)
 
 
@@ -69,7 +69,7 @@ def measure(plan: Plan, tell: Callable[[str], None]) -> list[Result]:
         with running(base) as lab, make_socket(REMOTE, REMOTE.ipv4, _PORT) as listener:
             spread_addresses()
             listener.listen(1024)
-            ends = ((ADDRESSES[n % len(ADDRESSES)], 1024 + n // len(ADDRESSES)) for n in count())
+            ends = ((ADDRESSES[n % len(ADDRESSES)], 10_000 + n // len(ADDRESSES)) for n in count())
             for level, hold in plan.choices:
                 tell(f"{members} members, level {level}, hold {hold}")
                 _switch_to(lab, replace(base, cluster={"active": 1, "level": level, "hold": hold}))
