@@ -126,7 +126,7 @@ async def test_a_port_that_goes_down_is_left_and_filled_again_later(rig, cables,
 
 
 async def test_copies_find_another_sensor_after_each_of_many_port_failures(rig, cables):
-    """With `-s`, this prints the times in docs/measurements.md."""
+    """With `-s`, this prints the times in docs/performance.md."""
     await rig.start(site().replace('interval = "1s"', 'interval = "1h"'), settings="")
     times = []
     for _ in range(21):
