@@ -4,7 +4,8 @@ from importlib.metadata import entry_points
 
 import click
 
-from spillway.cli.controller import check, controller
+from spillway.cli.check import check
+from spillway.cli.controller import controller
 from spillway.cli.firewalls import firewalls
 from spillway.cli.scipass import import_site
 from spillway.cli.sensors import sensors
