@@ -1,9 +1,5 @@
 """The benchmarks that need the lab. Each checks the machine, then runs again in the sandbox."""
 
-import importlib.util
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -12,25 +8,15 @@ from spillway.cli.common import json_option, print_json, print_table
 from spillway_lab.bench import failover as of_failover
 from spillway_lab.bench import netfilter as of_netfilter
 from spillway_lab.bench import sync as of_sync
-from spillway_lab.cli import enter, inside, plain_errors
-
-_quick_option = click.option("--quick", is_flag=True, help="A short run, to see that it works.")
-
-
-@contextmanager
-def _sandboxed() -> Iterator[None]:
-    with plain_errors():
-        if click.get_current_context().find_root().command is not inside:
-            enter(*sys.argv[1:])
-        yield
+from spillway_lab.bench.common import plot_option, quick_option, sandboxed, tell
 
 
 @click.command()
-@_quick_option
+@quick_option
 @json_option
 def netfilter(quick: bool, as_json: bool) -> None:
     """Time shunts from Netfilter rules, and flood the agent with conntrack events."""
-    with _sandboxed():
+    with sandboxed():
         result = of_netfilter.measure(*(50, 0.5) if quick else (500, 4.0))
     if as_json:
         print_json(result)
@@ -45,18 +31,14 @@ def netfilter(quick: bool, as_json: bool) -> None:
     )
 
 
-def _tell(step: str) -> None:
-    click.echo(f"Measuring: {step}", err=True)
-
-
 @click.command()
-@_quick_option
+@quick_option
 @json_option
 def failover(quick: bool, as_json: bool) -> None:
     """Fail, drain and add members of a firewall cluster, under live connections."""
     connections, repeats = (100, 1) if quick else (1000, 3)
-    with _sandboxed():
-        changes = of_failover.measure(connections, repeats, _tell)
+    with sandboxed():
+        changes = of_failover.measure(connections, repeats, tell)
     link, control = changes["link"], changes["control"]
     if as_json:
         headline = {
@@ -87,21 +69,13 @@ def failover(quick: bool, as_json: bool) -> None:
 
 
 @click.command()
-@_quick_option
-@click.option(
-    "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw a PNG or an SVG."
-)
+@quick_option
+@plot_option
 @json_option
 def sync(quick: bool, plot: Path | None, as_json: bool) -> None:
     """Time connections' set-up, by what a firewall cluster replicates and waits for."""
-    if plot and (plot.suffix not in (".png", ".svg") or not plot.parent.is_dir()):
-        raise click.BadParameter(
-            "name a .png or .svg file in a folder that exists", param_hint="--plot"
-        )
-    if plot and importlib.util.find_spec("matplotlib") is None:
-        raise click.ClickException("--plot needs another package: pip install matplotlib")
-    with _sandboxed():
-        results = of_sync.measure(of_sync.QUICK if quick else of_sync.FULL, _tell)
+    with sandboxed():
+        results = of_sync.measure(of_sync.QUICK if quick else of_sync.FULL, tell)
     if plot:
         of_sync.plot(results, plot)
     bases = {(r.members, r.concurrent): r.mean_ms for r in results if r.level == "none"}

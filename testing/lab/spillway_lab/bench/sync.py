@@ -12,6 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from spillway_lab.bench.common import drawing
 from spillway_lab.crowd import ADDRESSES, spread_addresses
 from spillway_lab.lab import Lab, Settings, running
 from spillway_lab.network import DTN, REMOTE
@@ -165,21 +166,19 @@ def _processor_times(lab: Lab) -> Counter[str]:
 
 
 def plot(results: list[Result], path: Path) -> None:
-    from matplotlib.figure import Figure
-
     loads, sizes = sorted({r.concurrent for r in results}), sorted({r.members for r in results})
     choices = list(dict.fromkeys((r.level, r.hold) for r in results))
-    figure = Figure(figsize=(4 * len(loads) + 2.5, 3.6), layout="constrained")
-    for axes, load in zip(figure.subplots(1, len(loads), squeeze=False)[0], loads, strict=True):
-        for index, (level, hold) in enumerate(choices):
-            row = [r for r in results if (r.concurrent, r.level, r.hold) == (load, level, hold)]
-            places = [
-                sizes.index(r.members) + 0.8 * (index + 0.5) / len(choices) - 0.4 for r in row
-            ]
-            label = f"{level}, hold {hold}" if load == loads[0] else None
-            heights, errors = [r.mean_ms for r in row], [r.ci95_ms for r in row]
-            axes.bar(places, heights, 0.8 / len(choices), yerr=errors, label=label)
-        axes.set_xticks(range(len(sizes)), [f"{size} members" for size in sizes])
-        axes.set(title=f"{load} at a time", ylabel="Set-up time (ms)")
-    figure.legend(loc="outside right upper", title="Level")
-    figure.savefig(path)
+    with drawing(path, 4 * len(loads) + 2.5, 3.6) as figure:
+        panels = figure.subplots(1, len(loads), squeeze=False)[0]
+        for axes, load in zip(panels, loads, strict=True):
+            for index, (level, hold) in enumerate(choices):
+                row = [r for r in results if (r.concurrent, r.level, r.hold) == (load, level, hold)]
+                places = [
+                    sizes.index(r.members) + 0.8 * (index + 0.5) / len(choices) - 0.4 for r in row
+                ]
+                label = f"{level}, hold {hold}" if load == loads[0] else None
+                heights, errors = [r.mean_ms for r in row], [r.ci95_ms for r in row]
+                axes.bar(places, heights, 0.8 / len(choices), yerr=errors, label=label)
+            axes.set_xticks(range(len(sizes)), [f"{size} members" for size in sizes])
+            axes.set(title=f"{load} at a time", ylabel="Set-up time (ms)")
+        figure.legend(loc="outside right upper", title="Level")
