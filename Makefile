@@ -5,11 +5,15 @@ BIN := .venv/bin
 # The lab makes namespaces, which takes root. PATH is kept so that it finds Zeek.
 ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
 
+# Debian packages that only the tests need.
+TEST_PACKAGES :=
+
 .PHONY: demo test lint packages
 
 demo: packages .venv/installed
 	@$(ROOT) $(BIN)/spillway demo $(ARGS)
 
+test: EXTRA_PACKAGES = $(TEST_PACKAGES)
 test: packages lint .venv/wheels
 	$(ROOT) $(BIN)/python -m pytest $(ARGS)
 
@@ -24,6 +28,8 @@ lint: .venv/installed-dev
 
 packages:
 	@missing=$$($(PYTHON) testing/lab/spillway_lab/requirements.py) || exit 1; \
+	for name in $(EXTRA_PACKAGES); do \
+		dpkg-query -s $$name 2>/dev/null | grep -q 'ok installed' || missing="$$missing $$name"; done; \
 	if [ -n "$$missing" ]; then \
 		echo "Installing Debian packages with apt-get: $$missing" >&2; \
 		$(ROOT) apt-get update -qq >&2 && \

@@ -1,7 +1,9 @@
 """Run the tests in the lab's sandbox, and skip loudly those that this machine cannot run."""
 
 import os
+import shlex
 import sys
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -19,7 +21,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
-SKIPPED = pytest.StashKey[dict[str, int]]()
+# With either of these, pytest explains a failed `==` by a whole diff. For a megabyte that takes
+# hours, even if the failure is one that the test expects.
+for name in ("CI", "BUILD_NUMBER"):
+    os.environ.pop(name, None)
+
+NEEDS = {"zeek": "Zeek", "lab": "the lab"}
 
 
 @cache
@@ -43,18 +50,25 @@ def pytest_cmdline_main(config):
     return sandbox.run([sys.executable, "-m", "pytest", *config.invocation_params.args])
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    """With `-n`, each worker has a sandbox of its own, since labs use fixed ports and names."""
+    if sandbox.is_inside():
+        enter = "import sys, spillway_lab.sandbox as s; sys.exit(s.run(sys.argv[1:]))"
+        for spec in specs:
+            spec.python = shlex.join([sys.executable, "-c", enter, sys.executable])
+
+
 def pytest_runtest_setup(item):
-    for marker in ("zeek", "lab"):
+    for marker in NEEDS:
         if item.get_closest_marker(marker) and (lack := lack_of(marker)):
             if os.environ.get("REQUIRE_ZEEK") == "1" and item.get_closest_marker("zeek"):
                 pytest.fail(f"REQUIRE_ZEEK=1, but {lack}", pytrace=False)
-            counts = item.config.stash.setdefault(SKIPPED, {})
-            counts[marker] = counts.get(marker, 0) + 1
-            pytest.skip(lack)
+            pytest.skip(f"{NEEDS[marker]}: {lack}")
 
 
-def pytest_terminal_summary(terminalreporter, config):
-    for marker, count in config.stash.get(SKIPPED, {}).items():
-        needs = "Zeek" if marker == "zeek" else "the lab"
-        line = f"SKIPPED {count} tests that need {needs}: {lack_of(marker)}"
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    for reason, count in Counter(report.longrepr[2] for report in skipped).items():
+        line = f"SKIPPED {count} tests that need {reason.removeprefix('Skipped: ')}"
         terminalreporter.write_line(line, yellow=True, bold=True)

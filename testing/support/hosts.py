@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 import threading
+import zlib
 from contextlib import nullcontext, suppress
 
 from spillway_lab.sockets import connect, make_socket, on_host
@@ -28,7 +29,8 @@ def pour(source, sink, size):
     while len(received) < size and (chunk := sink.recv(1 << 20)):
         received += chunk
     sender.join()
-    assert received == data
+    assert len(received) == size
+    assert zlib.crc32(received) == zlib.crc32(data)
 
 
 class Tap:
