@@ -4,7 +4,7 @@ import ipaddress
 import re
 from typing import Annotated
 
-from pydantic import Field, PlainSerializer, PlainValidator, ValidationError
+from pydantic import Field, PlainSerializer, PlainValidator, ValidationError, WithJsonSchema
 
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -53,8 +53,18 @@ def parse_dpid(value: object) -> int:
     raise ValueError('expected a datapath id of up to 16 hex digits, such as "0000aabbccddeeff"')
 
 
-Address = Annotated[IPAddress, PlainValidator(parse_address), PlainSerializer(str)]
-Network = Annotated[IPNetwork, PlainValidator(parse_network), PlainSerializer(str)]
+Address = Annotated[
+    IPAddress,
+    PlainValidator(parse_address),
+    PlainSerializer(str),
+    WithJsonSchema({"type": "string", "anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]}),
+]
+Network = Annotated[
+    IPNetwork,
+    PlainValidator(parse_network),
+    PlainSerializer(str),
+    WithJsonSchema({"type": "string", "examples": ["192.0.2.0/24", "2001:db8::10"]}),
+]
 # Port 0 is what a switch reads from a fragment, so no shunt may name it.
 Port = Annotated[int, Field(ge=1, le=65535)]
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False)]

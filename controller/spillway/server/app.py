@@ -9,53 +9,47 @@ from spillway.api.values import explain
 from spillway.config.clients import Role
 from spillway.config.load import token_digest
 from spillway.controller import Controller
-from spillway.server import channel, firewall, metrics, reports, routes, stream
-from spillway.server.context import CALLER, CONTROLLER, respond
+from spillway.server import channel, firewall
+from spillway.server.context import CALLER, CONTROLLER, HTTP_STATUS, respond
+from spillway.server.declare import Route, declared_routes
 
-_HTTP_STATUS: dict[str, int] = {
-    Code.INVALID: 400,
-    Code.UNAUTHORIZED: 401,
-    Code.FORBIDDEN: 403,
-    Code.TOO_WIDE: 403,
-    Code.NOT_FOUND: 404,
-    Code.CONFLICT: 409,
-    Code.TABLE_FULL: 409,
-    Code.ENDED: 410,
-    Code.TOO_LARGE: 413,
-    Code.RATE_LIMITED: 429,
-    Code.SWITCH_ERROR: 502,
-    Code.UNAVAILABLE: 503,
-}
+ROUTES = web.AppKey("routes", dict[web.AbstractRoute, Route])
 
 
 def make_app(controller: Controller) -> web.Application:
     app = web.Application(middlewares=[refusals, _tokens], client_max_size=MAX_MESSAGE_BYTES)
     app[CONTROLLER] = controller
     app[channel.CHANNELS], app[firewall.AGENTS] = set(), {}
-    app.add_routes(routes.table)
-    app.router.add_get("/api/v1/stream", stream.handle)
-    app.router.add_get("/api/v1/firewall", firewall.handle)
-    app.router.add_get("/metrics", metrics.handle)
-    app.router.add_get(reports.ROUTE, reports.handle)
+    app[ROUTES] = {}
+    for declared in declared_routes():
+        added = web.route(declared.method, declared.path, declared.serve).register(app.router)
+        # With a GET comes a HEAD.
+        assert added[0].resource is not None
+        for served in added[0].resource:
+            app[ROUTES].setdefault(served, declared)
     app.on_shutdown.append(channel.close_all)
     return app
 
 
-def token_owner(request: web.Request) -> str:
+def token_owner(request: web.Request, declared: Route | None = None) -> str:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     # Looking up a digest takes no time that depends on the token itself.
     name = request.app[CONTROLLER].site.client_by_digest.get(token_digest(token.strip()))
     if scheme.lower() != "bearer" or name is None:
         raise Refusal(Code.UNAUTHORIZED, "send a known token, as Authorization: Bearer TOKEN")
     role = request.app[CONTROLLER].config.clients[name].role
-    if role is Role.REPORTER and request.path != reports.ROUTE:
+    if declared is not None:
+        declared.check_role(role)
+    elif role is Role.REPORTER:
         raise Refusal(Code.FORBIDDEN, "this token may only report")
     return name
 
 
 @web.middleware
 async def _tokens(request: web.Request, handler: Handler) -> web.StreamResponse:
-    request[CALLER] = token_owner(request)
+    declared = request.app[ROUTES].get(request.match_info.route)
+    if declared is None or declared.roles is not None:
+        request[CALLER] = token_owner(request, declared)
     return await handler(request)
 
 
@@ -77,7 +71,7 @@ async def refusals(
     except web.HTTPClientError as error:
         code = Code.NOT_FOUND if error.status == 404 else Code.INVALID
         reason, status = error.text or error.reason, error.status
-    response = respond(answer(code=code, reason=reason), status or _HTTP_STATUS[code])
+    response = respond(answer(code=code, reason=reason), status or HTTP_STATUS[code])
     if code == Code.UNAUTHORIZED:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -5,9 +5,25 @@ import asyncio
 from aiohttp import web
 from pydantic import BaseModel
 
+from spillway.api.messages import Code
 from spillway.controller import Controller
 
 BODY_TIMEOUT = 10.0
+
+HTTP_STATUS: dict[str, int] = {
+    Code.INVALID: 400,
+    Code.UNAUTHORIZED: 401,
+    Code.FORBIDDEN: 403,
+    Code.TOO_WIDE: 403,
+    Code.NOT_FOUND: 404,
+    Code.CONFLICT: 409,
+    Code.TABLE_FULL: 409,
+    Code.ENDED: 410,
+    Code.TOO_LARGE: 413,
+    Code.RATE_LIMITED: 429,
+    Code.SWITCH_ERROR: 502,
+    Code.UNAVAILABLE: 503,
+}
 
 CONTROLLER = web.AppKey("controller", Controller)
 # The name of the token that made the request.

@@ -6,24 +6,28 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from spillway.api import firewall
-from spillway.api.messages import Code, Refusal
 from spillway.api.values import explain
 from spillway.config.clients import Role
 from spillway.server.channel import Channel
-from spillway.server.context import CALLER, CONTROLLER
+from spillway.server.declare import Call, Messages, route
 
 log = logging.getLogger(__name__)
 
 AGENTS = web.AppKey("agents", dict[str, Channel])
 
 
-async def handle(request: web.Request) -> web.WebSocketResponse:
-    controller, agents, name = request.app[CONTROLLER], request.app[AGENTS], request[CALLER]
-    if (client := controller.config.clients[name]).role is not Role.FIREWALL:
-        raise Refusal(Code.FORBIDDEN, 'this takes the token of a client with role "firewall"')
-    [domain] = controller.config.domains_of(client)
+@route(
+    "GET",
+    "/api/v1/firewall",
+    roles={Role.FIREWALL},
+    messages=Messages(firewall.OP, firewall.EVENT),
+)
+async def open_agent_stream(call: Call) -> web.WebSocketResponse:
+    """Open the WebSocket of a firewall's agent."""
+    controller, agents, name = call.controller, call.request.app[AGENTS], call.name
+    [domain] = controller.config.domains_of(call.client)
     way_back, cluster = controller.ways_back[domain], controller.clusters.get(domain)
-    channel = Channel(request)
+    channel = Channel(call.request)
     async with channel.opened():
         # After a crash, the old stream can outlast the agent by several seconds.
         if name in agents:

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from spillway.api.status import Status
 from spillway.core.membership import State
-from spillway.server.context import CONTROLLER
+from spillway.server.declare import READERS, Call, route
 
 
 class _Clusters(Collector):
@@ -37,6 +37,8 @@ class _Clusters(Collector):
         yield from (need, members, rate)
 
 
-async def handle(request: web.Request) -> web.Response:
-    body = generate_latest(_Clusters(request.app[CONTROLLER].status()))
+@route("GET", "/metrics", roles=READERS, media=["text/plain"])
+async def get_metrics(call: Call) -> web.Response:
+    """Give the metrics, for Prometheus."""
+    body = generate_latest(_Clusters(call.controller.status()))
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

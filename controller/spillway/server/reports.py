@@ -12,16 +12,18 @@ from spillway.api.values import explain
 from spillway.config.clients import Role
 from spillway.feeds import Feed, Feeds
 from spillway.server.channel import Channel
-from spillway.server.context import CALLER, CONTROLLER
-
-ROUTE = "/api/v1/reports"
+from spillway.server.declare import Call, Messages, route
 
 
-async def handle(request: web.Request) -> web.WebSocketResponse:
-    controller, name = request.app[CONTROLLER], request[CALLER]
-    if controller.config.clients[name].role is not Role.REPORTER:
-        raise Refusal(Code.FORBIDDEN, 'this takes the token of a client with role "reporter"')
-    feeds, channel = controller.shunts.feeds, Channel(request)
+@route(
+    "GET",
+    "/api/v1/reports",
+    roles={Role.REPORTER},
+    messages=Messages(reports.REPORT, reports.EVENT),
+)
+async def open_feed(call: Call) -> web.WebSocketResponse:
+    """Open the WebSocket of a transfer node's reporter."""
+    feeds, channel = call.controller.shunts.feeds, Channel(call.request)
     async with channel.opened():
         try:
             async with asyncio.timeout(reports.SILENCE_LIMIT) as patience:

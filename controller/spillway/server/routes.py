@@ -1,27 +1,35 @@
-"""The HTTP routes. Each checks its input and the caller's role, and leaves the rest to others."""
+"""The routes for status, shunts, sensors and clusters."""
 
 import heapq
 from typing import Annotated
 
-from aiohttp import web
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from spillway import views
 from spillway.api import messages as m
+from spillway.api.messages import Code
+from spillway.api.status import Status
 from spillway.api.values import Id, Text
-from spillway.config.clients import Role
-from spillway.core.limits import check_writer
 from spillway.core.shunts import Key
-from spillway.server.context import CALLER, CONTROLLER, read_body, respond
+from spillway.server.declare import OPERATORS, READERS, UNCONFIRMED, WRITERS, Call, Params, route
 
-table = web.RouteTableDef()
+_SHUNT = "/api/v1/shunts/{id}"
+_GROUP_DRAIN = "/api/v1/domains/{domain}/groups/{group}/drain"
+_MEMBER_DRAIN = "/api/v1/domains/{domain}/members/{member}/drain"
+
+_NOT_GRANTED = [
+    Code.TOO_WIDE,
+    Code.CONFLICT,
+    Code.TABLE_FULL,
+    Code.ENDED,
+    Code.RATE_LIMITED,
+    Code.SWITCH_ERROR,
+    Code.UNAVAILABLE,
+]
+_NOT_CHANGED = [Code.CONFLICT, Code.UNAVAILABLE]
 
 
-class _Params(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class _Own(_Params):
+class _Own(Params):
     id: Id
 
 
@@ -33,11 +41,11 @@ class _Revoke(_Anyones):
     reason: Text = ""
 
 
-class _Sensor(_Params):
+class _Sensor(Params):
     sensor: Id
 
 
-class _Domain(_Params):
+class _Domain(Params):
     domain: Id
 
 
@@ -49,7 +57,7 @@ class _Member(_Domain):
     member: Id
 
 
-class _Filters(_Params):
+class _Filters(Params):
     client: Id | None = None
     id: Id | None = None
     domain: Id | None = None
@@ -58,124 +66,115 @@ class _Filters(_Params):
     limit: Annotated[int, Field(ge=1, le=m.MAX_PAGE)] = m.MAX_PAGE
 
 
-@table.get("/api/v1/status")
-async def status(request: web.Request) -> web.Response:
-    return respond(request.app[CONTROLLER].status())
+@route("GET", "/api/v1/status", roles=READERS)
+async def get_status(call: Call) -> Status:
+    """Tell how the switches, domains and connected clients stand."""
+    return call.controller.status()
 
 
-@table.get("/api/v1/shunts")
-async def list_shunts(request: web.Request) -> web.Response:
-    want = _Filters.model_validate(_params(request))
-    client = want.client
-    if not _role(request).sees_all:
-        client = _owner(request, client)
-    live = request.app[CONTROLLER].shunts.live
-    after = tuple(want.after.split("/"))
+@route("GET", "/api/v1/shunts", roles=READERS)
+async def list_shunts(call: Call, params: _Filters) -> m.ShuntPage:
+    """List live shunts. Pass an answer's `next` as `after` for more."""
+    client = params.client if call.client.role.sees_all else _owner(call, params.client)
+    live = call.controller.shunts.live
+    after = tuple(params.after.split("/"))
     keys = heapq.nsmallest(
-        want.limit + 1,
+        params.limit + 1,
         (
             key
             for key, found in live.items()
             if key > after
             and client in (None, key.client)
-            and want.id in (None, key.id)
-            and want.domain in (None, found.shunt.domain)
-            and want.action in (None, found.shunt.action)
+            and params.id in (None, key.id)
+            and params.domain in (None, found.shunt.domain)
+            and params.action in (None, found.shunt.action)
         ),
     )
-    page = keys[: want.limit]
+    page = keys[: params.limit]
     shunts = [views.view(live[key].shunt, live[key].claim.meter) for key in page]
-    return respond(m.ShuntPage(shunts=shunts, next=str(page[-1]) if page != keys else None))
+    return m.ShuntPage(shunts=shunts, next=str(page[-1]) if page != keys else None)
 
 
-@table.get("/api/v1/shunts/{id}")
-async def get_shunt(request: web.Request) -> web.Response:
-    params = _Anyones.model_validate(_params(request))
-    return respond(
-        request.app[CONTROLLER].shunts.find(Key(_owner(request, params.client), params.id))
-    )
+@route("GET", _SHUNT, roles=READERS, refusals=[Code.UNAVAILABLE])
+async def get_shunt(call: Call, params: _Anyones) -> m.Outcome:
+    """Find a shunt, live or ended. `client` names another client's."""
+    return call.controller.shunts.find(Key(_owner(call, params.client), params.id))
 
 
-@table.put("/api/v1/shunts/{id}")
-async def put_shunt(request: web.Request) -> web.Response:
-    key = Key(_writer(request), _Own.model_validate(_params(request)).id)
-    shunt = m.ShuntRequest.model_validate_json(await read_body(request))
-    return _respond_if_live(await request.app[CONTROLLER].shunts.request(key, shunt))
+@route("PUT", _SHUNT, roles=WRITERS, refusals=_NOT_GRANTED)
+async def put_shunt(call: Call, params: _Own, body: m.ShuntRequest) -> m.Outcome:
+    """Install a shunt. Asking again changes nothing, so a retry is safe."""
+    return _if_live(await call.controller.shunts.request(Key(call.name, params.id), body))
 
 
-@table.post("/api/v1/shunts/{id}/renew")
-async def renew_shunt(request: web.Request) -> web.Response:
-    key = Key(_writer(request), _Own.model_validate(_params(request)).id)
-    renewal = m.Renewal.model_validate_json(await read_body(request))
-    return _respond_if_live(await request.app[CONTROLLER].shunts.renew(key, renewal.lifetime))
+@route("POST", f"{_SHUNT}/renew", roles=WRITERS, refusals=_NOT_GRANTED)
+async def renew_shunt(call: Call, params: _Own, body: m.Renewal) -> m.Outcome:
+    """Set a shunt's deadline to `lifetime` seconds from now."""
+    return _if_live(await call.controller.shunts.renew(Key(call.name, params.id), body.lifetime))
 
 
-@table.delete("/api/v1/shunts/{id}")
-async def delete_shunt(request: web.Request) -> web.Response:
-    actor, params = _writer(request), _Revoke.model_validate(_params(request))
-    key = Key(_owner(request, params.client), params.id)
-    outcome = await request.app[CONTROLLER].shunts.revoke(key, actor, params.reason)
-    return respond(outcome, 200 if outcome.confirmed else 202)
+@route("DELETE", _SHUNT, roles=WRITERS, refusals=[Code.UNAVAILABLE], otherwise=UNCONFIRMED)
+async def revoke_shunt(call: Call, params: _Revoke) -> m.Outcome:
+    """Revoke a shunt. An operator's `client` names another client's."""
+    key = Key(_owner(call, params.client), params.id)
+    return await call.controller.shunts.revoke(key, call.name, params.reason)
 
 
-@table.put("/api/v1/sensors/{sensor}/load")
-async def put_load(request: web.Request) -> web.Response:
-    sensor = _Sensor.model_validate(_params(request)).sensor
-    load = m.Load.model_validate_json(await read_body(request))
-    request.app[CONTROLLER].report_load(request[CALLER], sensor, load)
-    return respond(m.Done())
+@route("PUT", "/api/v1/sensors/{sensor}/load", roles=WRITERS, refusals=[Code.RATE_LIMITED])
+async def put_load(call: Call, params: _Sensor, body: m.Load) -> m.Done:
+    """Report a sensor's load."""
+    call.controller.report_load(call.name, params.sensor, body)
+    return m.Done()
 
 
-@table.put("/api/v1/domains/{domain}/groups/{group}/drain")
-@table.delete("/api/v1/domains/{domain}/groups/{group}/drain")
-async def drain_group(request: web.Request) -> web.Response:
-    params = _Group.model_validate(_params(request))
-    confirmed = await request.app[CONTROLLER].drain(
-        request[CALLER], params.domain, params.group, drained=request.method == "PUT"
-    )
-    return _done(confirmed)
+@route("PUT", _GROUP_DRAIN, roles=OPERATORS, refusals=_NOT_CHANGED, otherwise=UNCONFIRMED)
+async def drain_group(call: Call, params: _Group) -> m.Done:
+    """Take a sensor group out of service."""
+    confirmed = await call.controller.drain(call.name, params.domain, params.group, drained=True)
+    return m.Done(confirmed=confirmed)
 
 
-@table.put("/api/v1/domains/{domain}/members/{member}/drain")
-@table.delete("/api/v1/domains/{domain}/members/{member}/drain")
-async def drain_member(request: web.Request) -> web.Response:
-    params, actor = _Member.model_validate(_params(request)), request[CALLER]
-    cluster = request.app[CONTROLLER].cluster_for(actor, params.domain)
-    return _done(await cluster.drain(params.member, actor, drained=request.method == "PUT"))
+@route("DELETE", _GROUP_DRAIN, roles=OPERATORS, refusals=_NOT_CHANGED, otherwise=UNCONFIRMED)
+async def restore_group(call: Call, params: _Group) -> m.Done:
+    """Put a sensor group back in service."""
+    confirmed = await call.controller.drain(call.name, params.domain, params.group, drained=False)
+    return m.Done(confirmed=confirmed)
 
 
-@table.put("/api/v1/domains/{domain}/cluster")
-async def resize_cluster(request: web.Request) -> web.Response:
-    params, actor = _Domain.model_validate(_params(request)), request[CALLER]
-    cluster = request.app[CONTROLLER].cluster_for(actor, params.domain)
-    size = m.Size.model_validate_json(await read_body(request))
-    return _done(await cluster.resize(size.active, actor))
+@route("PUT", _MEMBER_DRAIN, roles=OPERATORS, refusals=_NOT_CHANGED, otherwise=UNCONFIRMED)
+async def drain_member(call: Call, params: _Member) -> m.Done:
+    """Take a member of a firewall cluster out of service."""
+    cluster = call.controller.cluster_for(call.name, params.domain)
+    return m.Done(confirmed=await cluster.drain(params.member, call.name, drained=True))
 
 
-def _done(confirmed: bool) -> web.Response:
-    return respond(m.Done(confirmed=confirmed), 200 if confirmed else 202)
+@route("DELETE", _MEMBER_DRAIN, roles=OPERATORS, refusals=_NOT_CHANGED, otherwise=UNCONFIRMED)
+async def restore_member(call: Call, params: _Member) -> m.Done:
+    """Put a member of a firewall cluster back in service."""
+    cluster = call.controller.cluster_for(call.name, params.domain)
+    return m.Done(confirmed=await cluster.drain(params.member, call.name, drained=False))
 
 
-def _params(request: web.Request) -> dict[str, str]:
-    return {**request.query, **request.match_info}
+@route(
+    "PUT",
+    "/api/v1/domains/{domain}/cluster",
+    roles=OPERATORS,
+    refusals=_NOT_CHANGED,
+    otherwise=UNCONFIRMED,
+)
+async def resize_cluster(call: Call, params: _Domain, body: m.Size) -> m.Done:
+    """Set how many of a firewall cluster's members are active."""
+    cluster = call.controller.cluster_for(call.name, params.domain)
+    return m.Done(confirmed=await cluster.resize(body.active, call.name))
 
 
-def _role(request: web.Request) -> Role:
-    return request.app[CONTROLLER].config.clients[request[CALLER]].role
+def _owner(call: Call, named: str | None) -> str:
+    if named not in (None, call.name) and not call.client.role.sees_all:
+        raise m.Refusal(Code.FORBIDDEN, "this token reaches only its own shunts")
+    return named or call.name
 
 
-def _writer(request: web.Request) -> str:
-    check_writer(request.app[CONTROLLER].config.clients[request[CALLER]])
-    return request[CALLER]
-
-
-def _owner(request: web.Request, named: str | None) -> str:
-    if named not in (None, request[CALLER]) and not _role(request).sees_all:
-        raise m.Refusal(m.Code.FORBIDDEN, "this token reaches only its own shunts")
-    return named or request[CALLER]
-
-
-def _respond_if_live(outcome: m.Outcome) -> web.Response:
+def _if_live(outcome: m.Outcome) -> m.Outcome:
     if outcome.status == "ended":
-        raise m.Refusal(m.Code.ENDED, f"{outcome.id} has ended ({outcome.reason}); choose a new id")
-    return respond(outcome)
+        raise m.Refusal(Code.ENDED, f"{outcome.id} has ended ({outcome.reason}); choose a new id")
+    return outcome

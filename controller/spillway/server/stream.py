@@ -13,7 +13,7 @@ from spillway.controller import Controller
 from spillway.core import limits
 from spillway.core.shunts import Key
 from spillway.server.channel import Channel
-from spillway.server.context import CALLER, CONTROLLER
+from spillway.server.declare import WRITERS, Call, Messages, route
 from spillway.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -29,14 +29,21 @@ class _Envelope(BaseModel):
     id: Id
 
 
-async def handle(request: web.Request) -> web.WebSocketResponse:
-    controller, client = request.app[CONTROLLER], request[CALLER]
-    limits.check_writer(controller.config.clients[client])
+@route(
+    "GET",
+    "/api/v1/stream",
+    roles=WRITERS,
+    refusals=[m.Code.RATE_LIMITED],
+    messages=Messages(m.OP, m.EVENT),
+)
+async def open_stream(call: Call) -> web.WebSocketResponse:
+    """Open a WebSocket for operations, their outcomes, and the ends of the client's shunts."""
+    controller, client = call.controller, call.name
     if len(controller.streams[client]) >= MAX_STREAMS_PER_CLIENT:
         raise m.Refusal(
             m.Code.RATE_LIMITED, f"a client has at most {MAX_STREAMS_PER_CLIENT} streams"
         )
-    channel = Channel(request)
+    channel = Channel(call.request)
     async with channel.opened():
         await Stream(controller, channel).run()
     return channel.socket
