@@ -21,6 +21,7 @@ from spillway.journal import Journal
 from spillway.openflow.connection import Disconnected
 from spillway.openflow.switch import Switch
 from spillway.service import Shunts
+from spillway.standing import Standing
 from spillway.store import DomainRecord
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Balancer:
         self._restore(journal.domain(name))
         self._meters = Meters(domain, switch.table, sight.coverage.assignment)
         switch.table.put_defaults(default_entries(domain, sight.coverage))
+        self.standing = Standing(domain, switch, sight)
 
     async def run(self) -> None:
         settings = self.domain.balancer
@@ -84,6 +86,7 @@ class Balancer:
         self._wake.set()
 
     def reconciled(self) -> None:
+        self.standing.read()
         self._wake.set()
 
     def report(self, sensor: str, process: str, load: Load) -> None:
@@ -245,6 +248,7 @@ class Balancer:
             self._shunts.end_unseen(self.name)
         else:
             self.sight.coverage = after
+        cookies += self.standing.follow()
         self._journal.note_domain(self._record())
         try:
             errors = await self.switch.sync(cookies)

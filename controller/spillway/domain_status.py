@@ -42,6 +42,7 @@ def domain_status(
         default_group=default_group or None,
         outside_bytes=sum(counters.count(e.cookie) for e in outside_entries(domain, default_group)),
         shunts={action: counts[action] for action in Action},
+        standing_bypasses=balancer.standing.status(),
         agents=way_back.agents(),
         return_warning=way_back.warning(),
         cluster=cluster_status(cluster) if cluster else None,

@@ -7,6 +7,7 @@ from spillway.core.assignment import Coverage, even_split
 from spillway.core.default_paths import default_entries
 from spillway.core.entries import ACK
 from spillway.core.shunts import Key, Shunt, action_in, shunt_entries
+from spillway.core.standing import guard_entries, pass_entries
 from spillway.live import homed
 
 TCP, UDP, ICMPV6, IPV6_FRAGMENT = 6, 17, 58, 44
@@ -58,8 +59,8 @@ def matches(match, packet):
         (match.multicast, packet.multicast),
         (match.eth_type, packet.eth_type),
         (match.proto, packet.proto),
-        (match.src_port, packet.src_port),
-        (match.dst_port, packet.dst_port),
+        (match.src_port, packet.src_port & (match.src_port_mask or 0xFFFF)),
+        (match.dst_port, packet.dst_port & (match.dst_port_mask or 0xFFFF)),
         (match.icmpv6_type, packet.icmp_type),
     )
     return (
@@ -120,6 +121,10 @@ def table_of(config, requests=(), domain_name="campus"):
     """The entries of every domain, and those of some shunts in one."""
     entries = [e for d in config.domains.values() for e in default_entries(d, first_coverage(d))]
     domain = config.domains[domain_name]
+    for bypass in domain.standing_bypasses.values():
+        group = even_split(domain).group_of(bypass.host)
+        entries += guard_entries(bypass.host, domain, group)
+        entries += pass_entries(bypass, domain, config.switches[domain.switch], group)
     for request in requests:
         downgraded = action_in(domain, request.action) is not request.action
         shunt = Shunt(Key("c", "1"), request, domain_name, None, 0, 1, 1, downgraded=downgraded)

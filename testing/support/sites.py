@@ -1,5 +1,6 @@
 """Configs and requests to test with."""
 
+import json
 import tomllib
 from pathlib import Path
 
@@ -110,3 +111,10 @@ def whitelist(match=None, **options):
 def block(match="198.51.100.66", **options):
     match = Prefix(prefix=match) if isinstance(match, str) else match
     return ShuntRequest(action=Action.BLOCK, match=match, **options)
+
+
+def with_standing(toml=TOML, name="perfsonar", **keys):
+    """The TOML with a standing bypass in the domain `campus`."""
+    keys = {"host": "192.0.2.10", "proto": "tcp", "ports": ["5201-5210"]} | keys
+    lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
+    return f"{toml}\n[domains.campus.standing_bypasses.{name}]\n{lines}"

@@ -64,6 +64,24 @@ class ClusterStatus(Outbound):
     problem: str | None
 
 
+class StandingStatus(Outbound):
+    """A standing bypass. Its bytes are the switch's counts, since it got the entries."""
+
+    name: str
+    host: str
+    proto: str
+    ports: str
+    side: str
+    allow_syn: bool
+    # Why it is, if it is.
+    suspended: str | None
+    problem: str | None
+    entries: int
+    bytes_out: int
+    bytes_in: int
+    rate: float
+
+
 class DomainStatus(Outbound):
     name: str
     switch: str
@@ -78,6 +96,7 @@ class DomainStatus(Outbound):
     default_group: str | None
     outside_bytes: int
     shunts: dict[str, int]
+    standing_bypasses: list[StandingStatus]
     # Each firewall agent, and whether it is connected.
     agents: dict[str, bool]
     # Why a connection that comes back from a bypass may stall, if it may.

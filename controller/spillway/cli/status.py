@@ -8,6 +8,7 @@ from spillway.api.messages import Action
 from spillway.cli.common import json_option, print_json, print_table, with_client
 from spillway.cli.firewalls import print_members
 from spillway.cli.sensors import print_groups
+from spillway.cli.standing import print_standing
 
 
 @click.command()
@@ -61,6 +62,7 @@ async def status(client: Client, as_json: bool) -> None:
     for domain in now.domains:
         if domain.return_warning:
             click.echo(f"Warning: in {domain.name}, {domain.return_warning}.")
+    print_standing(now.domains)
     click.echo()
     print_groups(now.domains)
     if any(domain.cluster for domain in now.domains):

@@ -10,6 +10,7 @@ from spillway.api.firewall import MAX_RULESET
 from spillway.api.settings import BadKey, ConfigError, read_settings, read_text
 from spillway.config.schema import Config
 from spillway.core.default_paths import most_entries
+from spillway.core.standing import count_standing
 
 
 @dataclass(frozen=True)
@@ -98,4 +99,12 @@ def count_entries(config: Config, name: str) -> int:
             f"and block_reserve keeps {switch.reserved_entries}; "
             "if the switch holds no more, lower balancer.max_prefixes",
         )
-    return count
+    standing = sum(count_standing(domain, switch) for domain in config.domains_on(name).values())
+    if standing > (left := switch.max_entries - switch.reserved_entries - count):
+        masks = "" if switch.port_masks else ", or set port_masks = true if the switch has them"
+        raise BadKey(
+            f"switches.{name}.max_entries",
+            f"{switch.max_entries} is too few: the standing bypasses need {standing} entries, "
+            f"and {left} are left; list fewer ports{masks}",
+        )
+    return count + standing

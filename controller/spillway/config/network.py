@@ -13,6 +13,7 @@ from spillway.api.values import Address, Id, IPAddress, IPNetwork, parse_dpid
 from spillway.config.base import Networks, SwitchPort
 from spillway.config.cluster import Cluster, Firewall, cut_into_slots
 from spillway.config.sensors import MAX_PREFIXES, BalancerConfig, SensorGroup
+from spillway.config.standing import StandingBypass, check_apart
 
 Mode = Literal["science-dmz", "inline", "passive"]
 
@@ -37,6 +38,7 @@ class SwitchConfig(Section):
     address: Address | None = None
     tcp_flags: StrictBool = False
     groups: StrictBool = False
+    port_masks: StrictBool = False
     max_entries: Annotated[StrictInt, Field(ge=1, le=500_000)] = 2000
     block_reserve: Annotated[float, Field(ge=0, lt=1, strict=True)] = 0.1
 
@@ -71,6 +73,9 @@ class Domain(Section):
     return_wait: Annotated[Duration, Field(le=5)] = 0.1
     never_bypass: Networks = ()
     never_block: Networks = ()
+    standing_bypasses: Annotated[
+        dict[Id, StandingBypass], Field(max_length=64, default_factory=dict)
+    ]
 
     @property
     def forwards(self) -> bool:
@@ -177,6 +182,19 @@ class Domain(Section):
                 f"{self.budget} is too few; it takes at least {least}: one for each local prefix "
                 "and for each sensor group, and a spare for changes",
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_standing(self) -> Self:
+        for name, bypass in self.standing_bypasses.items():
+            key, host = f"standing_bypasses.{name}", bypass.host
+            if not self.is_local(host):
+                raise BadKey(f"{key}.host", f"{host} is in none of the domain's local prefixes")
+            if any(host in prefix for prefix in self.never_bypass):
+                raise BadKey(f"{key}.host", f"{host} is listed in never_bypass")
+            if bypass.allow_syn and bypass.proto != "tcp":
+                raise BadKey(f"{key}.allow_syn", "only TCP has a SYN; leave this key out")
+        check_apart(self.standing_bypasses)
         return self
 
     @model_validator(mode="after")

@@ -102,6 +102,21 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_standing(self) -> Self:
+        for name, domain in self.domains.items():
+            if not domain.firewalls or self.switches[domain.switch].tcp_flags:
+                continue
+            for each, bypass in domain.standing_bypasses.items():
+                if bypass.proto == "tcp" and not bypass.allow_syn:
+                    raise BadKey(
+                        f"domains.{name}.standing_bypasses.{each}",
+                        "any peer could open connections past the firewall; if the switch matches "
+                        f"TCP flags, set switches.{domain.switch}.tcp_flags = true, or else accept "
+                        "that with allow_syn = true",
+                    )
+        return self
+
+    @model_validator(mode="after")
     def _check_clusters(self) -> Self:
         for name, domain in self.domains.items():
             if domain.cluster is None:

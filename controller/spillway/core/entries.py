@@ -22,6 +22,7 @@ class Band(IntEnum):
 
     CATCH_ALL = 1000
     ASSIGNMENT = 2000
+    STANDING = 2500
     LOCAL = 3000
     BYPASS = 4000
     MIRRORED_BYPASS = 5000
@@ -75,6 +76,9 @@ class Match:
     dst_port: int | None = None
     icmpv6_type: int | None = None
     tcp_flags: Flags | None = None
+    # With one of these, the port stands for all that agree with it in these bits.
+    src_port_mask: int | None = None
+    dst_port_mask: int | None = None
 
     def __post_init__(self) -> None:
         if prefix := self.src or self.dst:

@@ -15,7 +15,7 @@ from spillway.core.shunts import Shunt, action_in
 DEFAULT_LIFETIME = 3600.0
 DEFAULT_IDLE_TIMEOUT = 300.0
 
-_NOT_ROUTED = [
+NOT_ROUTED = [
     ip_network(net)
     for net in ("0.0.0.0/32", "169.254.0.0/16", "224.0.0.0/3", "::/128", "fe80::/10", "ff00::/8")
 ]
@@ -202,7 +202,7 @@ def _check_never(key: str, protected: Iterable[IPNetwork], match: Flow | Prefix)
 def _check_routed(match: Flow | Prefix) -> None:
     """Neighbour discovery, DHCP and routing protocols live on these."""
     for net in _networks(match):
-        if any(net.overlaps(special) for special in _NOT_ROUTED):
+        if any(net.overlaps(special) for special in NOT_ROUTED):
             raise Refusal(Code.FORBIDDEN, f"{net} is not a routed unicast address")
 
 

@@ -22,8 +22,8 @@ from spillway.core.entries import (
 )
 from spillway.core.inlets import inlets
 
-_DATA = Flags(ACK, ACK | SYN | FIN | RST)
-_NO_SYN = Flags(0, SYN)
+DATA = Flags(ACK, ACK | SYN | FIN | RST)
+NO_SYN = Flags(0, SYN)
 _ABOVE_EVERY_PREFIX = 200
 _ABOVE_EVERY_FLOW = 100
 _BLOCKED_FRAGMENTS = _ABOVE_EVERY_PREFIX + _ABOVE_EVERY_FLOW
@@ -142,8 +142,8 @@ def _pass(shunt: Shunt, flow: Flow, domain: Domain, tcp_flags: bool) -> Iterator
         data = (*hop, *copies) if mirror else hop
         if flow.proto == "tcp" and tcp_flags:
             # A SYN matches neither entry: it takes the default path, where it can be refused.
-            yield Entry(priority + 1, replace(match, tcp_flags=_DATA), data, direction)
-            yield Entry(priority, replace(match, tcp_flags=_NO_SYN), (*hop, *copies), direction)
+            yield Entry(priority + 1, replace(match, tcp_flags=DATA), data, direction)
+            yield Entry(priority, replace(match, tcp_flags=NO_SYN), (*hop, *copies), direction)
         else:
             yield Entry(priority, match, data, direction)
         if flow.open_ports == 2:

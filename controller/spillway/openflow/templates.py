@@ -62,7 +62,7 @@ def _shape(entry: Entry) -> object:
     return (
         entry.outputs,
         (match.in_port, match.multicast, match.eth_type, match.proto),
-        (match.icmpv6_type, match.tcp_flags),
+        (match.icmpv6_type, match.tcp_flags, match.src_port_mask, match.dst_port_mask),
         (match.src and match.src.prefixlen, match.dst and match.dst.prefixlen),
         (match.src_port is None, match.dst_port is None),
     )

@@ -51,7 +51,7 @@ class OpenFlow10(Dialect):
     def can_hold(self, entry: Entry) -> bool:
         match = entry.match
         inside_ipv6 = match.eth_type == ETH_IP[6] and (match.src or match.dst or match.proto)
-        return not inside_ipv6 and match.tcp_flags is None
+        return not (inside_ipv6 or match.tcp_flags or match.src_port_mask or match.dst_port_mask)
 
     def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
         self._places[entry.cookie] = entry.priority, entry.match

@@ -133,8 +133,8 @@ def _match(match: Match) -> Any:
         "eth_dst": (_GROUP_BIT, _GROUP_BIT) if match.multicast else None,
         "eth_type": match.eth_type,
         "ip_proto": match.proto,
-        f"{transport}_src": match.src_port,
-        f"{transport}_dst": match.dst_port,
+        f"{transport}_src": _masked(match.src_port, match.src_port_mask),
+        f"{transport}_dst": _masked(match.dst_port, match.dst_port_mask),
         "icmpv6_type": match.icmpv6_type,
         "tcp_flags": tuple(match.tcp_flags) if match.tcp_flags else None,
     }
@@ -144,6 +144,10 @@ def _match(match: Match) -> Any:
             masked = (address, str(prefix.netmask))
             fields[f"ipv{prefix.version}_{side}"] = address if prefix.num_addresses == 1 else masked
     return parser.OFPMatch(**{name: value for name, value in fields.items() if value is not None})
+
+
+def _masked(port: int | None, mask: int | None) -> object:
+    return port if mask is None else (port, mask)
 
 
 def _outputs(instructions: bytes) -> tuple[Output, ...] | None:

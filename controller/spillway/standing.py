@@ -1,0 +1,110 @@
+"""One domain's standing bypasses at work: in the table, counted, or suspended."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from spillway.api.status import StandingStatus
+from spillway.config.network import Domain
+from spillway.config.standing import StandingBypass
+from spillway.core.entries import Direction, Entry
+from spillway.core.sight import Sight
+from spillway.core.standing import guard_entries, pass_entries
+from spillway.openflow.connection import Disconnected
+from spillway.openflow.switch import Switch
+
+# A switch's counters move in steps of up to half a second.
+_SHORTEST = 2.0
+
+# Why a standing bypass is suspended, or None if it is not.
+Why = Callable[[StandingBypass], str | None]
+
+
+@dataclass
+class _State:
+    suspended: str | None = None
+    group: str | None = None
+    # None until they have first been made.
+    entries: list[Entry] | None = None
+    octets: dict[Direction, int] = field(default_factory=lambda: dict.fromkeys(Direction, 0))
+    rate: float = 0.0
+
+
+class Standing:
+    def __init__(self, domain: Domain, switch: Switch, sight: Sight) -> None:
+        self._domain = domain
+        self._switch = switch
+        self._sight = sight
+        self._states = {name: _State() for name in domain.standing_bypasses}
+        self.follow()
+
+    def follow(self, why: Why | None = None) -> list[int]:
+        """Make the table follow the assignment, and return the cookies of what must be sent.
+
+        With `why`, suspend those for which it gives a reason, and resume the others.
+        """
+        domain, table, changed = self._domain, self._switch.table, []
+        for name, bypass in domain.standing_bypasses.items():
+            state = self._states[name]
+            group = self._sight.coverage.assignment.group_of(bypass.host)
+            before = state.group, state.suspended is None
+            state.group, state.suspended = group, why(bypass) if why else state.suspended
+            if state.entries is not None and before == (group, state.suspended is None):
+                continue
+            # The guards act as the default path does, so they need not go with a suspension.
+            changed += table.put_defaults(guard_entries(bypass.host, domain, group))
+            if state.suspended is None:
+                state.entries = list(pass_entries(bypass, domain, self._switch.config, group))
+                changed += table.put_defaults(state.entries)
+            else:
+                cookies = [entry.cookie for entry in state.entries or ()]
+                table.drop_defaults(cookies)
+                changed += cookies
+                self._states[name] = _State(state.suspended, group, [])
+        return changed
+
+    async def suspend(self, why: Why) -> bool:
+        """Follow `why` in the switch too, and say if that has confirmed it."""
+        try:
+            return not await self._switch.sync(self.follow(why)) and self._switch.ready
+        except Disconnected:
+            return False
+
+    def name_of(self, cookie: int) -> str | None:
+        for name, state in self._states.items():
+            if any(entry.cookie == cookie for entry in state.entries or ()):
+                return name
+        return None
+
+    def read(self) -> None:
+        """The switch's counters are fresh."""
+        table = self._switch.table
+        for state in self._states.values():
+            held = [entry for entry in state.entries or () if table.wanted(entry.cookie)]
+            for way in Direction:
+                state.octets[way] = sum(
+                    table.rates.count(entry.cookie) for entry in held if entry.counts_as is way
+                )
+            if (rate := table.rates.take([e.cookie for e in held], _SHORTEST)) is not None:
+                state.rate = rate
+
+    def status(self) -> list[StandingStatus]:
+        return [self._status(name, state) for name, state in self._states.items()]
+
+    def _status(self, name: str, state: _State) -> StandingStatus:
+        bypass, entries = self._domain.standing_bypasses[name], state.entries or []
+        lacking = sum(self._switch.table.wanted(entry.cookie) is None for entry in entries)
+        problem = f"OpenFlow 1.0 cannot match {lacking} of its {len(entries)} entries"
+        return StandingStatus(
+            name=name,
+            host=str(bypass.host),
+            proto=bypass.proto,
+            ports=bypass.ports_text,
+            side=bypass.side,
+            allow_syn=bypass.allow_syn,
+            suspended=state.suspended,
+            problem=problem if lacking else None,
+            entries=len(entries) - lacking,
+            bytes_out=state.octets[Direction.OUT],
+            bytes_in=state.octets[Direction.IN],
+            rate=state.rate,
+        )
