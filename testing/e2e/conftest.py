@@ -1,9 +1,13 @@
+import subprocess
+
 import pytest
 
+from spillway_lab.crowd import Crowd
 from spillway_lab.lab import Settings, running
 from spillway_lab.ovs import OpenVSwitch
-from spillway_lab.processes import run
+from spillway_lab.processes import on, run, wait_for
 from support.cables import Cables
+from support.clusters import COUNT, PORT, replicas
 from support.rig import Rig
 
 
@@ -43,3 +47,14 @@ def lab(running_lab):
     yield running_lab
     for shunt in running_lab.api(lambda api: api.shunts()):
         running_lab.api(lambda api, shunt=shunt: api.revoke(shunt.id, client=shunt.client))
+
+
+@pytest.fixture
+def crowd(lab):
+    """Live connections that every member of the lab's cluster knows, and no older ones."""
+    for firewall in lab.firewalls:
+        forget = on(firewall.name, ["conntrack", "-D", "-p", "tcp", "--dport", PORT])
+        subprocess.run(forget, capture_output=True, timeout=60)
+    with Crowd(COUNT) as made:
+        wait_for("the replicas", lambda: all(replicas(f, PORT) == COUNT for f in lab.firewalls))
+        yield made

@@ -2,9 +2,14 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 
 from spillway_lab.lab import Settings
 from spillway_lab.processes import run, wait_for
+from support.firewalls import crosses, entry_of, timeout_of
+
+# The connections of the `crowd` fixture, and their server's port.
+COUNT, PORT = 96, 50950
 
 
 def settings(members=3, **cluster):
@@ -58,3 +63,27 @@ def reconfigured(lab, **cluster):
 def replicas(firewall, port):
     """How many established connections to a port it knows of."""
     return run("conntrack", "-L", host=firewall.name).count(f" dport={port} src=198.51")
+
+
+def all_alive(crowd):
+    return len(crowd.alive()) == COUNT
+
+
+def flows(lab):
+    return sorted(lab.ovs.ofctl("--no-stats", "dump-flows", "border").splitlines())
+
+
+def until_replicated(lab, end):
+    wait_for("the replicas", lambda: all(entry_of(end, f.name) for f in lab.firewalls))
+
+
+def wait_until_refreshed(near, far, firewall):
+    lives = []
+
+    def renewed_often():
+        crosses(near, far)
+        lives.append(timeout_of(near, firewall.name))
+        return sum(later > earlier for earlier, later in pairwise(lives)) > 2
+
+    wait_for("the refreshes", renewed_often)
+    assert min(lives) > 0

@@ -1,0 +1,256 @@
+"""How members join, leave and stay in step with a cluster, under real traffic."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import urllib.request
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from spillway.api.client import DEFAULT_URL
+from spillway.api.messages import Refusal
+from spillway_lab import mishaps
+from spillway_lab.crowd import Bulk, Crowd, member_serving
+from spillway_lab.lab import AGENT, FOLDER, running
+from spillway_lab.network import DTN
+from spillway_lab.processes import run, wait_for
+from support.clusters import (
+    COUNT,
+    PORT,
+    all_alive,
+    in_state,
+    reconfigured,
+    replicas,
+    restart_controller,
+    seats,
+    settings,
+    states,
+    status_of,
+    until_replicated,
+    until_state,
+    until_unseated,
+    wait_until_refreshed,
+)
+from support.firewalls import (
+    crosses,
+    entry_of,
+    sysctls,
+    tcp_pair,
+    udp_pair,
+)
+from support.hosts import Tap, make_socket
+
+pytestmark = pytest.mark.lab
+
+
+@pytest.fixture(scope="module")
+def running_lab():
+    with running(replace(settings(), agent_keys='cluster.refresh = "2s"')) as lab:
+        yield lab
+
+
+@pytest.fixture(autouse=True)
+def sound_cluster(lab):
+    lab.wait_for_cluster()
+
+
+def test_the_commands_drain_restore_and_resize_and_move_no_more_than_they_must(lab, crowd):
+    def spillway(*arguments):
+        done = subprocess.run(
+            ["spillway", *arguments], env=lab.environment, capture_output=True, text=True
+        )
+        return done.stdout + done.stderr
+
+    before = seats(lab)
+    assert "Resized" in spillway("firewalls", "resize", "3")
+    after = seats(lab)
+    assert sorted(map(len, after.values())) in ([20, 22, 22], [21, 21, 22])
+    assert all(set(after[name]) < set(slots) for name, slots in before.items())
+    assert all_alive(crowd)
+    victim = member_serving(lab).name
+    assert "Drained" in spillway("firewalls", "drain", victim)
+    assert all(set(slots) > set(after[name]) for name, slots in seats(lab).items())
+    assert f"campus/{victim}  drained" in spillway("status")
+    assert all_alive(crowd)
+    assert "Resized" in spillway("firewalls", "resize")
+    assert "Restored" in spillway("firewalls", "restore", f"campus/{victim}")
+    assert "there is no member fw9" in spillway("firewalls", "drain", "fw9")
+    assert "at most 3" in spillway("firewalls", "resize", "4")
+    assert json.loads(spillway("firewalls", "list", "--json"))["campus"]["wanted_active"] == 2
+
+
+def test_a_member_is_removed_and_added_and_gets_traffic_only_with_the_state(lab, crowd):
+    last = lab.firewalls[-1]
+    with mishaps.drained(lab, last):
+        lab.agents[last.name].stop()
+    restart_controller(lab, members=2, cluster=lab.settings.cluster | {"standby": 0})
+    lab.wait_for_cluster()
+    assert all_alive(crowd)
+
+    run("conntrack", "-F", host=last.name)
+    with mishaps.link_cut(last, "sync"):
+        restart_controller(lab, cluster=lab.settings.cluster | {"standby": 0})
+        lab.agents[last.name].start()
+        wait_for("its complaint", lambda: "hears no other" in (status_of(lab, last).problem or ""))
+        assert (states(lab)[last.name], replicas(last, PORT)) == ("joining", 0)
+    until_state(lab, last, "active")
+    assert replicas(last, PORT) == COUNT
+    assert all_alive(crowd)
+    restart_controller(lab)
+
+
+def test_a_member_that_catches_up_drops_what_was_killed_meanwhile(lab, crowd):
+    [standby], (client, server) = in_state(lab, "standby"), tcp_pair(50905)
+    with client, server:
+        until_replicated(lab, client)
+        with mishaps.link_cut(standby, "sync"):
+            run("conntrack", "-D", "-p", "tcp", "--dport", 50905, host=member_serving(lab).name)
+            until_state(lab, standby, "joining")
+        until_state(lab, standby, "standby")
+        assert entry_of(client, standby.name) is None
+    assert [replicas(firewall, PORT) for firewall in lab.firewalls] == [COUNT] * 3
+
+
+def test_slots_do_not_move_by_order_while_their_state_may_not_have(lab):
+    victim, before = member_serving(lab), seats(lab)
+    with mishaps.link_cut(victim, "sync"):
+        wait_for("the warning", lambda: "not in step" in (lab.cluster().problem or ""))
+        for order in (
+            lambda api: api.drain_member("campus", victim.name),
+            lambda api: api.resize("campus", 1),
+        ):
+            with pytest.raises(Refusal, match="connections would be lost"):
+                lab.api(order)
+        with mishaps.resized(lab, 3):
+            assert seats(lab) == before
+
+
+def test_connections_that_open_while_an_agent_shuts_down_survive(lab):
+    victim = member_serving(lab)
+    agent = lab.agents[victim.name]
+    agent.process.terminate()
+    wait_for(
+        "it to leave", lambda: not lab.api(lambda api: api.status()).domains[0].agents[victim.name]
+    )
+    with Crowd(10, [DTN.ipv4]) as late:
+        until_unseated(lab, victim)
+        assert len(late.alive()) == 10
+    assert agent.process.wait(30) == 0
+    agent.start()
+
+
+def test_conntrackd_is_started_again_and_what_it_missed_is_sent_again(lab):
+    [standby] = in_state(lab, "standby")
+    config = f"{FOLDER}/{standby.name}/conntrackd.conf".encode()
+    [pid] = [
+        int(f.parent.name)
+        for f in Path("/proc").glob("[0-9]*/cmdline")
+        if read(f).endswith(config + b"\0")
+    ]
+    os.kill(pid, signal.SIGSTOP)
+    client, server = tcp_pair()
+    with client, server:
+        os.kill(pid, signal.SIGKILL)
+        until_replicated(lab, client)
+        lab.wait_for_cluster()
+        with mishaps.link_cut(victim := member_serving(lab)):
+            until_unseated(lab, victim)
+            crosses(server, client)
+
+
+def read(path):
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def test_replicas_outlast_their_timeouts_for_as_long_as_the_flow_does(lab):
+    near, far = udp_pair()
+    [standby] = in_state(lab, "standby")
+    with near, far, sysctls(member_serving(lab).name, udp_timeout=8, udp_timeout_stream=8):
+        crosses(near, far)
+        crosses(far, near)
+        until_replicated(lab, near)
+        wait_until_refreshed(near, far, standby)
+
+
+def test_only_the_member_that_serves_a_marked_connection_shunts_it(lab):
+    for firewall in lab.firewalls:
+        run(*AGENT, "rules", "--lan", "inside", "--wan", "outside", "--apply", host=firewall.name)
+        run(
+            "nft",
+            "add rule inet spillway shunt_policy tcp dport 50910 goto shunt",
+            host=firewall.name,
+        )
+    client, server = tcp_pair(50910)
+    with client, server:
+        wait_for("the shunt", lambda: lab.api(lambda api: api.shunts()))
+        wait_for(
+            "the marks",
+            lambda: all(
+                "mark=1897988096" in (entry_of(client, f.name) or []) for f in lab.firewalls
+            ),
+        )
+        # Each agent then lists its marked entries.
+        restart_controller(lab)
+        lab.wait_for_cluster()
+        assert [shunt.client for shunt in lab.api(lambda api: api.shunts())] == [
+            member_serving(lab).name
+        ]
+
+
+def test_a_sensor_move_changes_no_slot(lab, crowd):
+    before = seats(lab)
+    lab.api(lambda api: api.drain("campus", "a"))
+    counted = {firewall: firewall.counted() for firewall in lab.firewalls}
+    near, far = udp_pair()
+    with near, far, Tap("sensor-b") as sensor:
+        run("ovs-appctl", "revalidator/wait")
+        marker = crosses(near, far, 5000)
+        wait_for("the copy", lambda: sensor.has(marker))
+    assert [f for f in lab.firewalls if f.counted() >= counted[f] + 5000] == [member_serving(lab)]
+    assert (seats(lab), all_alive(crowd)) == (before, True)
+    lab.api(lambda api: api.restore("campus", "a"))
+
+
+def test_sustained_load_shows_as_a_need_in_status_and_in_a_metric(lab):
+    def metrics():
+        headers = {"Authorization": f"Bearer {lab.token}"}
+        with urllib.request.urlopen(
+            urllib.request.Request(f"{DEFAULT_URL}/metrics", headers=headers)
+        ) as reply:
+            return reply.read().decode()
+
+    with reconfigured(lab, capacity="5M", sustain="1s"):
+        with Bulk().running():
+            wait_for("a need for more", lambda: lab.cluster().need > 0)
+            assert re.search(r'spillway_cluster_members_needed{domain="campus"} [1-9]', metrics())
+        wait_for("a need for fewer", lambda: lab.cluster().need == -1)
+        assert 'spillway_cluster_members_needed{domain="campus"} -1' in metrics()
+
+
+def test_only_members_reach_conntrackd(lab):
+    first, second, _ = lab.firewalls
+    count = (
+        "chain c { type filter hook input priority 0; udp dport 3780 udp length 1008 counter; };"
+    )
+    run("nft", f"table inet passed {{ {count} }}", host=first.name)
+    run("ip", "address", "add", "10.255.1.99/24", "dev", "sync", host=second.name)
+    sources = [
+        ("10.255.1.99", "sync"),
+        (second.address_on("mgmt"), "mgmt"),
+        (second.address_on("sync"), "sync"),
+    ]
+    for source, side in sources:
+        with make_socket(second, source, 0, socket.SOCK_DGRAM) as sender:
+            sender.sendto(bytes(1000), (first.address_on(side), 3780))
+    wait_for(
+        "the last", lambda: "packets 0" not in run("nft", "list table inet passed", host=first.name)
+    )
+    assert "packets 1 " in run("nft", "list table inet passed", host=first.name)
