@@ -6,11 +6,13 @@ import re
 import signal
 import socket
 import subprocess
+import tomllib
 import urllib.request
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 from spillway.api.client import DEFAULT_URL
 from spillway.api.messages import Refusal
@@ -37,13 +39,19 @@ from support.clusters import (
     wait_until_refreshed,
 )
 from support.firewalls import (
+    MIB,
+    add,
     crosses,
     entry_of,
+    flow_of,
+    stream,
     sysctls,
     tcp_pair,
+    timeout_of,
     udp_pair,
 )
-from support.hosts import Tap, make_socket
+from support.hosts import Tap, make_socket, pour
+from support.sites import bypass
 
 pytestmark = pytest.mark.lab
 
@@ -144,7 +152,8 @@ def test_connections_that_open_while_an_agent_shuts_down_survive(lab):
     agent.start()
 
 
-def test_conntrackd_is_started_again_and_what_it_missed_is_sent_again(lab):
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "hung"])
+def test_conntrackd_is_started_again_and_what_it_missed_is_sent_again(lab, fate):
     [standby] = in_state(lab, "standby")
     config = f"{FOLDER}/{standby.name}/conntrackd.conf".encode()
     [pid] = [
@@ -155,7 +164,7 @@ def test_conntrackd_is_started_again_and_what_it_missed_is_sent_again(lab):
     os.kill(pid, signal.SIGSTOP)
     client, server = tcp_pair()
     with client, server:
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, fate)
         until_replicated(lab, client)
         lab.wait_for_cluster()
         with mishaps.link_cut(victim := member_serving(lab)):
@@ -254,3 +263,30 @@ def test_only_members_reach_conntrackd(lab):
         "the last", lambda: "packets 0" not in run("nft", "list table inet passed", host=first.name)
     )
     assert "packets 1 " in run("nft", "list table inet passed", host=first.name)
+
+
+def test_a_member_that_is_left_as_the_only_firewall_serves_every_address(lab):
+    [last], config = in_state(lab, "standby"), FOLDER / "spillway.toml"
+    agent, site = lab.agents[last.name], tomllib.loads(config.read_text())
+    campus = site["domains"]["campus"]
+    for other in campus.pop("cluster")["members"].keys() - {last.name}:
+        del site["clients"][other]
+    campus["firewall"] = {"lan_port": last.lan_port, "wan_port": last.wan_port}
+    joined = agent.output().count("in step")
+    lab.controller.stop()
+    config.write_text(tomli_w.dumps(site))
+    lab.controller.start()
+    try:
+        lab.wait_for_switch()
+        wait_for("the agent", lambda: agent.output().count("in step") > joined)
+        run("ovs-appctl", "revalidator/wait")
+        client, server = tcp_pair()
+        with client, server:
+            name = add(lab, bypass(flow_of(client)))
+            wait_for("its keeping", lambda: 3000 < timeout_of(client, last.name) <= 3600)
+            stream(server, client, 20)
+            assert lab.api(lambda api: api.revoke(name)).warning == ""
+            run("ovs-appctl", "revalidator/wait")
+            pour(server, client, MIB)
+    finally:
+        restart_controller(lab)

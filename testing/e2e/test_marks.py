@@ -6,6 +6,7 @@ import socket
 import struct
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -325,6 +326,26 @@ for n in range(130_000):
     with client, server:
         logged(lab, "events were lost")
         until_shunted(lab, client)
+
+
+def test_with_the_controller_away_the_agent_holds_nothing_for_marked_connections(lab):
+    def resident_kib():
+        status = Path(f"/proc/{lab.agent.process.pid}/status").read_text()
+        return int(re.search(r"VmRSS:\s*(\d+)", status)[1])
+
+    def come_and_go(first):
+        entry = f"-I -p udp -s {DTN.ipv4} -d {REMOTE.ipv4} -t 60 -u SEEN_REPLY -m 0x71210000"
+        ports = (f"--sport {first + n // 1000} --dport {10_000 + n % 1000}" for n in range(20_000))
+        run("conntrack", "-R", "-", host=FIREWALL, stdin="".join(f"{entry} {p}\n" for p in ports))
+        run("conntrack", "-F", host=FIREWALL)
+
+    with controller_stopped(lab):
+        come_and_go(2000)
+        before = resident_kib()
+        for first in (3000, 4000, 5000):
+            come_and_go(first)
+        # That is less than 100 bytes for each.
+        assert resident_kib() - before < 5000
 
 
 def test_a_connection_under_nat_is_declined_with_the_reason(lab):

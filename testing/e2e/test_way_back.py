@@ -3,10 +3,12 @@
 import socket
 import struct
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from spillway_firewall.keeper import MAX_PER_MATCH
 from spillway_lab import gridftp
 from spillway_lab.lab import ALLOWED, DOWNLOADS, Settings, running
 from spillway_lab.network import DTN, FIREWALL, REMOTE
@@ -277,6 +279,19 @@ def test_an_entry_is_left_with_a_finite_timeout_unless_another_bypass_covers_it(
         assert 3000 < timeout_of(near) <= 3600
         revoke(lab, wide)
         assert 0 < timeout_of(near) <= 120
+
+
+def test_one_bypass_keeps_only_so_many_entries_and_the_log_says_so(lab):
+    def lives():
+        listing = run("conntrack", "-L", "-p", "udp", "-d", "198.51.100.98", host=FIREWALL)
+        return [int(line.split()[2]) for line in listing.splitlines()]
+
+    entry = f"-I -p udp -s {DTN.ipv4} -d 198.51.100.98 --sport 9000 -t 100 -u SEEN_REPLY --dport"
+    entries = "".join(f"{entry} {10_000 + n}\n" for n in range(MAX_PER_MATCH + 10))
+    run("conntrack", "-R", "-", host=FIREWALL, stdin=entries)
+    add(lab, bypass(flow(9000, None, resp_h="198.51.100.98", proto="udp")))
+    wait_for("the warning", lambda: lab.agent.has_said("too many connections to keep"))
+    assert Counter(life > 3000 for life in lives()) == {True: MAX_PER_MATCH, False: 10}
 
 
 def test_the_agent_makes_no_state_for_what_the_firewall_has_not_admitted(lab):

@@ -1,6 +1,7 @@
 """The firewall agent's commands that need no firewall, and its reading of the kernel's entries."""
 
 import codecs
+import io
 import json
 import tomllib
 from ipaddress import ip_address
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from spillway.api.messages import Action
 from spillway.config.load import load
-from spillway_firewall import marks, netlink
+from spillway_firewall import host, marks, netlink
 from spillway_firewall.cli import main
 from spillway_firewall.config import Config
 from spillway_firewall.connections import SEEN_REPLY, TCP, UDP, Entry, Field, Key, State
@@ -169,3 +170,13 @@ def test_the_administrators_bits_mean_nothing(low):
         marks.asked_for(high | low, Config()) for high in (0x61210000, 0x71200000, 0x71210000)
     ]
     assert actions == [None, None, Action.BYPASS]
+
+
+def test_a_kernel_without_br_netfilter_is_told_how_to_load_it(tmp_path, monkeypatch):
+    settings = tmp_path / "net/netfilter"
+    settings.mkdir(parents=True)
+    (settings / "nf_conntrack_events").write_text("1")
+    monkeypatch.setattr(host, "_SYSCTL", tmp_path)
+    monkeypatch.setattr(host, "Events", io.BytesIO)
+    with pytest.raises(host.HostError, match=r"does not reach Netfilter.*modprobe br_netfilter"):
+        host.check()
