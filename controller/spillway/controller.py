@@ -14,6 +14,8 @@ from spillway.core import limits
 from spillway.core.sight import Sight
 from spillway.core.table import Table
 from spillway.domain_status import domain_status
+from spillway.history import History
+from spillway.hold_desk import HoldDesk
 from spillway.journal import Journal
 from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
@@ -59,6 +61,10 @@ class Controller:
             )
             for name, domain in config.domains.items()
         }
+        self.journal = journal
+        by_domain = {name: self.switches[domain.switch] for name, domain in config.domains.items()}
+        self.holds = HoldDesk(self.shunts, journal, by_domain)
+        self.history = History(site.store_path)
         self._version = version("spillway")
 
     def status(self) -> Status:
@@ -71,6 +77,7 @@ class Controller:
             ],
             streams={client: len(streams) for client, streams in self.streams.items() if streams}
             | dict.fromkeys(self.shunts.feeds.reporting(), 1),
+            holds=self.holds.placed(),
         )
 
     def report_load(self, client: str, process: str, load: Load) -> None:
@@ -93,6 +100,7 @@ class Controller:
         while True:
             await asyncio.sleep(CHECKPOINT_INTERVAL)
             await self.shunts.checkpoint()
+            await self.journal.forget(self.config.store.retention)
 
     def abilities_changed(self, switch: Switch) -> None:
         self.shunts.refit(switch)

@@ -31,6 +31,7 @@ def domain_status(
         switch=domain.switch,
         mode=domain.mode,
         problem=_problem(balancer, groups),
+        observe_only=domain.observe_only,
         early_bypass=domain.early_bypass and balancer.switch.tcp_flags,
         assignment=prefixes,
         max_prefixes=domain.budget,

@@ -1,17 +1,22 @@
 """What the controller writes to the store, and what it does when it cannot."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Iterable
 
+from spillway.api.durations import format_duration
 from spillway.api.messages import Code, Refusal
-from spillway.api.values import printable
+from spillway.audit import announce, announce_shunt
+from spillway.core.holds import Hold
 from spillway.core.shunts import Key
 from spillway.store import Audit, ClusterRecord, DomainRecord, Record, Store, StoreError
 
 log = logging.getLogger(__name__)
 
 MAX_UNSAVED = 100_000
+# Of one hold. The log has them all.
+_MAX_UNSAVED_AUDITS = 16
 
 
 class Journal:
@@ -21,7 +26,10 @@ class Journal:
         self._store = store
         self._unsaved: dict[Key, tuple[Record, Audit | None]] = {}
         self._unsaved_domains: dict[tuple[type, str], DomainRecord | ClusterRecord] = {}
+        # None for a hold that has expired.
+        self._unsaved_holds: dict[str, tuple[Hold | None, list[Audit]]] = {}
         self._grown: set[str] = set()
+        self._clock_at_start = time.time() - time.monotonic()
 
     def live(self) -> list[Record]:
         return self._store.live()
@@ -36,22 +44,28 @@ class Journal:
         return record if record and record.ended_at is not None else None
 
     def grant(self, record: Record, actor: str, event: str, detail: str) -> None:
+        audit = Audit(time.time(), actor, event, detail)
         try:
-            self._store.save([(record, Audit(time.time(), actor, event, detail))])
+            self._store.save([(record, audit)])
         except StoreError as error:
             raise _unavailable(error) from None
-        log.info("%s %s: %s", event, record.key, printable(detail))
+        if record.ended_at is not None:
+            self._grown.add(record.key.client)
+        announce_shunt(audit, record)
 
-    def end(self, record: Record, actor: str | None) -> None:
+    def end(self, record: Record, actor: str | None, *, final: bool = True) -> None:
+        """Unless it is `final`, `amend` follows, and the log waits for its byte counts."""
         audit = None
         if record.shunt is not None:
             audit = Audit(time.time(), actor, "ended", record.end_reason)
-            log.info("ended %s: %s", record.key, printable(record.end_reason))
+            if final:
+                announce_shunt(audit, record)
         self._grown.add(record.key.client)
         self._save_or_keep(record, audit)
 
-    def amend(self, record: Record) -> bool:
+    def amend(self, record: Record, actor: str | None) -> bool:
         """Add the last bytes to a shunt that has ended, and say if its end is now stored."""
+        announce_shunt(Audit(time.time(), actor, "ended", record.end_reason), record)
         if record.warning:
             log.warning("ended %s: %s", record.key, record.warning)
         self._save_or_keep(record, self._unsaved.get(record.key, (record, None))[1])
@@ -62,6 +76,45 @@ class Journal:
             self._store.save((record, None) for record in records)
         except StoreError as error:
             log.error("cannot store byte counts: %s", error)
+
+    def holds(self) -> list[Hold]:
+        return self._store.holds()
+
+    def hold(self, hold: Hold) -> None:
+        """Like an end, it goes ahead whatever the store does."""
+        left = format_duration(hold.until - time.time())
+        why = f": {hold.reason}" if hold.reason else ""
+        audit = Audit(time.time(), hold.actor, "held", f"{_named(hold)} for {left}{why}")
+        _announce_hold(audit, hold)
+        self._save_hold_or_keep(hold.id, hold, [audit])
+
+    def expire(self, hold: Hold) -> None:
+        audit = Audit(time.time(), None, "expired", _named(hold))
+        _announce_hold(audit, hold)
+        self._save_hold_or_keep(hold.id, None, [audit])
+
+    def release(self, hold: Hold, actor: str) -> None:
+        """Like a grant, it is refused unless stored."""
+        audit = Audit(time.time(), actor, "released", _named(hold))
+        _, earlier = self._unsaved_holds.get(hold.id, (None, []))
+        try:
+            self._store.save_hold(hold.id, None, [*earlier, audit])
+        except StoreError as error:
+            raise _unavailable(error) from None
+        self._unsaved_holds.pop(hold.id, None)
+        _announce_hold(audit, hold)
+
+    def has_stored(self, hold: Hold) -> bool:
+        return hold.id not in self._unsaved_holds
+
+    def note(self, actor: str | None, event: str, detail: str) -> None:
+        """Something for the audit trail that changes nothing else in the store."""
+        audit = Audit(time.time(), actor, event, detail)
+        announce(audit, f"{event} {detail}")
+        try:
+            self._store.save_audit(audit)
+        except StoreError as error:
+            log.error("that is in the log only: %s", error)
 
     def domain(self, name: str) -> DomainRecord | None:
         return self._store.find_domain(name)
@@ -74,12 +127,13 @@ class Journal:
     ) -> None:
         """An operator's word on sensors or firewalls. Like a grant, it is refused unless stored."""
         detail = f"{what} of domain {record.name}"
+        audit = Audit(time.time(), actor, event, detail)
         try:
-            self._store.save_domain(record, Audit(time.time(), actor, event, detail))
+            self._store.save_domain(record, audit)
         except StoreError as error:
             raise _unavailable(error) from None
         self._unsaved_domains.pop((type(record), record.name), None)
-        log.info("%s %s %s", actor, event, detail)
+        announce(audit, f"{event} {detail}", domain=record.name)
 
     def note_domain(self, record: DomainRecord | ClusterRecord) -> None:
         """Like an end, a move goes ahead whatever the store does."""
@@ -97,10 +151,33 @@ class Journal:
             self._unsaved.clear()
             for record in list(self._unsaved_domains.values()):
                 self.note_domain(record)
+            for hold_id, (hold, _) in list(self._unsaved_holds.items()):
+                self._save_hold_or_keep(hold_id, hold, [])
             while self._grown:
                 self._store.prune(self._grown.pop())
         except StoreError as error:
             log.error("cannot tidy the store: %s", error)
+
+    async def forget(self, retention: float) -> None:
+        """Delete what ended longer ago than this, a little at a time."""
+        # A clock that jumps ahead must not wipe the trail.
+        now = min(time.time(), self._clock_at_start + time.monotonic())
+        try:
+            more = True
+            while more:
+                more = self._store.forget(now - retention)
+                await asyncio.sleep(0)
+        except StoreError as error:
+            log.error("cannot delete old history: %s", error)
+
+    def _save_hold_or_keep(self, hold_id: str, hold: Hold | None, audits: list[Audit]) -> None:
+        audits = self._unsaved_holds.pop(hold_id, (None, []))[1] + audits
+        try:
+            self._store.save_hold(hold_id, hold, audits)
+        except StoreError as error:
+            log.error("hold %s is not stored yet; a restart would undo it: %s", hold_id, error)
+            if hold is not None or len(self._unsaved_holds) < MAX_UNSAVED:
+                self._unsaved_holds[hold_id] = hold, audits[-_MAX_UNSAVED_AUDITS:]
 
     def _save_or_keep(self, record: Record, audit: Audit | None) -> None:
         try:
@@ -113,6 +190,15 @@ class Journal:
             # Real shunts are bounded by the table, since none is granted meanwhile.
             if record.shunt is not None or len(self._unsaved) < MAX_UNSAVED:
                 self._unsaved[record.key] = record, audit
+
+
+def _named(hold: Hold) -> str:
+    return f"{hold.target} (hold {hold.id})"
+
+
+def _announce_hold(audit: Audit, hold: Hold) -> None:
+    fields = {"hold": hold.id, "target": hold.target, "until": hold.until, "reason": hold.reason}
+    announce(audit, f"{audit.event} {audit.detail}", **fields)
 
 
 def _unavailable(error: StoreError) -> Refusal:

@@ -4,11 +4,13 @@ import asyncio
 from dataclasses import dataclass, field, replace
 from time import monotonic
 
+from spillway.api.holds import Target
 from spillway.api.messages import Action, Flow
 from spillway.config.network import Domain
 from spillway.core import limits
 from spillway.core.assignment import Assignment
 from spillway.core.entries import Entry
+from spillway.core.holds import covers
 from spillway.core.shunts import Shunt, action_in, ends_of, shunt_entries
 from spillway.core.table import Claim, Meter
 from spillway.openflow.switch import Switch
@@ -26,6 +28,8 @@ class Live:
     claim: Claim = field(init=False)
     timer: asyncio.TimerHandle | None = None
     checkpointed_at: float = field(default_factory=monotonic)
+    # The policy that its client last named, if that is no longer the one it began under.
+    later_policy: str | None = None
 
     def __post_init__(self) -> None:
         shunt = self.shunt
@@ -37,6 +41,15 @@ class Live:
     @property
     def record(self) -> Record:
         return Record(self.shunt.key, self.shunt, self.meter)
+
+    @property
+    def rate(self) -> float | None:
+        return self.claim.rate if self.switch.ready else None
+
+    def falls_under(self, target: Target) -> bool:
+        if target.policy is not None and target.policy == self.later_policy:
+            return self.shunt.action is not Action.BLOCK
+        return covers(target, self.shunt.request)
 
     def check_switch(self) -> None:
         limits.check_switch(self.shunt, ipv6=self.switch.ipv6, tcp_flags=self.switch.tcp_flags)

@@ -6,17 +6,21 @@ import time
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from time import monotonic
+from typing import NoReturn
 
 from spillway import views
 from spillway.api.durations import format_duration
 from spillway.api.messages import Action, Code, Outcome, Refusal, ShuntRequest
+from spillway.config.clients import Role
 from spillway.config.schema import Config
 from spillway.core import limits
 from spillway.core.shunts import Key, Shunt
 from spillway.core.sight import Sight
 from spillway.core.table import Meter
 from spillway.feeds import Feeds
+from spillway.holds import Holds
 from spillway.journal import Journal
 from spillway.live import Live, homed
 from spillway.openflow.connection import Disconnected
@@ -34,6 +38,7 @@ _HEAD_START = 0.1
 _CHECKPOINT_BATCH = 200
 # Thousands of shunts may end at once. They queue, so that requests get through meanwhile.
 _ENDS_AT_ONCE = 8
+_HELD_ENDS_AT_ONCE = 32
 _OUT_OF_SIGHT = "its control channel has moved to another sensor, or to none"
 
 
@@ -52,6 +57,8 @@ class Shunts:
         self.live: dict[Key, Live] = {}
         self.watches = Watches(config.api.watch_grace, self._end_soon)
         self.feeds = Feeds(config, self._end_unreported)
+        self.holds = Holds(journal)
+        self._installing: dict[Key, Live] = {}
         self._config = config
         self._switches = switches
         self._sights = sights
@@ -72,10 +79,11 @@ class Shunts:
         """Take up the stored shunts, less those that are overdue or that the config now forbids."""
         records = self._journal.live()
         _check_blocks_have_domains(self._config, records)
+        self.holds.restore()
         for record in records:
             assert record.shunt is not None
             shunt, age = record.shunt, max(0.0, time.time() - record.shunt.requested_at)
-            reason = _why_not_restored(self._config, shunt, age)
+            reason = _why_not_restored(self._config, shunt, age) or self.holds.why_held(shunt)
             if reason is None and not self._in_sight(shunt, monotonic()):
                 reason = _OUT_OF_SIGHT
             if reason:
@@ -91,12 +99,13 @@ class Shunts:
 
     async def stop(self) -> None:
         """Shunts stay in the switch and in the store, for the next start."""
+        self.holds.stop()
         await self._tasks.cancel()
         await self.checkpoint()
 
     def find(self, key: Key) -> Outcome:
         if live := self.live.get(key):
-            return views.outcome(live.record)
+            return views.outcome(live.record, rate=live.rate)
         if record := self._journal.ended(key):
             domain = self._config.domains.get(record.shunt.domain) if record.shunt else None
             unsure = domain is not None and not self._switches[domain.switch].ready
@@ -113,6 +122,10 @@ class Shunts:
             if live := self.live.get(key):
                 if _effect(live.shunt.request) != _effect(request):
                     raise Refusal(Code.CONFLICT, f"{key} is another shunt; choose a new id")
+                if request.policy != (live.later_policy or live.shunt.request.policy):
+                    live.later_policy = request.policy
+                    if reason := self.holds.why_held(replace(live.shunt, request=request)):
+                        return await self._end(live, reason, None, stream)
             elif not self._journal.ended(key):
                 live = await self._install(key, request)
             if live and request.watched:
@@ -127,6 +140,7 @@ class Shunts:
                 return self.find(key)
             if live.shunt.lifetime is None:
                 raise Refusal(Code.CONFLICT, f"{key} is permanent, and has no deadline to move")
+            self.holds.check(live.shunt)
             total = monotonic() - live.began + lifetime
             limits.check_lifetime(client, total)
             live.switch.check_ready()
@@ -151,6 +165,8 @@ class Shunts:
         reason = f"{views.REVOKED} {actor}" + (f": {why}" if why else "")
         async with self._turns.take(key):
             if live := self.live.get(key):
+                if actor != key.client:
+                    self.holds.keep_revoked(live.shunt, live.claim.deadline, actor, why)
                 return await self._end(live, reason, actor, stream)
             if actor == key.client and not self._journal.ended(key):
                 # The request may still be on its way.
@@ -158,6 +174,30 @@ class Shunts:
                 self._journal.end(record, actor)
                 return views.outcome(record)
             return self.find(key)
+
+    def end_all(
+        self, covered: Callable[[Live], bool], reason: str, actor: str
+    ) -> asyncio.Future[None]:
+        """End these, the busiest first, and wait for those among them that are being installed."""
+        found = [live for live in self.live.values() if covered(live)]
+        found.sort(key=lambda live: live.rate or 0.0, reverse=True)
+        queue = chain([live for live in self._installing.values() if covered(live)], found)
+        done = asyncio.get_running_loop().create_future()
+
+        async def work() -> None:
+            for live in queue:
+                async with self._turns.take(live.shunt.key):
+                    if self.live.get(live.shunt.key) is live:
+                        await self._end(live, reason, actor)
+                # With the switch away, nothing above has to wait.
+                await asyncio.sleep(0)
+
+        async def sweep() -> None:
+            await asyncio.gather(*(work() for _ in range(_HELD_ENDS_AT_ONCE)))
+            done.set_result(None)
+
+        self._tasks.start(sweep())
+        return done
 
     def of_domain(self, name: str) -> list[Live]:
         return [live for live in self.live.values() if live.shunt.domain == name]
@@ -239,17 +279,23 @@ class Shunts:
             lifetime=limits.lifetime_of(client, request),
             idle_timeout=limits.idle_timeout_of(request),
         )
+        by_operator = client.role is Role.OPERATOR
+        self.holds.check_new(shunt, by_operator=by_operator)
         self._spend(shunt)
         live = self._prepare(shunt, monotonic(), Meter())
         live.switch.check_ready()
         live.check_switch()
         self._check_sight(live)
         live.switch.table.check_room(live.claim, client.table_share)
+        if live.domain.observe_only:
+            self._observe(live.shunt)
         live.switch.table.add(live.claim)
         self._ways_back[domain].keep(live)
+        self._installing[key] = live
         try:
             await live.switch.confirm(live.claim)
             self._check_sight(live)
+            self.holds.check_new(shunt, by_operator=by_operator)
             live.shunt = replace(live.shunt, installed_at=time.time())
             self._journal.grant(
                 live.record, key.client, "installed", f"{live.shunt.action} {request.match}"
@@ -259,8 +305,18 @@ class Shunts:
             # It may have carried a few packets.
             await self._ways_back[domain].prepare(live)
             raise
+        finally:
+            del self._installing[key]
         self._begin(live)
         return live
+
+    def _observe(self, shunt: Shunt) -> NoReturn:
+        """Record what would have been installed, and refuse it."""
+        reason = f"not installed, as domain {shunt.domain} is observe-only"
+        record = Record(shunt.key, replace(shunt, observed=True), Meter(), time.time(), reason)
+        what = f"{shunt.action} {shunt.request.match}"
+        self._journal.grant(record, shunt.key.client, "observed", f"would install {what}")
+        raise Refusal(Code.OBSERVED, reason)
 
     def _spend(self, shunt: Shunt) -> None:
         self._rates[shunt.key.client, shunt.request.action is Action.BLOCK].spend(monotonic())
@@ -315,10 +371,11 @@ class Shunts:
             live.timer.cancel()
         # The store comes first: after a crash, reconciliation then finishes the job.
         record = replace(live.record, ended_at=time.time(), end_reason=reason)
-        self._journal.end(replace(record, meter=replace(record.meter, complete=False)), actor)
+        unread = replace(record, meter=replace(record.meter, complete=False))
+        self._journal.end(unread, actor, final=False)
         record = replace(record, warning=await self._ways_back[live.shunt.domain].prepare(live))
         confirmed = await live.switch.withdraw(live.claim)
-        stored = self._journal.amend(record)
+        stored = self._journal.amend(record, actor)
         outcome = views.outcome(record, confirmed=confirmed and stored)
         self._on_end(key.client, outcome, stream)
         return outcome

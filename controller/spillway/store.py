@@ -1,25 +1,31 @@
-"""SQLite: shunts, assignments and the audit trail. docs/controller.md has the format."""
+"""SQLite: shunts, holds, assignments and the audit trail. docs/controller.md has the format."""
 
 import fcntl
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from ipaddress import ip_network
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
+from spillway import store_check
+from spillway.api.holds import parse_target
 from spillway.api.messages import ShuntRequest
 from spillway.api.values import Network
 from spillway.core.assignment import Assignment, Coverage, Piece
+from spillway.core.holds import Hold
 from spillway.core.shunts import Key, Shunt
 from spillway.core.table import Meter
+from spillway.store_check import APPLICATION_ID as APPLICATION_ID
+from spillway.store_check import StoreError as StoreError
 
-APPLICATION_ID = 0x53504C57
 MAX_ENDED_PER_CLIENT = 100_000
 MAX_AUDIT_ROWS = 1_000_000
+_FORGET_AT_ONCE = 200
 
 # Step n takes a store from version n to n + 1. A released step is never edited.
 MIGRATIONS = (
@@ -48,11 +54,15 @@ MIGRATIONS = (
     """,
     "ALTER TABLE shunts ADD COLUMN warning TEXT NOT NULL DEFAULT '';",
     "CREATE TABLE clusters (domain TEXT PRIMARY KEY, state TEXT NOT NULL);",
+    """
+    ALTER TABLE shunts ADD COLUMN observed INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX shunts_by_start ON shunts (requested_at, client, id);
+    CREATE TABLE holds (id TEXT PRIMARY KEY, state TEXT NOT NULL);
+    """,
 )
-
-
-class StoreError(Exception):
-    pass
+# The columns that a row lacks before it is migrated.
+_ADDED = {"downgraded": 0, "warning": "", "observed": 0}
+_HOLD = TypeAdapter(Hold)
 
 
 @dataclass(frozen=True)
@@ -108,11 +118,12 @@ class Store:
             except BlockingIOError:
                 raise StoreError(f"{path}: another controller is using it") from None
             if not path.exists():
-                path.touch(mode=0o640)
+                _create(path)
+            store_check.check(path, MIGRATIONS, _DECODERS)
             self._db = sqlite3.connect(path, timeout=0.1)
             stack.callback(self._db.close)
             self._db.row_factory = sqlite3.Row
-            self._migrate()
+            _migrate(self._db)
             self._close = stack.pop_all().close
 
     def close(self) -> None:
@@ -122,21 +133,21 @@ class Store:
         """Oldest first."""
         with self._errors():
             query = "SELECT * FROM shunts WHERE ended_at IS NULL ORDER BY requested_at"
-            return [_record(row) for row in self._db.execute(query)]
+            return [record_of(row) for row in self._db.execute(query)]
 
     def find(self, key: Key) -> Record | None:
         with self._errors():
             row = self._db.execute(
                 "SELECT * FROM shunts WHERE client = ? AND id = ?", key
             ).fetchone()
-            return _record(row) if row else None
+            return record_of(row) if row else None
 
     def save(self, changes: Iterable[tuple[Record, Audit | None]]) -> None:
         """Write all of these, or none."""
         with self._errors(), self._db:
             for record, audit in changes:
                 self._db.execute(
-                    f"REPLACE INTO shunts VALUES ({', '.join('?' * 17)})", _row(record)
+                    f"REPLACE INTO shunts VALUES ({', '.join('?' * 18)})", _row(record)
                 )
                 self._audit(audit, *record.key)
 
@@ -148,7 +159,7 @@ class Store:
     def find_cluster(self, name: str) -> ClusterRecord | None:
         with self._errors():
             row = self._db.execute("SELECT * FROM clusters WHERE domain = ?", (name,)).fetchone()
-            return ClusterRecord.model_validate_json(row["state"]) if row else None
+            return _cluster_record(row) if row else None
 
     def save_domain(self, record: DomainRecord | ClusterRecord, audit: Audit | None) -> None:
         with self._errors(), self._db:
@@ -160,6 +171,42 @@ class Store:
                     "REPLACE INTO domains VALUES (?, ?, ?, ?, ?, ?)", _domain_row(record)
                 )
             self._audit(audit)
+
+    def holds(self) -> list[Hold]:
+        """Oldest first."""
+        with self._errors():
+            return [_hold(row) for row in self._db.execute("SELECT * FROM holds ORDER BY rowid")]
+
+    def save_hold(self, hold_id: str, hold: Hold | None, audits: Iterable[Audit]) -> None:
+        """With None, delete it."""
+        with self._errors(), self._db:
+            if hold is None:
+                self._db.execute("DELETE FROM holds WHERE id = ?", (hold_id,))
+            else:
+                state = _HOLD.dump_json(hold, exclude_defaults=True).decode()
+                self._db.execute("REPLACE INTO holds VALUES (?, ?)", (hold_id, state))
+            for audit in audits:
+                self._audit(audit)
+
+    def save_audit(self, audit: Audit) -> None:
+        with self._errors(), self._db:
+            self._audit(audit)
+
+    def forget(self, before: float) -> bool:
+        """Delete a few of the shunts and audit rows that are older, and say if there were any."""
+        changes = self._db.total_changes
+        with self._errors(), self._db:
+            for table, old in (
+                ("shunts", "requested_at < :before AND ended_at < :before"),
+                ("shunts", "requested_at IS NULL AND ended_at < :before"),
+                ("audit", "seq < (SELECT min(seq) FROM audit) + 10 * :few AND at < :before"),
+            ):
+                self._db.execute(
+                    f"DELETE FROM {table} WHERE rowid IN"
+                    f" (SELECT rowid FROM {table} WHERE {old} LIMIT :few)",
+                    {"before": before, "few": _FORGET_AT_ONCE},
+                )
+        return self._db.total_changes > changes
 
     def prune(self, client: str) -> None:
         """Forget a client's oldest ended shunts, and the oldest audit rows, beyond the limits."""
@@ -181,31 +228,34 @@ class Store:
                 (audit.at, audit.actor, audit.event, client, id, audit.detail),
             )
 
-    def _migrate(self) -> None:
-        (owner,) = self._db.execute("PRAGMA application_id").fetchone()
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        (tables,) = self._db.execute("SELECT count(*) FROM sqlite_master").fetchone()
-        if owner != APPLICATION_ID and (owner or version or tables):
-            raise StoreError(f"{self._path}: this database is not a Spillway store")
-        if version > len(MIGRATIONS):
-            raise StoreError(
-                f"{self._path}: the store has format {version}, and this Spillway reads "
-                f"up to {len(MIGRATIONS)}; upgrade Spillway"
-            )
-        self._db.execute("PRAGMA journal_mode = WAL")
-        self._db.execute("PRAGMA synchronous = NORMAL")
-        for number, step in enumerate(MIGRATIONS[version:], start=version + 1):
-            self._db.executescript(
-                f"BEGIN; {step} PRAGMA application_id = {APPLICATION_ID};"
-                f"PRAGMA user_version = {number}; COMMIT;"
-            )
-
     @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, OSError, ValueError, OverflowError) as error:
             raise StoreError(f"{self._path}: {error}") from error
+
+
+def _create(path: Path) -> None:
+    """It appears whole, so an empty file is always a damaged store and never a new one."""
+    path = path.resolve()
+    draft = path.with_name(f"{path.name}.new")
+    draft.unlink(missing_ok=True)
+    draft.touch(mode=0o640)
+    with closing(sqlite3.connect(draft)) as db:
+        _migrate(db)
+    draft.rename(path)
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("PRAGMA synchronous = NORMAL")
+    for number, step in enumerate(MIGRATIONS[version:], start=version + 1):
+        db.executescript(
+            f"BEGIN; {step} PRAGMA application_id = {APPLICATION_ID};"
+            f"PRAGMA user_version = {number}; COMMIT;"
+        )
 
 
 def _row(record: Record) -> tuple[object, ...]:
@@ -225,10 +275,12 @@ def _row(record: Record) -> tuple[object, ...]:
     counted = (meter.bytes_out, meter.bytes_in, meter.complete, readings)
     downgraded = shunt is not None and shunt.downgraded
     ended = record.ended_at, record.end_reason
-    return (*record.key, *asked, *counted, *ended, downgraded, record.warning)
+    observed = shunt is not None and shunt.observed
+    return (*record.key, *asked, *counted, *ended, downgraded, record.warning, observed)
 
 
-def _record(row: sqlite3.Row) -> Record:
+def record_of(stored: sqlite3.Row) -> Record:
+    row: dict[str, Any] = _ADDED | dict(stored)
     key, shunt = Key(row["client"], row["id"]), None
     if row["request"] is not None:
         shunt = Shunt(
@@ -241,6 +293,7 @@ def _record(row: sqlite3.Row) -> Record:
             idle_timeout=row["idle_timeout"],
             installed_at=row["installed_at"],
             downgraded=bool(row["downgraded"]),
+            observed=bool(row["observed"]),
         )
     readings = {int(cookie, 16): count for cookie, count in json.loads(row["readings"]).items()}
     meter = Meter(row["bytes_out"], row["bytes_in"], bool(row["bytes_complete"]), readings)
@@ -263,3 +316,24 @@ def _domain_record(row: sqlite3.Row) -> DomainRecord:
         json.loads(row["drained"]),
         json.loads(row["reporting"]),
     )
+
+
+def _cluster_record(row: sqlite3.Row) -> ClusterRecord:
+    return ClusterRecord.model_validate_json(row["state"])
+
+
+def _hold(row: sqlite3.Row) -> Hold:
+    hold = _HOLD.validate_json(row["state"])
+    if hold.revoked is None:
+        parse_target(hold.target)
+    elif not hold.domains:
+        raise ValueError("a revoke has a domain")
+    return hold
+
+
+_DECODERS: store_check.Decoders = {
+    "shunts": record_of,
+    "domains": _domain_record,
+    "clusters": _cluster_record,
+    "holds": _hold,
+}

@@ -5,13 +5,25 @@ import re
 from spillway.api.messages import Outcome, ShuntView
 from spillway.core.shunts import Shunt
 from spillway.core.table import Meter
+from spillway.live import Live
 from spillway.store import Record
 
 REVOKED = "revoked by"
 _DOWNGRADED = "as a whitelist, since its domain had no firewall to bypass"
 
 
-def view(shunt: Shunt, meter: Meter, ended_at: float | None = None) -> ShuntView:
+def live_view(live: Live) -> ShuntView:
+    return view(live.shunt, live.meter, rate=live.rate)
+
+
+def view(
+    shunt: Shunt,
+    meter: Meter,
+    ended_at: float | None = None,
+    end_reason: str = "",
+    *,
+    rate: float | None = None,
+) -> ShuntView:
     request = shunt.request
     return ShuntView(
         client=shunt.key.client,
@@ -32,10 +44,13 @@ def view(shunt: Shunt, meter: Meter, ended_at: float | None = None) -> ShuntView
         bytes_in=meter.bytes_in,
         bytes_complete=meter.complete,
         ended_at=ended_at,
+        end_reason=end_reason,
+        rate=rate,
+        observed=shunt.observed,
     )
 
 
-def outcome(record: Record, *, confirmed: bool = True) -> Outcome:
+def outcome(record: Record, *, confirmed: bool = True, rate: float | None = None) -> Outcome:
     live = record.ended_at is None
     revoked = re.match(rf"{REVOKED} (\S+?)(: |$)", record.end_reason)
     downgraded = record.shunt is not None and record.shunt.downgraded
@@ -46,5 +61,7 @@ def outcome(record: Record, *, confirmed: bool = True) -> Outcome:
         revoked_by=revoked[1] if revoked else None,
         warning=record.warning,
         confirmed=confirmed,
-        shunt=view(record.shunt, record.meter, record.ended_at) if record.shunt else None,
+        shunt=view(record.shunt, record.meter, record.ended_at, record.end_reason, rate=rate)
+        if record.shunt
+        else None,
     )

@@ -47,6 +47,8 @@ def lab(running_lab):
     yield running_lab
     for shunt in running_lab.api(lambda api: api.shunts()):
         running_lab.api(lambda api, shunt=shunt: api.revoke(shunt.id, client=shunt.client))
+    for revoke in running_lab.api(lambda api: api.holds()).revokes:
+        running_lab.api(lambda api, revoke=revoke: api.release_hold(revoke.id))
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from spillway.api import firewall, reports
 from spillway.api import messages as m
+from spillway.api.history import AuditPage, AuditQuery, AuditView, HistoryQuery
+from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView
 from spillway.api.status import Status
 
 DEFAULT_URL = f"http://127.0.0.1:{m.DEFAULT_PORT}"
@@ -146,6 +148,40 @@ class Client:
         query = {"client": client, "reason": reason}
         return await self._call(m.Outcome, "DELETE", _route(shunt_id), query=query)
 
+    async def holds(self) -> HoldList:
+        return await self._call(HoldList, "GET", "holds")
+
+    async def preview_hold(self, target: str) -> HoldPreview:
+        return await self._call(HoldPreview, "GET", "holds/preview", query={"target": target})
+
+    async def hold(self, hold_id: str, request: HoldRequest) -> HoldView:
+        return await self._call(HoldView, "PUT", f"holds/{quote(hold_id, safe='')}", body=request)
+
+    async def release_hold(self, hold_id: str) -> HoldView:
+        return await self._call(HoldView, "DELETE", f"holds/{quote(hold_id, safe='')}")
+
+    async def history(self, wanted: HistoryQuery) -> AsyncIterator[m.ShuntView]:
+        """Newest first, through all the pages."""
+        query = _query(wanted)
+        while True:
+            page = await self._call(m.ShuntPage, "GET", "history", query=query)
+            for shunt in page.shunts:
+                yield shunt
+            if page.next is None:
+                return
+            query["after"] = page.next
+
+    async def audit(self, wanted: AuditQuery) -> AsyncIterator[AuditView]:
+        """Newest first, through all the pages."""
+        query = _query(wanted)
+        while True:
+            page = await self._call(AuditPage, "GET", "audit", query=query)
+            for event in page.events:
+                yield event
+            if page.next is None:
+                return
+            query["after"] = page.next
+
     async def report_load(self, sensor: str, load: float, dropped: float = 0.0) -> None:
         body = m.Load(load=load, dropped=dropped)
         await self._call(m.Done, "PUT", f"sensors/{quote(sensor, safe='')}/load", body=body)
@@ -227,6 +263,10 @@ class Client:
 
     def _unreachable(self, error: Exception) -> Unreachable:
         return Unreachable(f"no controller at {self._url}: {str(error) or 'timed out'}")
+
+
+def _query(fields: BaseModel) -> dict[str, str]:
+    return {key: str(value) for key, value in fields.model_dump(exclude_none=True).items()}
 
 
 def _route(shunt_id: str) -> str:

@@ -32,6 +32,8 @@ class Code(StrEnum):
     NOT_FOUND = "not_found"
     CONFLICT = "conflict"
     ENDED = "ended"
+    HELD = "held"
+    OBSERVED = "observed"
     TOO_LARGE = "too_large"
     RATE_LIMITED = "rate_limited"
     TABLE_FULL = "table_full"
@@ -181,6 +183,11 @@ class ShuntView(Outbound):
     bytes_in: int
     bytes_complete: bool
     ended_at: float | None = None
+    end_reason: str = ""
+    # Bits a second, both directions. None once it has ended, and while it is not known.
+    rate: float | None = None
+    # It was never installed, since its domain was observe-only.
+    observed: bool = False
 
 
 class Outcome(Outbound):

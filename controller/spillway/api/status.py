@@ -1,5 +1,8 @@
 """How the controller stands, as the API shows it. Rates are bits a second."""
 
+from pydantic import Field
+
+from spillway.api.holds import HoldView
 from spillway.api.messages import Outbound
 
 
@@ -88,6 +91,8 @@ class DomainStatus(Outbound):
     mode: str
     problem: str | None
     early_bypass: bool
+    # No shunt is installed in it; those that would be are in the history.
+    observe_only: bool = False
     assignment: dict[str, list[str]]
     max_prefixes: int
     groups: list[GroupStatus]
@@ -109,3 +114,4 @@ class Status(Outbound):
     switches: list[SwitchStatus]
     domains: list[DomainStatus]
     streams: dict[str, int]
+    holds: list[HoldView] = Field(default_factory=list)

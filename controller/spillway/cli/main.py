@@ -7,6 +7,8 @@ import click
 from spillway.cli.check import check
 from spillway.cli.controller import controller
 from spillway.cli.firewalls import firewalls
+from spillway.cli.history import audit
+from spillway.cli.hold import hold
 from spillway.cli.scipass import import_site
 from spillway.cli.sensors import sensors
 from spillway.cli.shunts import shunts
@@ -30,3 +32,7 @@ class _Commands(click.Group):
 @click.version_option(package_name="spillway")
 def main() -> None:
     """Switch approved transfers around the firewall and the IDS sensors."""
+
+
+main.add_command(hold)
+main.add_command(audit)

@@ -1,4 +1,4 @@
-"""`spillway shunts list|add|remove`."""
+"""`spillway shunts list|add|remove`; `history` has a file of its own."""
 
 import re
 import secrets
@@ -13,15 +13,17 @@ from spillway.api.durations import format_duration, parse_duration
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest, ShuntView
 from spillway.api.values import parse_address, parse_network, printable
 from spillway.cli.common import Parsed, json_option, print_json, print_table, with_client
+from spillway.cli.history import history
+from spillway.config.units import format_rate
 from spillway.core.shunts import End
 
 _ACTION = click.Choice([action.value for action in Action])
 _DURATION = Parsed("duration", parse_duration)
 
 
-@click.group()
+@click.group(commands=[history])
 def shunts() -> None:
-    """List, add and remove shunts."""
+    """List, add and remove shunts, and look up past ones."""
 
 
 @shunts.command("list")
@@ -44,6 +46,7 @@ async def list_(client: Client, action: str | None, domain: str, owner: str, as_
             "action",
             "match",
             "left",
+            "rate",
             "out",
             "in",
             "policy",
@@ -119,7 +122,7 @@ async def add(
 @json_option
 @with_client
 async def remove(client: Client, name: str, reason: str, as_json: bool) -> None:
-    """Revoke a shunt."""
+    """Revoke a shunt. Another client's does not come back; see `spillway hold list`."""
     owner, _, shunt_id = name.rpartition("/")
     if not shunt_id:
         raise click.BadParameter("expected an id, as `spillway shunts list` shows it")
@@ -181,6 +184,7 @@ def _row(shunt: ShuntView) -> tuple[object, ...]:
         f"{shunt.action}{'+mirror' * shunt.mirror}",
         shunt.match,
         _left(shunt),
+        "-" if shunt.rate is None else format_rate(shunt.rate),
         decimal(shunt.bytes_out),
         decimal(shunt.bytes_in),
         shunt.policy,

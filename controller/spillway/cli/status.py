@@ -7,6 +7,7 @@ from spillway.api.client import Client
 from spillway.api.messages import Action
 from spillway.cli.common import json_option, print_json, print_table, with_client
 from spillway.cli.firewalls import print_members
+from spillway.cli.hold import print_holds
 from spillway.cli.sensors import print_groups
 from spillway.cli.standing import print_standing
 
@@ -60,9 +61,17 @@ async def status(client: Client, as_json: bool) -> None:
         ),
     )
     for domain in now.domains:
+        if domain.observe_only:
+            click.echo(
+                f"OBSERVE-ONLY: no shunt is installed in {domain.name}. "
+                "`spillway shunts history` shows those that would be."
+            )
         if domain.return_warning:
             click.echo(f"Warning: in {domain.name}, {domain.return_warning}.")
     print_standing(now.domains)
+    if now.holds:
+        click.echo()
+        print_holds(now.holds)
     click.echo()
     print_groups(now.domains)
     if any(domain.cluster for domain in now.domains):

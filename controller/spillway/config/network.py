@@ -68,6 +68,7 @@ class Domain(Section):
     default_group: Id | None = None
     balancer: BalancerConfig = BalancerConfig()
     early_bypass: StrictBool = False
+    observe_only: StrictBool = False
     # Whether the firewall takes back a connection after a bypass. None leaves that to its agent.
     survives_return: StrictBool | None = None
     return_wait: Annotated[Duration, Field(le=5)] = 0.1

@@ -28,6 +28,7 @@ class OpenFlowConfig(Section):
 
 class StoreConfig(Section):
     path: Path = Path("spillway.db")
+    retention: Duration = 400 * 86400.0
 
 
 class Config(Section):

@@ -58,6 +58,8 @@ def readmit(config: Config, shunt: Shunt) -> None:
         _check_never("never_block", protected, shunt.request.match)
     elif client is None:
         raise Refusal(Code.FORBIDDEN, f"there is no client {shunt.key.client}")
+    elif config.domains[shunt.domain].observe_only:
+        raise Refusal(Code.OBSERVED, f"domain {shunt.domain} is observe-only")
     else:
         admit(config, client, shunt.request.model_copy(update={"domain": shunt.domain}))
         check_lifetime(client, shunt.lifetime)

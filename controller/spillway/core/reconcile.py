@@ -88,6 +88,7 @@ class Survey:
                     self._table.rates.observe(row.cookie, row.age, row.byte_count)
                 for claim in self._table.claims_on(row.cookie):
                     claim.observe(row.cookie, row.byte_count, now)
+                    claim.gauge(row.cookie, row.age, row.byte_count)
 
     def finish(self, now: float) -> list[int]:
         """The cookies to add or delete, in a safe order."""

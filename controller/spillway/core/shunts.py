@@ -53,6 +53,8 @@ class Shunt:
     installed_at: float | None = None
     # A bypass that became a whitelist, for want of a firewall. It stays one if a firewall comes.
     downgraded: bool = False
+    # Its domain was observe-only, so it was recorded and never installed.
+    observed: bool = False
 
     @property
     def action(self) -> Action:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from spillway.api.messages import Code, Refusal
 from spillway.config.network import SwitchConfig
 from spillway.core.entries import Band, Direction, Entry, Output, Via
+from spillway.core.gauge import Gauge
 from spillway.core.rates import Rates
 from spillway.core.shunts import Key
 
@@ -30,6 +31,24 @@ class Claim:
     deadline: float | None
     active_at: float
     meter: Meter = field(default_factory=Meter)
+    gauges: dict[int, Gauge] = field(default_factory=dict)
+
+    @property
+    def rate(self) -> float | None:
+        """Bits a second, in both directions, if that is known of every entry."""
+        total = 0.0
+        for cookie, entry in self.entries.items():
+            if entry.counts_as is not None:
+                if (gauge := self.gauges.get(cookie)) is None or gauge.rate is None:
+                    return None
+                total += gauge.rate
+        return total
+
+    def gauge(self, cookie: int, age: float, count: int) -> None:
+        if gauge := self.gauges.get(cookie):
+            gauge.observe(age, count)
+        elif self.entries[cookie].counts_as is not None:
+            self.gauges[cookie] = Gauge(age, count)
 
     def observe(self, cookie: int, count: int | None, now: float) -> None:
         """Take in an entry's byte counter; None says that the entry is gone."""
@@ -38,6 +57,7 @@ class Claim:
         if count is None or count < before:
             # Traffic may have flowed unseen, so this is no evidence of idleness either.
             meter.complete, before, self.active_at = False, 0, now
+            self.gauges.pop(cookie, None)
         meter.readings[cookie] = count = count or 0
         direction = self.entries[cookie].counts_as
         if count > before and direction is not None:

@@ -17,6 +17,8 @@ HTTP_STATUS: dict[str, int] = {
     Code.TOO_WIDE: 403,
     Code.NOT_FOUND: 404,
     Code.CONFLICT: 409,
+    Code.HELD: 409,
+    Code.OBSERVED: 409,
     Code.TABLE_FULL: 409,
     Code.ENDED: 410,
     Code.TOO_LARGE: 413,

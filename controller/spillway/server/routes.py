@@ -22,6 +22,8 @@ _NOT_GRANTED = [
     Code.CONFLICT,
     Code.TABLE_FULL,
     Code.ENDED,
+    Code.HELD,
+    Code.OBSERVED,
     Code.RATE_LIMITED,
     Code.SWITCH_ERROR,
     Code.UNAVAILABLE,
@@ -91,7 +93,7 @@ async def list_shunts(call: Call, params: _Filters) -> m.ShuntPage:
         ),
     )
     page = keys[: params.limit]
-    shunts = [views.view(live[key].shunt, live[key].claim.meter) for key in page]
+    shunts = [views.live_view(live[key]) for key in page]
     return m.ShuntPage(shunts=shunts, next=str(page[-1]) if page != keys else None)
 
 

@@ -1,0 +1,248 @@
+"""`spillway shunts history` and `spillway audit`."""
+
+import csv
+import sys
+import textwrap
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from datetime import datetime
+from json import dumps
+from typing import Any, TypeVar
+
+import click
+from pydantic import BaseModel
+from rich.filesize import decimal
+
+from spillway.api.client import Client
+from spillway.api.durations import format_duration
+from spillway.api.history import AuditQuery, AuditView, HistoryQuery
+from spillway.api.messages import MAX_PAGE, Action, ShuntView
+from spillway.api.values import parse_network, printable
+from spillway.cli.common import Parsed, json_option, print_table, with_client
+from spillway.cli.times import Span, format_time, iso_time, parse_span
+
+T = TypeVar("T", bound=BaseModel)
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_TIME = Parsed("time", parse_span)
+# A table is for reading. CSV and JSON have no limit unless one is given.
+_TABLE_ROWS = 200
+_SHUNT_COLUMNS = (
+    *("start", "end", "client", "id", "domain", "action", "mirror", "installed"),
+    *("proto", "orig_h", "orig_p", "resp_h", "resp_p", "prefix", "policy", "user", "path", "note"),
+    *("bytes_out", "bytes_in", "bytes_complete", "end_reason"),
+)
+_AUDIT_COLUMNS = ("time", "actor", "event", "client", "id", "detail")
+
+
+def _report_options(command: Command) -> Command:
+    for option in (
+        json_option,
+        click.option("--csv", "as_csv", is_flag=True, help="Print CSV, safe in a spreadsheet."),
+        click.option(
+            "--limit",
+            type=click.IntRange(min=1),
+            help=f"Only the newest so many.  [default: {_TABLE_ROWS} in a table, else all]",
+        ),
+        click.option("--id", help="Only this shunt."),
+        click.option("--client", "owner", help="Only this client's shunts."),
+        click.option("--until", type=_TIME, help="Up to this time, or to the end of this day."),
+        click.option("--since", type=_TIME, help="From this time on."),
+        click.option("--on", type=_TIME, help="On this day, or at this moment."),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.option("--action", type=click.Choice([a.value for a in Action]), help="Only this action.")
+@click.option("--policy", help="Only under this policy.")
+@click.option("--user", help="Only for this user.")
+@click.option("--path", help="Only paths that begin with this.")
+@click.option("--host", type=Parsed("prefix", parse_network), help="An address or a prefix.")
+@click.option("--domain", help="Only this domain.")
+@_report_options
+@with_client
+async def history(
+    client: Client, limit: int | None, as_csv: bool, as_json: bool, **options: Any
+) -> None:
+    """List the shunts that were live at some time, newest first.
+
+    A time is local: a day (2031-03-14, friday, "last friday", yesterday), a day with a time
+    ("friday 09:30"), or so long ago (24h).
+
+    \b
+      spillway shunts history --on "last friday" --action bypass
+      spillway shunts history --since 7d --user alice --csv > alice.csv
+    """
+    query = HistoryQuery(**_filters(options, as_csv, as_json))
+    found = client.history(query)
+    if as_json:
+        await _print_json(_first(found, limit))
+    elif as_csv:
+        await _print_csv(_SHUNT_COLUMNS, _first(found, limit), _shunt_cells)
+    else:
+        await _print_shunts(found, limit or _TABLE_ROWS, query)
+
+
+@click.command()
+@click.option("--actor", help="Only what this token did.")
+@click.option("--event", help="Such as installed, ended, held or released.")
+@_report_options
+@with_client
+async def audit(
+    client: Client, limit: int | None, as_csv: bool, as_json: bool, **options: Any
+) -> None:
+    """Read the audit trail, newest first. Times are as for `spillway shunts history`."""
+    found = client.audit(AuditQuery(**_filters(options, as_csv, as_json)))
+    if as_json:
+        await _print_json(_first(found, limit))
+    elif as_csv:
+        await _print_csv(_AUDIT_COLUMNS, _first(found, limit), _audit_cells)
+    else:
+        await _print_events(found, limit or _TABLE_ROWS)
+
+
+def spreadsheet_cell(value: object) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = printable("" if value is None else str(value))
+    # Where the locale's separator is a semicolon, each part is a cell of its own.
+    return ";".join(
+        f"'{part}" if part.lstrip(' "').startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) else part
+        for part in text.split(";")
+    )
+
+
+def _filters(options: dict[str, Any], as_csv: bool, as_json: bool) -> dict[str, Any]:
+    if as_csv and as_json:
+        raise click.UsageError("give --csv or --json, not both")
+    on: Span | None = options.pop("on")
+    since, until = options.pop("since"), options.pop("until")
+    if on and (since or until):
+        raise click.UsageError("give --on, or --since and --until, not both")
+    since, until = on or since, on or until
+    if since and until and since.start > until.end:
+        raise click.UsageError(
+            f"--since is {format_time(since.start)}, after --until, {format_time(until.end)}"
+        )
+    owner = options.pop("owner")
+    times = {"since": since and since.start, "until": until and until.end}
+    return options | times | {"client": owner, "limit": MAX_PAGE}
+
+
+async def _first(items: AsyncIterator[T], limit: int | None) -> AsyncIterator[T]:
+    count = 0
+    while count != limit and (item := await anext(items, None)) is not None:
+        count += 1
+        yield item
+
+
+async def _print_json(items: AsyncIterator[T]) -> None:
+    before = "[\n"
+    async for item in items:
+        text = dumps(item.model_dump(mode="json"), indent=2)
+        sys.stdout.write(before + textwrap.indent(text, "  "))
+        before = ",\n"
+    click.echo("[]" if before == "[\n" else "\n]")
+
+
+async def _print_csv(
+    columns: Sequence[str], items: AsyncIterator[T], cells: Callable[[T], dict[str, Any]]
+) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(columns)
+    async for item in items:
+        row = cells(item)
+        writer.writerow(spreadsheet_cell(row.get(column)) for column in columns)
+
+
+def _shunt_cells(shunt: ShuntView) -> dict[str, Any]:
+    cells = shunt.model_dump(mode="json")
+    times = {"start": iso_time(shunt.installed_at), "end": iso_time(shunt.ended_at)}
+    return {**cells, **cells["match"], **times, "installed": not shunt.observed}
+
+
+def _audit_cells(event: AuditView) -> dict[str, Any]:
+    return event.model_dump() | {"time": iso_time(event.at)}
+
+
+async def _print_shunts(found: AsyncIterator[ShuntView], most: int, query: HistoryQuery) -> None:
+    rows: list[Sequence[object]] = []
+    counts, octets, incomplete = Counter[str](), Counter[str](), set[str]()
+    async for shunt in found:
+        if len(rows) < most:
+            rows.append(_shunt_row(shunt))
+        kind = "observed" if shunt.observed else shunt.action
+        counts[kind] += 1
+        octets[kind] += shunt.bytes_out + shunt.bytes_in
+        if not shunt.bytes_complete:
+            incomplete.add(kind)
+    if not rows:
+        click.echo(f"No shunts{_period(query)}.")
+        return
+    headings = ["start", "lasted", "id", "action", "match", "out", "in", "policy", "user"]
+    print_table([*headings, "path or note", "end"], rows)
+    click.echo(f"\nIn all{_period(query)}:")
+    for kind, count in sorted(counts.items()):
+        carried = f"{decimal(octets[kind])}{'+' * (kind in incomplete)}"
+        click.echo(f"  {kind}: {count}, {'never installed' if kind == 'observed' else carried}")
+    if incomplete:
+        click.echo("A count marked + is incomplete: the switch may have carried more.")
+    if counts.total() > len(rows):
+        click.echo(f"The newest {len(rows)} are shown; for more, give --limit, --csv or --json.")
+
+
+def _period(query: HistoryQuery) -> str:
+    ends = {"from": query.since, "to": query.until}
+    return "".join(f" {word} {_zoned(at)}" for word, at in ends.items() if at is not None)
+
+
+def _zoned(at: float) -> str:
+    return datetime.fromtimestamp(at).astimezone().strftime("%a %Y-%m-%d %H:%M %Z")
+
+
+def _shunt_row(shunt: ShuntView) -> Sequence[object]:
+    lasted = format_duration((shunt.ended_at or time.time()) - shunt.installed_at)
+    action = f"{shunt.action}{'+mirror' * shunt.mirror}"
+    counts = [
+        decimal(n) + "+" * (not shunt.bytes_complete) for n in (shunt.bytes_out, shunt.bytes_in)
+    ]
+    if shunt.observed:
+        lasted, action, counts = "-", f"would {action}", ["-", "-"]
+    return (
+        format_time(shunt.installed_at),
+        lasted,
+        f"{shunt.client}/{shunt.id}",
+        action,
+        shunt.match,
+        *counts,
+        shunt.policy,
+        shunt.user,
+        shunt.path or shunt.note,
+        "still live" if shunt.ended_at is None else shunt.end_reason,
+    )
+
+
+async def _print_events(found: AsyncIterator[AuditView], most: int) -> None:
+    events = [event async for event in _first(found, most + 1)]
+    if not events:
+        click.echo("No events.")
+        return
+    print_table(
+        ["time", "actor", "event", "shunt", "detail"],
+        (
+            (
+                format_time(e.at),
+                e.actor or "-",
+                e.event,
+                f"{e.client}/{e.id}" if e.id else "",
+                e.detail,
+            )
+            for e in events[:most]
+        ),
+    )
+    if len(events) > most:
+        click.echo(f"The newest {most} are shown; for more, give --limit, --csv or --json.")

@@ -1,0 +1,200 @@
+"""`spillway hold TARGET`, `spillway hold list` and `spillway hold release`."""
+
+import asyncio
+import re
+import secrets
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import click
+
+from spillway.api.client import Client
+from spillway.api.durations import format_duration, parse_duration
+from spillway.api.holds import HoldPreview, HoldRequest, HoldView, Target, parse_target
+from spillway.api.values import ID_PATTERN, printable
+from spillway.cli.common import Parsed, json_option, print_json, print_table, with_client
+from spillway.cli.times import format_time
+from spillway.config.units import format_rate
+
+_WAIT = 60.0
+
+
+class _Holds(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, "--help"):
+            args = ["add", *args]
+        return super().parse_args(ctx, args)
+
+
+@click.group(cls=_Holds, subcommand_metavar="PREFIX|POLICY|all [ARGS]... | COMMAND [ARGS]...")
+def hold() -> None:
+    """End bypasses and whitelists, and refuse new ones for a while.
+
+    The word `add` may be left out; `spillway hold add --help` has its options.
+
+    \b
+      spillway hold all --for 4h --reason "incident 4711"
+      spillway hold 192.0.2.0/25 --dry-run
+      spillway hold release all
+    """
+
+
+@hold.command()
+@click.argument("target", metavar="PREFIX|POLICY|all", type=Parsed("target", parse_target))
+@click.option(
+    "--for",
+    "duration",
+    type=Parsed("duration", parse_duration),
+    default="4h",
+    show_default=True,
+    help="How long it lasts.",
+)
+@click.option("--reason", default="", help="Recorded, and told to the clients that are refused.")
+@click.option("--id", "hold_id", help="Name a hold again to move its end.  [default: random]")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask. Only a terminal is ever asked.")
+@click.option("--dry-run", is_flag=True, help="Only show what it would end.")
+@json_option
+@with_client
+async def add(
+    client: Client,
+    target: Target,
+    duration: float,
+    reason: str,
+    hold_id: str | None,
+    yes: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Hold a prefix (at either end), a policy, or everything. Blocks are not touched.
+
+    Write policy:NAME for a policy whose name looks like an address or a command.
+    """
+    request = HoldRequest(target=str(target), duration=duration, reason=reason)
+    preview, placed = await client.preview_hold(request.target), None
+    if not as_json:
+        _print_preview(target, preview)
+    if not dry_run:
+        if not yes and sys.stdin.isatty():
+            if as_json:
+                click.echo(_summary(preview), err=True)
+            question = printable(f"Hold {target} for {format_duration(duration)}?")
+            click.confirm(question, abort=True, err=True)
+        placed = await _settled(client, await client.hold(hold_id or secrets.token_hex(4), request))
+    if as_json:
+        hold_json = placed and placed.model_dump(mode="json")
+        print_json({"preview": preview.model_dump(mode="json"), "hold": hold_json})
+    elif placed:
+        where = f" in {', '.join(placed.domains)}" if placed.domains else ""
+        click.echo(printable(f"Holding {target}{where} until {format_time(placed.until)}."))
+        click.echo(f"To end it sooner: spillway hold release {placed.id}")
+    if placed and not placed.confirmed:
+        raise click.ClickException(
+            "new shunts are refused, but the hold has not reached every switch, or the store; "
+            "see `spillway status` and the log"
+        )
+
+
+@hold.command("list")
+@json_option
+@with_client
+async def list_(client: Client, as_json: bool) -> None:
+    """List the holds, and the revokes that still keep a shunt from coming back."""
+    found = await client.holds()
+    if as_json:
+        print_json(found.model_dump(mode="json"))
+    elif found.holds or found.revokes:
+        print_holds([*found.holds, *found.revokes])
+    else:
+        click.echo("No holds.")
+
+
+@hold.command()
+@click.argument("name", metavar="ID|TARGET")
+@json_option
+@with_client
+async def release(client: Client, name: str, as_json: bool) -> None:
+    """Release one hold by its id, or every hold of exactly this target."""
+    holds, ids = (await client.holds()).holds, [name]
+    if all(each.id != name for each in holds):
+        with suppress(ValueError):
+            ids = [each.id for each in holds if each.target == str(parse_target(name))] or ids
+    if not re.fullmatch(ID_PATTERN, ids[0]):
+        raise click.ClickException(printable(f"there is no hold of {name}"))
+    released = [await client.release_hold(each) for each in ids]
+    if as_json:
+        print_json([each.model_dump(mode="json") for each in released])
+        return
+    for each in released:
+        click.echo(printable(f"Released {each.id}: {each.target}"))
+    if others := [each for each in holds if each.id not in ids]:
+        click.echo("Still in force:")
+        print_holds(others)
+
+
+def print_holds(holds: Sequence[HoldView]) -> None:
+    print_table(
+        ["hold", "target", "domains", "by", "since", "left", "reason"],
+        (
+            (
+                each.id,
+                each.target + ("" if each.confirmed else " (not yet confirmed)"),
+                ", ".join(each.domains or ["all"]),
+                each.actor,
+                format_time(each.since),
+                format_duration(each.until - time.time()),
+                each.reason,
+            )
+            for each in holds
+        ),
+    )
+
+
+async def _settled(client: Client, placed: HoldView) -> HoldView:
+    """Thousands of shunts take longer to end than the controller lets an answer wait."""
+    deadline = time.monotonic() + _WAIT
+    while not placed.confirmed and time.monotonic() < deadline:
+        left = (await client.preview_hold(placed.target)).shunts
+        await asyncio.sleep(0.5)
+        placed = next((h for h in (await client.holds()).holds if h.id == placed.id), placed)
+        if not left:
+            break
+    return placed
+
+
+def _summary(preview: HoldPreview) -> str:
+    count, unknown = preview.shunts, preview.unmeasured
+    return (
+        f"This ends {count} shunt{'s' * (count != 1)}: {format_rate(preview.rate)} will return "
+        f"to the firewall, and {format_rate(preview.sensor_rate)} to the sensors"
+        + (f", besides {unknown} with no rate measured yet." if unknown else ".")
+    )
+
+
+def _print_preview(target: Target, preview: HoldPreview) -> None:
+    if preview.busiest:
+        print_table(
+            ["id", "action", "match", "rate", "policy", "user", "path or note"],
+            (
+                (
+                    f"{s.client}/{s.id}",
+                    s.action,
+                    s.match,
+                    "-" if s.rate is None else format_rate(s.rate),
+                    s.policy,
+                    s.user,
+                    s.path or s.note,
+                )
+                for s in preview.busiest
+            ),
+        )
+    if more := preview.shunts - len(preview.busiest):
+        click.echo(f"and {more} more, none of them busier")
+    click.echo(_summary(preview))
+    if target.policy is not None and not preview.shunts:
+        known = f"; live ones have: {', '.join(preview.policies)}" if preview.policies else ""
+        warning = (
+            f"Warning: {target.policy} is taken for a policy, and no live shunt has it{known}."
+        )
+        click.echo(printable(warning), err=True)

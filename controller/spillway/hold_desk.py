@@ -1,0 +1,115 @@
+"""What operators do with holds: see what one would end, place it, list them and release one."""
+
+import asyncio
+import heapq
+from collections.abc import Mapping, Set
+from itertools import islice
+
+from spillway import views
+from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView, Target
+from spillway.api.messages import MAX_PAGE, Action, Code, Refusal
+from spillway.config.clients import ClientConfig
+from spillway.core import limits
+from spillway.core.holds import Hold
+from spillway.core.table import Claim
+from spillway.holds import reason_of
+from spillway.journal import Journal
+from spillway.live import Live
+from spillway.openflow.switch import Switch
+from spillway.service import Shunts
+
+# An answer waits this long for the shunts to end. They go on ending after it.
+_PATIENCE = 5.0
+_SHOWN = 20
+
+
+class HoldDesk:
+    def __init__(self, shunts: Shunts, journal: Journal, switches: Mapping[str, Switch]) -> None:
+        """`switches` are by domain."""
+        self._shunts = shunts
+        self._holds = shunts.holds
+        self._journal = journal
+        self._switches = switches
+        self._sweeps: dict[str, asyncio.Future[None]] = {}
+
+    def placed(self) -> list[HoldView]:
+        return [self._view(hold) for hold in self._holds.placed.values()]
+
+    def listing(self) -> HoldList:
+        newest = islice(reversed(self._holds.revokes.values()), MAX_PAGE)
+        return HoldList(holds=self.placed(), revokes=[self._view(hold) for hold in newest])
+
+    def preview(self, client: ClientConfig, target: Target) -> HoldPreview:
+        passing = [
+            live
+            for live in self._shunts.live.values()
+            if live.shunt.action is not Action.BLOCK
+            and (client.domains is None or live.shunt.domain in client.domains)
+        ]
+        rates = {live: live.rate for live in passing if live.falls_under(target)}
+        busy = [live for live, rate in rates.items() if rate]
+        ending = {live.claim for live in rates}
+        return HoldPreview(
+            shunts=len(rates),
+            rate=_freed([live for live in busy if live.shunt.action is Action.BYPASS], ending),
+            sensor_rate=_freed([live for live in busy if not live.shunt.request.mirror], ending),
+            unmeasured=sum(rate is None for rate in rates.values()),
+            busiest=[
+                views.live_view(live)
+                for live in heapq.nlargest(_SHOWN, rates, key=lambda live: rates[live] or 0)
+            ],
+            policies=sorted({live.shunt.request.policy for live in passing} - {""})[:_SHOWN],
+        )
+
+    async def place(
+        self, actor: str, client: ClientConfig, hold_id: str, request: HoldRequest
+    ) -> HoldView:
+        limits.check_operator(client)
+        hold = self._holds.place(hold_id, request, actor, client.domains)
+        sweep = self._shunts.end_all(
+            lambda live: hold.reaches(live.shunt.domain) and live.falls_under(hold.parsed),
+            reason_of(hold),
+            actor,
+        )
+        self._sweeps = {name: each for name, each in self._sweeps.items() if not each.done()}
+        self._sweeps[hold_id] = sweep
+        await asyncio.wait([sweep], timeout=_PATIENCE)
+        return self._view(hold)
+
+    def release(self, actor: str, client: ClientConfig, hold_id: str) -> HoldView:
+        limits.check_operator(client)
+        if (hold := self._holds.find(hold_id)) is None:
+            raise Refusal(Code.NOT_FOUND, f"there is no hold {hold_id}")
+        if client.domains is not None and not (
+            hold.domains is not None and set(hold.domains) <= set(client.domains)
+        ):
+            raise Refusal(Code.FORBIDDEN, f"hold {hold_id} reaches beyond this token's domains")
+        self._holds.release(hold, actor)
+        return self._view(hold).model_copy(update={"confirmed": True})
+
+    def _view(self, hold: Hold) -> HoldView:
+        sweep = self._sweeps.get(hold.id)
+        swept = sweep is None or sweep.done()
+        # A switch that is away keeps its entries until it is reconciled.
+        ready = all(switch.ready for name, switch in self._switches.items() if hold.reaches(name))
+        return HoldView(
+            id=hold.id,
+            target=hold.target,
+            reason=hold.reason,
+            actor=hold.actor,
+            since=hold.since,
+            until=hold.until,
+            domains=None if hold.domains is None else list(hold.domains),
+            confirmed=swept and ready and self._journal.has_stored(hold),
+        )
+
+
+def _freed(lives: list[Live], ending: Set[Claim]) -> float:
+    """The rate of the entries that would go. Shunts may share one, and one that stays keeps it."""
+    rates = {
+        (live.switch, cookie): gauge.rate or 0.0
+        for live in lives
+        for cookie, gauge in live.claim.gauges.items()
+        if gauge.rate and all(claim in ending for claim in live.switch.table.claims_on(cookie))
+    }
+    return sum(rates.values())
