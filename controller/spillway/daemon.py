@@ -16,6 +16,7 @@ from spillway.controller import Controller
 from spillway.openflow.listener import Listener
 from spillway.scipass.app import scipass_app
 from spillway.server.app import make_app
+from spillway.server.runner import Runner
 from spillway.store import Store
 from spillway.tasks import Tasks
 
@@ -73,7 +74,7 @@ async def run(site: Site) -> None:
 
 
 async def _serve(stack: AsyncExitStack, key: str, address: Listen, app: web.Application) -> None:
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=2.0)
+    runner = Runner(app)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     await _listen(key, address, web.TCPSite(runner, str(address.host), address.port).start())

@@ -6,6 +6,7 @@ remedy: the feed ends, with the shunts that rest on it, and its reporter opens a
 
 import logging
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from time import monotonic
@@ -15,6 +16,7 @@ from spillway.api.messages import Code, Flow, Refusal, ShuntRequest
 from spillway.config.clients import ClientConfig, Role
 from spillway.config.schema import Config
 from spillway.core.limits import RateLimit
+from spillway.sparing_log import SparingLog
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ class Feeds:
         self._reporters = {n: c for n, c in config.clients.items() if c.role is Role.REPORTER}
         self._rates = {name: RateLimit(c.rate, c.burst) for name, c in self._reporters.items()}
         self._on_lost = on_lost
+        self._logs: dict[str, SparingLog] = defaultdict(lambda: SparingLog(log))
         self._feeds: dict[str, Feed] = {}
         self._listeners: dict[str | None, tuple[Hashable, Tell]] = {}
 
@@ -69,7 +72,7 @@ class Feeds:
             self._end(old, "another reporter has connected with the same token")
         feed = Feed(reporter, config, self._listeners[config.report_to][1], hang_up)
         self._feeds[feed.id] = feed
-        log.info("reporter %s connected", reporter)
+        self._logs[reporter].info("reporter %s connected", reporter)
         return feed
 
     def relay(self, feed: Feed, report: reports.Report) -> None:
@@ -93,7 +96,9 @@ class Feeds:
     def close(self, feed: Feed, why: str) -> None:
         if self._feeds.pop(feed.id, None) is None:
             return
-        log.warning("the feed of reporter %s has ended: %s", feed.reporter, why)
+        self._logs[feed.reporter].warning(
+            "the feed of reporter %s has ended: %s", feed.reporter, why
+        )
         feed.tell(reports.FeedLost(feed=feed.id, reason=why))
         self._on_lost(feed.id, why)
 

@@ -83,6 +83,6 @@ def explain(error: ValidationError) -> str:
     faults = [
         f"{'.'.join(map(str, fault['loc']))[:100] or 'body'}: "
         f"{fault['msg'].removeprefix('Value error, ')[:300]}"
-        for fault in error.errors()[:5]
+        for fault in error.errors(include_url=False, include_context=False, include_input=False)[:5]
     ]
     return printable("; ".join(faults))

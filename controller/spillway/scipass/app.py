@@ -2,8 +2,6 @@
 
 import ipaddress
 import logging
-from contextlib import suppress
-from time import monotonic
 from typing import Literal
 
 from aiohttp import web
@@ -12,15 +10,16 @@ from aiohttp.typedefs import Handler
 from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal, Refused
 from spillway.api.values import printable
 from spillway.controller import Controller
-from spillway.core.limits import RateLimit
 from spillway.scipass import routes
 from spillway.scipass.flows import Flows
 from spillway.server.app import refusals, token_owner
 from spillway.server.context import CALLER, CONTROLLER
+from spillway.server.fairness import fairness
+from spillway.sparing_log import SparingLog
 
 log = logging.getLogger(__name__)
 
-_LOG_LIMIT = web.AppKey("log_limit", RateLimit)
+_LOG = web.AppKey("log", SparingLog)
 
 
 class _Failure(Refused):
@@ -28,20 +27,24 @@ class _Failure(Refused):
 
 
 def scipass_app(controller: Controller) -> web.Application:
-    app = web.Application(middlewares=[_failures, _callers], client_max_size=MAX_MESSAGE_BYTES)
+    middlewares = [fairness(_caller, answer=_Failure), _failures, _callers]
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_MESSAGE_BYTES)
     app[CONTROLLER] = controller
     app[routes.FLOWS] = Flows(controller.config, controller.shunts)
-    app[_LOG_LIMIT] = RateLimit(rate=1, burst=20)
+    app[_LOG] = SparingLog(log)
     app.add_routes(routes.table)
     return app
 
 
 @web.middleware
 async def _callers(request: web.Request, handler: Handler) -> web.StreamResponse:
-    # A wrong token is refused even from an open address: it was meant to have other limits.
-    has_token = "Authorization" in request.headers
-    request[CALLER] = token_owner(request) if has_token else _open_client(request)
+    request[CALLER] = _caller(request)
     return await handler(request)
+
+
+def _caller(request: web.Request) -> str:
+    # A wrong token is refused even from an open address: it was meant to have other limits.
+    return token_owner(request) if "Authorization" in request.headers else _open_client(request)
 
 
 def _open_client(request: web.Request) -> str:
@@ -64,7 +67,7 @@ async def _failures(request: web.Request, handler: Handler) -> web.StreamRespons
     # SciPass's Bro script never reads the answer, so only the log can tell its owner.
     if request.method == "PUT" and isinstance(response, web.Response) and response.status >= 400:
         reason = _Failure.model_validate_json(response.text or "").reason
-        with suppress(Refusal):
-            request.app[_LOG_LIMIT].spend(monotonic())
-            log.warning("%s", printable(f"refused {request.remote} {request.path:.80}: {reason}"))
+        request.app[_LOG].warning(
+            "refused %s", printable(f"{request.remote} {request.path:.80}: {reason}")
+        )
     return response

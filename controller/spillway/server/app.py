@@ -12,14 +12,17 @@ from spillway.controller import Controller
 from spillway.server import channel, firewall
 from spillway.server.context import CALLER, CONTROLLER, HTTP_STATUS, respond
 from spillway.server.declare import Route, declared_routes
+from spillway.server.fairness import Line, fairness
 
 ROUTES = web.AppKey("routes", dict[web.AbstractRoute, Route])
 
 
 def make_app(controller: Controller) -> web.Application:
-    app = web.Application(middlewares=[refusals, _tokens], client_max_size=MAX_MESSAGE_BYTES)
+    middlewares = [fairness(known_token, _line_of), refusals, _tokens]
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_MESSAGE_BYTES)
     app[CONTROLLER] = controller
     app[channel.CHANNELS], app[firewall.AGENTS] = set(), {}
+    app[channel.ACCOUNTS] = channel.Accounts(channel.Account)
     app[ROUTES] = {}
     for declared in declared_routes():
         added = web.route(declared.method, declared.path, declared.serve).register(app.router)
@@ -31,18 +34,32 @@ def make_app(controller: Controller) -> web.Application:
     return app
 
 
-def token_owner(request: web.Request, declared: Route | None = None) -> str:
+def known_token(request: web.Request) -> str:
+    """The name of the request's token."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     # Looking up a digest takes no time that depends on the token itself.
     name = request.app[CONTROLLER].site.client_by_digest.get(token_digest(token.strip()))
     if scheme.lower() != "bearer" or name is None:
         raise Refusal(Code.UNAUTHORIZED, "send a known token, as Authorization: Bearer TOKEN")
+    return name
+
+
+def token_owner(request: web.Request, declared: Route | None = None) -> str:
+    name = known_token(request)
     role = request.app[CONTROLLER].config.clients[name].role
     if declared is not None:
         declared.check_role(role)
     elif role is Role.REPORTER:
         raise Refusal(Code.FORBIDDEN, "this token may only report")
     return name
+
+
+def _line_of(request: web.Request) -> Line:
+    if (declared := request.app[ROUTES].get(request.match_info.route)) is None:
+        return Line.CALLS
+    if declared.roles is None:
+        return Line.PUBLIC
+    return Line.URGENT if declared.urgent else Line.STREAMS if declared.messages else Line.CALLS
 
 
 @web.middleware

@@ -1,9 +1,12 @@
 """A WebSocket with a bounded queue of events to send."""
 
 import asyncio
+import itertools
 import logging
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 
 from aiohttp import WSCloseCode, WSMsgType, web
 from pydantic import BaseModel
@@ -11,21 +14,44 @@ from pydantic import BaseModel
 from spillway.api.client import HEARTBEAT
 from spillway.api.messages import MAX_MESSAGE_BYTES
 from spillway.server.context import CALLER
+from spillway.sparing_log import SparingLog
 
 log = logging.getLogger(__name__)
 
 MAX_UNSENT_EVENTS = 20_000
+# For all the streams of one client.
+MAX_UNSENT_BYTES = 64 * 1024 * 1024
+_EVENTS_AT_ONCE = 64
+
+
+@dataclass
+class Account:
+    """What the streams of one client have in common."""
+
+    log: SparingLog = field(default_factory=lambda: SparingLog(log))
+    unsent_bytes: Counter["Channel"] = field(default_factory=Counter)
+
+
+Accounts = defaultdict[str, Account]
 
 
 class Channel:
     def __init__(self, request: web.Request) -> None:
         self.client = request[CALLER]
+        account = request.app[ACCOUNTS][self.client]
+        self.log, self._unsent = account.log, account.unsent_bytes
         self.socket = web.WebSocketResponse(
-            heartbeat=HEARTBEAT, max_msg_size=MAX_MESSAGE_BYTES, compress=False, timeout=1.0
+            heartbeat=HEARTBEAT,
+            max_msg_size=MAX_MESSAGE_BYTES,
+            compress=False,
+            timeout=1.0,
+            # aiohttp would answer all the pings that it holds before anyone else has a turn.
+            autoping=False,
         )
         self._request = request
         self._transport = request.transport
-        self._outbox: asyncio.Queue[BaseModel] = asyncio.Queue(MAX_UNSENT_EVENTS)
+        self._over = False
+        self._outbox: asyncio.Queue[str] = asyncio.Queue(MAX_UNSENT_EVENTS)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -37,6 +63,8 @@ class Channel:
         finally:
             channels.remove(self)
             writer.cancel()
+            self._over = True
+            del self._unsent[self]
 
     async def messages(self) -> AsyncIterator[str | bytes]:
         # Reading also answers pings, which fails if the client has gone.
@@ -44,28 +72,42 @@ class Channel:
             async for frame in self.socket:
                 if frame.type in (WSMsgType.TEXT, WSMsgType.BINARY):
                     yield frame.data
+                elif frame.type is WSMsgType.PING:
+                    await self.socket.pong(frame.data)
                 # Frames that are already buffered would otherwise keep other clients waiting.
                 await asyncio.sleep(0)
 
     def send(self, event: BaseModel) -> None:
-        try:
-            self._outbox.put_nowait(event)
-        except asyncio.QueueFull:
-            # Skipping an event would mislead the client; a lost stream makes it resynchronise.
+        if self._over:
+            return
+        # Skipping an event would mislead the client; a lost stream makes it resynchronise.
+        if self._outbox.full():
             self.abort("it does not read its stream")
+            return
+        self._outbox.put_nowait(text := event.model_dump_json())
+        self._unsent[self] += len(text)
+        if self._unsent.total() > MAX_UNSENT_BYTES:
+            self._unsent.most_common(1)[0][0].abort("it does not read its streams")
 
     def abort(self, why: str) -> None:
         if self._transport is not None and not self._transport.is_closing():
-            log.warning("closing a stream of client %s: %s", self.client, why)
+            self.log.warning("closing a stream of client %s: %s", self.client, why)
             self._transport.abort()
+        self._over = True
+        del self._unsent[self]
 
     async def _write(self) -> None:
         with suppress(ConnectionError):
-            while True:
-                await self.socket.send_str((await self._outbox.get()).model_dump_json())
+            for number in itertools.count(1):
+                text = await self._outbox.get()
+                self._unsent[self] -= len(text)
+                await self.socket.send_str(text)
+                if number % _EVENTS_AT_ONCE == 0:
+                    await asyncio.sleep(0)
 
 
 CHANNELS = web.AppKey("channels", set[Channel])
+ACCOUNTS = web.AppKey("accounts", Accounts)
 
 
 async def close_all(app: web.Application) -> None:

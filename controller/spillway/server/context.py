@@ -39,6 +39,9 @@ def respond(body: BaseModel, status: int = 200) -> web.Response:
 async def read_body(request: web.Request) -> bytes:
     try:
         async with asyncio.timeout(BODY_TIMEOUT):
-            return await request.read()
+            body = await request.read()
     except TimeoutError:
         raise web.HTTPRequestTimeout(text=f"no whole body within {BODY_TIMEOUT:g} s") from None
+    # Bodies that were held back could otherwise all be worked on in one round of the loop.
+    await asyncio.sleep(0)
+    return body

@@ -1,7 +1,5 @@
 """The WebSocket for a firewall's agent. It is apart so that no request can hold up its answers."""
 
-import logging
-
 from aiohttp import web
 from pydantic import ValidationError
 
@@ -10,8 +8,6 @@ from spillway.api.values import explain
 from spillway.config.clients import Role
 from spillway.server.channel import Channel
 from spillway.server.declare import Call, Messages, route
-
-log = logging.getLogger(__name__)
 
 AGENTS = web.AppKey("agents", dict[str, Channel])
 
@@ -36,7 +32,7 @@ async def open_agent_stream(call: Call) -> web.WebSocketResponse:
         if cluster is not None:
             cluster.join(name, channel.send)
         way_back.join(name, channel.send)
-        log.info("firewall agent %s connected", name)
+        channel.log.info("firewall agent %s connected", name)
         try:
             async for message in channel.messages():
                 if isinstance(op := firewall.OP.validate_json(message), firewall.ReadyOp):
@@ -51,5 +47,5 @@ async def open_agent_stream(call: Call) -> web.WebSocketResponse:
                 way_back.leave(name)
                 if cluster is not None:
                     cluster.leave(name)
-                log.warning("lost firewall agent %s", name)
+                channel.log.warning("lost firewall agent %s", name)
     return channel.socket

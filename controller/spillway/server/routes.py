@@ -115,7 +115,9 @@ async def renew_shunt(call: Call, params: _Own, body: m.Renewal) -> m.Outcome:
     return _if_live(await call.controller.shunts.renew(Key(call.name, params.id), body.lifetime))
 
 
-@route("DELETE", _SHUNT, roles=WRITERS, refusals=[Code.UNAVAILABLE], otherwise=UNCONFIRMED)
+@route(
+    "DELETE", _SHUNT, roles=WRITERS, refusals=[Code.UNAVAILABLE], otherwise=UNCONFIRMED, urgent=True
+)
 async def revoke_shunt(call: Call, params: _Revoke) -> m.Outcome:
     """Revoke a shunt. An operator's `client` names another client's."""
     key = Key(_owner(call, params.client), params.id)

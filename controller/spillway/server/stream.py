@@ -1,7 +1,6 @@
 """The WebSocket for long-lived clients: operations in, outcomes and ends out."""
 
 import asyncio
-import logging
 from contextlib import suppress
 
 from aiohttp import web
@@ -15,8 +14,6 @@ from spillway.core.shunts import Key
 from spillway.server.channel import Channel
 from spillway.server.declare import WRITERS, Call, Messages, route
 from spillway.tasks import Tasks
-
-log = logging.getLogger(__name__)
 
 MAX_STREAMS_PER_CLIENT = 64
 MAX_IN_FLIGHT = 256
@@ -72,14 +69,14 @@ class Stream:
             )
         )
         self._controller.streams[self._client][self] = self._send
-        log.info("client %s opened a stream", self._client)
+        self._channel.log.info("client %s opened a stream", self._client)
         try:
             async for message in self._channel.messages():
                 await self._receive(message)
         finally:
             del self._controller.streams[self._client][self]
             self._feeds.stream_closed(self._client, self)
-            log.info("client %s closed a stream", self._client)
+            self._channel.log.info("client %s closed a stream", self._client)
             # What is under way is finished, revokes above all, though no one hears the outcome.
             await self._operations.wait()
             self._controller.shunts.watches.stream_closed(self)

@@ -1,0 +1,68 @@
+"""A client's share of the event loop, on which the switches and all other clients depend too."""
+
+import asyncio
+import math
+import types
+from collections.abc import Awaitable, Generator
+from time import monotonic, thread_time
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# A step of work is free up to this long. A request for a shunt takes a fraction of it.
+FREE_STEP = 0.002
+# The most of the loop's time that a client gets for what its steps take beyond that.
+SHARE = 0.2
+
+
+class Share:
+    """Lets a client start one step of work in each round of the loop, however much it asks for.
+
+    Nothing is refused: a client that asks for more waits, and it alone.
+    """
+
+    def __init__(self, saved: float) -> None:
+        """It may save up its share for so many seconds: only sustained work is slowed."""
+        self._saved = saved
+        self._line = asyncio.Lock()
+        self._rest_until = -math.inf
+        self._has_had_turn = False
+
+    @types.coroutine
+    def run(self, work: Awaitable[T]) -> Generator[Any, None, T]:
+        """Await the work, timing each step. Its `sleep(0)` becomes a wait for the next turn."""
+        steps, waits_for = work.__await__(), None
+        while True:
+            interruption = None
+            try:
+                if waits_for is None:
+                    yield from self._turn().__await__()
+                else:
+                    yield waits_for
+            except BaseException as error:
+                interruption = error
+            began = thread_time()
+            try:
+                waits_for = steps.send(None) if interruption is None else steps.throw(interruption)
+            except StopIteration as done:
+                result: T = done.value
+                return result
+            finally:
+                self._charge(thread_time() - began)
+
+    async def _turn(self) -> None:
+        async with self._line:
+            if self._has_had_turn:
+                await asyncio.sleep(0)
+            if (rest := self._rest_until - monotonic()) > 0:
+                await asyncio.sleep(rest)
+            self._has_had_turn = True
+            asyncio.get_running_loop().call_soon(self._next_round)
+
+    def _next_round(self) -> None:
+        self._has_had_turn = False
+
+    def _charge(self, seconds: float) -> None:
+        if seconds > FREE_STEP:
+            since = max(self._rest_until, monotonic() - seconds - self._saved)
+            self._rest_until = since + (seconds - FREE_STEP) / SHARE
