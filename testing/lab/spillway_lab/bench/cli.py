@@ -7,6 +7,8 @@ import click
 from spillway.cli.common import Parsed, json_option, print_json, print_table
 from spillway_lab.bench import in_lab, round_time
 from spillway_lab.bench.balance import SCENARIOS, summarise
+from spillway_lab.bench.rate_cli import rate
+from spillway_lab.bench.reaction_cli import reaction
 
 MAX_SEEDS = 1000
 
@@ -19,7 +21,7 @@ def _parse_seeds(text: str) -> range:
     return seeds
 
 
-@click.group(commands=[in_lab.netfilter, in_lab.failover, in_lab.sync])
+@click.group(commands=[reaction, rate, in_lab.netfilter, in_lab.failover, in_lab.sync])
 def bench() -> None:
     """Measure Spillway on this machine."""
 

@@ -38,6 +38,10 @@ class Spread(NamedTuple):
         return {name: round(value, digits) for name, value in self._asdict().items()}
 
 
+def percentile(values: Iterable[float], rank: int) -> float:
+    return statistics.quantiles(values, n=100, method="inclusive")[rank - 1]
+
+
 def _check_plot(_context: click.Context, _option: object, path: Path | None) -> Path | None:
     """Before the benchmark runs, so that its minutes are not lost."""
     if path and (path.suffix not in (".png", ".svg") or not path.parent.is_dir()):

@@ -1,0 +1,39 @@
+"""`spillway bench reaction` and `rate` give whole, sane figures. No test judges their speed."""
+
+import json
+import subprocess
+
+import pytest
+
+pytestmark = pytest.mark.lab
+
+
+def bench(name, plot):
+    command = ["spillway", "bench", name, "--quick", "--repeats", "1", "--json", "--plot", plot]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400, check=False)
+    assert done.returncode == 0, done.stderr
+    assert "Measuring" in done.stderr
+    assert "Spillway</text>" in plot.read_text()
+    return json.loads(done.stdout)
+
+
+@pytest.mark.zeek
+def test_reaction_finds_every_stage_of_both_ways(tmp_path):
+    result = bench("reaction", tmp_path / "reaction.svg")
+    assert result["transfers"] == 10
+    for way in ("", "baseline_", "floor_"):
+        assert 0 < result[f"{way}p50_ms"] <= result[f"{way}p99_ms"] < 30_000
+    assert list(result["stages_ms"]) == ["zeek", "bridge", "controller", "switch"]
+    for way in ("", "baseline_"):
+        assert all(0 < ms < result[f"{way}p50_ms"] for ms in result[f"{way}stages_ms"].values())
+
+
+def test_rate_measures_both_with_the_same_entries(tmp_path):
+    """It fails by itself if the two tables differ, or if a restart loses an entry."""
+    result = bench("rate", tmp_path / "rate.svg")
+    assert min(result["shunts_per_s"], result["baseline_shunts_per_s"], result["cost_growth"]) > 0
+    assert 20 < result["memory_mb"] < 2000
+    assert [level["live"] for level in result["levels"]] == [100, 1000]
+    for level in result["levels"]:
+        assert 0 < level["answers_ms"]["low"] <= result["slowest_answer_ms"]
+        assert min(level["reconcile_s"]["median"], level["refill_s"]["median"]) > 0

@@ -1,0 +1,267 @@
+"""Confirmed, stored shunts a second, beside a plain os-ken application, with many shunts live.
+
+Each has a switch of its own, so that neither meets the other's entries.
+"""
+
+import asyncio
+import re
+import sys
+import time
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from spillway.api import messages as m
+from spillway.api.client import DEFAULT_URL, Client, Stream, Unreachable
+from spillway_lab.bench import plain_app
+from spillway_lab.bench.common import tell
+from spillway_lab.bench.plain_app import IN_FLIGHT, LIFETIME, LOCAL_HOST, REMOTE_PORT, flow_of
+from spillway_lab.ovs import OpenVSwitch
+from spillway_lab.processes import Daemon
+from spillway_lab.requirements import LabError
+
+ENTRIES_PER_SHUNT = 4
+
+_OURS, _THEIRS = "border", "plain"
+_TOKEN = "of-a-controller-in-a-sandbox"
+_TIMEOUT = 120.0
+_PROBE_PAUSE = 0.002
+_CONFIG = """
+[switches.border]
+dpid = 1
+tcp_flags = true
+max_entries = 100000
+
+[domains.campus]
+switch = "border"
+lan = [{ port = 1, prefixes = ["192.0.2.0/24"] }]
+wan_port = 3
+firewall = { lan_port = 4, wan_port = 5 }
+sensor_groups.a.sensors = { zeek = 6 }
+
+[clients.bench]
+token_file = "bench.token"
+rate = 1e6
+burst = 1000000
+"""
+
+
+class Plan(NamedTuple):
+    sizes: tuple[int, ...]
+    repeats: int
+    # How many shunts are added, and timed, on top of those that are live.
+    batch: int
+    probe_seconds: float
+    restarts: int
+
+
+class Level(NamedTuple):
+    """What was measured with so many shunts live."""
+
+    live: int
+    shunts_per_s: list[float]
+    baseline_shunts_per_s: list[float]
+    # Of lone requests and revokes, while the controller goes on reading the counters.
+    answers_ms: list[float]
+    # From the switch's connection until its table is right, if it was whole and if it was empty.
+    reconcile_s: list[float]
+    refill_s: list[float]
+    # The most that the controller has held so far.
+    memory_mb: float
+
+
+def measure(plan: Plan) -> list[Level]:
+    try:
+        return asyncio.run(_measure(plan))
+    except (Unreachable, TimeoutError) as error:
+        raise LabError(f"the benchmark broke off: {error or 'no answer in time'}") from None
+
+
+async def _measure(plan: Plan) -> list[Level]:
+    async with AsyncExitStack() as stack:
+        # Not in the sandbox's /run, which is memory: the store has to meet a real disk.
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="spillway-", dir="/var/tmp")))
+        ovs = OpenVSwitch(folder)
+        stack.callback(ovs.stop)
+        ours = _Controller(
+            folder, ovs, await stack.enter_async_context(Client(DEFAULT_URL, _TOKEN))
+        )
+        stack.callback(ours.daemon.stop)
+        theirs = await stack.enter_async_context(_plain_app())
+        ovs.add_bridge(_OURS, 1, {}, "127.0.0.1:6653")
+        ovs.add_bridge(_THEIRS, 2, {}, f"127.0.0.1:{plain_app.OPENFLOW_PORT}")
+        await theirs.answer()
+        ours.until_reconciled()
+        levels = []
+        for before, live in zip((0, *plan.sizes), plan.sizes, strict=False):
+            tell(f"filling both tables to {live:,} shunts")
+            await ours.add(range(before, live))
+            await theirs.obey("add", range(before, live))
+            _check_same_entries(ovs, live)
+            levels.append(await _level(plan, live, ours, theirs))
+        return levels
+
+
+async def _level(plan: Plan, live: int, ours: "_Controller", theirs: "_PlainApp") -> Level:
+    rates, baseline_rates, batch = [], [], range(live, live + plan.batch)
+    tell(f"{plan.repeats} batches of {plan.batch:,} more shunts, with {live:,} live")
+    for _ in range(plan.repeats):
+        rates.append(plan.batch / await ours.add(batch))
+        await ours.take_back()
+    tell(f"lone requests with {live:,} live")
+    answers = await ours.probe(live, plan.probe_seconds)
+    tell("the same batches from the baseline")
+    # Our reading of the counters must not take the switch's time from the baseline.
+    ours.stop()
+    for _ in range(plan.repeats):
+        baseline_rates.append(plan.batch / await theirs.obey("add", batch))
+        await theirs.obey("delete", batch)
+    tell(f"reconciling {live:,} shunts")
+    reconciles = [ours.restart(live, wipe=False) for _ in range(plan.restarts)]
+    refills = [ours.restart(live, wipe=True) for _ in range(plan.restarts)]
+    return Level(live, rates, baseline_rates, answers, reconciles, refills, ours.peak_memory_mb())
+
+
+def _shunt_entries(ovs: OpenVSwitch, bridge: str) -> set[str]:
+    """As the switch itself tells them, less the cookies and the timeouts."""
+    table = ovs.ofctl("--no-stats", "dump-flows", bridge)
+    return set(re.findall(r"priority=4\d{3},.*", table))
+
+
+def _check_same_entries(ovs: OpenVSwitch, live: int) -> None:
+    ours, theirs = (_shunt_entries(ovs, bridge) for bridge in (_OURS, _THEIRS))
+    if ours != theirs or len(ours) != ENTRIES_PER_SHUNT * live:
+        raise LabError(
+            f"with {live} shunts the controller has {len(ours)} entries and the baseline "
+            f"{len(theirs)}, of which {len(ours & theirs)} are the same"
+        )
+
+
+class _Controller:
+    def __init__(self, folder: Path, ovs: OpenVSwitch, client: Client) -> None:
+        (folder / "spillway.toml").write_text(_CONFIG)
+        (folder / "bench.token").touch(0o600)
+        (folder / "bench.token").write_text(_TOKEN)
+        command = sys.executable, "-m", "spillway", "controller", "-c", "spillway.toml"
+        self.daemon = Daemon(folder / "controller.log", command)
+        self._ovs = ovs
+        self._client = client
+        self._ids = 0
+        self._latest: list[str] = []
+        self._peak_kb = 0
+
+    async def add(self, numbers: Iterable[int]) -> float:
+        requests = [self._request(number) for number in numbers]
+        self._latest = [request.id for request in requests]
+        async with self._stream() as stream:
+            return await _perform(stream, requests)
+
+    async def take_back(self) -> None:
+        async with self._stream() as stream:
+            await _perform(stream, [m.RevokeOp(id=each) for each in self._latest])
+
+    async def probe(self, number: int, seconds: float) -> list[float]:
+        times, end = [], time.monotonic() + seconds
+        async with self._stream() as stream:
+            while time.monotonic() < end:
+                request = self._request(number)
+                for op in (request, m.RevokeOp(id=request.id)):
+                    times.append(1000 * await _perform(stream, [op]))
+                    await asyncio.sleep(_PROBE_PAUSE)
+        return times
+
+    def stop(self) -> None:
+        self.peak_memory_mb()
+        self.daemon.stop()
+
+    def restart(self, live: int, *, wipe: bool) -> float:
+        self.stop()
+        if wipe:
+            self._ovs.ofctl("del-flows", _OURS)
+        self.daemon.start()
+        seconds = self.until_reconciled()
+        if (held := len(_shunt_entries(self._ovs, _OURS))) != ENTRIES_PER_SHUNT * live:
+            raise LabError(f"after a restart with {live} shunts, the switch has {held} entries")
+        return seconds
+
+    def until_reconciled(self) -> float:
+        """The seconds that it took, by the controller's log."""
+        self.daemon.wait_until(
+            "the table to be reconciled", lambda: self.daemon.has_said(": added")
+        )
+        began, ended = (
+            datetime.fromisoformat(re.findall(rf"(?m)^(\S+ \S+) .*{text}", self.daemon.output())[0])
+            for text in (" connected from ", ": added")
+        )
+        return (ended - began).total_seconds()
+
+    def peak_memory_mb(self) -> float:
+        if self.daemon.process.poll() is None:
+            status = Path(f"/proc/{self.daemon.process.pid}/status").read_text()
+            self._peak_kb = max(self._peak_kb, int(re.findall(r"VmHWM:\s*(\d+)", status)[0]))
+        return self._peak_kb * 1024 / 1e6
+
+    def _request(self, number: int) -> m.RequestOp:
+        port, remote = flow_of(number)
+        ends = {"orig_h": LOCAL_HOST, "orig_p": port, "resp_h": remote, "resp_p": REMOTE_PORT}
+        shunt = m.ShuntRequest(
+            action=m.Action.BYPASS,
+            match=m.Flow.model_validate({"proto": "tcp", **ends}),
+            lifetime=LIFETIME,
+            idle_timeout=LIFETIME,
+        )
+        self._ids += 1
+        return m.RequestOp(id=f"shunt-{self._ids}", shunt=shunt)
+
+    @asynccontextmanager
+    async def _stream(self) -> AsyncIterator[Stream]:
+        async with asyncio.timeout(_TIMEOUT), self._client.stream() as stream:
+            await stream.receive()
+            yield stream
+
+
+async def _perform(stream: Stream, ops: Sequence[m.RequestOp | m.RevokeOp]) -> float:
+    """The seconds from the first operation until the last is confirmed."""
+    began = time.perf_counter()
+    for op in ops[:IN_FLIGHT]:
+        await stream.send(op)
+    for following in range(IN_FLIGHT, IN_FLIGHT + len(ops)):
+        event = await stream.receive()
+        if not isinstance(event, m.Outcome) or not event.confirmed:
+            raise LabError(f"the controller did not confirm an operation: {event}")
+        if following < len(ops):
+            await stream.send(ops[following])
+    return time.perf_counter() - began
+
+
+class _PlainApp:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdin is not None
+        assert process.stdout is not None
+        self._orders, self._answers = process.stdin, process.stdout
+
+    async def obey(self, verb: str, numbers: range) -> float:
+        self._orders.write(f"{verb} {numbers.start} {len(numbers)}\n".encode())
+        return float(await self.answer())
+
+    async def answer(self) -> bytes:
+        if not (line := await asyncio.wait_for(self._answers.readline(), _TIMEOUT)):
+            raise LabError("the baseline's os-ken application has ended")
+        return line
+
+
+@asynccontextmanager
+async def _plain_app() -> AsyncIterator[_PlainApp]:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", plain_app.__name__, stdin=pipe, stdout=pipe
+    )
+    try:
+        yield _PlainApp(process)
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()

@@ -1,0 +1,196 @@
+"""From the packet that decides a bypass to the switch's confirmation, on real GridFTP transfers.
+
+Transfers take turns between two hosts. The lab's Zeek sees the transfer node's, and asks through
+the bridge. A second Zeek sees the campus host's, and runs curl. So both meet the same machine.
+"""
+
+import asyncio
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
+from itertools import cycle, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from os_ken.ofproto import ofproto_v1_3 as ofp
+
+from spillway.api.client import DEFAULT_URL, Client
+from spillway.api.messages import DEFAULT_PORT, Flow, ShuntView
+from spillway.core.entries import Entry, Match
+from spillway.openflow import wire
+from spillway.openflow.v1_3 import OpenFlow13
+from spillway_lab import gridftp
+from spillway_lab.bench.common import tell
+from spillway_lab.bench.wiretap import Segment, Wiretap
+from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, HERE, Lab, Settings, running
+from spillway_lab.network import BRIDGE, CAMPUS, DTN, Host
+from spillway_lab.processes import Daemon
+from spillway_lab.requirements import LabError, find_zeek
+
+STAGES = "zeek", "bridge", "controller", "switch"
+BASELINE_STAGES = "zeek_and_curl", "controller", "switch"
+
+_FILE = ALLOWED / "sample"
+_FILE_BYTES = 250_000
+_ZEEK_PORT, _OPENFLOW_PORT = 27750, 6653
+# Longer than a ping or a report of load.
+_REQUEST_BYTES = 200
+_TIMEOUT = 30.0
+
+Sign = Callable[[Segment], bool]
+
+
+class Trial(NamedTuple):
+    """Milliseconds, by stage, of one transfer each way; and of a bare flow change."""
+
+    ours: tuple[float, ...]
+    baseline: tuple[float, ...]
+    floor: float
+
+
+def measure(repeats: int, transfers: int) -> list[list[Trial]]:
+    """No transfer is left out, not even the first after the start."""
+    if shutil.which("curl") is None:
+        raise LabError("the baseline needs another program: apt-get install curl")
+    find_zeek()
+    with running(Settings()) as lab:
+        gridftp.make_file(_FILE, _FILE_BYTES)
+        _start_baseline(lab)
+        return asyncio.run(_measure(lab, repeats, transfers))
+
+
+def _start_baseline(lab: Lab) -> None:
+    (folder := FOLDER / "baseline").mkdir()
+    (folder / "spillway").symlink_to(FOLDER / "spillway")
+    (folder / "headers").write_text(f"Authorization: Bearer {_token()}\n")
+    lab.keep(gridftp.start_server(folder, CAMPUS))
+    scripts = HERE / "sensor.zeek", Path(__file__).with_name("by_curl.zeek")
+    command = find_zeek(), "--no-checksums", "-i", "sensor-b", *scripts
+    zeek = lab.keep(Daemon(folder / "zeek.log", command))
+    zeek.wait_until("the baseline's Zeek to listen", lambda: zeek.has_said("listening on"))
+
+
+def _token() -> str:
+    return (FOLDER / "zeek.token").read_text()
+
+
+async def _measure(lab: Lab, repeats: int, transfers: int) -> list[list[Trial]]:
+    async with Client(DEFAULT_URL, _token()) as client:
+        with ExitStack() as stack:
+            bench, runs = _Bench(lab, client, stack), []
+            for repeat in range(1, repeats + 1):
+                tell(f"{transfers} transfers each way, run {repeat} of {repeats}")
+                runs.append([await bench.trial() for _ in range(transfers)])
+            return runs
+
+
+class _Bench:
+    def __init__(self, lab: Lab, client: Client, stack: ExitStack) -> None:
+        self._lab = lab
+        self._client = client
+        self._ports = cycle(range(50_000, 51_000))
+        self._loopback, self._ours, self._theirs = (
+            stack.enter_context(closing(Wiretap(name))) for name in ("lo", "sensor-a", "sensor-b")
+        )
+        self._floor = stack.enter_context(closing(_Floor()))
+
+    async def trial(self) -> Trial:
+        return Trial(
+            await self._time(DTN, self._ours, (_is_event, _is_request, _is_addition)),
+            await self._time(CAMPUS, self._theirs, (_is_put, _is_addition)),
+            self._floor.time(),
+        )
+
+    async def _time(self, host: Host, sensor: Wiretap, signs: Iterable[Sign]) -> tuple[float, ...]:
+        # In turn, since Zeek remembers a port for some seconds after its transfer.
+        port = next(self._ports)
+        url = f"ftp://{host.ipv4}:{gridftp.PORT}{_FILE}"
+        copy = self._lab.copy("-p", "1", url, f"file://{DOWNLOADS}/", ports=f"{port},{port}")
+        copy.wait(_TIMEOUT)
+        shunt = await self._bypass(port)
+        # The port has been announced by then, so the file's name is the last fact to come.
+        times = [_first(sensor.take(), _is_command, 0.0)]
+        segments = self._loopback.take()
+        for sign in signs:
+            times.append(_first(segments, sign, times[-1]))
+        if host is CAMPUS:
+            # The baseline's Zeek never takes a bypass back.
+            await self._client.revoke(shunt.id)
+        return tuple(1000 * (b - a) for a, b in pairwise([*times, shunt.installed_at]))
+
+    async def _bypass(self, port: int) -> ShuntView:
+        deadline = time.monotonic() + _TIMEOUT
+        while time.monotonic() < deadline:
+            for shunt in await self._client.shunts():
+                if isinstance(shunt.match, Flow) and shunt.match.resp_p == port:
+                    return shunt
+            await asyncio.sleep(0.02)
+        said = self._lab.controller.output()[-1000:]
+        raise LabError(f"a transfer got no bypass. The controller says:\n{said}")
+
+
+def _first(segments: list[Segment], sign: Sign, after: float) -> float:
+    for segment in segments:
+        if segment.at >= after and sign(segment):
+            return segment.at
+    raise LabError(f"a bypass was installed, but no packet on the wire passes {sign.__name__}")
+
+
+def _is_command(segment: Segment) -> bool:
+    return segment.dst_port == gridftp.PORT and segment.payload.startswith(b"RETR ")
+
+
+def _is_event(segment: Segment) -> bool:
+    return segment.src_port == _ZEEK_PORT and b"request_v1" in segment.payload
+
+
+def _is_request(segment: Segment) -> bool:
+    # A WebSocket's client masks what it sends.
+    return segment.dst_port == DEFAULT_PORT and len(segment.payload) > _REQUEST_BYTES
+
+
+def _is_put(segment: Segment) -> bool:
+    return segment.dst_port == DEFAULT_PORT and segment.payload.startswith(b"PUT ")
+
+
+def _is_addition(segment: Segment) -> bool:
+    kind_and_command = segment.payload[1:2] + segment.payload[25:26]
+    adds = kind_and_command == bytes([ofp.OFPT_FLOW_MOD, ofp.OFPFC_ADD])
+    return segment.src_port == _OPENFLOW_PORT and adds
+
+
+class _Floor:
+    """One entry and a barrier, encoded beforehand, on a blocking socket of its own."""
+
+    def __init__(self) -> None:
+        dialect, entry = OpenFlow13(), Entry(1, Match(in_port=999), ())
+        self._add = dialect.add(1, entry, 0) + dialect.barrier(2)
+        self._delete = dialect.delete(3, entry.cookie) + dialect.barrier(4)
+        self._framer = wire.Framer()
+        self._framer.version = dialect.version
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(_TIMEOUT)
+        self._socket.connect(f"/run/openvswitch/{BRIDGE}.mgmt")
+        self._exchange(wire.hello([dialect.version]) + self._delete)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def time(self) -> float:
+        began = time.perf_counter()
+        self._exchange(self._add)
+        seconds = time.perf_counter() - began
+        self._exchange(self._delete)
+        return 1000 * seconds
+
+    def _exchange(self, messages: bytes) -> None:
+        self._socket.sendall(messages)
+        while data := self._socket.recv(65536):
+            kinds = [message.kind for message in self._framer.feed(data)]
+            if wire.ERROR in kinds:
+                break
+            if ofp.OFPT_BARRIER_REPLY in kinds:
+                return
+        raise LabError("the switch did not take a bare flow change")
