@@ -1,12 +1,16 @@
 """The running controller: its switches, balancers and shunts, and the streams that follow them."""
 
 import asyncio
+import logging
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping
+from copy import copy
 from importlib.metadata import version
+from typing import Any
 
 from spillway.api.messages import Code, Load, Outcome, Refusal
 from spillway.api.status import Status
+from spillway.api.values import printable
 from spillway.balancer import Balancer
 from spillway.cluster.manager import Manager
 from spillway.config.load import Site
@@ -14,8 +18,10 @@ from spillway.core import limits
 from spillway.core.sight import Sight
 from spillway.core.table import Table
 from spillway.domain_status import domain_status
+from spillway.gate import Gate
 from spillway.history import History
 from spillway.hold_desk import HoldDesk
+from spillway.holds import Holds
 from spillway.journal import Journal
 from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
@@ -23,12 +29,29 @@ from spillway.service import Shunts
 from spillway.store import Store
 from spillway.way_back import WayBack
 
+log = logging.getLogger(__name__)
+
 CHECKPOINT_INTERVAL = 30.0
 
 
 class Controller:
+    """What `__init__` makes outlives a reload. What `_build` makes is then made anew."""
+
     def __init__(self, site: Site, store: Store) -> None:
+        self.gate = Gate()
+        # For each client, its open streams and how to tell each that a shunt has ended.
+        self.streams: dict[str, dict[Hashable, Callable[[Outcome], None]]] = defaultdict(dict)
+        # Why the last reload failed, if it did.
+        self.reload_problem: str | None = None
+        self.journal = Journal(store)
+        self.history = History(site.store_path)
+        self._holds = Holds(self.journal)
+        self._version = version("spillway")
+        self._build(site)
+
+    def _build(self, site: Site) -> None:
         self.site = site
+        self._holds.on_change = []
         self.config = config = site.config
         self.switches = {
             name: Switch(
@@ -39,9 +62,7 @@ class Controller:
             )
             for name, switch in config.switches.items()
         }
-        # For each client, its open streams and how to tell each that a shunt has ended.
-        self.streams: dict[str, dict[Hashable, Callable[[Outcome], None]]] = defaultdict(dict)
-        journal, sights = Journal(store), {name: Sight() for name in config.domains}
+        journal, sights = self.journal, {name: Sight() for name in config.domains}
         self.clusters = {
             name: Manager(
                 name, domain, self.switches[domain.switch], site.rulesets.get(name), journal
@@ -54,22 +75,53 @@ class Controller:
             name: WayBack(domain, config.agents_of(name), serving.get(name))
             for name, domain in config.domains.items()
         }
-        self.shunts = Shunts(config, self.switches, sights, self.ways_back, journal, self._announce)
+        self.shunts = Shunts(
+            config, self.switches, sights, self.ways_back, journal, self._holds, self._announce
+        )
         self.balancers = {
             name: Balancer(
                 name, domain, self.switches[domain.switch], sights[name], self.shunts, journal
             )
             for name, domain in config.domains.items()
         }
-        self.journal = journal
         by_domain = {name: self.switches[domain.switch] for name, domain in config.domains.items()}
         self.holds = HoldDesk(self.shunts, journal, by_domain)
-        self.history = History(site.store_path)
-        self._version = version("spillway")
+
+    def rebuild(self, site: Site) -> None:
+        """Make the parts as at start, and give them the clients that the old ones had."""
+        old, followers = copy(self), self._holds.on_change
+        try:
+            self._build(site)
+            self.shunts.restore(old.shunts)
+        except Exception:
+            if self.shunts is not old.shunts:
+                self.shunts.retire()
+            vars(self).update(vars(old))
+            self._holds.on_change = followers
+            raise
+        for name in self.clusters.keys() & old.clusters.keys():
+            self.clusters[name].succeed(old.clusters[name])
+        for name in self.ways_back.keys() & old.ways_back.keys():
+            self.ways_back[name].succeed(old.ways_back[name])
+        self.shunts.succeed(old.shunts)
+
+    def note_reload(self, problem: str | None) -> None:
+        self.reload_problem = problem
+        if problem:
+            log.error("the reload failed, and the old config stays: %s", printable(problem))
+        else:
+            log.info("the config is reloaded")
+
+    def jobs(self) -> Iterator[Coroutine[Any, Any, None]]:
+        """What runs in the background, until a stop or a reload."""
+        yield self.keep_checkpoints()
+        yield from (balancer.run() for balancer in self.balancers.values())
+        yield from (cluster.run() for cluster in self.clusters.values())
 
     def status(self) -> Status:
         return Status(
             version=self._version,
+            reload_problem=self.reload_problem,
             switches=[switch.status() for switch in self.switches.values()],
             domains=[
                 domain_status(b, self.shunts.of_domain(n), self.ways_back[n], self.clusters.get(n))

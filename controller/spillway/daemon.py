@@ -1,90 +1,160 @@
-"""Start the controller's parts in order, and stop them in reverse."""
+"""Start the controller's parts in order, replace them on a reload, and stop them in reverse."""
 
 import asyncio
 import gc
 import logging
-import os
 import signal
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
 
-from aiohttp import web
-
-from spillway.config.load import Site
-from spillway.config.units import Listen
+from spillway import tally
+from spillway.api.settings import ConfigError
+from spillway.config.load import Site, load
 from spillway.controller import Controller
+from spillway.doors import CannotListen, Doors
 from spillway.openflow.listener import Listener
 from spillway.scipass.app import scipass_app
 from spillway.server.app import make_app
+from spillway.server.channel import CHANNELS
 from spillway.server.runner import Runner
-from spillway.store import Store
+from spillway.store import Store, StoreError
 from spillway.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
+# How long a reload waits for the changes that are under way, before it gives up.
+QUIET_TIMEOUT = 15.0
+# How long requests wait afterwards for the switches, rather than be refused.
+_SETTLE_TIMEOUT = 1.5
 
-class CannotListen(Exception):
-    pass
+
+class Daemon:
+    """Made by `serving`."""
+
+    def __init__(self, site: Site, store: Store) -> None:
+        self.controller = controller = Controller(site, store)
+        # Before any switch can connect: reconciling without them would delete every shunt.
+        controller.shunts.restore()
+        self._listener = Listener(site, controller.switches.values(), controller)
+        self._runners = {
+            "api": Runner(make_app(controller)),
+            "scipass": Runner(scipass_app(controller)),
+        }
+        self._tasks = Tasks()
+
+    async def start(self, stack: AsyncExitStack) -> None:
+        controller = self.controller
+        stack.push_async_callback(lambda: controller.shunts.stop())
+        stack.push_async_callback(self._listener.stop)
+        for runner in self._runners.values():
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+        servers = {name: runner.server for name, runner in self._runners.items() if runner.server}
+        self._doors = Doors({**servers, "openflow": self._listener.protocol})
+        stack.push_async_callback(self._doors.close)
+        self._doors.open(controller.site.endpoints)
+        stack.push_async_callback(self._tasks.cancel)
+        self._begin("restored")
+
+    async def reload(self, path: Path) -> bool:
+        """Take up the config in this file, or keep the present one whole. Say which."""
+        problem = None
+        try:
+            await self._move_to(await asyncio.to_thread(load, path))
+        except ConfigError as error:
+            problem = str(error)
+        except (CannotListen, StoreError) as error:
+            problem = f"{path}: {error}"
+        except Exception as error:
+            log.exception("a reload has met a fault in the controller")
+            problem = f"{path}: a fault in the controller: {error!r}"
+        self.controller.note_reload(problem)
+        tally.RELOADS.labels("failed" if problem else "done").inc()
+        return problem is None
+
+    async def _move_to(self, site: Site) -> None:
+        controller, before = self.controller, self.controller.site
+        if site.store_path.resolve() != before.store_path.resolve():
+            raise StoreError("store.path: only a restart can change this")
+        async with controller.gate.shut():
+            try:
+                async with asyncio.timeout(QUIET_TIMEOUT):
+                    await controller.gate.emptied()
+                    await controller.shunts.finish_ends()
+            except TimeoutError:
+                raise StoreError(
+                    f"changes were still under way after {QUIET_TIMEOUT:g} s; reload again"
+                ) from None
+            controller.shunts.check_config(site.config)
+            self._doors.open(site.endpoints)
+            try:
+                await controller.shunts.end_forbidden(site.config)
+                ready = [name for name, switch in controller.switches.items() if switch.ready]
+                controller.rebuild(site)
+            except Exception:
+                self._doors.open(before.endpoints)
+                raise
+            # From the rebuild to here nothing may be awaited, or old and new parts would mix.
+            self._tasks.abandon()
+            self._listener.hand_over(site, controller.switches.values())
+            self._dismiss(before, site)
+            self._begin("kept")
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SETTLE_TIMEOUT):
+                    await self._listener.reconciled(ready)
+
+    def _dismiss(self, before: Site, after: Site) -> None:
+        """Close the connections that the new config would not have let in as they are."""
+        for channel in list(self._runners["api"].app[CHANNELS]):
+            channel.review(after)
+        for name, runner in self._runners.items():
+            old, new = before.endpoints.get(name), after.endpoints.get(name)
+            if runner.server and old and (new is None or new.terms != old.terms):
+                for connection in runner.server.connections:
+                    if connection.transport is not None:
+                        connection.transport.abort()
+
+    def _begin(self, fate_of_shunts: str) -> None:
+        controller = self.controller
+        for job in controller.jobs():
+            self._tasks.start(job)
+        places = []
+        for name, endpoint in controller.site.endpoints.items():
+            places.append(f"{name} on {endpoint.address}{' with TLS' * bool(endpoint.context)}")
+            if not (endpoint.context or endpoint.address.host.is_loopback):
+                log.warning(
+                    "%s.listen: %s is beyond loopback, and is not encrypted", name, endpoint.address
+                )
+        log.info("%s; %d shunts %s", ", ".join(places), len(controller.shunts.live), fate_of_shunts)
+
+
+@asynccontextmanager
+async def serving(site: Site) -> AsyncIterator[Daemon]:
+    async with AsyncExitStack() as stack:
+        store = Store(site.store_path)
+        stack.callback(store.close)
+        daemon = Daemon(site, store)
+        await daemon.start(stack)
+        yield daemon
 
 
 @asynccontextmanager
 async def running(site: Site) -> AsyncIterator[Controller]:
-    config = site.config
-    async with AsyncExitStack() as stack:
-        store = Store(site.store_path)
-        stack.callback(store.close)
-        controller = Controller(site, store)
-        # Before any switch can connect: reconciling without them would delete every shunt.
-        controller.shunts.restore()
-        stack.push_async_callback(controller.shunts.stop)
-
-        listener = Listener(config.openflow, controller.switches.values(), controller)
-        await _listen("openflow.listen", config.openflow.listen, listener.start())
-        stack.push_async_callback(listener.stop)
-
-        await _serve(stack, "api.listen", config.api.listen, make_app(controller))
-        if config.scipass.enabled:
-            await _serve(stack, "scipass.listen", config.scipass.listen, scipass_app(controller))
-            log.info("SciPass routes on %s", config.scipass.listen)
-
-        tasks = Tasks()
-        tasks.start(controller.keep_checkpoints())
-        for balancer in controller.balancers.values():
-            tasks.start(balancer.run())
-        for cluster in controller.clusters.values():
-            tasks.start(cluster.run())
-        stack.push_async_callback(tasks.cancel)
-        log.info(
-            "OpenFlow on %s, API on %s, %d shunts restored",
-            config.openflow.listen,
-            config.api.listen,
-            len(controller.shunts.live),
-        )
-        yield controller
+    async with serving(site) as daemon:
+        yield daemon.controller
 
 
-async def run(site: Site) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with running(site):
+async def run(path: Path) -> None:
+    signals = asyncio.Queue[signal.Signals]()
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    async with serving(load(path)) as daemon:
         # A full collection would walk all that start-up made, and hold every request meanwhile.
         gc.freeze()
-        await stop.wait()
-
-
-async def _serve(stack: AsyncExitStack, key: str, address: Listen, app: web.Application) -> None:
-    runner = Runner(app)
-    await runner.setup()
-    stack.push_async_callback(runner.cleanup)
-    await _listen(key, address, web.TCPSite(runner, str(address.host), address.port).start())
-
-
-async def _listen(key: str, address: Listen, start: Awaitable[None]) -> None:
-    try:
-        await start
-    except OSError as error:
-        why = os.strerror(error.errno) if error.errno else error
-        raise CannotListen(f"{key}: cannot listen on {address}: {why}") from None
-    if not address.host.is_loopback:
-        log.warning("%s: %s is beyond loopback, and is not encrypted", key, address)
+        while await signals.get() is signal.SIGHUP:
+            if await daemon.reload(path):
+                # The parts that were replaced refer to each other, and would stay frozen for ever.
+                gc.unfreeze()
+                gc.collect()
+                gc.freeze()

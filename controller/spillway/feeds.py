@@ -37,12 +37,16 @@ class Feeds:
     """At most one feed for each reporter, and one listening stream for each client."""
 
     def __init__(self, config: Config, on_lost: Callable[[str, str], None]) -> None:
-        self._reporters = {n: c for n, c in config.clients.items() if c.role is Role.REPORTER}
-        self._rates = {name: RateLimit(c.rate, c.burst) for name, c in self._reporters.items()}
-        self._on_lost = on_lost
         self._logs: dict[str, SparingLog] = defaultdict(lambda: SparingLog(log))
         self._feeds: dict[str, Feed] = {}
         self._listeners: dict[str | None, tuple[Hashable, Tell]] = {}
+        self.reconfigure(config, on_lost)
+
+    def reconfigure(self, config: Config, on_lost: Callable[[str, str], None]) -> None:
+        """A feed whose reporter has changed ends when its stream is closed."""
+        self._reporters = {n: c for n, c in config.clients.items() if c.role is Role.REPORTER}
+        self._rates = {name: RateLimit(c.rate, c.burst) for name, c in self._reporters.items()}
+        self._on_lost = on_lost
 
     def has_reporters(self, client: str) -> bool:
         return any(config.report_to == client for config in self._reporters.values())

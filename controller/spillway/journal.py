@@ -117,10 +117,17 @@ class Journal:
             log.error("that is in the log only: %s", error)
 
     def domain(self, name: str) -> DomainRecord | None:
-        return self._store.find_domain(name)
+        unsaved = self._unsaved_domains.get((DomainRecord, name))
+        return unsaved if isinstance(unsaved, DomainRecord) else self._store.find_domain(name)
 
     def cluster(self, name: str) -> ClusterRecord | None:
-        return self._store.find_cluster(name)
+        unsaved = self._unsaved_domains.get((ClusterRecord, name))
+        return unsaved if isinstance(unsaved, ClusterRecord) else self._store.find_cluster(name)
+
+    @property
+    def unsaved(self) -> int:
+        """How many changes a restart would undo."""
+        return len(self._unsaved) + len(self._unsaved_domains) + len(self._unsaved_holds)
 
     def order(
         self, record: DomainRecord | ClusterRecord, actor: str, event: str, what: str

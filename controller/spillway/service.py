@@ -10,7 +10,7 @@ from itertools import chain
 from time import monotonic
 from typing import NoReturn
 
-from spillway import views
+from spillway import tally, views
 from spillway.api.durations import format_duration
 from spillway.api.messages import Action, Code, Outcome, Refusal, ShuntRequest
 from spillway.config.clients import Role
@@ -52,12 +52,13 @@ class Shunts:
         sights: Mapping[str, Sight],
         ways_back: Mapping[str, WayBack],
         journal: Journal,
+        holds: Holds,
         on_end: Callable[[str, Outcome, Hashable], None],
     ) -> None:
         self.live: dict[Key, Live] = {}
         self.watches = Watches(config.api.watch_grace, self._end_soon)
         self.feeds = Feeds(config, self._end_unreported)
-        self.holds = Holds(journal)
+        self.holds = holds
         self._installing: dict[Key, Live] = {}
         self._config = config
         self._switches = switches
@@ -75,27 +76,69 @@ class Shunts:
         self._turns = Turns()
         self._tasks = Tasks()
 
-    def restore(self) -> None:
-        """Take up the stored shunts, less those that are overdue or that the config now forbids."""
-        records = self._journal.live()
+    def restore(self, old: "Shunts | None" = None) -> None:
+        """Take up the stored shunts, less those that are overdue or that the config now forbids.
+
+        On a reload they come from `old`, which knows better than the store and the wall clock.
+        """
+        records = [live.record for live in old.live.values()] if old else self._journal.live()
         _check_blocks_have_domains(self._config, records)
-        self.holds.restore()
+        if not old:
+            self.holds.restore()
         for record in records:
             assert record.shunt is not None
             shunt, age = record.shunt, max(0.0, time.time() - record.shunt.requested_at)
-            reason = _why_not_restored(self._config, shunt, age) or self.holds.why_held(shunt)
-            if reason is None and not self._in_sight(shunt, monotonic()):
+            # Those of a reload have just been judged.
+            reason = (
+                None
+                if old
+                else _why_not_restored(self._config, shunt, age) or self.holds.why_held(shunt)
+            )
+            if reason is None and not old and not self._in_sight(shunt, monotonic()):
                 reason = _OUT_OF_SIGHT
             if reason:
                 meter = replace(record.meter, complete=False)
                 self._journal.end(Record(shunt.key, shunt, meter, time.time(), reason), None)
                 continue
-            live = self._prepare(shunt, monotonic() - age, record.meter)
+            was = old.live[shunt.key] if old else None
+            live = self._prepare(shunt, was.began if was else monotonic() - age, record.meter)
+            if was:
+                live.claim.active_at, live.checkpointed_at = was.claim.active_at, 0.0
+                live.later_policy = was.later_policy
             live.switch.table.add(live.claim)
             self._ways_back[shunt.domain].keep(live)
             self._begin(live)
-            if shunt.request.watched:
+            if shunt.request.watched and not old:
                 self.watches.orphan(shunt.key)
+
+    def check_config(self, config: Config) -> None:
+        """Raise `StoreError` if the controller would not start with it."""
+        _check_blocks_have_domains(config, [live.record for live in self.live.values()])
+
+    async def end_forbidden(self, config: Config) -> None:
+        """Before a reload, while their firewalls and their counters are still at hand."""
+        for key, live in self.live.items():
+            if reason := _why_forbidden(config, live.shunt):
+                self._end_soon(key, reason)
+        await self.finish_ends()
+
+    async def finish_ends(self) -> None:
+        await self._tasks.drain()
+
+    def succeed(self, old: "Shunts") -> None:
+        """After a reload, the same streams and feeds vouch for the same shunts."""
+        old.retire()
+        self.watches, self.feeds = old.watches, old.feeds
+        self.watches.reconfigure(self._config.api.watch_grace, self._end_soon)
+        self.feeds.reconfigure(self._config, self._end_unreported)
+        for domain in self._config.domains:
+            self.end_unseen(domain)
+
+    def retire(self) -> None:
+        self._tasks.abandon()
+        for live in self.live.values():
+            if live.timer is not None:
+                live.timer.cancel()
 
     async def stop(self) -> None:
         """Shunts stay in the switch and in the store, for the next start."""
@@ -127,7 +170,8 @@ class Shunts:
                     if reason := self.holds.why_held(replace(live.shunt, request=request)):
                         return await self._end(live, reason, None, stream)
             elif not self._journal.ended(key):
-                live = await self._install(key, request)
+                with tally.installing(key.client, request.action):
+                    live = await self._install(key, request)
             if live and request.watched:
                 self.watches.adopt(key, stream)
             return self.find(key)
@@ -409,6 +453,10 @@ def _why_not_restored(config: Config, shunt: Shunt, age: float) -> str | None:
         return "reached its deadline while the controller was down"
     if shunt.request.feed:
         return "its reporter was not heard while the controller was down"
+    return _why_forbidden(config, shunt)
+
+
+def _why_forbidden(config: Config, shunt: Shunt) -> str | None:
     try:
         limits.readmit(config, shunt)
     except Refusal as refusal:

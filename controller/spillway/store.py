@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
-from spillway import store_check
+from spillway import store_check, tally
 from spillway.api.holds import parse_target
 from spillway.api.messages import ShuntRequest
 from spillway.api.values import Network
@@ -233,6 +233,7 @@ class Store:
         try:
             yield
         except (sqlite3.Error, OSError, ValueError, OverflowError) as error:
+            tally.STORE_ERRORS.inc()
             raise StoreError(f"{self._path}: {error}") from error
 
 

@@ -26,9 +26,18 @@ class Tasks:
         if self._running:
             await asyncio.wait(self._running)
 
-    async def cancel(self) -> None:
+    async def drain(self) -> None:
+        """Wait until none is running."""
+        while self._running:
+            await self.wait()
+
+    def abandon(self) -> None:
+        """Cancel them all, without waiting. None takes another step but to clean up."""
         for task in self._running:
             task.cancel()
+
+    async def cancel(self) -> None:
+        self.abandon()
         await self.wait()
 
     def _finished(self, task: asyncio.Task[object]) -> None:

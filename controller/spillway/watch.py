@@ -20,6 +20,10 @@ class Watches:
         self._watchers: dict[Key, Hashable] = {}
         self._orphans: dict[Key, asyncio.TimerHandle] = {}
 
+    def reconfigure(self, grace: float, end: Callable[[Key, str], None]) -> None:
+        """Orphans keep the time that they had."""
+        self._grace, self._end = grace, end
+
     def adopt(self, key: Key, stream: Hashable) -> None:
         self.forget(key)
         self._watchers[key] = stream
@@ -28,7 +32,7 @@ class Watches:
         self.forget(key)
         reason = f"its client was away for {self._grace:g} s"
         self._orphans[key] = asyncio.get_running_loop().call_later(
-            self._grace, self._end, key, reason
+            self._grace, lambda: self._end(key, reason)
         )
 
     def forget(self, key: Key) -> None:

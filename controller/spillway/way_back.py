@@ -39,6 +39,10 @@ class WayBack:
         self._agents = {name: _Agent() for name in agents}
         self._bypasses: dict[str, Live] = {}
 
+    def succeed(self, old: "WayBack") -> None:
+        """After a reload, the agents that stay are connected, and know what they knew."""
+        self._agents |= {name: old._agents[name] for name in self._agents if name in old._agents}
+
     def agents(self) -> dict[str, bool]:
         return {name: agent.send is not None for name, agent in self._agents.items()}
 
@@ -66,7 +70,8 @@ class WayBack:
                 del agent.unanswered[event.key]
 
     def leave(self, name: str) -> None:
-        self._agents[name].send = None
+        if name in self._agents:
+            self._agents[name].send = None
 
     def answered(self, name: str, key: str) -> None:
         agent = self._agents[name]

@@ -45,7 +45,8 @@ class Rig:
     async def start(self, toml=sites.TOML, settings=SETTINGS):
         """Start the controller, and wait until it has programmed every switch."""
         site = load(sites.write_site(self.folder, settings + toml))
-        self.controller = await self._running.enter_async_context(daemon.running(site))
+        self.daemon = await self._running.enter_async_context(daemon.serving(site))
+        self.controller = self.daemon.controller
         for name, switch in site.config.switches.items():
             if name not in self.bridges:
                 self.bridges.append(name)
@@ -58,6 +59,10 @@ class Rig:
                     self.protocols,
                 )
         await self.until_state("ready")
+
+    async def reload(self, toml=sites.TOML, settings=SETTINGS):
+        """Say whether the controller took this config."""
+        return await self.daemon.reload(sites.write_site(self.folder, settings + toml))
 
     async def until_state(self, state):
         await eventually(lambda: all(s.state == state for s in self.controller.status().switches))

@@ -111,6 +111,8 @@ class DomainStatus(Outbound):
 
 class Status(Outbound):
     version: str
+    # Why the last reload failed, if it did. The config from before it is still in force.
+    reload_problem: str | None = None
     switches: list[SwitchStatus]
     domains: list[DomainStatus]
     streams: dict[str, int]

@@ -5,6 +5,7 @@ from rich.filesize import decimal
 
 from spillway.api.client import Client
 from spillway.api.messages import Action
+from spillway.api.values import printable
 from spillway.cli.common import json_option, print_json, print_table, with_client
 from spillway.cli.firewalls import print_members
 from spillway.cli.hold import print_holds
@@ -21,6 +22,9 @@ async def status(client: Client, as_json: bool) -> None:
     if as_json:
         print_json(now.model_dump(mode="json"))
         return
+    if now.reload_problem:
+        click.echo("Warning: the last reload failed, and the old config is still in force:")
+        click.echo("".join(f"  {printable(line)}\n" for line in now.reload_problem.splitlines()))
     print_table(
         ["switch", "dpid", "state", "entries", "foreign", "problem"],
         (

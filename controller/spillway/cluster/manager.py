@@ -57,6 +57,15 @@ class Manager:
             self.wanted = min(stored.resized[0], len(config.members))
         self.refit()
 
+    def succeed(self, old: "Manager") -> None:
+        """After a reload, the members that stay are connected, and get any new rules and orders."""
+        self._secret = old._secret
+        if self.config == old.config:
+            self.membership, self.traffic.demand = old.membership, old.traffic.demand
+        for name, send in old.agents.items():
+            if name in self.config.members:
+                self.join(name, send)
+
     @property
     def seated(self) -> list[str]:
         return list(self.seating.members.values())
@@ -108,7 +117,7 @@ class Manager:
         send(self._orders(name, self.membership.usable(self.seated, monotonic())))
 
     def leave(self, name: str) -> None:
-        del self.agents[name]
+        self.agents.pop(name, None)
         self._catch_up.lost(name)
 
     def hear(self, name: str, op: firewall.BeatOp | firewall.ResentOp) -> None:

@@ -10,6 +10,7 @@ from spillway.api.messages import Action
 from spillway.api.settings import BadKey, Duration, Listed, Section
 from spillway.api.values import Address, Id
 from spillway.config.base import Networks
+from spillway.config.listening import Digests
 
 ONE_TOKEN = "give exactly one of token_file and token_sha256"
 
@@ -51,7 +52,7 @@ _REPORTER_KEYS = {
 class ClientConfig(Section):
     role: Role = Role.CLIENT
     token_file: Path | None = None
-    token_sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
+    token_sha256: Digests | None = None
     actions: Annotated[tuple[Action, ...], Listed] = (Action.BYPASS, Action.WHITELIST)
     domains: Annotated[tuple[Id, ...], Listed] | None = None
     local_nets: Networks | None = None

@@ -1,4 +1,4 @@
-"""Read a config file and the tokens it names."""
+"""Read a config file and the tokens and certificates that it names."""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from pathlib import Path
 from spillway.api.client import read_token
 from spillway.api.firewall import MAX_RULESET
 from spillway.api.settings import BadKey, ConfigError, read_settings, read_text
+from spillway.config.listening import Endpoint, read_endpoint
 from spillway.config.schema import Config
 from spillway.core.default_paths import most_entries
 from spillway.core.standing import count_standing
@@ -23,6 +24,8 @@ class Site:
     default_entry_counts: Mapping[str, int]
     # By domain, for a cluster's members.
     rulesets: Mapping[str, str] = field(default_factory=dict)
+    # By the config's name for each listener that is on.
+    endpoints: Mapping[str, Endpoint] = field(default_factory=dict)
 
 
 def token_digest(token: str) -> bytes:
@@ -38,6 +41,7 @@ def load(path: Path) -> Site:
             client_by_digest=_read_tokens(config, path.parent),
             default_entry_counts={name: count_entries(config, name) for name in config.switches},
             rulesets=_read_rulesets(config, path.parent),
+            endpoints=_read_endpoints(config, path.parent),
         )
     except BadKey as error:
         raise ConfigError(path, f"{error.key}: {error}") from None
@@ -58,18 +62,23 @@ def _store_path(config: Config, folder: Path) -> Path:
 def _read_tokens(config: Config, folder: Path) -> dict[bytes, str]:
     clients: dict[bytes, str] = {}
     for name, client in config.clients.items():
-        if not client.has_token:
-            continue
-        if client.token_file is None:
-            digest = bytes.fromhex(client.token_sha256 or "")
-        else:
+        digests = set(client.token_sha256 or ())
+        if client.token_file is not None:
             try:
-                digest = token_digest(read_token(folder / client.token_file))
+                digests.add(token_digest(read_token(folder / client.token_file)))
             except ValueError as error:
                 raise BadKey(f"clients.{name}.token_file", str(error)) from None
-        if (owner := clients.setdefault(digest, name)) != name:
-            raise BadKey(f"clients.{name}", f"has the same token as {owner}; each needs its own")
+        for digest in digests:
+            if (owner := clients.setdefault(digest, name)) != name:
+                raise BadKey(
+                    f"clients.{name}", f"has the same token as {owner}; each needs its own"
+                )
     return clients
+
+
+def _read_endpoints(config: Config, folder: Path) -> dict[str, Endpoint]:
+    sections = {"openflow": config.openflow, "api": config.api, "scipass": config.scipass}
+    return {n: read_endpoint(n, each, folder) for n, each in sections.items() if each.listens}
 
 
 def _read_rulesets(config: Config, folder: Path) -> dict[str, str]:

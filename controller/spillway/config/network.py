@@ -12,6 +12,7 @@ from spillway.api.settings import BadKey, Duration, Listed, Section
 from spillway.api.values import Address, Id, IPAddress, IPNetwork, parse_dpid
 from spillway.config.base import Networks, SwitchPort
 from spillway.config.cluster import Cluster, Firewall, cut_into_slots
+from spillway.config.listening import Digests
 from spillway.config.sensors import MAX_PREFIXES, BalancerConfig, SensorGroup
 from spillway.config.standing import StandingBypass, check_apart
 
@@ -36,6 +37,7 @@ def _read_taps(value: object) -> object:
 class SwitchConfig(Section):
     dpid: Annotated[int, PlainValidator(parse_dpid)]
     address: Address | None = None
+    certificate_sha256: Digests | None = None
     tcp_flags: StrictBool = False
     groups: StrictBool = False
     port_masks: StrictBool = False

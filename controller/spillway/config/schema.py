@@ -10,18 +10,20 @@ from spillway.api.settings import BadKey, Duration, Section
 from spillway.api.values import Id
 from spillway.config.base import ListenAddress
 from spillway.config.clients import ONE_TOKEN, ClientConfig, Role
+from spillway.config.listening import Listening, MutualTls
 from spillway.config.network import Domain, SwitchConfig
 from spillway.config.scipass import SciPassConfig
 from spillway.config.units import parse_listen
 
 
-class ApiConfig(Section):
+class ApiConfig(Listening):
     listen: ListenAddress = parse_listen(f"127.0.0.1:{DEFAULT_PORT}")
     watch_grace: Duration = 10.0
 
 
-class OpenFlowConfig(Section):
+class OpenFlowConfig(Listening):
     listen: ListenAddress = parse_listen("127.0.0.1:6653")
+    tls: MutualTls | None = None
     poll_interval: Duration = 1.0
     timeout: Duration = 5.0
 
@@ -76,6 +78,8 @@ class Config(Section):
                 raise BadKey(
                     f"switches.{name}.dpid", f"switch {owner} has it too; each needs its own"
                 )
+            if switch.certificate_sha256 and self.openflow.tls is None:
+                raise BadKey(f"switches.{name}.certificate_sha256", "needs openflow.tls")
         return self
 
     @model_validator(mode="after")

@@ -8,6 +8,7 @@ from pydantic import Field, StrictBool, model_validator
 from spillway.api.settings import BadKey, Duration, Section
 from spillway.api.values import Id
 from spillway.config.base import ListenAddress, Networks
+from spillway.config.listening import Listening
 from spillway.config.network import Domain
 from spillway.config.units import parse_listen
 
@@ -31,13 +32,17 @@ class SciPassDomain(Section):
         return self.sensor_aliases.get(sensor, sensor)
 
 
-class SciPassConfig(Section):
+class SciPassConfig(Listening):
     enabled: StrictBool = False
     listen: ListenAddress = parse_listen(f"127.0.0.1:{DEFAULT_PORT}")
     client: Id | None = None
     open_to: Annotated[Networks, Field(max_length=1024)] = ()
     lifetime: Duration = 86400.0
     domains: dict[Id, SciPassDomain] = Field(default_factory=dict)
+
+    @property
+    def listens(self) -> bool:
+        return self.enabled
 
     def of(self, domain: str) -> SciPassDomain:
         return self.domains.get(domain) or SciPassDomain()

@@ -1,44 +1,73 @@
 """Accept OpenFlow peers, and let in only the configured switches."""
 
 import asyncio
+import hashlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from spillway.config.schema import OpenFlowConfig
+from spillway.config.load import Site
 from spillway.openflow.connection import Connection, Disconnected
 from spillway.openflow.switch import Follower, Switch
 from spillway.openflow.wire import Garbled
-from spillway.tasks import Tasks
+from spillway.tasks import Tasks, Turns
 
 log = logging.getLogger(__name__)
 
 MAX_STRANGERS = 128
 
 
+class _Peer(Connection):
+    # The SHA-256 digest of its certificate, if it has shown one.
+    fingerprint = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        if tls := transport.get_extra_info("ssl_object"):
+            self.fingerprint = hashlib.sha256(tls.getpeercert(binary_form=True)).digest()
+        super().connection_made(transport)
+
+
 class Listener:
-    def __init__(
-        self, config: OpenFlowConfig, switches: Iterable[Switch], follower: Follower
-    ) -> None:
-        self._config = config
+    def __init__(self, site: Site, switches: Iterable[Switch], follower: Follower) -> None:
+        self._site = site
         self._switches = {switch.config.dpid: switch for switch in switches}
-        self._turns = {dpid: asyncio.Lock() for dpid in self._switches}
+        self._turns = Turns()
         self._follower = follower
         # Peers that have not been let in yet, oldest first.
         self._strangers: dict[Connection, None] = {}
+        # Those that have, each with its datapath id and the task that serves it.
+        self._served: dict[_Peer, tuple[int, asyncio.Task[object]]] = {}
         self._tasks = Tasks()
 
-    async def start(self) -> None:
-        host, port = self._config.listen
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self._config.timeout, self._opened), str(host), port
-        )
+    def protocol(self) -> asyncio.Protocol:
+        return _Peer(self._site.config.openflow.timeout, self._opened)
 
     async def stop(self) -> None:
-        self._server.close()
         await self._tasks.cancel()
 
+    def hand_over(self, site: Site, switches: Iterable[Switch]) -> None:
+        """After a reload, a connection goes on if the new config would have let it in."""
+        same = _terms(site) == _terms(self._site)
+        for switch in self._switches.values():
+            switch.connection = None
+        self._site, self._switches = site, {switch.config.dpid: switch for switch in switches}
+        served, self._served = self._served, {}
+        for peer, (dpid, task) in served.items():
+            peer.on_port_change = lambda: None
+            task.cancel()
+            if same:
+                self._tasks.start(self._serve(peer, dpid))
+        for connection in () if same else (*served, *self._strangers):
+            connection.close("a reload has changed how switches connect")
+
+    async def reconciled(self, names: Collection[str]) -> None:
+        """Wait until these switches are ready, if the config still has them."""
+        for switch in self._switches.values():
+            while switch.name in names and not switch.ready:  # noqa: ASYNC110
+                await asyncio.sleep(0.002)
+
     def _opened(self, connection: Connection) -> None:
+        assert isinstance(connection, _Peer)
         if len(self._strangers) >= MAX_STRANGERS:
             # The oldest goes, so that silent peers cannot keep a real switch out.
             oldest = next(iter(self._strangers))
@@ -47,30 +76,52 @@ class Listener:
         self._strangers[connection] = None
         self._tasks.start(self._serve(connection))
 
-    async def _serve(self, connection: Connection) -> None:
+    async def _serve(self, peer: _Peer, dpid: int | None = None) -> None:
+        this, handed_over = asyncio.current_task(), False
+        assert this is not None
         try:
-            switch = await self._identify(connection)
-            async with self._turns[switch.config.dpid]:
-                self._strangers.pop(connection, None)
-                await switch.serve(connection, self._config.poll_interval, self._follower)
+            if dpid is None:
+                dpid = await peer.identify()
+                await self._check_vacant(self._switch_for(peer, dpid))
+            async with self._turns.take(dpid):
+                # A reload may have come meanwhile.
+                switch = self._switch_for(peer, dpid)
+                self._strangers.pop(peer, None)
+                self._served[peer] = dpid, this
+                try:
+                    interval = self._site.config.openflow.poll_interval
+                    await switch.serve(peer, interval, self._follower)
+                finally:
+                    handed_over = self._served.pop(peer, None) is None
         except (Disconnected, Garbled) as error:
-            log.warning("dropped OpenFlow peer %s: %s", connection.address, error)
+            log.warning("dropped OpenFlow peer %s: %s", peer.address, error)
         finally:
-            self._strangers.pop(connection, None)
-            connection.close("the controller closed the connection")
+            self._strangers.pop(peer, None)
+            if not handed_over:
+                peer.close("the controller closed the connection")
 
-    async def _identify(self, connection: Connection) -> Switch:
-        dpid = await connection.identify()
+    def _switch_for(self, peer: _Peer, dpid: int) -> Switch:
         if (switch := self._switches.get(dpid)) is None:
             raise Disconnected(f"no switch in the config has datapath id {dpid:016x}")
-        if switch.config.address not in (None, connection.address):
+        if switch.config.address not in (None, peer.address):
             raise Disconnected(f"switch {switch.name} must connect from {switch.config.address}")
-        if (dialect := connection.dialect).highest_port < switch.highest_port:
+        if (bound := switch.config.certificate_sha256) and peer.fingerprint not in bound:
+            raise Disconnected(
+                f"its certificate, {peer.fingerprint.hex()}, is not in "
+                f"switches.{switch.name}.certificate_sha256"
+            )
+        if (dialect := peer.dialect).highest_port < switch.highest_port:
             raise Disconnected(f"OpenFlow {dialect.name} cannot name port {switch.highest_port}")
+        return switch
+
+    async def _check_vacant(self, switch: Switch) -> None:
         if switch.connection is not None:
             # Either the switch has rebooted and its old connection is dead, or this peer is
             # not the switch. Asking the old connection tells which.
             with suppress(Disconnected):
                 await switch.connection.change({}).reply()
                 raise Garbled(f"switch {switch.name} is already connected")
-        return switch
+
+
+def _terms(site: Site) -> tuple[object, ...]:
+    return site.endpoints["openflow"].terms, site.config.openflow.timeout

@@ -15,6 +15,7 @@ from spillway.scipass.flows import Flows
 from spillway.server.app import refusals, token_owner
 from spillway.server.context import CALLER, CONTROLLER
 from spillway.server.fairness import fairness
+from spillway.server.reloading import between_reloads
 from spillway.sparing_log import SparingLog
 
 log = logging.getLogger(__name__)
@@ -27,10 +28,10 @@ class _Failure(Refused):
 
 
 def scipass_app(controller: Controller) -> web.Application:
-    middlewares = [fairness(_caller, answer=_Failure), _failures, _callers]
+    middlewares = [fairness(_caller, answer=_Failure), _failures, _callers, between_reloads]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_MESSAGE_BYTES)
     app[CONTROLLER] = controller
-    app[routes.FLOWS] = Flows(controller.config, controller.shunts)
+    app[routes.FLOWS] = Flows(controller)
     app[_LOG] = SparingLog(log)
     app.add_routes(routes.table)
     return app
@@ -38,6 +39,8 @@ def scipass_app(controller: Controller) -> web.Application:
 
 @web.middleware
 async def _callers(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if not request.app[CONTROLLER].config.scipass.enabled:
+        raise Refusal(Code.NOT_FOUND, "a reload has turned these routes off")
     request[CALLER] = _caller(request)
     return await handler(request)
 

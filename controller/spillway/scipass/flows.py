@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from spillway.api.messages import Action, Code, Flow, Refusal, ShuntRequest
 from spillway.config.clients import ClientConfig
 from spillway.config.schema import Config
+from spillway.controller import Controller
 from spillway.core import limits
 from spillway.core.shunts import End, Key, action_in
 from spillway.scipass.bodies import FlowBody
@@ -18,16 +19,23 @@ _SLACK = 1000
 
 
 class Flows:
-    def __init__(self, config: Config, shunts: Shunts) -> None:
-        self._config = config
-        self._shunts = shunts
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
         self._turns = Turns()
         # An ended id stays ended, so ids cannot derive from matches. This finds the live one.
         self._keys = {
             _identity(key.client, live.shunt.request): key
-            for key, live in shunts.live.items()
+            for key, live in self._shunts.live.items()
             if key.id.startswith(_MARK)
         }
+
+    @property
+    def _config(self) -> Config:
+        return self._controller.config
+
+    @property
+    def _shunts(self) -> Shunts:
+        return self._controller.shunts
 
     async def put(self, caller: str, action: Action, body: FlowBody) -> None:
         """Install a flow in every domain that it touches, or in none."""

@@ -146,6 +146,9 @@ def _routes(open_to: Sequence[IPNetwork], notes: list[str]) -> Keys:
     )
     if len(reached) < len(open_to):
         notes.append("scipass.listen is one address, so the IPv6 sources cannot reach it")
+    if not all(net.is_loopback for net in reached):
+        keys["allow_plaintext"] = True
+        notes.append("as in SciPass, they are not encrypted; scipass.tls replaces allow_plaintext")
     return keys | {"listen": listen, "open_to": [str(net) for net in open_to]}
 
 

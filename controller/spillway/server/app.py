@@ -13,12 +13,13 @@ from spillway.server import channel, firewall
 from spillway.server.context import CALLER, CONTROLLER, HTTP_STATUS, respond
 from spillway.server.declare import Route, declared_routes
 from spillway.server.fairness import Line, fairness
+from spillway.server.reloading import between_reloads
 
 ROUTES = web.AppKey("routes", dict[web.AbstractRoute, Route])
 
 
 def make_app(controller: Controller) -> web.Application:
-    middlewares = [fairness(known_token, _line_of), refusals, _tokens]
+    middlewares = [fairness(known_token, _line_of), refusals, _tokens, between_reloads]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_MESSAGE_BYTES)
     app[CONTROLLER] = controller
     app[channel.CHANNELS], app[firewall.AGENTS] = set(), {}

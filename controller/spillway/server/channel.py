@@ -13,7 +13,9 @@ from pydantic import BaseModel
 
 from spillway.api.client import HEARTBEAT
 from spillway.api.messages import MAX_MESSAGE_BYTES
-from spillway.server.context import CALLER
+from spillway.config.load import Site
+from spillway.server.context import CALLER, CONTROLLER
+from spillway.server.reloading import terms
 from spillway.sparing_log import SparingLog
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,9 @@ class Channel:
             # aiohttp would answer all the pings that it holds before anyone else has a turn.
             autoping=False,
         )
+        # By a reload. What its client has sent and is not yet read then counts for nothing.
+        self.dismissed = False
+        self._terms = terms(request, request.app[CONTROLLER].site)
         self._request = request
         self._transport = request.transport
         self._over = False
@@ -70,6 +75,8 @@ class Channel:
         # Reading also answers pings, which fails if the client has gone.
         with suppress(ConnectionError):
             async for frame in self.socket:
+                if self.dismissed:
+                    return
                 if frame.type in (WSMsgType.TEXT, WSMsgType.BINARY):
                     yield frame.data
                 elif frame.type is WSMsgType.PING:
@@ -88,6 +95,11 @@ class Channel:
         self._unsent[self] += len(text)
         if self._unsent.total() > MAX_UNSENT_BYTES:
             self._unsent.most_common(1)[0][0].abort("it does not read its streams")
+
+    def review(self, site: Site) -> None:
+        if (now := terms(self._request, site)) != self._terms:
+            self.dismissed = True
+            self.abort("its settings have changed" if now else "its token is no longer valid")
 
     def abort(self, why: str) -> None:
         if self._transport is not None and not self._transport.is_closing():

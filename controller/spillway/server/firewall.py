@@ -22,30 +22,31 @@ async def open_agent_stream(call: Call) -> web.WebSocketResponse:
     """Open the WebSocket of a firewall's agent."""
     controller, agents, name = call.controller, call.request.app[AGENTS], call.name
     [domain] = controller.config.domains_of(call.client)
-    way_back, cluster = controller.ways_back[domain], controller.clusters.get(domain)
     channel = Channel(call.request)
     async with channel.opened():
         # After a crash, the old stream can outlast the agent by several seconds.
         if name in agents:
             agents[name].abort("another agent has connected with the same token")
         agents[name] = channel
-        if cluster is not None:
+        # A reload replaces the domain's parts, so they are looked up each time.
+        if cluster := controller.clusters.get(domain):
             cluster.join(name, channel.send)
-        way_back.join(name, channel.send)
+        controller.ways_back[domain].join(name, channel.send)
         channel.log.info("firewall agent %s connected", name)
         try:
             async for message in channel.messages():
                 if isinstance(op := firewall.OP.validate_json(message), firewall.ReadyOp):
-                    way_back.answered(name, op.key)
-                elif cluster is not None:
+                    controller.ways_back[domain].answered(name, op.key)
+                elif cluster := controller.clusters.get(domain):
                     cluster.hear(name, op)
         except ValidationError as error:
             channel.abort(explain(error))
         finally:
             if agents.get(name) is channel:
                 del agents[name]
-                way_back.leave(name)
-                if cluster is not None:
+                if way_back := controller.ways_back.get(domain):
+                    way_back.leave(name)
+                if cluster := controller.clusters.get(domain):
                     cluster.leave(name)
                 channel.log.warning("lost firewall agent %s", name)
     return channel.socket

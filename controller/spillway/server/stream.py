@@ -110,15 +110,17 @@ class Stream:
             self._operations.start(self._perform(op))
 
     async def _perform(self, op: m.RequestOp | m.RenewOp | m.RevokeOp) -> None:
-        shunts, key = self._controller.shunts, Key(self._client, op.id)
+        key = Key(self._client, op.id)
         try:
-            match op:
-                case m.RequestOp():
-                    self._send(await shunts.request(key, op.shunt, self))
-                case m.RenewOp():
-                    self._send(await shunts.renew(key, op.lifetime))
-                case m.RevokeOp():
-                    self._send(await shunts.revoke(key, self._client, op.reason, self))
+            async with self._controller.gate:
+                shunts = self._controller.shunts
+                match op:
+                    case m.RevokeOp():
+                        self._send(await shunts.revoke(key, self._client, op.reason, self))
+                    case m.RequestOp() if not self._channel.dismissed:
+                        self._send(await shunts.request(key, op.shunt, self))
+                    case m.RenewOp() if not self._channel.dismissed:
+                        self._send(await shunts.renew(key, op.lifetime))
         except m.Refusal as refusal:
             self._send(m.Refused(op=op.op, id=op.id, code=refusal.code, reason=refusal.reason))
         finally:

@@ -1,0 +1,43 @@
+"""What the controller counts as it happens. Like its log, this is the process's, not a config's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+
+from spillway.api.messages import Action, Refusal
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+REQUESTS = Counter(
+    "spillway_requests",
+    "Requests for a new shunt, by outcome: installed, or the code of the refusal.",
+    ["client", "action", "outcome"],
+    registry=REGISTRY,
+)
+INSTALL_SECONDS = Histogram(
+    "spillway_install_seconds",
+    "From a request until the switch has confirmed the shunt and it is stored.",
+    buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5),
+    registry=REGISTRY,
+)
+STORE_ERRORS = Counter(
+    "spillway_store_errors", "Reads and writes of the store that failed.", registry=REGISTRY
+)
+RELOADS = Counter("spillway_reloads", "Reloads, by outcome.", ["outcome"], registry=REGISTRY)
+for _outcome in ("done", "failed"):
+    RELOADS.labels(_outcome)
+
+
+@contextmanager
+def installing(client: str, action: Action) -> Iterator[None]:
+    began = monotonic()
+    try:
+        yield
+    except Refusal as refusal:
+        REQUESTS.labels(client, action, refusal.code).inc()
+        raise
+    REQUESTS.labels(client, action, "installed").inc()
+    INSTALL_SECONDS.observe(monotonic() - began)
