@@ -1,27 +1,32 @@
 """A private Open vSwitch with the userspace datapath, which needs no kernel module."""
 
+import ctypes
+import os
+import socket
 from collections.abc import Mapping
 from pathlib import Path
 
 from spillway_lab.processes import Daemon, run
+from spillway_lab.requirements import LabError
 
 # Where the ovs-* tools look by default. The sandbox has its own /run.
 _RUN = Path("/run/openvswitch")
 # It frees its packet buffers after every poll. If that memory went back to the kernel each time,
 # page faults would take half of its time.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+_SYS_PIDFD_GETFD, _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 438, 32, 33
 
 
 class OpenVSwitch:
     def __init__(self, folder: Path) -> None:
         _RUN.mkdir(exist_ok=True)
-        database, socket = folder / "ovs.db", _RUN / "db.sock"
-        socket.unlink(missing_ok=True)
+        database, address = folder / "ovs.db", _RUN / "db.sock"
+        address.unlink(missing_ok=True)
         run("ovsdb-tool", "create", database)
         self.database = Daemon(
-            folder / "ovsdb.log", ["ovsdb-server", database, f"--remote=punix:{socket}"]
+            folder / "ovsdb.log", ["ovsdb-server", database, f"--remote=punix:{address}"]
         )
-        self.database.wait_until("the switch's database", socket.exists)
+        self.database.wait_until("the switch's database", address.exists)
         run("ovs-vsctl", "--no-wait", "init")
         self.switch = Daemon(
             folder / "ovs-vswitchd.log",
@@ -48,6 +53,29 @@ class OpenVSwitch:
             f"set controller {name} connection_mode=out-of-band max_backoff=1000",
         ]
         run("ovs-vsctl", "--timeout=30", *" -- ".join(steps).split())
+
+    def deepen_queues(self, size: int) -> None:
+        """Let each port hold this many bytes while the switch waits for a processor.
+
+        A port is a packet socket, whose default buffer holds about 20 jumbo frames. Open vSwitch
+        has no setting for it, and the default is the whole host's, so it is set on each socket.
+        """
+        pid, libc = self.switch.process.pid, ctypes.CDLL(None, use_errno=True)
+        ports = {
+            f"socket:[{line.split()[-1]}]"
+            for line in Path("/proc/net/packet").read_text().splitlines()
+        }
+        with os.fdopen(os.pidfd_open(pid), "rb") as process:
+            for file in Path(f"/proc/{pid}/fd").iterdir():
+                if Path(os.path.realpath(file)).name not in ports:
+                    continue
+                copy = libc.syscall(_SYS_PIDFD_GETFD, process.fileno(), int(file.name), 0)
+                if copy < 0:
+                    fault = os.strerror(ctypes.get_errno())
+                    raise LabError(f"cannot enlarge the switch's queues: {fault}")
+                with socket.socket(fileno=copy) as port:
+                    for option in (_SO_SNDBUFFORCE, _SO_RCVBUFFORCE):
+                        port.setsockopt(socket.SOL_SOCKET, option, size)
 
     def ofctl(self, *arguments: object, stdin: str = "") -> str:
         return run("ovs-ofctl", "-O", "OpenFlow10,OpenFlow13", *arguments, stdin=stdin)

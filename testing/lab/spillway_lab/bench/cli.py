@@ -9,6 +9,8 @@ from spillway_lab.bench import in_lab, round_time
 from spillway_lab.bench.balance import SCENARIOS, summarise
 from spillway_lab.bench.rate_cli import rate
 from spillway_lab.bench.reaction_cli import reaction
+from spillway_lab.bench.relief import relief
+from spillway_lab.bench.transfer import transfer
 
 MAX_SEEDS = 1000
 
@@ -21,7 +23,9 @@ def _parse_seeds(text: str) -> range:
     return seeds
 
 
-@click.group(commands=[reaction, rate, in_lab.netfilter, in_lab.failover, in_lab.sync])
+@click.group(
+    commands=[reaction, transfer, rate, relief, in_lab.netfilter, in_lab.failover, in_lab.sync]
+)
 def bench() -> None:
     """Measure Spillway on this machine."""
 
