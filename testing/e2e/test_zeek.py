@@ -52,6 +52,14 @@ def test_an_ipv6_transfer_is_bypassed_and_logged_with_the_switchs_count(lab):
     assert [row for row in lab.log("weird") if row.get("uid") in {r["uid"] for r in rows}] == []
 
 
+def test_a_passive_transfer_is_bypassed(lab):
+    source = gridftp.make_file(ALLOWED / "passive", 10_000_000)
+    # With no parallel streams, Globus's client asks for PASV and believes the answer.
+    lab.download(source).wait()
+    assert gridftp.same_checksum(source, DOWNLOADS / "passive")
+    assert wait_for_row(lab.log, "installed", path=str(source))["resp_h"] == DTN.ipv4
+
+
 def test_a_forbidden_command_revokes_the_bypass(lab):
     with slow_download(ALLOWED / "then-secret") as download:
         installed = wait_for_row(lab.log, "installed", resp_p=download.port)

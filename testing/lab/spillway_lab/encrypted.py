@@ -34,7 +34,7 @@ class Encrypted(Zeek):
 
     def serve(self, host: Host, options: str = "") -> Daemon:
         # The account has no shell, and the host's name does not lead to its address.
-        options += f" -allow-disabled-login -data-interface {host.ipv4}"
+        options += " -allow-disabled-login"
         env = self.authority.environment("server")
         return self.lab.keep(gridftp.start_server(FOLDER, host, options, env))
 

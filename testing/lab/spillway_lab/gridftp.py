@@ -21,6 +21,8 @@ def start_server(
     folder: Path, host: Host = DTN, options: str = "", env: Mapping[str, str] | None = None
 ) -> Daemon:
     options += f" -port {PORT} -allow-anonymous -anonymous-user nobody -disable-usage-stats"
+    # Otherwise it answers PASV with 127.0.0.1.
+    options += f" -data-interface {host.ipv4}"
     # With no config file of its own, it would take the host's from /etc.
     config = folder / "gridftp.conf"
     config.touch()
