@@ -1,12 +1,11 @@
 """`spillway bench balance`."""
 
 import json
-from functools import partial
 
 import pytest
 from click.testing import CliRunner
 
-from spillway_lab.bench import balance, round_time
+from spillway_lab.bench import balance
 from spillway_lab.bench.cli import bench
 
 
@@ -18,9 +17,8 @@ def test_the_balancer_meets_its_targets(placement, most_moved):
     assert result.median_moved <= most_moved
 
 
-def test_the_report_has_every_scenario_and_rounds_that_did_work(monkeypatch):
-    monkeypatch.setattr(round_time, "measure", partial(round_time.measure, groups=32, bits=9))
-    result = CliRunner().invoke(bench, "balance --seeds 2 --json", catch_exceptions=False)
+def test_the_report_has_every_scenario_and_rounds_that_did_work():
+    result = CliRunner().invoke(bench, "balance --quick --seeds 2 --json", catch_exceptions=False)
     report = json.loads(result.output)
     assert report.keys() == {*balance.SCENARIOS, "round"}
     assert report["uniform"].keys() > {"worst_imbalance", "median_rounds", "median_moved"}

@@ -7,12 +7,15 @@ import click
 from spillway.cli.common import Parsed, json_option, print_json, print_table
 from spillway_lab.bench import in_lab, round_time
 from spillway_lab.bench.balance import SCENARIOS, summarise
+from spillway_lab.bench.common import quick_option
 from spillway_lab.bench.rate_cli import rate
 from spillway_lab.bench.reaction_cli import reaction
 from spillway_lab.bench.relief import relief
 from spillway_lab.bench.transfer import transfer
 
 MAX_SEEDS = 1000
+# Groups, and bits of prefixes.
+QUICK_ROUNDS = 32, 9
 
 
 def _parse_seeds(text: str) -> range:
@@ -32,13 +35,18 @@ def bench() -> None:
 
 @bench.command()
 @click.option(
-    "--seeds", type=Parsed("a-b", _parse_seeds), default="1-11", show_default=True, metavar="A-B"
+    "--seeds",
+    type=Parsed("a-b", _parse_seeds),
+    metavar="A-B",
+    help="[default: 1-11, or 1 with --quick]",
 )
+@quick_option
 @json_option
-def balance(seeds: range, as_json: bool) -> None:
+def balance(seeds: range | None, quick: bool, as_json: bool) -> None:
     """Run the balancer on a simulated campus, once for each seed."""
+    seeds = seeds or _parse_seeds("1" if quick else "1-11")
     results = {name: summarise(name, seeds) for name in SCENARIOS}
-    timing = round_time.measure(seeds[0])
+    timing = round_time.measure(seeds[0], *QUICK_ROUNDS if quick else ())
     if as_json:
         print_json(
             {name: each._asdict() for name, each in results.items()} | {"round": timing._asdict()}
