@@ -81,3 +81,11 @@ def test_a_template_gives_the_very_bytes_that_os_ken_does(site, xid, timeout):
     entries = table_of(site.config, site.requests)
     for entry in (*entries[::5], *entries[-20:]):
         assert DIALECT.add(xid, entry, timeout) == DIALECT.encode_addition(xid, entry, timeout)
+
+
+@given(st.integers(1, 2**32 - 1), st.integers(1, 2**64 - 1))
+def test_so_do_the_stencils_of_the_other_requests(xid, cookie):
+    assert DIALECT.delete(xid, cookie) == DIALECT.encode_deletion(xid, cookie)
+    assert DIALECT.read_request(xid, cookie) == DIALECT.encode_reading(xid, cookie)
+    for dialect in (each() for each in DIALECTS.values()):
+        assert dialect.barrier(xid) == dialect.encode_barrier(xid)

@@ -3,9 +3,12 @@
 import hashlib
 from dataclasses import dataclass, field, fields
 from enum import Enum, IntEnum
+from functools import lru_cache
+from ipaddress import IPv4Network, IPv6Network
+from operator import attrgetter
 from typing import NamedTuple
 
-from spillway.api.values import IPNetwork
+from spillway.api.values import IPAddress, IPNetwork
 
 ETH_ARP = 0x0806
 ETH_IP = {4: 0x0800, 6: 0x86DD}
@@ -85,8 +88,25 @@ class Match:
             object.__setattr__(self, "eth_type", ETH_IP[prefix.version])
 
     def __str__(self) -> str:
-        values = ((f.name, getattr(self, f.name)) for f in fields(self))
-        return ",".join(f"{name}={value}" for name, value in values if value is not None)
+        return ",".join(
+            [
+                f"{name}={value if type(value) is int else _spelled(value)}"
+                for name, value in zip(_FIELDS, _values_of(self), strict=True)
+                if value is not None
+            ]
+        )
+
+
+_FIELDS = tuple(each.name for each in fields(Match))
+_values_of = attrgetter(*_FIELDS)
+# Spelling a prefix costs more than all the rest of an entry, and its other entries follow at once.
+_spelled = lru_cache(maxsize=1024, typed=True)(str)
+
+
+@lru_cache(maxsize=1024)
+def host_prefix(host: IPAddress) -> IPNetwork:
+    """`ip_network` would spell the address and parse it again, and make a copy for each entry."""
+    return IPv4Network(int(host)) if host.version == 4 else IPv6Network(int(host))
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from spillway.api.values import IPNetwork
 from spillway.config.clients import ClientConfig, Role
 from spillway.config.network import Domain
 from spillway.config.schema import Config
+from spillway.core.entries import host_prefix
 from spillway.core.shunts import Shunt, action_in
 
 DEFAULT_LIFETIME = 3600.0
@@ -155,15 +156,23 @@ class RateLimit:
 def _networks(match: Flow | Prefix) -> list[IPNetwork]:
     if isinstance(match, Prefix):
         return [match.prefix]
-    return [ip_network(match.orig_h), ip_network(match.resp_h)]
+    return [host_prefix(match.orig_h), host_prefix(match.resp_h)]
+
+
+def _overlap(one: IPNetwork, other: IPNetwork) -> bool:
+    """Prefixes nest or lie apart, so one of the four tests that `overlaps` makes is enough."""
+    if one.prefixlen < other.prefixlen:
+        return other.network_address in one
+    return one.network_address in other
 
 
 def _local_parts(domain: Domain, match: Flow | Prefix) -> list[IPNetwork]:
+    if isinstance(match, Flow):
+        return [host_prefix(host) for host in (match.orig_h, match.resp_h) if domain.is_local(host)]
     return [
-        max(net, prefix, key=lambda n: n.prefixlen)
-        for net in _networks(match)
+        max(match.prefix, prefix, key=lambda n: n.prefixlen)
         for prefix in domain.prefixes
-        if net.overlaps(prefix)
+        if match.prefix.overlaps(prefix)
     ]
 
 
@@ -197,14 +206,14 @@ def _check_local_nets(client: ClientConfig, domain: Domain, match: Flow | Prefix
 
 def _check_never(key: str, protected: Iterable[IPNetwork], match: Flow | Prefix) -> None:
     for prefix in protected:
-        if any(net.overlaps(prefix) for net in _networks(match)):
+        if any(_overlap(net, prefix) for net in _networks(match)):
             raise Refusal(Code.FORBIDDEN, f"{prefix} is listed in {key}")
 
 
 def _check_routed(match: Flow | Prefix) -> None:
     """Neighbour discovery, DHCP and routing protocols live on these."""
     for net in _networks(match):
-        if any(net.overlaps(special) for special in NOT_ROUTED):
+        if any(_overlap(net, special) for special in NOT_ROUTED):
             raise Refusal(Code.FORBIDDEN, f"{net} is not a routed unicast address")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from ipaddress import ip_network
+from functools import partial
 from typing import NamedTuple
 
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest
@@ -19,6 +19,7 @@ from spillway.core.entries import (
     Entry,
     Flags,
     Match,
+    host_prefix,
 )
 from spillway.core.inlets import inlets
 
@@ -93,14 +94,17 @@ def shunt_entries(shunt: Shunt, domain: Domain, *, tcp_flags: bool) -> tuple[Ent
     return tuple(_pass(shunt, match, domain, tcp_flags))
 
 
-def _one_way(in_port: int | None, flow: Flow, src: End, dst: End) -> Match:
+def _one_way(
+    in_port: int | None, flow: Flow, src: End, dst: End, flags: Flags | None = None
+) -> Match:
     return Match(
         in_port,
-        src=ip_network(src.host),
-        dst=ip_network(dst.host),
+        src=host_prefix(src.host),
+        dst=host_prefix(dst.host),
         proto=PROTOCOLS[flow.proto] if flow.proto else None,
         src_port=src.port,
         dst_port=dst.port,
+        tcp_flags=flags,
     )
 
 
@@ -140,15 +144,15 @@ def _pass(shunt: Shunt, flow: Flow, domain: Domain, tcp_flags: bool) -> Iterator
             # From another LAN port, the host's address is forged.
             continue
         src, dst = (local, remote) if direction is Direction.OUT else (remote, local)
-        match, hop = _one_way(port, flow, src, dst), onward if whitelist else direct
+        match, hop = partial(_one_way, port, flow, src, dst), onward if whitelist else direct
         data = (*hop, *copies) if mirror else hop
         if flow.proto == "tcp" and tcp_flags:
             # A SYN matches neither entry: it takes the default path, where it can be refused.
-            yield Entry(priority + 1, replace(match, tcp_flags=DATA), data, direction)
-            yield Entry(priority, replace(match, tcp_flags=NO_SYN), (*hop, *copies), direction)
+            yield Entry(priority + 1, match(DATA), data, direction)
+            yield Entry(priority, match(NO_SYN), (*hop, *copies), direction)
         else:
-            yield Entry(priority, match, data, direction)
+            yield Entry(priority, match(), data, direction)
         if flow.open_ports == 2:
             # Fragments read as port 0 with no flags, and would otherwise match the above.
-            fragments = replace(match, src_port=0, dst_port=0)
+            fragments = replace(match(), src_port=0, dst_port=0)
             yield Entry(band + _ABOVE_EVERY_FLOW, fragments, (*onward, *copies))

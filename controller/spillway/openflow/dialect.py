@@ -67,6 +67,7 @@ class Dialect(ABC):
     def __init__(self) -> None:
         self._datapath = ofproto_protocol.ProtocolDesc(self.version)
         self._parser = self._datapath.ofproto_parser
+        self._barrier = self.encode_barrier(0)[:4]
 
     def features_request(self, xid: int) -> bytes:
         return self._encode(self._parser.OFPFeaturesRequest(self._datapath), xid)
@@ -75,6 +76,10 @@ class Dialect(ABC):
         return self._encode(self._parser.OFPEchoReply(self._datapath, data), xid)
 
     def barrier(self, xid: int) -> bytes:
+        """It is only a header, which ends with the transaction id."""
+        return self._barrier + xid.to_bytes(4)
+
+    def encode_barrier(self, xid: int) -> bytes:
         return self._encode(self._parser.OFPBarrierRequest(self._datapath), xid)
 
     def can_hold(self, entry: Entry) -> bool:

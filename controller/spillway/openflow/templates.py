@@ -1,4 +1,4 @@
-"""OpenFlow 1.3 additions, made from what os-ken made of an entry of the same shape.
+"""OpenFlow 1.3 requests, made from what os-ken made of another of the same shape.
 
 os-ken takes a fifth of a millisecond over an entry, and shunts differ only in a few fixed places.
 """
@@ -28,6 +28,19 @@ _PARTS = {
     ofp.OFPXMT_OFB_TCP_DST: "dst_port",
     ofp.OFPXMT_OFB_UDP_DST: "dst_port",
 }
+
+
+class Stencil:
+    """For requests that differ only in their transaction id and their cookie."""
+
+    _SAMPLE = b"a cookie"
+
+    def __init__(self, encode: Callable[[int, int], bytes]) -> None:
+        before, self._after = encode(0, int.from_bytes(self._SAMPLE)).split(self._SAMPLE)
+        self._start, self._between = before[:_IDS_AT], before[_IDS_AT + 4 :]
+
+    def fill(self, xid: int, cookie: int) -> bytes:
+        return self._start + xid.to_bytes(4) + self._between + cookie.to_bytes(8) + self._after
 
 
 class _Template(NamedTuple):

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from os_ken.ofproto import ofproto_v1_3 as ofp
@@ -10,7 +11,7 @@ from os_ken.ofproto import ofproto_v1_3_parser as parser
 from spillway.core.entries import PROTOCOLS, Entry, Group, Match, Output
 from spillway.core.reconcile import Row
 from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, SwitchError
-from spillway.openflow.templates import Templates
+from spillway.openflow.templates import Stencil, Templates
 from spillway.openflow.wire import TLV, Garbled, padded, tlvs, unpack
 
 _TABLE = 0
@@ -35,9 +36,17 @@ class OpenFlow13(Dialect):
     def __init__(self) -> None:
         super().__init__()
         self._templates = Templates(self.encode_addition)
+        self._deletion = Stencil(self.encode_deletion)
+        self._reading = Stencil(self.encode_reading)
 
     def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
         return self._templates.add(xid, entry, hard_timeout)
+
+    def delete(self, xid: int, cookie: int) -> bytes:
+        return self._deletion.fill(xid, cookie)
+
+    def read_request(self, xid: int, cookie: int | None) -> bytes:
+        return self._reading.fill(xid, cookie) if cookie else self.encode_reading(xid, 0, 0)
 
     def encode_addition(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
         actions = [
@@ -56,7 +65,7 @@ class OpenFlow13(Dialect):
         )
         return self._encode(message, xid)
 
-    def delete(self, xid: int, cookie: int) -> bytes:
+    def encode_deletion(self, xid: int, cookie: int) -> bytes:
         """By cookie, which cannot hit another program's entry."""
         message = parser.OFPFlowMod(
             self._datapath,
@@ -69,12 +78,9 @@ class OpenFlow13(Dialect):
         )
         return self._encode(message, xid)
 
-    def read_request(self, xid: int, cookie: int | None) -> bytes:
+    def encode_reading(self, xid: int, cookie: int, mask: int = EVERY_BIT) -> bytes:
         message = parser.OFPFlowStatsRequest(
-            self._datapath,
-            table_id=_TABLE,
-            cookie=cookie or 0,
-            cookie_mask=EVERY_BIT if cookie else 0,
+            self._datapath, table_id=_TABLE, cookie=cookie, cookie_mask=mask
         )
         return self._encode(message, xid)
 
@@ -150,6 +156,8 @@ def _masked(port: int | None, mask: int | None) -> object:
     return port if mask is None else (port, mask)
 
 
+# A table has few distinct instructions, each of them many times.
+@lru_cache(maxsize=1024)
 def _outputs(instructions: bytes) -> tuple[Output, ...] | None:
     ports: list[Output] = []
     for kind, instruction in tlvs(instructions):
