@@ -14,6 +14,7 @@ from spillway.api import firewall, reports
 from spillway.api import messages as m
 from spillway.api.history import AuditPage, AuditQuery, AuditView, HistoryQuery
 from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView
+from spillway.api.inspection import Probe, TableView, Trace, TraceQuery
 from spillway.api.status import Status
 
 DEFAULT_URL = f"http://127.0.0.1:{m.DEFAULT_PORT}"
@@ -201,6 +202,16 @@ class Client:
     async def resize(self, domain: str, active: int | None) -> m.Done:
         route = f"domains/{quote(domain, safe='')}/cluster"
         return await self._call(m.Done, "PUT", route, body=m.Size(active=active))
+
+    async def trace(self, packet: TraceQuery) -> Trace:
+        fields = packet.model_dump(mode="json", exclude_none=True)
+        return await self._call(Trace, "GET", "trace", query={k: str(v) for k, v in fields.items()})
+
+    async def table(self, switch: str) -> TableView:
+        return await self._call(TableView, "GET", f"switches/{quote(switch, safe='')}/table")
+
+    async def probe(self, switch: str) -> Probe:
+        return await self._call(Probe, "POST", f"switches/{quote(switch, safe='')}/probe")
 
     def stream(self) -> AbstractAsyncContextManager[Stream]:
         return self._open("stream", m.EVENT)

@@ -13,6 +13,7 @@ from spillway.cli.scipass import import_site
 from spillway.cli.sensors import sensors
 from spillway.cli.shunts import shunts
 from spillway.cli.status import status
+from spillway.cli.trace import trace
 
 
 class _Commands(click.Group):
@@ -27,7 +28,7 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[controller, check, status, shunts, sensors, firewalls, import_site]
+    cls=_Commands, commands=[controller, check, status, trace, shunts, sensors, firewalls, import_site]
 )
 @click.version_option(package_name="spillway")
 def main() -> None:

@@ -1,0 +1,152 @@
+"""Tell what the controller's table holds, and what it does with a packet."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from itertools import islice
+
+from spillway import views
+from spillway.api.inspection import EntryView, Hop, Path, TableView, Trace, TraceQuery
+from spillway.api.messages import Code, Refusal, ShuntView
+from spillway.config.network import Domain
+from spillway.controller import Controller
+from spillway.core.entries import Entry
+from spillway.core.flow_text import actions_text, group_text, match_text
+from spillway.core.matching import Packet, matches_hosts
+from spillway.core.shunts import Key
+from spillway.core.table import Table
+from spillway.core.trace import place_of, purpose_of, usual_port, walk
+from spillway.openflow.switch import Switch
+
+MAX_SHUNTS_SHOWN = 10
+# So many entries are looked at, or written out, before other requests get a turn.
+_BATCH = 500
+
+
+async def trace(controller: Controller, domains: Mapping[str, Domain], query: TraceQuery) -> Trace:
+    """Among `domains`, which are those that the caller may see."""
+    if query.src.version != query.dst.version:
+        raise Refusal(Code.INVALID, "src and dst must both be IPv4 or both be IPv6")
+    return Trace(paths=[await _path(controller, name, query) for name in _crossed(domains, query)])
+
+
+async def table_view(controller: Controller, switch: Switch) -> TableView:
+    """As it is at the call. The entries of a shunt that is not yet confirmed are left out."""
+    table, live = switch.table, controller.shunts.live
+    claimed = [(entry, tuple(table.claims_on(entry.cookie))) for entry in entries_of(table)]
+    confirmed = set(live)
+    found = [
+        EntryView(match=group_text(group), actions=f"output:{port}", purpose="group", shunts=[])
+        for group, port in (table.groups.items() if switch.groups else ())
+    ]
+    for start in range(0, len(claimed), _BATCH):
+        for entry, claims in claimed[start : start + _BATCH]:
+            keys = [claim.key for claim in claims if claim.key in confirmed]
+            if keys or not claims:
+                found.append(_entry_view(entry, keys))
+        await asyncio.sleep(0)
+    return TableView(entries=found)
+
+
+def entries_of(table: Table) -> list[Entry]:
+    return [wanted.entry for cookie in table.cookies() if (wanted := table.wanted(cookie))]
+
+
+def _crossed(domains: Mapping[str, Domain], query: TraceQuery) -> list[str]:
+    known = ", ".join(domains) or "none"
+    if query.domain not in (None, *domains):
+        raise Refusal(Code.NOT_FOUND, f"no domain {query.domain}; this client has: {known}")
+    names = [query.domain] if query.domain else list(domains)
+    if query.in_port is not None:
+        names = [name for name in names if _has_port(domains[name], query.in_port)]
+        if not names:
+            raise Refusal(Code.NOT_FOUND, f"{query.domain or known}: no port {query.in_port}")
+    crossed = [n for host in (query.src, query.dst) for n in names if domains[n].is_local(host)]
+    if not crossed and len(names) != 1:
+        raise Refusal(Code.INVALID, f"neither address is local; name a domain: {known}")
+    return list(dict.fromkeys(crossed or names))
+
+
+def _has_port(domain: Domain, port: int) -> bool:
+    return domain.takes_any_port or any(port == number for _, number in domain.ports())
+
+
+async def _path(controller: Controller, name: str, query: TraceQuery) -> Path:
+    domain = controller.config.domains[name]
+    switch, standing = controller.switches[domain.switch], controller.balancers[name].standing
+    packet = Packet(
+        query.in_port or usual_port(domain, query.src),
+        src=query.src,
+        dst=query.dst,
+        proto=query.proto,
+        src_port=query.src_port,
+        dst_port=query.dst_port,
+        flags=query.flags,
+        fragment=query.fragment,
+        multicast=query.dst.is_multicast,
+    )
+    table = switch.table
+    entries = await _between_hosts(table, packet)
+    passes = list(walk(entries, table.groups, domain, packet))
+    taken = [each.entry for each in passes if each.entry]
+    deciding = dict.fromkeys(key for entry in taken for key in _keys(table, entry))
+    others = dict.fromkeys(k for entry in entries for k in _keys(table, entry) if k not in deciding)
+
+    def shown(keys: Mapping[Key, None]) -> list[ShuntView]:
+        lives = (live for key in keys if (live := controller.shunts.live.get(key)))
+        here = (live for live in lives if live.shunt.domain == name)
+        return [views.view(live.shunt, live.meter) for live in islice(here, MAX_SHUNTS_SHOWN)]
+
+    return Path(
+        domain=name,
+        switch=switch.name,
+        hops=[
+            Hop(
+                enters=place_of(domain, in_port),
+                entry=_entry_view(entry, _keys(table, entry)) if entry else None,
+                leaves=[place_of(domain, port) for port in ports],
+            )
+            for in_port, entry, ports in passes
+        ],
+        shunts=shown(deciding),
+        standing_bypass=standing.name_of(taken[0].cookie) if taken else None,
+        other_shunts=shown(others),
+        warnings=list(_warnings(switch, [port for each in passes for port in each.ports])),
+    )
+
+
+async def _between_hosts(table: Table, packet: Packet) -> list[Entry]:
+    """The entries whose addresses fit, as they are on return."""
+
+    def fitting(cookies: list[int]) -> list[Entry]:
+        entries = (wanted.entry for cookie in cookies if (wanted := table.wanted(cookie)))
+        return [entry for entry in entries if matches_hosts(entry.match, packet)]
+
+    cookies, found = list(table.cookies()), []
+    for start in range(0, len(cookies), _BATCH):
+        found += [entry.cookie for entry in fitting(cookies[start : start + _BATCH])]
+        await asyncio.sleep(0)
+    # The table has gone on changing meanwhile.
+    return fitting([*found, *table.cookies() - set(cookies)])
+
+
+def _keys(table: Table, entry: Entry) -> list[Key]:
+    return [claim.key for claim in table.claims_on(entry.cookie)]
+
+
+def _entry_view(entry: Entry, keys: list[Key]) -> EntryView:
+    return EntryView(
+        match=match_text(entry),
+        actions=actions_text(entry),
+        purpose=purpose_of(entry),
+        shunts=[str(key) for key in keys],
+    )
+
+
+def _warnings(switch: Switch, ports: list[int]) -> Iterator[str]:
+    status = switch.status()
+    if status.state != "ready":
+        yield f"switch {switch.name} is {status.state}, and may not hold these entries"
+    elif down := [str(port) for port in ports if not switch.port_is_up(port)]:
+        yield f"these ports are down: {', '.join(down)}"
+    if status.rival_entries:
+        yield f"{status.rival_entries} foreign entries may take the packet first"
