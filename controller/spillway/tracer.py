@@ -94,7 +94,7 @@ async def _path(controller: Controller, name: str, query: TraceQuery) -> Path:
     def shown(keys: Mapping[Key, None]) -> list[ShuntView]:
         lives = (live for key in keys if (live := controller.shunts.live.get(key)))
         here = (live for live in lives if live.shunt.domain == name)
-        return [views.view(live.shunt, live.meter) for live in islice(here, MAX_SHUNTS_SHOWN)]
+        return [views.live_view(live) for live in islice(here, MAX_SHUNTS_SHOWN)]
 
     return Path(
         domain=name,

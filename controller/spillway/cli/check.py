@@ -1,26 +1,87 @@
-"""`spillway check`."""
+"""`spillway check`. What takes os-ken or the store is imported only when it is asked for."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
+from spillway.api.client import Client
+from spillway.api.messages import Code, Refusal
 from spillway.api.settings import ConfigError
-from spillway.cli.common import json_option, print_json
-from spillway.config.load import load
+from spillway.api.values import printable
+from spillway.cli.common import json_option, print_json, print_table, with_client
+from spillway.config.load import Site, load
+from spillway.core import needs
+from spillway.store import StoreError
+
+_FILE = click.Path(path_type=Path)
+_ANSWERS = {True: "yes", False: "no", None: "unknown"}
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@with_client
+async def _online(client: Client, job: Callable[[Client], Awaitable[None]]) -> None:
+    """Lends its options to `check`, which needs a token only for some of its work."""
+    await job(client)
+
+
+@click.command(params=list(_online.params))
+@click.argument("file", type=_FILE)
+@click.option(
+    "--preview", is_flag=True, help="Show what it would change in the running controller."
+)
+@click.option(
+    "--against", type=_FILE, help="Preview against this older config and the store instead."
+)
+@click.option(
+    "--probe", is_flag=True, help="Try what the connected switches can do. For operators."
+)
+@click.option("--boot-file", is_flag=True, help="Print a table for Open vSwitch to load at boot.")
+@click.option("--switch", help="The switch to probe, or to print the table of.")
 @json_option
-def check(file: Path, as_json: bool) -> None:
-    """Check a config, without touching a switch."""
+@click.pass_context
+def check(
+    ctx: click.Context,
+    /,
+    file: Path,
+    preview: bool,
+    against: Path | None,
+    probe: bool,
+    boot_file: bool,
+    switch: str | None,
+    as_json: bool,
+    **connection: Any,
+) -> None:
+    """Check a config. Only --probe touches a switch, and none of its traffic."""
+    if bool(preview or against) + probe + boot_file > 1:
+        raise click.UsageError("give only one of --preview, --probe and --boot-file")
+    if switch and not (probe or boot_file):
+        raise click.UsageError("--switch goes with --probe or --boot-file")
     try:
         site = load(file)
-    except ConfigError as error:
+        names = [switch] if switch else list(site.config.switches)
+        if names[0] not in site.config.switches or (boot_file and len(names) > 1):
+            raise click.UsageError(f"--switch: name one of {', '.join(site.config.switches)}")
+        if against:
+            asyncio.run(_preview(site, load(against), as_json))
+        elif preview:
+            ctx.invoke(_online, job=lambda client: _preview(site, client, as_json), **connection)
+        elif probe:
+            ctx.invoke(_online, job=lambda api: _probe(site, names, api, as_json), **connection)
+        elif boot_file:
+            asyncio.run(_boot_file(site, names[0], as_json))
+        else:
+            _summarise(file, site, as_json)
+    except (ConfigError, StoreError) as error:
         if not as_json:
             raise click.ClickException(str(error)) from None
         print_json({"ok": False, "errors": str(error).splitlines()})
         raise SystemExit(1) from None
+
+
+def _summarise(file: Path, site: Site, as_json: bool) -> None:
     switches = {
         name: {
             "dpid": f"{switch.dpid:016x}",
@@ -35,7 +96,82 @@ def check(file: Path, as_json: bool) -> None:
         return
     click.echo(f"{file} is valid.")
     for name, facts in switches.items():
+        standing = any(d.standing_bypasses for d in site.config.domains_on(name).values())
         click.echo(
-            f"switch {name} ({facts['dpid']}): the default paths take up to "
+            f"switch {name} ({facts['dpid']}): the default paths "
+            f"{'and standing bypasses ' * standing}take up to "
             f"{facts['default_entries']} of {facts['max_entries']} entries"
         )
+
+
+async def _preview(site: Site, old: Site | Client, as_json: bool) -> None:
+    from spillway.preview import present_of_controller, present_of_store, preview
+
+    present = await (present_of_store(old) if isinstance(old, Site) else present_of_controller(old))
+    found = await preview(site, present)
+    if as_json:
+        print_json({"ok": True, "errors": [], **found.model_dump(mode="json")})
+        return
+    lines = []
+    for name, changes in found.switches.items():
+        lines.append(
+            f"switch {name}: {len(changes.added)} entries added, {len(changes.changed)} changed, "
+            f"{len(changes.removed)} removed, {changes.unchanged} unchanged"
+        )
+        for sign, entries in (("+", changes.added), ("~", changes.changed), ("-", changes.removed)):
+            for entry in entries:
+                was = f" (was {before})" if (before := getattr(entry, "actions_before", "")) else ""
+                why = " ".join([entry.purpose, *entry.shunts])
+                lines.append(f"{sign} {entry.match} actions={entry.actions}{was}  # {why}")
+    lines.append(f"Shunts that would end: {len(found.ending) or 'none'}")
+    for ending in found.ending:
+        shunt = ending.shunt
+        lines.append(f"  {shunt.action} {shunt.client}/{shunt.id}, {shunt.match}: {ending.reason}")
+    lines += [f"Warning: {warning}." for warning in found.warnings]
+    click.echo("\n".join(map(printable, lines)))
+
+
+async def _probe(site: Site, names: list[str], client: Client, as_json: bool) -> None:
+    config, errors, reports = site.config, [], {}
+    # The running config may know a switch by another name.
+    running = {switch.dpid: switch.name for switch in (await client.status()).switches}
+    for name in names:
+        try:
+            if (dpid := f"{config.switches[name].dpid:016x}") not in running:
+                raise Refusal(Code.NOT_FOUND, f"the running controller has no switch {dpid}")
+            found = await client.probe(running[dpid])
+        except Refusal as refusal:
+            errors.append(f"cannot probe {name}: {refusal.reason}")
+            continue
+        needed, hints = needs.needs(config, name), list(needs.hints(config, name, found))
+        errors += needs.faults(config, name, found)
+        reports[name] = found.model_dump(mode="json") | {"needed": needed, "hints": hints}
+        if not as_json:
+            click.echo(printable(f"switch {name} speaks OpenFlow {found.openflow}"))
+            print_table(
+                ["capability", "works", "needed by", ""],
+                (
+                    (f.capability, _ANSWERS[f.works], needed.get(f.capability, ""), f.detail)
+                    for f in found.findings
+                ),
+            )
+            for hint in hints:
+                click.echo(f"Note: {hint}.")
+    if as_json:
+        print_json({"ok": not errors, "errors": errors, "switches": reports})
+        raise click.exceptions.Exit(bool(errors))
+    if errors:
+        raise click.ClickException("\n".join(map(printable, errors)))
+    click.echo("Nothing that the config needs was found lacking.")
+
+
+async def _boot_file(site: Site, name: str, as_json: bool) -> None:
+    from spillway.boot_file import boot_file
+
+    made = await boot_file(site, name)
+    if as_json:
+        print_json({"ok": True, "errors": [], **made.model_dump()})
+        return
+    click.echo(made.text, nl=False)
+    for warning in made.warnings:
+        click.echo(printable(f"Warning: {warning}."), err=True)

@@ -28,7 +28,8 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[controller, check, status, trace, shunts, sensors, firewalls, import_site]
+    cls=_Commands,
+    commands=[controller, check, status, trace, shunts, sensors, firewalls, import_site],
 )
 @click.version_option(package_name="spillway")
 def main() -> None:

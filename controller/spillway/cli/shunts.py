@@ -158,13 +158,13 @@ def _match(
                 "--proto needs two ends; an address is blocked for every protocol"
             )
         return Prefix(prefix=Parsed("prefix", parse_network)(first))
-    orig, resp = (Parsed("end", _parse_end)(text) for text in (first, second))
+    orig, resp = (Parsed("end", parse_end)(text) for text in (first, second))
     if action is not Action.BLOCK or orig.port is not None or resp.port is not None:
         proto = proto or "tcp"
     return Flow(proto=proto, orig_h=orig.host, orig_p=orig.port, resp_h=resp.host, resp_p=resp.port)
 
 
-def _parse_end(text: str) -> End:
+def parse_end(text: str) -> End:
     parts = re.fullmatch(r"(?:\[(.+)\]|([0-9.]+))(?::([0-9]+|\*))?", text)
     if parts is None:
         return End(parse_address(text), None)

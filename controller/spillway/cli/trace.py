@@ -8,23 +8,13 @@ import click
 from spillway.api.client import Client
 from spillway.api.inspection import Path, Place, TraceQuery
 from spillway.api.messages import ShuntView
-from spillway.api.values import IPAddress, parse_address, printable
+from spillway.api.values import printable
 from spillway.cli.common import Parsed, json_option, print_json, with_client
+from spillway.cli.shunts import parse_end
+from spillway.core.shunts import End
 
 _PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "icmpv6": 58, "sctp": 132}
 _FLAGS = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32, "ece": 64, "cwr": 128}
-
-
-def _parse_end(text: str) -> tuple[IPAddress, int | None]:
-    parts = re.fullmatch(r"\[(.+)\](?::(.*))?|([^:]+):([^:]*)", text)
-    if not parts:
-        return parse_address(text), None
-    host, port = parse_address(parts[1] or parts[3]), parts[2] if parts[1] else parts[4]
-    if port in (None, "*"):
-        return host, None
-    if not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 65536:
-        raise ValueError("a port is from 1 to 65535")
-    return host, int(port)
 
 
 def _parse_flags(text: str) -> int:
@@ -43,8 +33,8 @@ def _parse_proto(text: str) -> int:
 
 
 @click.command()
-@click.argument("source", type=Parsed("source", _parse_end))
-@click.argument("destination", type=Parsed("destination", _parse_end))
+@click.argument("source", type=Parsed("source", parse_end))
+@click.argument("destination", type=Parsed("destination", parse_end))
 @click.option(
     "--proto", type=Parsed("proto", _parse_proto), default="tcp", help="Or udp, icmp, a number."
 )
@@ -56,8 +46,8 @@ def _parse_proto(text: str) -> int:
 @with_client
 async def trace(
     client: Client,
-    source: tuple[IPAddress, int | None],
-    destination: tuple[IPAddress, int | None],
+    source: End,
+    destination: End,
     proto: int,
     flags: int | None,
     as_json: bool,
@@ -70,13 +60,13 @@ async def trace(
     """
     if flags is not None and proto != _PROTOCOLS["tcp"]:
         raise click.UsageError("only TCP has --flags")
-    if proto == _PROTOCOLS["icmp"] and source[0].version == 6:
+    if proto == _PROTOCOLS["icmp"] and source.host.version == 6:
         proto = _PROTOCOLS["icmpv6"]
     packet = {
-        "src": source[0],
-        "src_port": source[1],
-        "dst": destination[0],
-        "dst_port": destination[1],
+        "src": source.host,
+        "src_port": source.port,
+        "dst": destination.host,
+        "dst_port": destination.port,
         "proto": proto,
         "flags": _FLAGS["ack"] if flags is None else flags,
     }
@@ -97,7 +87,12 @@ def _lines(path: Path) -> Iterator[str]:
         yield f"Because of standing bypass {path.standing_bypass}, in the config"
     for shunt in path.shunts:
         yield f"Because of {_shunt(shunt)}"
-        labels = {"policy": shunt.policy, "user": shunt.user, "path": shunt.path, "note": shunt.note}
+        labels = {
+            "policy": shunt.policy,
+            "user": shunt.user,
+            "path": shunt.path,
+            "note": shunt.note,
+        }
         yield from (f"  {name + ':':7} {value}" for name, value in labels.items() if value)
     yield from (f"Not because of {_shunt(shunt)}" for shunt in path.other_shunts)
     yield from (f"Warning: {warning}." for warning in path.warnings)

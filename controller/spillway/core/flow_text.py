@@ -19,7 +19,9 @@ def match_text(entry: Entry) -> str:
 
 def actions_text(entry: Entry) -> str:
     """Of an entry from a `Table`, which has turned each `Via` into real outputs."""
-    actions = (f"group:{to.id}" if isinstance(to, Group) else f"output:{to}" for to in entry.outputs)
+    actions = (
+        f"group:{to.id}" if isinstance(to, Group) else f"output:{to}" for to in entry.outputs
+    )
     return ",".join(actions) or "drop"
 
 

@@ -46,7 +46,9 @@ def usual_port(domain: Domain, src: IPAddress) -> int:
     if domain.wan_port is not None:
         return domain.lan_port_of(src) or domain.wan_port
     sensors = {port for _, port in domain.ports()}
-    return domain.tap_ports[0] if domain.tap_ports else next(n for n in count(1) if n not in sensors)
+    return (
+        domain.tap_ports[0] if domain.tap_ports else next(n for n in count(1) if n not in sensors)
+    )
 
 
 def place_of(domain: Domain, port: int) -> Place:

@@ -159,6 +159,14 @@ class Connection(asyncio.Protocol):
             messages.append(dialect.set_group(xid, group, port, exists=group in existing))
         return self._send(exchange, [*messages, dialect.barrier(self._next_xid(exchange))])
 
+    def attempt(self, requests: Iterable[Callable[[int], bytes]]) -> Pending:
+        """Send what the switch may not know, and a barrier. The reply's errors are by position."""
+        exchange, messages = self._begin(self.dialect.barrier_reply), []
+        for position, request in enumerate(requests):
+            exchange.cookies[xid := self._next_xid(exchange)] = position
+            messages.append(request(xid))
+        return self._send(exchange, [*messages, self.dialect.barrier(self._next_xid(exchange))])
+
     def _ask(self, request: Callable[[int], bytes], ends_with: int) -> Pending:
         exchange = self._begin(ends_with)
         return self._send(exchange, [request(self._next_xid(exchange))])

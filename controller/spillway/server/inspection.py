@@ -1,11 +1,12 @@
 """The routes behind `spillway trace` and `spillway check`."""
 
 from spillway import tracer
-from spillway.api.inspection import TableView, Trace, TraceQuery
+from spillway.api.inspection import Probe, TableView, Trace, TraceQuery
 from spillway.api.messages import Code, Refusal
 from spillway.api.values import Id
+from spillway.openflow.probe import probe
 from spillway.openflow.switch import Switch
-from spillway.server.declare import OVERSEERS, Call, Params, route
+from spillway.server.declare import OPERATORS, OVERSEERS, Call, Params, route
 
 
 class _Switch(Params):
@@ -29,7 +30,27 @@ async def get_table(call: Call, params: _Switch) -> TableView:
     return await tracer.table_view(call.controller, _switch(call, params.switch))
 
 
+@route(
+    "POST",
+    "/api/v1/switches/{switch}/probe",
+    roles=OPERATORS,
+    refusals=[Code.CONFLICT, Code.UNAVAILABLE],
+)
+async def probe_switch(call: Call, params: _Switch) -> Probe:
+    """Try what a switch can do, with entries that no packet reaches. It takes a few seconds."""
+    switch = _switch(call, params.switch)
+    if switch.name not in {
+        d.switch for d in call.controller.config.domains_of(call.client).values()
+    }:
+        raise Refusal(Code.FORBIDDEN, f"this token has no domain on switch {switch.name}")
+    switch.check_ready()
+    call.controller.journal.note(call.name, "probed", f"switch {switch.name}")
+    return await probe(switch)
+
+
 def _switch(call: Call, name: str) -> Switch:
     if name not in (switches := call.controller.switches):
-        raise Refusal(Code.NOT_FOUND, f"there is no switch {name}; there are: {', '.join(switches)}")
+        raise Refusal(
+            Code.NOT_FOUND, f"there is no switch {name}; there are: {', '.join(switches)}"
+        )
     return switches[name]

@@ -1,0 +1,47 @@
+"""What a config needs of a switch, against what a probe has found."""
+
+from collections.abc import Iterator
+
+from spillway.api.inspection import Probe
+from spillway.config.schema import Config
+
+_ALWAYS = ("prefixes", "tcp_ports", "udp_ports", "outputs", "timeouts", "counters")
+# Those that are keys of a switch.
+_CLAIMED = ("tcp_flags", "port_masks", "groups")
+
+
+def needs(config: Config, name: str) -> dict[str, str]:
+    """Each capability that is needed, and by what."""
+    needed = dict.fromkeys(_ALWAYS, "Spillway")
+    needed |= {k: f"switches.{name}.{k}" for k in _CLAIMED if getattr(config.switches[name], k)}
+    for each, domain in config.domains_on(name).items():
+        if any(prefix.version == 6 for prefix in domain.prefixes):
+            needed["ipv6"] = f"the IPv6 prefixes of domain {each}"
+        if len(domain.lan) > 1:
+            needed["multicast"] = f"the several LAN ports of domain {each}"
+    return needed
+
+
+def faults(config: Config, name: str, probe: Probe) -> Iterator[str]:
+    needed = needs(config, name)
+    for finding in probe.findings:
+        if finding.works is False and (by := needed.get(finding.capability)):
+            yield f"switch {name} lacks {finding.capability}, needed by {by}"
+    for key, port in _ports(config, name):
+        if port not in (*probe.ports_up, *probe.ports_down):
+            yield f"switch {name} has no port {port}, which is {key}"
+
+
+def hints(config: Config, name: str, probe: Probe) -> Iterator[str]:
+    unused = {*_CLAIMED} - needs(config, name).keys()
+    for finding in probe.findings:
+        if finding.works and finding.capability in unused:
+            yield f"you may set switches.{name}.{finding.capability} = true"
+    for key, port in _ports(config, name):
+        if port in probe.ports_down:
+            yield f"port {port}, which is {key}, is down"
+
+
+def _ports(config: Config, name: str) -> Iterator[tuple[str, int]]:
+    for each, domain in config.domains_on(name).items():
+        yield from ((f"domains.{each}.{key}", port) for key, port in domain.ports())

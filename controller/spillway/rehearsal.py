@@ -1,0 +1,82 @@
+"""Start a controller on a copy of its store, with no switch and no listener.
+
+That is the real start-up path, so what it makes of a config cannot differ from a real start.
+"""
+
+import shutil
+import sqlite3
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, closing
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from spillway.config.load import Site
+from spillway.controller import Controller
+from spillway.core.shunts import Key
+from spillway.openflow.connection import DIALECTS
+from spillway.store import Store, StoreError
+from spillway.store_check import open_to_read
+
+
+class Rehearsal(NamedTuple):
+    controller: Controller
+    store: Store
+    # The shunts that were live in the store before the start.
+    found: set[Key]
+
+
+@asynccontextmanager
+async def rehearse(
+    site: Site, versions: Mapping[str, str | None] | None = None
+) -> AsyncIterator[Rehearsal]:
+    """`versions` has the OpenFlow version of each switch, where that is known."""
+    with TemporaryDirectory(prefix="spillway-") as folder:
+        copy = Path(folder) / site.store_path.name
+        with closing(_open_copy(site.store_path, copy)) as store:
+            found = _take_as_reloaded(store)
+            controller = Controller(replace(site, store_path=copy), store)
+            try:
+                controller.shunts.restore()
+                _meet_switches(controller, versions or {})
+                yield Rehearsal(controller, store, found)
+            finally:
+                await controller.shunts.stop()
+
+
+def _open_copy(path: Path, copy: Path) -> Store:
+    try:
+        # Reading a store that is closed would leave SQLite's working files beside it.
+        if Path(f"{path.resolve()}-wal").exists():
+            with closing(open_to_read(path)) as source, closing(sqlite3.connect(copy)) as target:
+                source.backup(target)
+        elif path.exists():
+            shutil.copyfile(path, copy)
+        return Store(copy)
+    except StoreError as error:
+        raise StoreError(str(error).replace(str(copy), str(path))) from None
+    except (OSError, sqlite3.Error) as error:
+        why = error.strerror if isinstance(error, OSError) else error
+        raise StoreError(f"{path}: cannot copy the store: {why}") from None
+
+
+def _take_as_reloaded(store: Store) -> set[Key]:
+    """A start ends the shunts that rest on a reporter, whatever the config. A reload does not."""
+    records = store.live()
+    for record in records:
+        if (shunt := record.shunt) and shunt.request.feed:
+            request = shunt.request.model_copy(
+                update={"feed": None, "watched": False, "watched_hosts": [], "watched_for": 0.0}
+            )
+            store.save([(replace(record, shunt=replace(shunt, request=request)), None)])
+    return {record.key for record in records}
+
+
+def _meet_switches(controller: Controller, versions: Mapping[str, str | None]) -> None:
+    for name, switch in controller.switches.items():
+        for dialect in DIALECTS.values():
+            if dialect.name == versions.get(name) and not dialect.modern:
+                switch.dialect = dialect()
+                switch.table.can_hold = switch.dialect.can_hold
+                controller.abilities_changed(switch)

@@ -1,0 +1,251 @@
+"""`spillway check`: the preview, the probe and the boot file, against Open vSwitch."""
+
+import asyncio
+import json
+import re
+from dataclasses import replace
+from ipaddress import ip_address
+from pathlib import Path
+
+import pytest
+
+from spillway.api.messages import Refusal
+from spillway.config.load import load
+from spillway.openflow import v1_3
+from spillway.preview import present_of_controller, preview
+from spillway_lab.processes import run
+from support import sites
+from support.cables import conversation
+from support.commands import spillway
+from support.rig import SETTINGS, eventually
+from support.seats import CLUSTER, GROUPS, seat_members
+from support.sites import block, bypass, flow, with_keys, with_standing
+
+pytestmark = pytest.mark.lab
+
+OUT, IN = conversation("192.0.2.10")
+NEW = with_standing(
+    with_keys(sites.TOML, "domains.campus", 'never_bypass = ["198.51.100.21"]')
+    .replace("suricata-1 = 8", "suricata-1 = 9")
+    .replace(', "2001:db8:1::/49"', ""),
+    proto="udp",
+)
+
+
+def write(rig, toml, name="new.toml"):
+    (rig.folder / name).write_text(SETTINGS + toml)
+    return rig.folder / name
+
+
+def table(rig):
+    """The switch's entries: the actions of each match, as it prints them."""
+    lines = (re.search(r"(priority=\S+) actions=(.*)", line) for line in rig.flows())
+    return {line[1]: line[2] for line in lines if line}
+
+
+def as_printed(rig, entries):
+    """Our text for entries, in the words that the switch would use."""
+    text = "".join(f"{entry['match']} actions={entry['actions']}\n" for entry in entries)
+    parsed = run("ovs-ofctl", "-O", "OpenFlow13", "parse-flows", "/dev/stdin", stdin=text)
+    return dict(re.findall(r"(priority=\S+) actions=(.*)", parsed))
+
+
+def groups(rig):
+    return sorted(re.findall("group_id.*", rig.ovs.ofctl("dump-groups", "border")))
+
+
+@pytest.mark.parametrize("protocol", ["OpenFlow13", "OpenFlow10"])
+async def test_the_preview_is_what_then_happens(rig, cables, protocol):
+    rig.protocols = protocol
+    await rig.start()
+    await rig.zeek.request("stays", bypass())
+    await rig.zeek.request("ends", bypass(flow(resp_h="198.51.100.21")))
+    await rig.admin.request("block", block(permanent=True))
+    before, new = table(rig), write(rig, NEW)
+
+    found = json.loads(await spillway(f"check {new} --preview --json", sites.token_of("viewer")))
+    text = await spillway(f"check {new} --preview")
+    assert "bypass zeek/ends, tcp 192.0.2.10:40000 198.51.100.21:50000: the config no" in text
+    assert table(rig) == before
+    assert len(await rig.admin.shunts()) == 3
+    same = await spillway(f"check {rig.folder}/spillway.toml --preview")
+    assert f"0 entries added, 0 changed, 0 removed, {len(before)} unchanged" in same
+
+    await rig.stop()
+    if protocol == "OpenFlow13":
+        files = {path: path.read_bytes() for path in rig.folder.iterdir()}
+        offline = await spillway(f"check {new} --against {rig.folder}/spillway.toml", token=None)
+        assert offline == text
+        assert {path: path.read_bytes() for path in rig.folder.iterdir()} == files
+
+    await rig.start(NEW)
+    after, changes = table(rig), found["switches"]["border"]
+    really = {
+        "added": {match: after[match] for match in after.keys() - before.keys()},
+        "changed": {m: after[m] for m in after.keys() & before.keys() if after[m] != before[m]},
+        "removed": {match: before[match] for match in before.keys() - after.keys()},
+    }
+    assert all(really.values())
+    for kind, entries in really.items():
+        assert as_printed(rig, changes[kind]) == entries, kind
+    [ending] = found["ending"]
+    assert ending["reason"] == (await rig.zeek.get("ends")).reason
+    assert {shunt.id for shunt in await rig.admin.shunts()} == {"stays", "block"}
+
+
+async def test_the_preview_tells_churn_from_loss(rig, cables):
+    await rig.start()
+    await rig.admin.request("block", block(permanent=True))
+    await rig.zeek.request("goes", bypass())
+    present = await present_of_controller(rig.admin)
+    await rig.zeek.revoke("goes")
+    await rig.zeek.request("comes", bypass(flow(1)))
+    found = await preview(load(rig.folder / "spillway.toml"), present)
+    changes = found.switches["border"]
+    assert (changes.added, changes.changed, changes.removed, found.ending) == ([], [], [], [])
+
+    moved = write(rig, '[store]\npath = "other.db"\n' + sites.TOML.replace('"01"', '"02"'))
+    text = await spillway(f"check {moved} --preview")
+    assert re.search("block admin/block.*other.db lacks it", text)
+    assert "border (0000000000000001) is not in the new config" in text
+    renamed = write(rig, sites.TOML.replace("domains.campus", "domains.other"))
+    assert "the store has blocks" in await spillway(f"check {renamed} --preview", status=1)
+
+
+async def probed(rig, toml, status):
+    report = json.loads(await spillway(f"check {write(rig, toml)} --probe --json", status=status))
+    findings = report["switches"]["border"]["findings"]
+    return {each["capability"]: each["works"] for each in findings}, report
+
+
+async def test_a_probe_touches_no_traffic_and_leaves_nothing(rig, cables):
+    seat_members(rig)
+    await rig.start(GROUPS)
+    before, connection = (rig.flows(), groups(rig)), rig.controller.switches["border"].connection
+    # The second has the address that the probe's entries name.
+    packets = [OUT, replace(OUT, dst=ip_address("240.0.0.1"), src_port=9, dst_port=9), IN]
+    fates = {packet: await cables.fate(packet) for packet in packets}
+    async with cables.flowing([(packet, 200) for packet in packets]) as numbers:
+        rates = rig.controller.switches["border"].table.rates
+        await eventually(lambda: any(map(rates.count, rates.cookies())))
+        works, report = await probed(rig, GROUPS, status=1)
+    await cables.fate(OUT)
+    assert all(cables.arrivals[n] == fates[cables.sent[n]] for n in numbers)
+    assert set(works.values()) == {True}
+    assert works.keys() >= {"ipv6", "tcp_flags", "port_masks", "groups", "timeouts", "bundles"}
+    # Only the two spare members, which are not cabled.
+    assert [re.search(r"no port (\d+)", e)[1] for e in report["errors"]] == ["22", "32", "23", "33"]
+    assert report["switches"]["border"]["hints"] == [
+        "you may set switches.border.port_masks = true"
+    ]
+    assert (rig.flows(), groups(rig)) == before
+    assert rig.controller.switches["border"].connection is connection
+    assert "probed" in (trail := await spillway("audit"))
+    assert "admin" in trail
+
+
+async def test_a_probe_finds_what_openflow_1_0_lacks(rig, cables):
+    rig.protocols = "OpenFlow10"
+    await rig.start()
+    before = rig.flows()
+    works, report = await probed(rig, sites.TOML, status=1)
+    lacking = {name for name in works if works[name] is False}
+    assert lacking == {"ipv6", "tcp_flags", "port_masks", "groups", "bundles"}
+    assert works["counters"] is None
+    assert report["errors"] == [
+        "switch border lacks ipv6, needed by the IPv6 prefixes of domain campus",
+        "switch border lacks tcp_flags, needed by switches.border.tcp_flags",
+    ]
+    assert rig.flows() == before
+
+
+async def test_a_probe_sees_through_a_switch_that_ignores_things(rig, cables, monkeypatch):
+    await rig.start()
+    before, add = rig.flows(), v1_3.OpenFlow13.add
+
+    def carelessly(self, xid, entry, timeout):
+        """What the switch would hold if it dropped masks and timeouts without a word."""
+        unmasked = replace(entry, match=replace(entry.match, dst_port_mask=None))
+        object.__setattr__(unmasked, "cookie", entry.cookie)
+        return add(self, xid, unmasked, 0)
+
+    monkeypatch.setattr(v1_3.OpenFlow13, "add", carelessly)
+    monkeypatch.setattr("spillway.openflow.probe._EXPIRY_PATIENCE", 2.0)
+    text = await spillway(f"check {rig.folder}/spillway.toml --probe", status=1)
+    assert re.search("port_masks +no +it takes such entries, but does not keep them", text)
+    assert "lacks timeouts, needed by Spillway" in text
+    assert rig.flows() == before
+
+
+async def test_who_may_probe_and_when(rig, cables):
+    await rig.start()
+    check = f"check {rig.folder}/spillway.toml --probe"
+    assert "operator" in await spillway(check, sites.token_of("viewer"), status=1)
+    both = await asyncio.gather(*(rig.admin.probe("border") for _ in "12"), return_exceptions=True)
+    assert [each.code for each in both if isinstance(each, Refusal)] == ["conflict"]
+
+    limit = f"flow_limit={len(table(rig))} overflow_policy=refuse"
+    run(
+        "ovs-vsctl",
+        *f"-- --id=@t create Flow_Table {limit} -- set bridge border flow_tables=0=@t".split(),
+    )
+    found = {each.capability: each for each in (await rig.admin.probe("border")).findings}
+    assert (found["ipv6"].works, found["ipv6"].detail) == (None, "the table is full")
+
+    rig.point_switch_at(1)
+    await rig.until_state("disconnected")
+    assert "border is disconnected" in await spillway(check, status=1)
+
+
+async def boot(rig, path):
+    """Restart the switch's process, which empties its table, and load the file as it says."""
+    rig.ovs.switch.stop()
+    (socket := Path("/run/openvswitch/border.mgmt")).unlink(missing_ok=True)
+    rig.ovs.switch.start()
+    await eventually(socket.exists)
+    assert not table(rig)
+    command = re.search("ovs-ofctl .*", path.read_text())[0]
+    run(*command.replace("BRIDGE", "border").replace("FILE", str(path)).split())
+
+
+@pytest.mark.parametrize("toml", [sites.TOML, CLUSTER, GROUPS], ids=["one", "cluster", "groups"])
+async def test_a_switch_boots_from_the_file(rig, cables, toml, caplog):
+    seat_members(rig)
+    await rig.start(toml)
+    await rig.admin.request("for-good", block(permanent=True))
+    await rig.admin.request("a-port", block(flow(22, None, "192.0.2.200"), permanent=True))
+    wanted = rig.flows(), groups(rig)
+    back = [replace(OUT, in_port=5), replace(IN, in_port=4)]
+    fates = {packet: await cables.fate(packet) for packet in (OUT, IN, *back)}
+    assert all(fates.values())
+    await rig.admin.request("for-now", block("198.51.100.67"))
+    await rig.zeek.request("bypass", bypass())
+    path = rig.folder / "border.flows"
+    path.write_text(await spillway(f"check {rig.folder}/spillway.toml --boot-file", token=None))
+    await rig.admin.revoke("for-now")
+    await rig.zeek.revoke("bypass")
+    await rig.stop()
+
+    await boot(rig, path)
+    assert (rig.flows(), groups(rig)) == wanted
+    for packet, fate in fates.items():
+        await cables.until_it_reaches(packet, fate)
+    blocked = cables.send(replace(IN, src=ip_address("198.51.100.66")))
+    await cables.fate(IN)
+    assert not cables.arrivals[blocked]
+
+    caplog.clear()
+    with caplog.at_level("INFO"):
+        await rig.start(toml)
+    assert re.findall("added .*", caplog.text) == ["added 0 entries, deleted 0"]
+
+
+async def test_a_boot_file_before_the_first_start(rig):
+    toml = with_standing(with_keys(GROUPS, "domains.campus.cluster", 'when_all_fail = "open"'))
+    path = sites.write_site(rig.folder, toml + '[switches.more]\ndpid = "02"\n')
+    assert "name one of border, more" in await spillway(f"check {path} --boot-file", status=2)
+    made = json.loads(await spillway(f"check {path} --boot-file --switch border --json"))
+    assert "no store" in made["warnings"][0]
+    assert re.findall(r"bucket=output:(\d+)", made["text"]) == ["4", "5", "8", "9"]
+    assert not re.search(r"in_port=1\b.*output:3", made["text"])
+    assert not (rig.folder / "spillway.db").exists()

@@ -1,0 +1,27 @@
+"""A cluster for the rig, whose members have seats though they have no agents."""
+
+from contextlib import closing
+
+from spillway.core import seating
+from spillway.store import ClusterRecord, Store
+from support import sites
+
+# With ports that `cables` has: fw1 on 4 and 5, fw2 on 8 and 9.
+CLUSTER = (
+    sites.CLUSTER.replace(", suricata-1 = 8", "")
+    .replace("lan_port = 20, wan_port = 30", "lan_port = 4, wan_port = 5")
+    .replace("lan_port = 21, wan_port = 31", "lan_port = 8, wan_port = 9")
+    .replace("cluster]\n", 'cluster]\nactive = 2\nslots = 4\nsilence = "1h"\n')
+)
+GROUPS = sites.with_keys(CLUSTER, "switches.border", "groups = true")
+
+
+def seat_members(rig):
+    domain = sites.config(CLUSTER).domains["campus"]
+    seated = seating.reseat(seating.Seating(), ["fw2", "fw1"], 2, domain)
+    slots = dict(zip(domain.slots, seated.seats, strict=True))
+    record = ClusterRecord(
+        name="campus", slots=slots, members=seated.members, drained=[], resized=None
+    )
+    with closing(Store(rig.folder / "spillway.db")) as store:
+        store.save_domain(record, None)
