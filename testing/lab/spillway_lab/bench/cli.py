@@ -8,6 +8,7 @@ from spillway.cli.common import Parsed, json_option, print_json, print_table
 from spillway_lab.bench import in_lab, round_time
 from spillway_lab.bench.balance import SCENARIOS, summarise
 from spillway_lab.bench.common import quick_option
+from spillway_lab.bench.faults.command import faults
 from spillway_lab.bench.rate_cli import rate
 from spillway_lab.bench.reaction_cli import reaction
 from spillway_lab.bench.relief import relief
@@ -27,7 +28,10 @@ def _parse_seeds(text: str) -> range:
 
 
 @click.group(
-    commands=[reaction, transfer, rate, relief, in_lab.netfilter, in_lab.failover, in_lab.sync]
+    commands=[
+        *(reaction, transfer, rate, relief, faults),
+        *(in_lab.netfilter, in_lab.failover, in_lab.sync),
+    ]
 )
 def bench() -> None:
     """Measure Spillway on this machine."""

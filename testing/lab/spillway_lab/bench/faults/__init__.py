@@ -1,0 +1,1 @@
+"""`spillway bench faults`: break each part under load, and judge by the switch's own table."""
