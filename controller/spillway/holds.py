@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from time import monotonic
 
+from spillway import clock
 from spillway.api.durations import format_duration
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Code, Refusal
@@ -39,7 +40,7 @@ class Holds:
 
     def restore(self) -> None:
         for hold in self._journal.holds():
-            if (left := hold.until - time.time()) > 0:
+            if (left := -clock.since(hold.until, hold.until_uptime)) > 0:
                 self._add(hold, min(left, hold.until - hold.since))
             else:
                 self._journal.expire(hold)

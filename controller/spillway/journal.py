@@ -4,12 +4,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 
+from spillway import clock
 from spillway.api.durations import format_duration
 from spillway.api.messages import Code, Refusal
 from spillway.audit import announce, announce_shunt
 from spillway.core.holds import Hold
 from spillway.core.shunts import Key
+from spillway.spare import End, HoldState
 from spillway.store import Audit, ClusterRecord, DomainRecord, Record, Store, StoreError
 
 log = logging.getLogger(__name__)
@@ -17,6 +20,7 @@ log = logging.getLogger(__name__)
 MAX_UNSAVED = 100_000
 # Of one hold. The log has them all.
 _MAX_UNSAVED_AUDITS = 16
+_SPARE_REASON = 200
 
 
 class Journal:
@@ -28,11 +32,16 @@ class Journal:
         self._unsaved_domains: dict[tuple[type, str], DomainRecord | ClusterRecord] = {}
         # None for a hold that has expired.
         self._unsaved_holds: dict[str, tuple[Hold | None, list[Audit]]] = {}
+        # The last word that the spare file has of each hold.
+        self._spare_holds: dict[str, Hold | None] = {}
         self._grown: set[str] = set()
         self._clock_at_start = time.time() - time.monotonic()
+        if notes := store.spare.open():
+            self._take_up(notes)
+            self.tidy()
 
     def live(self) -> list[Record]:
-        return self._store.live()
+        return [record for record in self._store.live() if record.key not in self._unsaved]
 
     def ended(self, key: Key) -> Record | None:
         if key in self._unsaved:
@@ -78,7 +87,8 @@ class Journal:
             log.error("cannot store byte counts: %s", error)
 
     def holds(self) -> list[Hold]:
-        return self._store.holds()
+        stored = [hold for hold in self._store.holds() if hold.id not in self._unsaved_holds]
+        return stored + [hold for hold, _ in self._unsaved_holds.values() if hold]
 
     def hold(self, hold: Hold) -> None:
         """Like an end, it goes ahead whatever the store does."""
@@ -86,6 +96,7 @@ class Journal:
         why = f": {hold.reason}" if hold.reason else ""
         audit = Audit(time.time(), hold.actor, "held", f"{_named(hold)} for {left}{why}")
         _announce_hold(audit, hold)
+        hold = replace(hold, until_uptime=clock.uptime(hold.until - time.time()))
         self._save_hold_or_keep(hold.id, hold, [audit])
 
     def expire(self, hold: Hold) -> None:
@@ -102,6 +113,7 @@ class Journal:
         except StoreError as error:
             raise _unavailable(error) from None
         self._unsaved_holds.pop(hold.id, None)
+        self._keep_hold(hold.id, None, stored=True)
         _announce_hold(audit, hold)
 
     def has_stored(self, hold: Hold) -> bool:
@@ -126,7 +138,7 @@ class Journal:
 
     @property
     def unsaved(self) -> int:
-        """How many changes a restart would undo."""
+        """How many changes the store still lacks."""
         return len(self._unsaved) + len(self._unsaved_domains) + len(self._unsaved_holds)
 
     def order(
@@ -160,6 +172,9 @@ class Journal:
                 self.note_domain(record)
             for hold_id, (hold, _) in list(self._unsaved_holds.items()):
                 self._save_hold_or_keep(hold_id, hold, [])
+            if not self._unsaved_holds:
+                self._store.spare.clear()
+                self._spare_holds.clear()
             while self._grown:
                 self._store.prune(self._grown.pop())
         except StoreError as error:
@@ -181,8 +196,10 @@ class Journal:
         audits = self._unsaved_holds.pop(hold_id, (None, []))[1] + audits
         try:
             self._store.save_hold(hold_id, hold, audits)
+            self._keep_hold(hold_id, hold, stored=True)
         except StoreError as error:
-            log.error("hold %s is not stored yet; a restart would undo it: %s", hold_id, error)
+            kept = self._keep_hold(hold_id, hold, stored=False)
+            log.error("hold %s is not stored yet%s: %s", hold_id, _risk(kept), error)
             if hold is not None or len(self._unsaved_holds) < MAX_UNSAVED:
                 self._unsaved_holds[hold_id] = hold, audits[-_MAX_UNSAVED_AUDITS:]
 
@@ -191,12 +208,44 @@ class Journal:
             self._store.save([(record, audit)])
             self._unsaved.pop(record.key, None)
         except StoreError as error:
-            log.error(
-                "the end of %s is not stored yet; a restart would undo it: %s", record.key, error
-            )
+            if record.key not in self._unsaved:
+                kept = record.shunt is not None and self._keep_end(record, audit)
+                log.error("the end of %s is not stored yet%s: %s", record.key, _risk(kept), error)
             # Real shunts are bounded by the table, since none is granted meanwhile.
             if record.shunt is not None or len(self._unsaved) < MAX_UNSAVED:
                 self._unsaved[record.key] = record, audit
+
+    def _keep_end(self, record: Record, audit: Audit | None) -> bool:
+        if audit is None:
+            # The store has the end, and lacks only the last bytes.
+            return True
+        reason = record.end_reason[:_SPARE_REASON]
+        end = End(key=record.key, at=audit.at, actor=audit.actor, reason=reason)
+        return self._store.spare.keep(end)
+
+    def _keep_hold(self, hold_id: str, hold: Hold | None, *, stored: bool) -> bool:
+        """The spare file overrules the store, so it must follow a hold that it has once named."""
+        known = hold_id in self._spare_holds
+        if (known and self._spare_holds[hold_id] is hold) or (stored and not known):
+            return True
+        if kept := self._store.spare.keep(HoldState(id=hold_id, hold=hold)):
+            self._spare_holds[hold_id] = hold
+        return kept
+
+    def _take_up(self, notes: Iterable[End | HoldState]) -> None:
+        """What the last run could not store."""
+        for note in notes:
+            if isinstance(note, HoldState):
+                self._spare_holds[note.id] = note.hold
+                self._unsaved_holds[note.id] = note.hold, []
+            elif (record := self._store.find(note.key)) and record.ended_at is None:
+                meter = replace(record.meter, complete=False)
+                record = replace(record, meter=meter, ended_at=note.at, end_reason=note.reason)
+                self._unsaved[note.key] = record, Audit(note.at, note.actor, "ended", note.reason)
+
+
+def _risk(kept: bool) -> str:
+    return "" if kept else "; a restart would undo it"
 
 
 def _named(hold: Hold) -> str:

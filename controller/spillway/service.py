@@ -10,7 +10,7 @@ from itertools import chain
 from time import monotonic
 from typing import NoReturn
 
-from spillway import tally, views
+from spillway import clock, tally, views
 from spillway.api.durations import format_duration
 from spillway.api.messages import Action, Code, Outcome, Refusal, ShuntRequest
 from spillway.config.clients import Role
@@ -87,7 +87,8 @@ class Shunts:
             self.holds.restore()
         for record in records:
             assert record.shunt is not None
-            shunt, age = record.shunt, max(0.0, time.time() - record.shunt.requested_at)
+            shunt = record.shunt
+            age = clock.since(shunt.requested_at, shunt.requested_uptime)
             # Those of a reload have just been judged.
             reason = (
                 None
@@ -101,7 +102,8 @@ class Shunts:
                 self._journal.end(Record(shunt.key, shunt, meter, time.time(), reason), None)
                 continue
             was = old.live[shunt.key] if old else None
-            live = self._prepare(shunt, was.began if was else monotonic() - age, record.meter)
+            began = was.began if was else monotonic() - max(0.0, age)
+            live = self._prepare(shunt, began, record.meter)
             if was:
                 live.claim.active_at, live.checkpointed_at = was.claim.active_at, 0.0
                 live.later_policy = was.later_policy
@@ -197,8 +199,8 @@ class Shunts:
                 record = replace(live.record, shunt=renewed)
                 self._journal.grant(record, key.client, "renewed", format_duration(lifetime))
             except Refusal:
-                # The next reconciliation puts the old timeout back.
                 table.move_deadline(live.claim, before)
+                live.switch.resend(live.claim)
                 raise
             live.shunt = renewed
             self._ways_back[renewed.domain].keep(live)
@@ -322,6 +324,7 @@ class Shunts:
             requested_at=time.time(),
             lifetime=limits.lifetime_of(client, request),
             idle_timeout=limits.idle_timeout_of(request),
+            requested_uptime=clock.uptime(),
         )
         by_operator = client.role is Role.OPERATOR
         self.holds.check_new(shunt, by_operator=by_operator)
@@ -451,6 +454,8 @@ def _check_blocks_have_domains(config: Config, records: list[Record]) -> None:
 def _why_not_restored(config: Config, shunt: Shunt, age: float) -> str | None:
     if shunt.lifetime is not None and age >= shunt.lifetime:
         return "reached its deadline while the controller was down"
+    if age < 0 and shunt.action is not Action.BLOCK:
+        return "the clock has gone back, so its time left is unknown"
     if shunt.request.feed:
         return "its reporter was not heard while the controller was down"
     return _why_forbidden(config, shunt)

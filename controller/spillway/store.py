@@ -18,8 +18,9 @@ from spillway.api.messages import ShuntRequest
 from spillway.api.values import Network
 from spillway.core.assignment import Assignment, Coverage, Piece
 from spillway.core.holds import Hold
-from spillway.core.shunts import Key, Shunt
+from spillway.core.shunts import Key, Shunt, Uptime
 from spillway.core.table import Meter
+from spillway.spare import Spare
 from spillway.store_check import APPLICATION_ID as APPLICATION_ID
 from spillway.store_check import StoreError as StoreError
 
@@ -59,9 +60,10 @@ MIGRATIONS = (
     CREATE INDEX shunts_by_start ON shunts (requested_at, client, id);
     CREATE TABLE holds (id TEXT PRIMARY KEY, state TEXT NOT NULL);
     """,
+    "ALTER TABLE shunts ADD COLUMN boot TEXT; ALTER TABLE shunts ADD COLUMN uptime REAL;",
 )
 # The columns that a row lacks before it is migrated.
-_ADDED = {"downgraded": 0, "warning": "", "observed": 0}
+_ADDED = {"downgraded": 0, "warning": "", "observed": 0, "boot": None}
 _HOLD = TypeAdapter(Hold)
 
 
@@ -111,6 +113,7 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.spare = Spare(path)
         with ExitStack() as stack, self._errors():
             lock = stack.enter_context(path.with_name(f"{path.name}.lock").open("w"))
             try:
@@ -119,7 +122,9 @@ class Store:
                 raise StoreError(f"{path}: another controller is using it") from None
             if not path.exists():
                 _create(path)
+            self.spare.lend()
             store_check.check(path, MIGRATIONS, _DECODERS)
+            stack.callback(self.spare.reclaim)
             self._db = sqlite3.connect(path, timeout=0.1)
             stack.callback(self._db.close)
             self._db.row_factory = sqlite3.Row
@@ -147,7 +152,7 @@ class Store:
         with self._errors(), self._db:
             for record, audit in changes:
                 self._db.execute(
-                    f"REPLACE INTO shunts VALUES ({', '.join('?' * 18)})", _row(record)
+                    f"REPLACE INTO shunts VALUES ({', '.join('?' * 20)})", _row(record)
                 )
                 self._audit(audit, *record.key)
 
@@ -277,7 +282,8 @@ def _row(record: Record) -> tuple[object, ...]:
     downgraded = shunt is not None and shunt.downgraded
     ended = record.ended_at, record.end_reason
     observed = shunt is not None and shunt.observed
-    return (*record.key, *asked, *counted, *ended, downgraded, record.warning, observed)
+    uptime = (shunt and shunt.requested_uptime) or (None, None)
+    return (*record.key, *asked, *counted, *ended, downgraded, record.warning, observed, *uptime)
 
 
 def record_of(stored: sqlite3.Row) -> Record:
@@ -295,6 +301,7 @@ def record_of(stored: sqlite3.Row) -> Record:
             installed_at=row["installed_at"],
             downgraded=bool(row["downgraded"]),
             observed=bool(row["observed"]),
+            requested_uptime=Uptime(row["boot"], float(row["uptime"])) if row["boot"] else None,
         )
     readings = {int(cookie, 16): count for cookie, count in json.loads(row["readings"]).items()}
     meter = Meter(row["bytes_out"], row["bytes_in"], bool(row["bytes_complete"]), readings)

@@ -1,12 +1,12 @@
 """What a hold covers, and which requests would undo an operator's revoke."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from spillway.api.holds import Target, parse_target
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest
-from spillway.core.shunts import Key
+from spillway.core.shunts import Key, Uptime
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Hold:
     domains: tuple[str, ...] | None
     # If it keeps a revoked shunt from coming back: that shunt. `target` then only describes it.
     revoked: tuple[Key, ShuntRequest] | None = None
+    # `until`, by a clock that cannot be stepped.
+    until_uptime: Uptime | None = field(default=None, compare=False)
 
     @cached_property
     def parsed(self) -> Target:

@@ -1,8 +1,9 @@
 """Compare the table that a switch holds with the one it should hold."""
 
+import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from spillway.core.entries import Band, Output, is_ours
@@ -25,6 +26,8 @@ class Row(NamedTuple):
     priority: int = 0
     # Seconds since it was added.
     age: float = 0.0
+    # In the switch's own encoding.
+    match: bytes = b""
 
 
 def hard_timeout(wanted: Wanted, now: float) -> int:
@@ -59,6 +62,24 @@ def _is_copied(priority: int) -> bool:
     return priority < Band.BYPASS or Band.MIRRORED_BYPASS <= priority < Band.WHITELIST
 
 
+def is_expendable(wanted: Wanted) -> bool:
+    """Whether it is a bypass's or a whitelist's: without it, traffic takes the default path."""
+    return wanted.deadline is not None and wanted.entry.priority < Band.BLOCK
+
+
+def to_make_room(table: Table, refused: Collection[int], freed: int) -> list[int] | None:
+    """The entries that must give way to the blocks and default paths that a full table refused.
+
+    Those nearest their deadlines go first. None if no such entry was refused.
+    """
+    needed = sum(not is_expendable(w) for cookie in refused if (w := table.wanted(cookie)))
+    if not needed:
+        return None
+    held = ((table.wanted(cookie), cookie) for cookie in table.cookies() if cookie not in refused)
+    expendable = ((w.deadline, cookie) for w, cookie in held if w and is_expendable(w))
+    return [cookie for _, cookie in heapq.nsmallest(needed - freed, expendable)]
+
+
 class Survey:
     """One reading of a switch's table, taken in part by part.
 
@@ -68,6 +89,9 @@ class Survey:
 
     def __init__(self, table: Table) -> None:
         self.changed: set[int] = set()
+        # Cookies of ours on an entry with another match or priority, which no addition replaces.
+        self.misplaced: set[int] = set()
+        self._matches: dict[int, int] = {}
         self._table = table
         self._seen: set[int] = set()
         self._wrong: set[int] = set()
@@ -80,8 +104,10 @@ class Survey:
                 self._foreign += 1
                 self._rivals += row.priority >= Band.CATCH_ALL
             elif row.cookie not in self.changed:
-                self._seen.add(row.cookie)
                 wanted = self._table.wanted(row.cookie)
+                if wanted is not None:
+                    self._check_place(row, wanted)
+                self._seen.add(row.cookie)
                 if wanted is None or not is_current(row, wanted, now):
                     self._wrong.add(row.cookie)
                 elif _is_copied(row.priority):
@@ -94,11 +120,20 @@ class Survey:
         """The cookies to add or delete, in a safe order."""
         self._table.foreign_entries = self._foreign
         self._table.rival_entries = self._rivals
+        self._table.matches = {c: m for c, m in self._matches.items() if c not in self.misplaced}
+        self.misplaced -= self.changed
         missing = self._table.cookies() - self._seen - self.changed
         for cookie in missing:
             for claim in self._table.claims_on(cookie):
                 claim.observe(cookie, None, now)
         return sorted((missing | self._wrong) - self.changed, key=self._urgency)
+
+    def _check_place(self, row: Row, wanted: Wanted) -> None:
+        """Switches word a match as they like, so it is compared with their own last word."""
+        match = hash(row.match)
+        known = self._matches.setdefault(row.cookie, self._table.matches.get(row.cookie, match))
+        if match != known or row.priority != wanted.entry.priority:
+            self.misplaced.add(row.cookie)
 
     def _urgency(self, cookie: int) -> tuple[int, int]:
         """Blocks before anything forwards, then the default paths, other shunts, and deletions."""

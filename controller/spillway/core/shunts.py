@@ -40,6 +40,13 @@ class Key(NamedTuple):
         return f"{self.client}/{self.id}"
 
 
+class Uptime(NamedTuple):
+    """A reading of the monotonic clock, which means something only within one boot of the host."""
+
+    boot: str
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Shunt:
     key: Key
@@ -56,6 +63,8 @@ class Shunt:
     downgraded: bool = False
     # Its domain was observe-only, so it was recorded and never installed.
     observed: bool = False
+    # `requested_at`, by a clock that cannot be stepped.
+    requested_uptime: Uptime | None = None
 
     @property
     def action(self) -> Action:

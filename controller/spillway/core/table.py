@@ -83,6 +83,10 @@ class Table:
         self.can_hold: Callable[[Entry], bool] | None = None
         self.foreign_entries = 0
         self.rival_entries = 0
+        # A hash of each entry's match, as the switch last reported it.
+        self.matches: dict[int, int] = {}
+        # Whether the switch has no room for a block or a default path, whatever the config says.
+        self.crowded = False
         self._switch = switch
         self._default_room = default_room
         self._wanted: dict[int, Wanted] = {}
@@ -141,6 +145,8 @@ class Table:
             elif (held.entry.priority, held.entry.match) != (entry.priority, entry.match):
                 raise Refusal(Code.CONFLICT, "another entry has the same cookie")
         blocks = all(entry.priority >= Band.BLOCK for entry in claim.entries.values())
+        if new and self.crowded and not blocks:
+            raise Refusal(Code.TABLE_FULL, "the table is full, and blocks or default paths wait")
         reserved = 0 if blocks else self._switch.reserved_entries
         taken = max(len(self), len(self._claims) + self._default_room) + self.foreign_entries
         if new and taken + new > size - reserved:

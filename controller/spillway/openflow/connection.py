@@ -82,6 +82,8 @@ class Connection(asyncio.Protocol):
         # None for a port that has been removed.
         self.ports: dict[int, Port | None] = {}
         self.on_port_change: Callable[[], None] = lambda: None
+        # A last word to a switch that has gone silent, about the changes that it has not confirmed.
+        self.on_silence: Callable[[set[int]], None] = lambda _cookies: None
         # Resolves to the reason.
         self.closed: asyncio.Future[str] = self._loop.create_future()
 
@@ -244,5 +246,9 @@ class Connection(asyncio.Protocol):
             self._watchdog.cancel()
             self._watchdog = None
         if self._exchanges:
-            reason = f"no reply for {self._timeout:g} s"
-            self._watchdog = self._loop.call_later(self._timeout, self.close, reason)
+            self._watchdog = self._loop.call_later(self._timeout, self._give_up)
+
+    def _give_up(self) -> None:
+        exchanges = self._exchanges.items()
+        self.on_silence({each.cookies[xid] for xid, each in exchanges if xid in each.cookies})
+        self.close(f"no reply for {self._timeout:g} s")

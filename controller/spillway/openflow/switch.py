@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from time import monotonic
 from typing import Protocol
 
 from spillway.api.messages import Code, Refusal
 from spillway.api.status import SwitchStatus
 from spillway.config.network import SwitchConfig
-from spillway.core.reconcile import Survey, hard_timeout
+from spillway.core.reconcile import Survey, hard_timeout, is_expendable, to_make_room
 from spillway.core.table import Claim, Table
 from spillway.openflow.connection import Connection, Disconnected, Pending
 from spillway.openflow.dialect import Dialect, SwitchError
@@ -23,6 +24,7 @@ _BATCH = 50
 _READING_SHARE = 0.2
 # A switch's counters trail its traffic, so only those that have stood still this long are whole.
 _COUNTER_LAG = 1.0
+_GIVES_WAY = SwitchError("its table is full, and blocks and default paths come first", True)
 
 
 class Follower(Protocol):
@@ -107,6 +109,11 @@ class Switch:
             code = Code.TABLE_FULL if refused.table_full else Code.SWITCH_ERROR
             raise Refusal(code, f"switch {self.name} refused an entry: {refused}")
 
+    def resend(self, claim: Claim) -> None:
+        """Send a claim's entries and do not wait. Failing that, the next reconciliation does."""
+        with suppress(Disconnected):
+            self._push(claim.entries)
+
     async def withdraw(self, claim: Claim) -> bool:
         """Read a claim's counters a last time and release it; say if the switch confirmed that.
 
@@ -160,6 +167,8 @@ class Switch:
         )
         self.table.can_hold = None if dialect.modern else dialect.can_hold
         self.table.rates.clear()
+        self.table.matches.clear()
+        connection.on_silence = self._take_back
         if (self.ipv6, self.tcp_flags) != could:
             follower.abilities_changed(self)
         try:
@@ -185,10 +194,17 @@ class Switch:
             await asyncio.sleep(0)
         cookies = survey.finish(monotonic())
         self._survey = None
+        if survey.misplaced and connection.dialect.modern:
+            connection.change(dict.fromkeys(survey.misplaced))
+            cookies = [*survey.misplaced, *(c for c in cookies if c not in survey.misplaced)]
 
         # Batches of their own put a barrier between the additions and the deletions.
         additions = [cookie for cookie in cookies if self.table.wanted(cookie)]
-        errors = await self.sync(additions) | await self.sync(cookies[len(additions) :])
+        deletions = [cookie for cookie in cookies if not self.table.wanted(cookie)]
+        errors = await self.sync(additions) | await self.sync(deletions)
+        no_room = {cookie for cookie, error in errors.items() if error.table_full}
+        giving_way = to_make_room(self.table, no_room, len(deletions))
+        self.table.crowded = giving_way is not None
 
         problem = f"refuses {len(errors)} entries: {min(errors.values())}" if errors else None
         if refused_groups:
@@ -196,12 +212,17 @@ class Switch:
         if problem and problem != self._problem:
             log.error("switch %s %s", self.name, problem)
         elif not problem and (cookies or not self._reconciled):
-            deletions = len(cookies) - len(additions)
             log.info(
-                "switch %s: added %d entries, deleted %d", self.name, len(additions), deletions
+                "switch %s: added %d entries, deleted %d", self.name, len(additions), len(deletions)
             )
         self._problem, self._reconciled = problem, True
-        return errors
+        return dict.fromkeys(giving_way or (), _GIVES_WAY) | errors
+
+    def _take_back(self, cookies: set[int]) -> None:
+        """A switch that wakes would add these late, each with its whole timeout still to run."""
+        late = [c for c in cookies if (wanted := self.table.wanted(c)) and is_expendable(wanted)]
+        if late and self.connection is not None:
+            self.connection.change(dict.fromkeys(late))
 
     async def _reconcile_groups(self, connection: Connection) -> list[SwitchError]:
         changes, found = self._group_changes, await connection.read_groups()

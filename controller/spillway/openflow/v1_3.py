@@ -120,7 +120,8 @@ class OpenFlow13(Dialect):
                 raise Garbled("a flow entry has an impossible length")
             outputs = None if idle else _outputs(body[offset + instructions : offset + length])
             left = hard - age if hard else None
-            yield Row(cookie, outputs, left, count % EVERY_BIT, priority, age + nanos / 1e9)
+            match = body[offset + _MATCH_OFFSET : offset + _MATCH_OFFSET + match_length]
+            yield Row(cookie, outputs, left, count % EVERY_BIT, priority, age + nanos / 1e9, match)
             offset += length
 
     def parse_ports(self, body: bytes) -> list[Port]:
