@@ -1,5 +1,6 @@
 """One run: a seeded order of faults, a verdict after each, and the totals."""
 
+import math
 import random
 import statistics
 from collections import Counter
@@ -40,7 +41,7 @@ def plan(kinds: Collection[str], count: int, seed: int) -> list[str]:
 def measure(
     order: Sequence[str], seed: int, longest: float, tell: Callable[[str], None], *, zeek: bool
 ) -> dict[str, Any]:
-    recoveries: dict[str, list[float | None]] = {name: [] for name in KINDS if name in order}
+    recoveries: dict[str, list[float]] = {name: [] for name in KINDS if name in order}
     with staged(zeek=zeek) as stage:
         referee, began = Referee(stage, seed, tell), monotonic()
         with referee.watching():
@@ -48,12 +49,14 @@ def measure(
             for number, name in enumerate(order, start=1):
                 try:
                     referee.wait_for_load()
+                    referee.recoveries.clear()
                     KINDS[name].strike(Turn(referee, random.Random(f"{seed}/{number}"), longest))
-                    took = referee.settle()
+                    referee.settle()
                 except LabError as error:
                     raise LabError(f"at fault {number}, {name}: {error}") from None
-                recoveries[name].append(took)
-                verdict = "the table stayed wrong" if took is None else f"right after {took:.1f} s"
+                # Some faults are judged at more than one point.
+                recoveries[name].append(took := max(referee.recoveries))
+                verdict = f"right after {took:.1f} s" if took < math.inf else "stayed wrong"
                 tell(f"{number}/{len(order)} {name}: {verdict}")
     harms = Counter(harm for harm, _ in referee.findings)
     return {
@@ -64,6 +67,7 @@ def measure(
         "kinds": {name: _summary(times) for name, times in recoveries.items()},
         "confirmed": {step: referee.churn.answers[step] for step in _STEPS},
         "bypasses_that_gave_way": referee.churn.answers["gave_way"],
+        "zeek_shunts": len(referee.zeek_shunts),
         "refusals": dict(referee.churn.refusals),
         "table_readings": referee.readings,
         "long_transfer": asdict(referee.long),
@@ -72,8 +76,8 @@ def measure(
     }
 
 
-def _summary(recoveries: Sequence[float | None]) -> dict[str, float | None]:
-    times = [each for each in recoveries if each is not None]
+def _summary(recoveries: Sequence[float]) -> dict[str, float | None]:
+    times = [each for each in recoveries if each < math.inf]
     return {
         "faults": len(recoveries),
         "median_recovery_s": round(statistics.median(times), 2) if times else None,

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
-from spillway.api.client import Client, Unreachable
+from spillway.api.client import Client
 from spillway.api.messages import Action
 from spillway_lab.bench.faults.churn import LONG
 from spillway_lab.bench.faults.ledger import number_of
@@ -172,16 +172,14 @@ def clock(turn: Turn, *, seconds: int, restart: bool) -> None:
             stage.step_clock(seconds)
     else:
         stage.step_clock(seconds)
+    since = time.time() + stage.clock_offset
+    turn.referee.settle()
 
     def has_stepped() -> bool:
-        with suppress(Unreachable):
-            times = (shunt.installed_at for shunt in stage.lab.api(Client.shunts))
-            since = time.time() + stage.clock_offset - (time.monotonic() - began)
-            return any(since <= at < since + _STEP / 2 for at in times)
-        time.sleep(0.1)
-        return False
+        time.sleep(0.2)
+        times = (shunt.installed_at for shunt in stage.lab.api(Client.shunts))
+        return any(since <= at <= time.time() + stage.clock_offset for at in times)
 
-    began = time.monotonic()
     turn.referee.wait("a shunt that is stamped by the stepped clock", has_stepped)
 
 

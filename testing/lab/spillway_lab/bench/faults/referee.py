@@ -1,6 +1,7 @@
 """Keeps the load going, reads the table all the while, and says when it has come right."""
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -29,7 +30,10 @@ class Referee:
         self.churn = Churn(stage.token, seed)
         self.patience = PATIENCE
         self.findings: dict[tuple[Harm, str], Finding] = {}
+        # The seconds that each verdict had to wait; infinite if the table never came right.
+        self.recoveries: list[float] = []
         self.readings = 0
+        self.zeek_shunts: set[str] = set()
         self.long, self.short = transfers.Fate(), transfers.Fate()
         self._tell = tell
         self._jobs: list[Future[None]] = []
@@ -74,8 +78,8 @@ class Referee:
         """The fault itself takes entries away, so blocks may be missing until the next verdict."""
         self._whole_since = None
 
-    def settle(self, foreign: str | None = None) -> float | None:
-        """Seconds until every part was back and the table right; None if it never was.
+    def settle(self, foreign: str | None = None) -> None:
+        """Wait until every part is back and the table is right, or record what stays wrong.
 
         Entries with the cookie `foreign` are another program's, and may stay.
         """
@@ -88,7 +92,8 @@ class Referee:
             if doubts is not None and not absent and (late or not doubts):
                 self._record(doubts)
                 self._whole_since = monotonic()
-                return None if doubts else monotonic() - began
+                self.recoveries.append(math.inf if doubts else monotonic() - began)
+                return
             if monotonic() - began > 2 * PATIENCE:
                 log = self.stage.lab.controller.output()[-2000:]
                 raise LabError(f"{absent or 'no switch'}. The controller's log ends:\n{log}")
@@ -96,6 +101,7 @@ class Referee:
 
     def _doubts(self, foreign: str | None) -> list[Finding] | None:
         log, flags = self.stage.lab.log(), self.stage.tcp_flags
+        self.zeek_shunts |= {row["shunt_id"] for row in log if row["status"] == "installed"}
         reading, books = self._read()
         if reading is None:
             return None
