@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 from collections import Counter
 from functools import cache
@@ -65,6 +66,9 @@ def pytest_runtest_setup(item):
             if os.environ.get("REQUIRE_ZEEK") == "1" and item.get_closest_marker("zeek"):
                 pytest.fail(f"REQUIRE_ZEEK=1, but {lack}", pytrace=False)
             pytest.skip(f"{NEEDS[marker]}: {lack}")
+    for mark in item.iter_markers("needs"):
+        if not shutil.which(mark.args[0]):
+            pytest.skip(f"{mark.args[0]}, which is not on PATH")
 
 
 def pytest_terminal_summary(terminalreporter):

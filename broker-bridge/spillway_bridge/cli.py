@@ -1,19 +1,14 @@
 """The `spillway-bridge` command."""
 
-import asyncio
-import logging
-import os
 import re
-import signal
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
 
 import click
 
-from spillway.api.client import DEFAULT_URL, Client, check_url, find_token
+from spillway.api.access import Access, ca_option
+from spillway.api.client import DEFAULT_URL
+from spillway.api.logs import log_option, start_logging
 from spillway_bridge import native, websocket
 from spillway_bridge.bridge import Bridge
 from spillway_bridge.dtn.reporter import Reporter
@@ -60,9 +55,19 @@ _check_option = click.option(
 )
 @_url_option
 @_token_option
+@ca_option
+@log_option
 @_check_option
 @click.pass_context
-def main(context: click.Context, zeek: str, url: str, token_file: Path | None, check: bool) -> None:
+def main(
+    context: click.Context,
+    zeek: str,
+    url: str,
+    token_file: Path | None,
+    ca_file: Path | None,
+    log_format: str,
+    check: bool,
+) -> None:
     """Carry Zeek's requests for shunts to the controller, and the outcomes back."""
     if context.invoked_subcommand:
         if click.core.ParameterSource.COMMANDLINE in map(
@@ -71,14 +76,12 @@ def main(context: click.Context, zeek: str, url: str, token_file: Path | None, c
             raise click.UsageError(f"put the options after `{context.invoked_subcommand}`")
         return
     try:
-        connect, settings = (
-            transport_for(zeek),
-            (check_url(url), find_token(token_file, os.environ)),
-        )
+        connect, access = transport_for(zeek), Access(url, token_file, ca_file)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     if not check:
-        asyncio.run(_run(lambda client: Bridge(connect, client).run(), *settings))
+        start_logging(log_format)
+        access.serve(lambda client: Bridge(connect, client).run())
 
 
 @main.command()
@@ -95,24 +98,23 @@ def main(context: click.Context, zeek: str, url: str, token_file: Path | None, c
 )
 @_url_option
 @_token_option
+@ca_option
+@log_option
 @_check_option
-def dtn(log: Path, trust_clients: bool, url: str, token_file: Path | None, check: bool) -> None:
+def dtn(
+    log: Path,
+    trust_clients: bool,
+    url: str,
+    token_file: Path | None,
+    ca_file: Path | None,
+    log_format: str,
+    check: bool,
+) -> None:
     """On a transfer node: report its encrypted control channels, from the server's log."""
     try:
-        settings = check_url(url), find_token(token_file, os.environ)
+        access = Access(url, token_file, ca_file)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     if not check:
-        asyncio.run(_run(lambda client: Reporter(log, trust_clients, client).run(), *settings))
-
-
-async def _run(
-    job: Callable[[Client], Coroutine[Any, Any, NoReturn]], url: str, token: str
-) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    async with Client(url, token) as client:
-        task = asyncio.create_task(job(client))
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        with suppress(asyncio.CancelledError):
-            await task
+        start_logging(log_format)
+        access.serve(lambda client: Reporter(log, trust_clients, client).run())

@@ -1,19 +1,18 @@
 """The `spillway-firewall` command."""
 
-import asyncio
 import json
 import logging
 import os
-import secrets
-import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
-from spillway.api.client import DEFAULT_URL, Client, check_url, find_token
+from spillway.api.access import Access, ca_option
+from spillway.api.client import DEFAULT_URL
+from spillway.api.logs import log_option, start_logging
 from spillway.api.settings import ConfigError, read_settings
 from spillway.api.values import parse_dpid, parse_network, printable
 from spillway_firewall import agent, host, nfshunt
@@ -43,8 +42,8 @@ def _load(path: Path | None) -> Config:
     if path is None:
         return Config()
     config = read_settings(path, Config)
-    token_file = config.token_file and path.parent / config.token_file
-    return config.model_copy(update={"token_file": token_file})
+    files = {"token_file": config.token_file, "ca_file": config.ca_file}
+    return config.model_copy(update={key: f and path.parent / f for key, f in files.items()})
 
 
 @click.group()
@@ -61,25 +60,24 @@ def main() -> None:
 @click.option(
     "--token-file", type=_FILE, help="Default: the config's, or the token in SPILLWAY_TOKEN."
 )
-def run(path: Path | None, url: str | None, token_file: Path | None) -> None:
+@ca_option
+@log_option
+def run(
+    path: Path | None,
+    url: str | None,
+    token_file: Path | None,
+    ca_file: Path | None,
+    log_format: str,
+) -> None:
     """Run the agent."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    start_logging(log_format)
     with _plain_errors():
         config = _load(path)
-        url = check_url(url or config.url or os.environ.get("SPILLWAY_URL", DEFAULT_URL))
-        token = find_token(token_file or config.token_file, os.environ)
+        url = url or config.url or os.environ.get("SPILLWAY_URL", DEFAULT_URL)
+        access = Access(url, token_file or config.token_file, ca_file or config.ca_file)
         for warning in host.check():
             log.warning("%s", warning)
-        asyncio.run(_run(config, url, token))
-
-
-async def _run(config: Config, url: str, token: str) -> None:
-    async with Client(url, token) as client:
-        running = asyncio.create_task(agent.run(config, client))
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, running.cancel)
-        with suppress(asyncio.CancelledError):
-            await running
+        access.serve(lambda client: agent.run(config, client))
 
 
 @main.command()
@@ -155,8 +153,8 @@ def import_(
         folder / "firewall.toml": imported.agent,
         folder / "spillway.toml": imported.controller,
     }
-    for name in (nfshunt.AGENT_TOKEN, nfshunt.ADMIN_TOKEN):
-        contents[folder / name] = secrets.token_hex(24) + "\n"
+    for name, token in imported.tokens.items():
+        contents[folder / name] = token + "\n"
     try:
         if taken := [path for path in contents if path.exists()]:
             raise click.ClickException(printable(f"{taken[0]} exists; name another folder with -o"))

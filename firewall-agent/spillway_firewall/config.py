@@ -39,6 +39,7 @@ class ClusterConfig(Section):
 class Config(Section):
     url: Annotated[str, AfterValidator(check_url)] | None = None
     token_file: Path | None = None
+    ca_file: Path | None = None
     # The bridge's two ports, and the numbers that stand for them in marks.
     lan_interface: Interface | None = None
     wan_interface: Interface | None = None

@@ -10,6 +10,7 @@ from typing import Annotated
 import tomli_w
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from spillway.api.client import new_token, token_digest
 from spillway.api.settings import ConfigError, describe_all, read_text
 from spillway.api.values import IPNetwork, Seconds
 from spillway_firewall.config import Config, Verdict
@@ -62,6 +63,8 @@ class Imported:
     agent: str
     controller: str
     notes: list[str]
+    # By the name of its file.
+    tokens: dict[str, str]
 
 
 def convert(path: Path, answers: Answers) -> Imported:
@@ -83,6 +86,8 @@ def convert(path: Path, answers: Answers) -> Imported:
         Config.model_validate(agent)
     except ValidationError as error:
         raise ConfigError(path, *describe_all(error.errors())) from None
+    tokens = {AGENT_TOKEN: new_token(), ADMIN_TOKEN: new_token()}
+    digests = {name: token_digest(token).hex() for name, token in tokens.items()}
     controller = {
         "switches": {"border": {"dpid": f"{1 if answers.dpid is None else answers.dpid:016x}"}},
         "domains": {
@@ -94,11 +99,11 @@ def convert(path: Path, answers: Answers) -> Imported:
             }
         },
         "clients": {
-            "firewall": {"role": "firewall", "token_file": AGENT_TOKEN},
-            "admin": {"role": "operator", "token_file": ADMIN_TOKEN},
+            "firewall": {"role": "firewall", "token_sha256": digests[AGENT_TOKEN]},
+            "admin": {"role": "operator", "token_sha256": digests[ADMIN_TOKEN]},
         },
     }
-    return Imported(tomli_w.dumps(agent), tomli_w.dumps(controller), _notes(old, answers))
+    return Imported(tomli_w.dumps(agent), tomli_w.dumps(controller), _notes(old, answers), tokens)
 
 
 def _read(path: Path) -> _NFShunt:

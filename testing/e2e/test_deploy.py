@@ -14,6 +14,7 @@ from spillway_lab.lab import ALLOWED, FOLDER, HERE, OTHER, Settings, running
 from spillway_lab.processes import run, wait_for
 from spillway_lab.requirements import find_zeek
 from spillway_lab.zeek_logs import read_log
+from support.certificates import turn_tls_on
 from support.installs import offline_pip, snapshot
 from support.transfers import slow_download, wait_for_row
 
@@ -214,6 +215,13 @@ def test_a_deployed_site_bypasses_a_live_transfer_and_revokes_one(
             row["message"] for row in site.log("reporter") if row["level"] != "Reporter::INFO"
         ] == []
     assert "spillway-bridge: stopped" in site.run("zeekctl", "status", status=1)
+
+
+def test_the_native_bridge_reaches_a_controller_with_a_private_ca(site, lab):
+    turn_tls_on(lab)
+    keys = f"spillway.transport = broker\nspillway.ca_file = {FOLDER}/ca.pem\n"
+    with site.deployed(STANDALONE, SETTINGS.replace("http:", "https:") + keys):
+        assert "zeek" in lab.api(lambda api: api.status()).streams
 
 
 def test_either_worker_may_be_first_and_losing_one_revokes(site, lab):

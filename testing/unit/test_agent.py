@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 import tomllib
 from ipaddress import ip_address
 
@@ -74,7 +75,8 @@ def test_an_import_reads_what_windows_saves(tmp_path, encoding):
     for name, content in (("clean", NFSHUNT), ("saved", saved)):
         run_import(tmp_path / name, content, *ANSWERS)
     for file in ("firewall.toml", "spillway.toml"):
-        assert (tmp_path / "saved" / file).read_text() == (tmp_path / "clean" / file).read_text()
+        texts = ((tmp_path / name / file).read_text() for name in ("clean", "saved"))
+        assert len({re.sub("token_sha256 = .*", "", text) for text in texts}) == 1
 
 
 @pytest.mark.parametrize(

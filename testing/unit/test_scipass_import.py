@@ -7,11 +7,11 @@ import tomllib
 import pytest
 from click.testing import CliRunner
 
-from spillway.api.client import read_token
+from spillway.api.client import read_token, token_digest
 from spillway.api.settings import MAX_FILE_BYTES, ConfigError
 from spillway.api.values import parse_network
 from spillway.cli.main import main
-from spillway.config.load import load, token_digest
+from spillway.config.load import load
 from spillway.scipass.importer import convert
 from support import sites
 from support.scipass import FIREWALL, XML, edited, write_xml

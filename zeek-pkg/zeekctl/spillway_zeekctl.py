@@ -91,6 +91,8 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
         return [
             ("url", "string", "", "The controller's API. Empty: log decisions, shunt nothing."),
             ("token_file", "string", "", "A file with this cluster's token for the controller."),
+            ("ca_file", "string", "", "For https: a PEM file with the CA. Empty: the system's."),
+            ("log_format", "string", "text", "How the bridge writes its log: text or json."),
             (
                 "transport",
                 "string",
@@ -190,6 +192,9 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
             zeek = f"broker://{f'[{host}]' if ':' in host else host}:{port}"
         python = Path(__file__).with_name("bridge-python").read_text().strip()
         options = ["--url", self.getOption("url"), "--token-file", self.getOption("token_file")]
+        options += ["--log-format", self.getOption("log_format")]
+        if ca_file := self.getOption("ca_file"):
+            options += ["--ca-file", ca_file]
         return [python, "-P", "-m", "spillway_bridge", "--zeek", zeek, *options]
 
     def _environment(self) -> dict[str, str]:
@@ -210,6 +215,8 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
             return None
         if not url or not Path(token_file).is_absolute():
             return "set both spillway.url and spillway.token_file, an absolute path, in zeekctl.cfg"
+        if (ca_file := self.getOption("ca_file")) and not Path(ca_file).is_absolute():
+            return f"spillway.ca_file is {ca_file}; it must be an absolute path"
         if self._zeromq and self._transport == "broker":
             return "spillway.transport = broker needs ClusterBackend = Broker; use websocket"
         if self._zeromq and "manager" in types and "logger" not in types:

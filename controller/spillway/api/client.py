@@ -1,10 +1,13 @@
 """An asyncio client for the controller's API."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+import hashlib
+import secrets
+import ssl
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 from urllib.parse import quote, urlsplit
 
 import aiohttp
@@ -30,6 +33,21 @@ class Unreachable(Exception):
     """No controller answered. The request may or may not have taken effect; a retry is safe."""
 
 
+class Credentials(NamedTuple):
+    token: str
+    # Whom to trust for https. None stands for the system's CAs.
+    trust: ssl.SSLContext | None
+
+
+def new_token() -> str:
+    return secrets.token_hex(24)
+
+
+def token_digest(token: str) -> bytes:
+    """What a config holds. A random token of this length needs neither salt nor a slow hash."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
 def check_token(token: str) -> str:
     if not 16 <= len(token) <= 256 or not all("!" <= c <= "~" for c in token):
         raise ValueError("a token is one word of 16 to 256 printable ASCII characters")
@@ -50,7 +68,11 @@ def find_token(path: Path | None, environment: Mapping[str, str]) -> str:
     if path is not None:
         return read_token(path)
     if "SPILLWAY_TOKEN" not in environment:
-        raise ValueError("no token: set SPILLWAY_TOKEN, or give --token-file")
+        if environment.get("SPILLWAY_TOKEN_FILE"):
+            return read_token(Path(environment["SPILLWAY_TOKEN_FILE"]))
+        raise ValueError(
+            "no token: set SPILLWAY_TOKEN or SPILLWAY_TOKEN_FILE, or give --token-file"
+        )
     try:
         return check_token(environment["SPILLWAY_TOKEN"].strip())
     except ValueError as error:
@@ -109,8 +131,17 @@ class Client:
     Every call raises `Refusal` if the controller says no, and `Unreachable` if it says nothing.
     """
 
-    def __init__(self, url: str, token: str) -> None:
+    def __init__(
+        self,
+        url: str,
+        token: str,
+        trust: ssl.SSLContext | None = None,
+        *,
+        reread: Callable[[], Credentials] | None = None,
+    ) -> None:
         self._url = check_url(url)
+        self._trust = trust
+        self._reread = reread
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {check_token(token)}"},
             timeout=aiohttp.ClientTimeout(total=TIMEOUT),
@@ -121,6 +152,12 @@ class Client:
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
+
+    def reread(self) -> None:
+        """Take the credentials that are current, for new connections, or raise `ValueError`."""
+        if self._reread is not None:
+            token, self._trust = self._reread()
+            self._session.headers["Authorization"] = f"Bearer {token}"
 
     async def status(self) -> Status:
         return await self._call(Status, "GET", "status")
@@ -228,11 +265,16 @@ class Client:
             async with asyncio.timeout(TIMEOUT):
                 socket = await self._session.ws_connect(
                     f"{self._url}/api/v1/{route}",
+                    ssl=self._trust or True,
                     heartbeat=HEARTBEAT,
                     timeout=aiohttp.ClientWSTimeout(ws_close=1.0),
                 )
         except (aiohttp.ClientError, OSError) as error:
             status = error.status if isinstance(error, aiohttp.WSServerHandshakeError) else None
+            if status == 401 or isinstance(error, aiohttp.ClientConnectorCertificateError):
+                # They may have been rotated. The next attempt then has the new ones.
+                with suppress(ValueError):
+                    self.reread()
             if status == 403:
                 role = {"firewall": "firewall", "reports": "reporter"}.get(route, "client")
                 reason = f'this token has the wrong role; give its client role = "{role}"'
@@ -257,6 +299,7 @@ class Client:
             async with self._session.request(
                 method,
                 f"{self._url}/api/v1/{route}",
+                ssl=self._trust or True,
                 params={key: value for key, value in (query or {}).items() if value},
                 json=body.model_dump(mode="json") if body else None,
             ) as response:
@@ -273,6 +316,14 @@ class Client:
         raise m.Refusal(refused.code, refused.reason)
 
     def _unreachable(self, error: Exception) -> Unreachable:
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            why = getattr(error.certificate_error, "verify_message", error.certificate_error)
+            return Unreachable(
+                f"the certificate of {self._url} is refused: {why}; it must name that host, "
+                "and a private CA must be given, as with --ca-file"
+            )
+        if isinstance(error, aiohttp.ServerDisconnectedError) and self._url.startswith("http:"):
+            return Unreachable(f"no controller at {self._url}: it hung up; does it need https?")
         return Unreachable(f"no controller at {self._url}: {str(error) or 'timed out'}")
 
 

@@ -130,6 +130,8 @@ def _describe(fault: ErrorDetails) -> str:
         message = (
             "a name is up to 64 letters, digits and . _ : -, and starts with one of the first two"
         )
+    elif "token_sha256" in path:
+        message += " (what was found is not shown, as it may be the token itself)"
     elif not isinstance(fault["input"], dict | list):
         message += f" (found {fault['input']!r:.80})"
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)

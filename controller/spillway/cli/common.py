@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import json
-import os
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +13,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from spillway.api.client import DEFAULT_URL, Client, Unreachable, check_url, find_token
+from spillway.api.access import Access, ca_option
+from spillway.api.client import DEFAULT_URL, Unreachable, check_url
 from spillway.api.messages import Done, Refusal
 from spillway.api.values import explain, printable
 
@@ -52,20 +52,21 @@ def with_client(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[.
     @click.option(
         "--token-file",
         type=click.Path(path_type=Path),
-        help="A file with the token. Default: the token in SPILLWAY_TOKEN.",
+        help="A file with the token. Default: SPILLWAY_TOKEN, or the file SPILLWAY_TOKEN_FILE.",
     )
+    @ca_option
     @functools.wraps(command)
-    def run(url: str, token_file: Path | None, **options: object) -> None:
-        async def call(token: str) -> None:
-            async with Client(url, token) as client:
+    def run(url: str, token_file: Path | None, ca_file: Path | None, **options: object) -> None:
+        async def call() -> None:
+            async with access.client() as client:
                 await command(client, **options)
 
         try:
-            token = find_token(token_file, os.environ)
+            access = Access(url, token_file, ca_file)
         except ValueError as error:
             raise click.UsageError(str(error)) from None
         try:
-            asyncio.run(call(token))
+            asyncio.run(call())
         except ValidationError as error:
             raise click.UsageError(explain(error)) from None
         except (Refusal, Unreachable) as error:

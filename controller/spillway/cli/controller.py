@@ -1,11 +1,11 @@
 """`spillway controller`."""
 
 import asyncio
-import logging
 from pathlib import Path
 
 import click
 
+from spillway.api.logs import log_option, start_logging
 from spillway.api.settings import ConfigError
 from spillway.store import StoreError
 
@@ -14,13 +14,14 @@ _FILE = click.Path(path_type=Path)
 
 @click.command()
 @click.option("-c", "--config", "path", required=True, type=_FILE, help="The TOML config.")
-def controller(path: Path) -> None:
+@log_option
+def controller(path: Path, log_format: str) -> None:
     """Run the controller. SIGHUP reloads its config."""
     # os-ken and the web server take half a second to load; no other command needs them.
     from spillway import daemon
     from spillway.doors import CannotListen
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    start_logging(log_format)
     try:
         asyncio.run(daemon.run(path))
     except (ConfigError, StoreError) as error:

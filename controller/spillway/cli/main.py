@@ -9,6 +9,7 @@ from spillway.cli.controller import controller
 from spillway.cli.firewalls import firewalls
 from spillway.cli.history import audit
 from spillway.cli.hold import hold
+from spillway.cli.init import init, token
 from spillway.cli.scipass import import_site
 from spillway.cli.sensors import sensors
 from spillway.cli.shunts import shunts
@@ -36,5 +37,7 @@ def main() -> None:
     """Switch approved transfers around the firewall and the IDS sensors."""
 
 
+main.add_command(init)
+main.add_command(token)
 main.add_command(hold)
 main.add_command(audit)

@@ -1,15 +1,16 @@
 """`spillway import`: a config from a SciPass site's."""
 
 import os
-import secrets
 from contextlib import ExitStack
 from pathlib import Path
 
 import click
 
+from spillway.api.client import new_token, read_token
 from spillway.api.settings import ConfigError
 from spillway.api.values import IPNetwork, parse_network, printable
 from spillway.cli.common import Parsed, json_option, print_json
+from spillway.cli.files import create
 from spillway.config.load import load
 from spillway.scipass.importer import convert
 
@@ -36,9 +37,10 @@ def import_site(
 ) -> None:
     """Turn a SciPass.xml into a config, and list what it cannot carry over."""
     try:
-        toml, notes = convert(file, open_to, _TOKEN_FILE if output else "")
+        secret = _token_beside(output) if output else ""
+        toml, notes = convert(file, open_to, secret)
         if output:
-            notes.append(printable(_write(output, toml)))
+            notes.append(printable(_write(output, toml, secret)))
     except ConfigError as error:
         if not as_json:
             raise click.ClickException(str(error)) from None
@@ -53,28 +55,24 @@ def import_site(
     click.echo(printable(f"Wrote {output}.") if output else toml.rstrip().encode())
 
 
-def _write(path: Path, toml: str) -> str:
+def _token_beside(path: Path) -> str:
+    token = path.parent / _TOKEN_FILE
+    try:
+        return read_token(token) if os.path.lexists(token) else new_token()
+    except ValueError as error:
+        raise ConfigError(path, str(error)) from None
+
+
+def _write(path: Path, toml: str, secret: str) -> str:
     """Leave a config that loads, or nothing. Say what became of the token."""
     token = path.parent / _TOKEN_FILE
     with ExitStack() as undo:
-        _create(path, toml, 0o644, undo)
+        create(path, toml, 0o644, undo)
         if os.path.lexists(token):
             note = f"the operator's token is the one that {token} already holds"
         else:
             note = f"the operator's token is in {token}"
-            _create(token, secrets.token_hex(24) + "\n", 0o600, undo)
+            create(token, secret + "\n", 0o600, undo)
         load(path)
         undo.pop_all()
     return note
-
-
-def _create(path: Path, text: str, mode: int, undo: ExitStack) -> None:
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        undo.callback(path.unlink)
-        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        raise ConfigError(path, "it exists already; move it away, or name another file") from None
-    except OSError as error:
-        raise ConfigError(path, f"cannot write it: {error.strerror}") from None

@@ -1,11 +1,10 @@
 """Read a config file and the tokens and certificates that it names."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from spillway.api.client import read_token
+from spillway.api.client import read_token, token_digest
 from spillway.api.firewall import MAX_RULESET
 from spillway.api.settings import BadKey, ConfigError, read_settings, read_text
 from spillway.config.listening import Endpoint, read_endpoint
@@ -26,10 +25,6 @@ class Site:
     rulesets: Mapping[str, str] = field(default_factory=dict)
     # By the config's name for each listener that is on.
     endpoints: Mapping[str, Endpoint] = field(default_factory=dict)
-
-
-def token_digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
 def load(path: Path) -> Site:

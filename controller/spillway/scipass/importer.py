@@ -8,6 +8,7 @@ from typing import NamedTuple
 import tomli_w
 from pydantic import ValidationError
 
+from spillway.api.client import token_digest
 from spillway.api.settings import BadKey, ConfigError, describe_all
 from spillway.api.values import IPNetwork, parse_dpid, printable
 from spillway.config.load import count_entries
@@ -44,8 +45,8 @@ class Imported(NamedTuple):
     notes: list[str]
 
 
-def convert(path: Path, open_to: Sequence[IPNetwork] = (), token_file: str = "") -> Imported:
-    """With `token_file`, the config has an operator whose token is there."""
+def convert(path: Path, open_to: Sequence[IPNetwork] = (), token: str = "") -> Imported:
+    """With `token`, the config has an operator, and that token's digest."""
     notes: list[str] = []
     try:
         root = read_document(path)
@@ -53,7 +54,7 @@ def convert(path: Path, open_to: Sequence[IPNetwork] = (), token_file: str = "")
         table: Keys = {
             "switches": switches,
             "domains": {domain.name: domain.keys for domain in domains},
-            "clients": _clients(token_file, notes),
+            "clients": _clients(token, notes),
             "scipass": _routes(open_to, notes),
         }
         if old := {domain.name: domain.old for domain in domains if domain.old}:
@@ -122,10 +123,10 @@ def _check_tables(config: Config, notes: list[str]) -> None:
         notes.append(f"switch {name}: {room} of its {switch.max_entries} entries are for bypasses")
 
 
-def _clients(token_file: str, notes: list[str]) -> Keys:
+def _clients(token: str, notes: list[str]) -> Keys:
     clients: Keys = {"scipass": {"actions": ["bypass", "block"], "open_ports": 0}}
-    if token_file:
-        clients["admin"] = {"role": "operator", "token_file": token_file}
+    if token:
+        clients["admin"] = {"role": "operator", "token_sha256": token_digest(token).hex()}
     else:
         notes.append("no client has a token, which `spillway status` needs; -o makes an operator's")
     return clients

@@ -4,10 +4,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
+from spillway.api.client import token_digest
 from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal, Refused
 from spillway.api.values import explain
 from spillway.config.clients import Role
-from spillway.config.load import token_digest
 from spillway.controller import Controller
 from spillway.server import channel, firewall
 from spillway.server.context import CALLER, CONTROLLER, HTTP_STATUS, respond

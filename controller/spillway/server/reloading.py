@@ -3,9 +3,10 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from spillway.api.client import token_digest
 from spillway.api.messages import Code, Refusal
 from spillway.config.clients import Role
-from spillway.config.load import Site, token_digest
+from spillway.config.load import Site
 from spillway.core import limits
 from spillway.server.context import CALLER, CONTROLLER, read_body
 

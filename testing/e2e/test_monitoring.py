@@ -1,0 +1,108 @@
+"""The health routes, the metrics, and the example alerts that rest on them."""
+
+import re
+
+import aiohttp
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from spillway.api.client import DEFAULT_URL
+from spillway.api.messages import Code, Refusal
+from spillway.store import Store, StoreError
+from support import sites
+from support.commands import spillway
+from support.sites import REPOSITORY, block, bypass
+
+pytestmark = pytest.mark.lab
+
+
+async def get(path, client=None):
+    headers = {"Authorization": f"Bearer {sites.token_of(client)}"} if client else {}
+    async with aiohttp.request("GET", DEFAULT_URL + path, headers=headers) as response:
+        return response.status, await response.text()
+
+
+async def scrape():
+    families = text_string_to_metric_families((await get("/metrics", "viewer"))[1])
+    return [sample for family in families for sample in family.samples]
+
+
+def total(samples, name, **labels):
+    named = (s for s in samples if s.name == f"spillway_{name}")
+    return sum(s.value for s in named if labels.items() <= s.labels.items())
+
+
+async def test_health_and_readiness_need_no_token(rig, monkeypatch):
+    await rig.start()
+    assert await get("/readyz") == (200, '{"ready":true,"switches":true,"store":true}')
+    assert (await get("/metrics"))[0] == 401
+
+    def fail(*_):
+        raise StoreError("the disk is full")
+
+    await rig.zeek.request("a", bypass())
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "save", fail)
+        await rig.zeek.revoke("a")
+    assert await get("/readyz") == (503, '{"ready":false,"switches":true,"store":false}')
+    assert total(await scrape(), "store_unsaved_changes") == 1
+    await rig.controller.shunts.checkpoint()
+    rig.point_switch_at(1)
+    await rig.until_state("disconnected")
+    assert await get("/readyz") == (503, '{"ready":false,"switches":false,"store":true}')
+    assert await get("/healthz") == (200, '{"alive":true}')
+    assert total(await scrape(), "switch_state", state="disconnected") == 1
+
+
+async def test_the_metrics_tell_what_has_happened(rig):
+    await rig.start()
+    before = await scrape()
+    await rig.zeek.request("a", bypass())
+    await rig.zeek.request("a", bypass())
+    with pytest.raises(Refusal):
+        await rig.zeek.request("b", block())
+    await rig.zeek.report_load("zeek-1", 0.25)
+    await spillway("hold 192.0.2.99 --for 1h --reason test --yes")
+    assert await rig.reload()
+    assert not await rig.reload("oops")
+    rig.controller.journal._store._db.execute("PRAGMA query_only = true")
+    with pytest.raises(Refusal):
+        await rig.admin.request("c", block())
+    await rig.zeek.report_load("zeek-2", 0.5)
+    now = await scrape()
+
+    def grown(name, **labels):
+        return total(now, name, **labels) - total(before, name, **labels)
+
+    assert grown("requests_total", client="zeek", action="bypass", outcome="installed") == 1
+    assert grown("requests_total", client="zeek", action="block", outcome="forbidden") == 1
+    assert grown("requests_total", client="admin", outcome="unavailable") == 1
+    assert grown("install_seconds_count") == 1
+    assert grown("install_seconds_sum") > 0
+    assert grown("store_errors_total") > 0
+    assert grown("reloads_total", outcome="done") == grown("reloads_total", outcome="failed") == 1
+    assert grown("last_reload_failed") == grown("holds") == grown("shunts", action="bypass") == 1
+    assert total(now, "table_entries", switch="border") == len(rig.flows())
+    assert total(now, "sensor_load_ratio", sensor="zeek-2") == 0.5
+
+
+async def test_the_alerts_and_the_manual_name_what_is_exported(rig):
+    reporter = 'role = "reporter"\naddresses = ["192.0.2.10"]\nreport_to = "zeek"\n'
+    await rig.start(sites.CLUSTER + f'[clients.dtn]\ntoken_sha256 = "{"d" * 64}"\n{reporter}')
+    await rig.zeek.request("a", bypass())
+    await rig.zeek.report_load("zeek-1", 0.25)
+    samples = [s for s in await scrape() if s.name.startswith("spillway_")]
+    rules = (REPOSITORY / "packaging/prometheus/alerts.yml").read_text().split("- alert:")[1:]
+    assert rules
+    for rule in rules:
+        for name, selector in re.findall(r"(spillway_\w+)(\{.*?\})?", rule):
+            found = [sample.labels for sample in samples if sample.name == name]
+            assert found, name
+            assert set(re.findall(r"\$labels\.(\w+)", rule)) <= found[0].keys(), rule
+            for label, negated, values in re.findall(r'(\w+)(!?)[=~]+"(.*?)"', selector):
+                known = set(Code) | {"installed"} if negated else {each[label] for each in found}
+                assert set(values.split("|")) <= known, rule
+
+    manual = (REPOSITORY / "docs/operations.md").read_text().partition("\n## Metrics")[2]
+    described = set(re.findall(r"`spillway_(\w+)`", manual))
+    assert described == {re.sub("^spillway_|_(bucket|count|sum)$", "", s.name) for s in samples}

@@ -1,0 +1,158 @@
+"""TLS for the API and SciPass's routes, and mutual TLS with Open vSwitch."""
+
+import asyncio
+import ssl
+
+import aiohttp
+import pytest
+
+from spillway import doors
+from spillway.api import messages as m
+from spillway.api.client import Client, Unreachable
+from spillway_lab.processes import run
+from support import sites
+from support.certificates import issue, trusting
+from support.commands import spillway
+from support.rig import SETTINGS, eventually
+from support.sites import TOML, bypass, with_keys
+
+pytestmark = pytest.mark.lab
+
+URL = "https://127.0.0.1:8653"
+OURS = 'certificate = "controller.pem", key = "controller.key"'
+API = f"[api]\ntls = {{ {OURS} }}\n[scipass]\nenabled = true\ntls = {{ {OURS} }}\n"
+MUTUAL = SETTINGS + f'tls = {{ {OURS}, ca = "ca.pem" }}\n'
+
+
+@pytest.fixture
+def folder(rig):
+    for name, signer in (("ca", None), ("other-ca", None), ("controller", "ca")):
+        issue(rig.folder, name, signer)
+    return rig.folder
+
+
+def secure(folder, ca="ca", url=URL):
+    return Client(url, sites.token_of("zeek"), trusting(folder, ca))
+
+
+async def test_the_api_takes_only_tls(rig, folder):
+    await rig.start(TOML + API)
+    async with secure(folder) as client, client.stream() as stream:
+        # Larger than one read of the server's.
+        long = bypass(path="\N{SNOWMAN}" * 4000)
+        assert (await client.request("a", long)).status == "installed"
+        assert isinstance(await stream.receive(), m.Welcome)
+    async with aiohttp.request(
+        "GET",
+        "https://127.0.0.1:8080/scipass/switches",
+        headers={"Authorization": f"Bearer {sites.token_of('admin')}"},
+        connector=(connector := aiohttp.TCPConnector(ssl=trusting(folder))),
+    ) as response:
+        assert response.status == 200
+    await connector.close()
+
+    assert "border" in await spillway(f"status --url {URL} --ca-file {folder}/ca.pem")
+    for options, status, complaint in (
+        ("", 1, "does it need https?"),
+        (f"--url {URL}", 1, "a private CA must be given"),
+        (f"--url {URL} --ca-file {folder}/other-ca.pem", 1, "is refused: unable to get"),
+        (f"--url https://localhost:8653 --ca-file {folder}/ca.pem", 1, "Hostname mismatch"),
+        (f"--url {URL} --ca-file {folder}/ca.key", 2, "holds no certificate"),
+        (f"--url {URL} --ca-file {folder}/none.pem", 2, "cannot read"),
+        (f"--ca-file {folder}/ca.pem", 2, "would not be encrypted"),
+    ):
+        assert complaint in await spillway(f"status {options}", status=status)
+
+
+async def test_a_reload_takes_a_new_certificate_and_keeps_the_streams(rig, folder):
+    await rig.start(TOML + API)
+    async with secure(folder) as client, client.stream() as stream:
+        await stream.receive()
+        (folder / "controller.key").write_bytes((folder / "ca.key").read_bytes())
+        assert not await rig.reload(TOML + API)
+        assert "key values mismatch" in rig.controller.reload_problem
+        async with secure(folder) as newcomer:
+            await newcomer.status()
+
+        issue(folder, "controller", "other-ca")
+        assert await rig.reload(TOML + API)
+        async with secure(folder, "other-ca") as newcomer, secure(folder) as outdated:
+            await newcomer.status()
+            with pytest.raises(Unreachable, match="is refused"):
+                await outdated.status()
+        await stream.send(m.RequestOp(id="a", shunt=bypass()))
+        assert (await stream.receive()).status == "installed"
+
+
+async def test_turning_tls_on_closes_what_is_not_encrypted(rig, folder):
+    await rig.start()
+    async with rig.zeek.stream() as stream:
+        await stream.receive()
+        assert await rig.reload(TOML + API)
+        with pytest.raises(Unreachable):
+            await asyncio.wait_for(stream.receive(), 20)
+
+
+async def test_silent_peers_keep_no_one_out(rig, folder, monkeypatch):
+    monkeypatch.setattr(doors, "MAX_HANDSHAKES", 4)
+    await rig.start(TOML + API)
+    silent = [await asyncio.open_connection("127.0.0.1", 8653) for _ in range(8)]
+    async with secure(folder) as client, asyncio.timeout(doors.HANDSHAKE_TIMEOUT / 2):
+        await client.status()
+        assert [await reader.read() for reader, _ in silent[:4]] == [b""] * 4
+    for _, writer in silent:
+        writer.close()
+
+
+async def test_a_switch_needs_our_ca_and_its_own_certificate(rig, folder, caplog):
+    prints = {name: issue(folder, name, "ca") for name in ("border", "neighbour")}
+    issue(folder, "stranger", "other-ca")
+
+    def bound(*names):
+        return with_keys(
+            TOML, "switches.border", f"certificate_sha256 = {[prints[n] for n in names]}"
+        )
+
+    async def connect_as(name):
+        caplog.clear()
+        files = folder / f"{name}.key", folder / f"{name}.pem", folder / "ca.pem"
+        await asyncio.to_thread(run, "ovs-vsctl", "set-ssl", *files)
+        run("ovs-vsctl", "set", "controller", "border", 'target="ssl:127.0.0.1:6653"')
+
+    async def turned_away(why):
+        await eventually(lambda: why in caplog.text)
+        assert not rig.controller.switches["border"].ready
+
+    await rig.start()
+    assert await rig.reload(bound("border"), MUTUAL)
+    await turned_away("openflow.tls: no handshake with 127.0.0.1: wrong version number")
+    await connect_as("stranger")
+    await turned_away("its certificate is refused")
+    await connect_as("neighbour")
+    await turned_away(f"{prints['neighbour']}, is not in switches.border.certificate_sha256")
+
+    # A peer with no certificate gets no hello.
+    with pytest.raises((ssl.SSLError, ConnectionError, asyncio.IncompleteReadError)):  # noqa: PT012
+        reader, _ = await asyncio.open_connection("127.0.0.1", 6653, ssl=trusting(folder))
+        await asyncio.wait_for(reader.readexactly(8), 20)
+
+    await connect_as("border")
+    await rig.until_state("ready")
+    await rig.zeek.request("a", bypass())
+    assert len(rig.shunt_flows()) == 4
+
+    connection = rig.controller.switches["border"].connection
+    assert await rig.reload(bound("border", "neighbour"), MUTUAL)
+    assert rig.controller.switches["border"].connection is connection
+    assert await rig.reload(bound("neighbour"), MUTUAL)
+    await turned_away(f"{prints['border']}, is not in")
+    assert len(rig.shunt_flows()) == 4
+
+    assert await rig.reload(TOML, MUTUAL)
+    await rig.until_state("ready")
+    caplog.clear()
+    (folder / "ca.pem").write_bytes((folder / "other-ca.pem").read_bytes())
+    assert await rig.reload(TOML, MUTUAL)
+    await rig.until_state("disconnected")
+    await turned_away("no handshake")
+    run("ovs-vsctl", "del-ssl")

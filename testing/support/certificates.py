@@ -1,0 +1,58 @@
+"""Throw-away CAs, and the certificates that they sign; and a lab that uses them."""
+
+import asyncio
+import hashlib
+import signal
+import ssl
+import tomllib
+
+import tomli_w
+
+from spillway.api.client import Client
+from spillway_lab.firewall import CONTROLLER_ADDRESS
+from spillway_lab.lab import FOLDER
+from spillway_lab.processes import run
+
+SECURE_URL = "https://127.0.0.1:8653"
+_NEW = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+
+
+def issue(folder, name, signer=None, addresses=("127.0.0.1",)):
+    """Write NAME.pem and NAME.key, a CA's unless it has a signer. Return the fingerprint."""
+    if signer is None:
+        signing, extensions = [], ["basicConstraints=critical,CA:true", "keyUsage=keyCertSign"]
+    else:
+        signing = ["-CA", folder / f"{signer}.pem", "-CAkey", folder / f"{signer}.key"]
+        extensions = ["subjectAltName=" + ",".join(f"IP:{each}" for each in addresses)]
+    files = "-keyout", folder / f"{name}.key", "-out", folder / f"{name}.pem"
+    added = [word for extension in extensions for word in ("-addext", extension)]
+    run(*_NEW.split(), "-config", "/dev/null", "-subj", f"/CN={name}", *files, *signing, *added)
+    der = ssl.PEM_cert_to_DER_cert((folder / f"{name}.pem").read_text())
+    return hashlib.sha256(der).hexdigest()
+
+
+def trusting(folder, name="ca"):
+    return ssl.create_default_context(cafile=folder / f"{name}.pem")
+
+
+def reload(lab, change):
+    """Change the config of the lab's controller, and have it reload by its signal."""
+    path, done = FOLDER / "spillway.toml", lab.controller.output().count("is reloaded")
+    change(config := tomllib.loads(path.read_text()))
+    path.write_text(tomli_w.dumps(config))
+    lab.controller.process.send_signal(signal.SIGHUP)
+    lab.controller.wait_until("it", lambda: lab.controller.output().count("is reloaded") > done)
+
+
+def turn_tls_on(lab):
+    """For the lab's API, under the CA in its ca.pem."""
+    issue(FOLDER, "ca")
+    issue(FOLDER, "controller", "ca", ["127.0.0.1", CONTROLLER_ADDRESS])
+    tls = {"certificate": "controller.pem", "key": "controller.key"}
+    reload(lab, lambda config: config["api"].update(allow_plaintext=False, tls=tls))
+
+    async def ask(call):
+        async with Client(SECURE_URL, lab.token, trusting(FOLDER)) as client:
+            return await call(client)
+
+    lab.api = lambda call: asyncio.run(ask(call))

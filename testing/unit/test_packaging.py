@@ -1,0 +1,55 @@
+"""The systemd units and the alerts, by their own tools. No unit is started."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from spillway.cli.main import main
+from spillway_bridge.cli import main as bridge
+from spillway_firewall.cli import main as agent
+from support.sites import REPOSITORY
+
+PACKAGING = REPOSITORY / "packaging"
+UNITS = ["spillway", "spillway-bridge", "spillway-dtn", "spillway-firewall"]
+COMMANDS = {"spillway": main, "spillway-bridge": bridge, "spillway-firewall": agent}
+
+
+def text_of(unit):
+    return (PACKAGING / f"systemd/{unit}.service").read_text()
+
+
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.needs("systemd-analyze")
+@pytest.mark.parametrize("unit", UNITS)
+def test_a_unit_is_valid_and_hardened(unit, tmp_path):
+    path = tmp_path / f"{unit}.service"
+    path.write_text(text_of(unit).replace("/opt/spillway", sys.prefix))
+    said = run("systemd-analyze", "verify", path)
+    # It also remarks on the host's own units.
+    assert unit not in said
+    run("systemd-analyze", "security", "--offline=true", "--threshold=20", path)
+
+
+@pytest.mark.parametrize("unit", UNITS)
+def test_a_unit_has_its_user_and_real_commands(unit):
+    assert f"\nu {unit} " in (PACKAGING / "systemd/spillway.sysusers").read_text()
+    assert f"\nUser={unit}\n" in text_of(unit)
+    lines = re.findall(r"^Exec\w+=/opt/spillway/bin/(.*)", text_of(unit), re.MULTILINE)
+    assert lines
+    for program, *arguments in map(shlex.split, lines):
+        result = CliRunner().invoke(COMMANDS[program], [*arguments, "--help"])
+        assert result.exit_code == 0, result.output
+
+
+@pytest.mark.needs("promtool")
+def test_the_alerts_fire_when_they_should():
+    run("promtool", "test", "rules", PACKAGING / "prometheus/alerts-test.yml")
