@@ -84,8 +84,7 @@ class Controller:
             )
             for name, domain in config.domains.items()
         }
-        by_domain = {name: self.switches[domain.switch] for name, domain in config.domains.items()}
-        self.holds = HoldDesk(self.shunts, journal, by_domain)
+        self.holds = HoldDesk(self.shunts, journal, self.balancers)
 
     def rebuild(self, site: Site) -> None:
         """Make the parts as at start, and give them the clients that the old ones had."""

@@ -8,6 +8,7 @@ from itertools import islice
 from spillway import views
 from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView, Target
 from spillway.api.messages import MAX_PAGE, Action, Code, Refusal
+from spillway.balancer import Balancer
 from spillway.config.clients import ClientConfig
 from spillway.core import limits
 from spillway.core.holds import Hold
@@ -15,8 +16,8 @@ from spillway.core.table import Claim
 from spillway.holds import reason_of
 from spillway.journal import Journal
 from spillway.live import Live
-from spillway.openflow.switch import Switch
 from spillway.service import Shunts
+from spillway.suspensions import Suspensions
 
 # An answer waits this long for the shunts to end. They go on ending after it.
 _PATIENCE = 5.0
@@ -24,13 +25,13 @@ _SHOWN = 20
 
 
 class HoldDesk:
-    def __init__(self, shunts: Shunts, journal: Journal, switches: Mapping[str, Switch]) -> None:
-        """`switches` are by domain."""
+    def __init__(self, shunts: Shunts, journal: Journal, balancers: Mapping[str, Balancer]) -> None:
         self._shunts = shunts
         self._holds = shunts.holds
         self._journal = journal
-        self._switches = switches
-        self._sweeps: dict[str, asyncio.Future[None]] = {}
+        self._switches = {name: balancer.switch for name, balancer in balancers.items()}
+        self._suspensions = Suspensions(shunts.holds, balancers)
+        self._sweeps: dict[str, asyncio.Future[tuple[None, None]]] = {}
 
     def placed(self) -> list[HoldView]:
         return [self._view(hold) for hold in self._holds.placed.values()]
@@ -49,15 +50,23 @@ class HoldDesk:
         rates = {live: live.rate for live in passing if live.falls_under(target)}
         busy = [live for live, rate in rates.items() if rate]
         ending = {live.claim for live in rates}
+        standing = {
+            f"{domain}/{status.name}": status.rate
+            for domain, status in self._suspensions.under(target)
+            if client.domains is None or domain in client.domains
+        }
+        bypasses = [live for live in busy if live.shunt.action is Action.BYPASS]
+        unseen = [live for live in busy if not live.shunt.request.mirror]
         return HoldPreview(
             shunts=len(rates),
-            rate=_freed([live for live in busy if live.shunt.action is Action.BYPASS], ending),
-            sensor_rate=_freed([live for live in busy if not live.shunt.request.mirror], ending),
+            rate=_freed(bypasses, ending) + sum(standing.values()),
+            sensor_rate=_freed(unseen, ending) + sum(standing.values()),
             unmeasured=sum(rate is None for rate in rates.values()),
             busiest=[
                 views.live_view(live)
                 for live in heapq.nlargest(_SHOWN, rates, key=lambda live: rates[live] or 0)
             ],
+            standing=list(standing),
             policies=sorted({live.shunt.request.policy for live in passing} - {""})[:_SHOWN],
         )
 
@@ -66,11 +75,12 @@ class HoldDesk:
     ) -> HoldView:
         limits.check_operator(client)
         hold = self._holds.place(hold_id, request, actor, client.domains)
-        sweep = self._shunts.end_all(
+        ended = self._shunts.end_all(
             lambda live: hold.reaches(live.shunt.domain) and live.falls_under(hold.parsed),
             reason_of(hold),
             actor,
         )
+        sweep = asyncio.gather(ended, self._suspensions.sent())
         self._sweeps = {name: each for name, each in self._sweeps.items() if not each.done()}
         self._sweeps[hold_id] = sweep
         await asyncio.wait([sweep], timeout=_PATIENCE)

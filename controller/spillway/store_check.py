@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 APPLICATION_ID = 0x53504C57
+_SMALLEST_PAGE = 512
 
 _ADVICE = (
     "It has not been changed. Restore it from a backup, or move it and its -wal and -shm files "
@@ -43,8 +44,8 @@ def check(path: Path, migrations: Sequence[str], decoders: Decoders) -> None:
     """Raise `StoreError` unless it is fit to migrate and use. `decoders` read each table's rows."""
     try:
         # SQLite would take it for a new database, and the blocks would be gone unnoticed.
-        if path.stat().st_size == 0:
-            raise _Damage("the file is empty")
+        if (size := path.stat().st_size) < _SMALLEST_PAGE:
+            raise _Damage(f"the file has only {size} bytes")
         with closing(open_to_read(path)) as db:
             version = _check_format(path, db, len(migrations))
             _check_pages(path, db)

@@ -11,6 +11,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from time import monotonic
 from typing import NoReturn
 
 from spillway.api import messages as m
@@ -50,6 +51,8 @@ class _Connection:
     stage: Stage = Stage.RESTING
     # How many shunts it has had.
     round: int = 0
+    # After an operator's hold has refused it, it is not asked for again before this.
+    held_until: float = 0.0
 
     @property
     def has_shunt(self) -> bool:
@@ -143,12 +146,14 @@ class Shunter:
                 if action is connection.action:
                     return
                 self._revoke(key, connection, "its mark has changed")
+            if connection and action is connection.action and monotonic() < connection.held_until:
+                return
             if (
                 action
                 and marks.is_due(entry, action, self._config)
                 and (connection := self._track(entry))
             ):
-                connection.action = action
+                connection.action, connection.held_until = action, 0.0
                 self._ask(key, connection)
         except (marks.Declined, ValueError) as why:
             if connection := self._track(entry):
@@ -218,18 +223,28 @@ class Shunter:
                     self._take_refusal(key, event)
 
     def _take_refusal(self, key: Key, refusal: m.Refused) -> None:
+        connection = self._connections[key]
+        if refusal.code == m.Code.HELD:
+            # Its mark stays, so a listing after the hold has ended gets it its shunt.
+            connection.stage, connection.held_until = Stage.RESTING, monotonic() + _LIST_EVERY
+            self._complain(f"marked connections stay on the firewall: {refusal.reason}")
+            return
+        if refusal.code == m.Code.OBSERVED:
+            connection.stage = Stage.DECLINED
+            log.info("observed %s %s: %s", connection.action, key, printable(refusal.reason))
+            return
         if refusal.code not in _PASSING:
-            self._decline(key, self._connections[key], f"the controller says: {refusal.reason}")
+            self._decline(key, connection, f"the controller says: {refusal.reason}")
             return
         self._complain(f"marked connections wait: {refusal.reason}")
         # Those in the queue would fare no better.
         queued = [
             op.id for op in self._outbox.values() if op.op == "request" and op.id in self._keys
         ]
-        self._connections[key].stage = Stage.RESTING
+        connection.stage = Stage.RESTING
         for shunt_id in queued:
-            if (connection := self._connections[self._keys[shunt_id]]).stage is Stage.ASKED:
-                connection.stage = Stage.RESTING
+            if (waiting := self._connections[self._keys[shunt_id]]).stage is Stage.ASKED:
+                waiting.stage = Stage.RESTING
                 del self._outbox[shunt_id], self._keys[shunt_id]
         self.list_again()
 

@@ -6,6 +6,7 @@ import os
 import sqlite3
 import sys
 from contextlib import closing
+from time import monotonic
 
 import pytest
 
@@ -14,6 +15,7 @@ from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
 from support import sites
+from support.cables import conversation
 from support.commands import ADMIN, spillway
 from support.rig import eventually
 from support.sites import block, bypass, flow, whitelist
@@ -274,3 +276,67 @@ async def test_observe_only_ends_bypasses_keeps_blocks_and_installs_nothing(rig)
     table = await spillway("shunts history")
     assert "would bypass" in table
     assert "observed: 2, never installed" in table
+
+
+async def test_a_hold_suspends_standing_bypasses_until_it_ends(rig):
+    toml = sites.with_standing(ports=["5201"])
+    await rig.start(toml)
+    whole = rig.flows()
+    for target, covered in (
+        ("all", True),
+        ("192.0.2.8/29", True),
+        ("198.51.100.0/24", True),
+        ("192.0.2.0/23", True),
+        ("192.0.2.128/25", False),
+        ("2001:db8::/32", False),
+        ("genomics", False),
+    ):
+        assert (await rig.admin.preview_hold(target)).standing == ["campus/perfsonar"] * covered
+        assert (await rig.admin.hold("h", hold(target))).confirmed
+        assert any("=5201" in each for each in rig.flows()) != covered, target
+        await rig.admin.release_hold("h")
+        await eventually(lambda: rig.flows() == whole)
+
+    assert "suspends campus/perfsonar" in await spillway("hold all --id h")
+    await restart(rig, toml)
+    assert not any("=5201" in each for each in rig.flows())
+    await rig.admin.hold("h", hold(duration=0.1))
+    await eventually(lambda: rig.flows() == whole)
+
+    await restart(rig, sites.with_keys(toml, "domains.campus", "observe_only = true"))
+    assert not any("=5201" in each for each in rig.flows())
+    assert "observe-only" in (await rig.admin.status()).domains[0].standing_bypasses[0].suspended
+
+
+async def test_a_shunts_rate_is_that_of_its_packets_and_a_hold_shows_it(rig, cables):
+    async def rates():
+        return {shunt.id: shunt.rate for shunt in await rig.viewer.shunts()}
+
+    await rig.start()
+    out, back = conversation("192.0.2.10")
+    match = flow(out.src_port, out.dst_port)
+    # Two shunts with the same entries carry the traffic once.
+    await rig.zeek.request("a", bypass(match, policy="genomics"))
+    await rig.other.request("twin", bypass(match))
+    await rig.zeek.request("quiet", bypass(flow(1, 2)))
+    assert (await rates())["a"] is None
+
+    began = monotonic()
+    while (await rates())["a"] is None or monotonic() - began < 4.5:
+        # By the clock, so that a late turn makes up for what it has missed.
+        while len(cables.sent) < 200 * (monotonic() - began):
+            cables.send(out, 1000)
+            cables.send(back, 250)
+        await asyncio.sleep(0.01)
+    found, preview = await rates(), await rig.viewer.preview_hold("all")
+    assert (found["a"], found["quiet"]) == (pytest.approx(1e6, rel=0.45), 0)
+    assert preview.rate == preview.sensor_rate == pytest.approx(1e6, rel=0.45)
+    assert preview.busiest[-1].id == "quiet"
+    assert (await rig.viewer.preview_hold("genomics")).rate == 0
+    rig.point_switch_at(9)
+    await rig.until_state("disconnected")
+    assert set((await rates()).values()) == {None}
+    assert not (await rig.admin.hold("h", hold())).confirmed
+    rig.point_switch_at(6653)
+    await eventually(lambda: rig.controller.status().holds[0].confirmed)
+    assert rig.shunt_flows() == []

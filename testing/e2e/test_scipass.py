@@ -225,6 +225,8 @@ async def test_a_repeated_flow_is_one_shunt_until_it_ends(rig):
     assert [shunt.id for shunt in await rig.admin.shunts()] == [first.id]
 
     await rig.admin.revoke(first.id, client="scipass")
+    assert "admin revoked scipass/" in (await call(GOOD, FLOW, status=409))["reason"]
+    await rig.admin.release_hold((await rig.admin.holds()).revokes[0].id)
     await call(GOOD, FLOW | {"idle_timeout": 0.3})
     await eventually(lambda: not rig.controller.shunts.live and not rig.shunt_flows())
     await call(GOOD, FLOW)

@@ -20,7 +20,8 @@ export {
 		uid: string &log &optional;
 		## The shunt's id at the controller.
 		shunt_id: string &log &optional;
-		## requested, kept, declined, revoked, installed, refused or ended.
+		## requested, kept, declined, revoked, installed, refused or ended; or
+		## observed, if the controller is observe-only and installed nothing.
 		status: string &log;
 		## bypass, whitelist or block.
 		action: string &log &optional;

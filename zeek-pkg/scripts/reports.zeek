@@ -119,6 +119,8 @@ global listener_opened: event(manager_started: time, listener: Endpoint, peers: 
 global listener_closed: event(listener: Endpoint);
 global shunt_began: event(id: conn_id, shunt_id: string, hidden: bool);
 global shunt_ceased: event(id: conn_id);
+# Its last shunt was refused after all. `before` is the last that was installed, or "".
+global shunt_never_began: event(id: conn_id, before: string);
 global shunt_tallied: event(uid: string, counted: bool, bytes: count);
 
 const alive_interval = 1sec;

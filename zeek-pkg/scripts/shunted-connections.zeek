@@ -56,8 +56,12 @@ event zeek_init()
 
 hook finalize_shunted(c: connection)
 	{
-	c$conn$spillway_shunt = c$spillway_shunt;
 	delete hidden_uids[c$uid];
+
+	if ( ! c?$spillway_shunt )
+		return;
+
+	c$conn$spillway_shunt = c$spillway_shunt;
 
 	if ( ! zeek_is_terminating() )
 		enable_event_group("spillway-delay");
@@ -103,6 +107,21 @@ event shunt_began(id: conn_id, shunt_id: string, hidden: bool)
 	# Zeek would take the silence for the end, and the close for a new connection.
 	add hidden_uids[c$uid];
 	set_inactivity_timeout(id, network_time() - c$start_time + max_lifetime + tcp_inactivity_timeout);
+	}
+
+event shunt_never_began(id: conn_id, before: string)
+	{
+	if ( ! connection_exists(id) )
+		return;
+
+	local c = lookup_connection(id);
+	c$spillway_shunt = before;
+
+	if ( before != "" )
+		return;
+
+	delete c$spillway_shunt;
+	delete hidden_uids[c$uid];
 	}
 
 event shunt_ceased(id: conn_id)

@@ -86,5 +86,7 @@ class HoldPreview(Outbound):
     # How many of the shunts have no rate yet, and so are missing from those.
     unmeasured: int
     busiest: list[ShuntView]
+    # The standing bypasses that it would suspend, as DOMAIN/NAME. The rates include theirs.
+    standing: list[str]
     # Some policies of the live shunts, for one who has misspelt a name.
     policies: list[str]

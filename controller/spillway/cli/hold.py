@@ -165,9 +165,11 @@ async def _settled(client: Client, placed: HoldView) -> HoldView:
 
 def _summary(preview: HoldPreview) -> str:
     count, unknown = preview.shunts, preview.unmeasured
+    standing = f" and suspends {', '.join(preview.standing)}" if preview.standing else ""
     return (
-        f"This ends {count} shunt{'s' * (count != 1)}: {format_rate(preview.rate)} will return "
-        f"to the firewall, and {format_rate(preview.sensor_rate)} to the sensors"
+        f"This ends {count} shunt{'s' * (count != 1)}{standing}: "
+        f"{format_rate(preview.rate)} will return to the firewall, "
+        f"and {format_rate(preview.sensor_rate)} to the sensors"
         + (f", besides {unknown} with no rate measured yet." if unknown else ".")
     )
 

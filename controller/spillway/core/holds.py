@@ -6,6 +6,8 @@ from functools import cached_property
 
 from spillway.api.holds import Target, parse_target
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest
+from spillway.config.network import Domain
+from spillway.config.standing import StandingBypass
 from spillway.core.shunts import Key, Uptime
 
 
@@ -42,6 +44,18 @@ def covers(target: Target, request: ShuntRequest) -> bool:
     if target.prefix is not None:
         return match.orig_h in target.prefix or match.resp_h in target.prefix
     return target.policy in (None, request.policy)
+
+
+def covers_standing(target: Target, bypass: StandingBypass, domain: Domain) -> bool:
+    """Its peer may be any remote host, so a prefix with a remote address covers it too."""
+    if (prefix := target.prefix) is None:
+        return target.policy is None
+    if prefix.version != bypass.host.version:
+        return False
+    local = [p for p in domain.prefixes if p.overlaps(prefix)]
+    # A domain's prefixes do not overlap each other.
+    wholly_local = sum(p.num_addresses for p in local) >= prefix.num_addresses
+    return bypass.host in prefix or not wholly_local
 
 
 def parties(domain: str, request: ShuntRequest) -> Hashable:

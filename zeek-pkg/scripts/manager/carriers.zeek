@@ -10,6 +10,11 @@ redef record Shunt += {
 	awaited_by: vector of Flow &optional;
 };
 
+redef record Flow += {
+	# The id of the last of its carriers that was installed.
+	last_installed: string &default="";
+};
+
 function count_ended_carriers(f: Flow)
 	{
 	local unsettled: vector of Shunt;
@@ -27,6 +32,9 @@ function set_carrier(f: Flow, s: Shunt)
 	{
 	if ( f?$carrier && f$carrier$id == s$id )
 		return;
+
+	if ( f?$carrier && f$carrier$installed )
+		f$last_installed = f$carrier$id;
 
 	count_ended_carriers(f);
 	f$carrier = s;
@@ -46,7 +54,15 @@ function clear_carrier(f: Flow)
 	if ( ! f?$carrier )
 		return;
 
+	local s = f$carrier;
 	delete f$carrier;
+
+	if ( s$installed )
+		f$last_installed = s$id;
+	else if ( s$sent && s$ended && Cluster::is_enabled() )
+		Cluster::publish(Cluster::node_topic(f$node), shunt_never_began, f$sighting$id, f$last_installed);
+	else if ( s$sent && s$ended )
+		event Spillway::shunt_never_began(f$sighting$id, f$last_installed);
 
 	if ( Cluster::is_enabled() )
 		Cluster::publish(Cluster::node_topic(f$node), shunt_ceased, f$sighting$id);

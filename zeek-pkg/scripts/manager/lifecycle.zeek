@@ -44,6 +44,8 @@ type Shunt: record {
 	renewed: bool &default=F;
 	installed: bool &default=F;
 	refused: bool &default=F;
+	# An operator has ended it or ruled it out, and so any narrower one too.
+	forbidden: bool &default=F;
 	# Why it is being taken back.
 	ending: string &optional;
 	ended: bool &default=F;
@@ -271,6 +273,7 @@ event Spillway::Bridge::outcome_v1(id: string, status: string, action: string, r
 
 	if ( status == "ended" )
 		{
+		s$forbidden = ! s?$ending && /^(held|revoked) by / in reason;
 		s$lapsed = s$renewed && starts_with(reason, "reached its deadline") && time_left(s) > retry_after;
 
 		# The controller quotes our own reason back; the log need not.
@@ -303,6 +306,17 @@ event Spillway::Bridge::refusal_v1(id: string, op: string, code: string, reason:
 	# A renewal that follows a refused request finds nothing to renew.
 	if ( op == "renew" && code == "not_found" )
 		return;
+
+	# The operator wants it so. That is no news for a notice, and unlike after a
+	# refusal, a narrower shunt would fare no better.
+	if ( op == "request" && ( code == "held" || code == "observed" ) )
+		{
+		write_row(s$about, code == "held" ? "refused" : "observed", reason);
+		s$refused = F;
+		s$forbidden = T;
+		forget(s, reason);
+		return;
+		}
 
 	if ( ! s$refused )
 		{

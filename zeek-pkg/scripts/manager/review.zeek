@@ -207,6 +207,10 @@ function review_early(l: Listener, peer: addr, offers: vector of Offer, cases: v
 
 	local why_not = obstacle(l, peer, v, cases);
 
+	# Its connections would each be refused in turn.
+	if ( why_not == "" && grants(v$action) && channel?$retired && early?$shunt && early$shunt$forbidden )
+		return v;
+
 	if ( why_not != "" || ! ( has_shunt(early) || is_due(early, channel, v, verdicts, |cases| > 0) ) )
 		return overrule(v, why_not);
 

@@ -117,13 +117,27 @@ function log_kept(target: Target, verdicts: vector of Verdict)
 	target$logged = logged;
 	}
 
+# Keep a shunt under the verdict's policy. The controller has to know which, or
+# a hold of that policy would miss it.
+function go_on(s: Shunt, v: Verdict)
+	{
+	local deadline = deadline_for(v, s$requested);
+	local same_policy = s$request$policy == v$policy;
+	s$request$policy = v$policy;
+
+	if ( deadline != s$deadline )
+		move_deadline(s, deadline);
+	else if ( ! same_policy )
+		tell(s);
+	}
+
 # Give the target the shunt that `v` calls for. `verdicts` are those on each of its files.
 function grant(target: Target, v: Verdict, verdicts: vector of Verdict)
 	{
 	local grounds = cat_sep(" ", "", v$action, v$mirror, v$policy, v$until, file_id(verdicts[-1]$transfer));
 
 	if ( has_shunt(target) && serves(target$shunt, v, verdicts) )
-		move_deadline(target$shunt, deadline_for(v, target$shunt$requested));
+		go_on(target$shunt, v);
 	else if ( has_shunt(target) && target$shunt$request$action == BLOCK )
 		return;
 	else if ( has_shunt(target) || grounds != target$grounds || target$shunt$lapsed )
@@ -144,7 +158,6 @@ function grant(target: Target, v: Verdict, verdicts: vector of Verdict)
 		return;
 
 	target$held = Held($policy=v$policy, $until=v$until);
-	target$shunt$request$policy = v$policy;
 
 	if ( grants(v$action) )
 		log_kept(target, verdicts);

@@ -1,0 +1,200 @@
+"""The history and the audit trail: what they find, how they print it, and how long they keep it."""
+
+import asyncio
+import csv
+import io
+import json
+import logging
+import threading
+import time
+from contextlib import closing
+from dataclasses import replace
+from datetime import datetime
+
+import pytest
+
+from spillway import controller, history
+from spillway.api.history import AuditQuery, HistoryQuery
+from spillway.api.holds import HoldRequest
+from spillway.api.messages import Refusal
+from spillway.core.shunts import Key, Shunt
+from spillway.core.table import Meter
+from spillway.store import Audit, Record, Store
+from support.cables import conversation
+from support.commands import spillway
+from support.rig import SETTINGS, eventually
+from support.sites import block, bypass, flow, whitelist
+
+pytestmark = pytest.mark.lab
+
+HOUR, DAY = 3600, 86400
+FRIDAY = datetime(2025, 3, 14).timestamp()
+
+
+def past(name, start, end, request=None, client="zeek", meter=None):
+    key = Key(client, name)
+    shunt = Shunt(key, request or bypass(), "campus", "a", start, DAY, None, installed_at=start)
+    return Record(key, shunt, meter or Meter(), end, "idle for 5m")
+
+
+def fill(rig, records):
+    with closing(Store(rig.folder / "spillway.db")) as store:
+        store.save((each, Audit(each.ended_at, None, "ended", "")) for each in records)
+
+
+async def ids(line):
+    return [each["id"] for each in json.loads(await spillway(f"shunts history --json {line}"))]
+
+
+async def test_what_bypassed_the_firewall_on_a_day(rig):
+    alice = bypass(policy="genomics", user="alice", path="/data/100%/a")
+    bob = bypass(flow(orig_h="2001:db8:1::10", resp_h="2001:db8:2::20"), user="bob", path="/data/1")
+    records = [
+        past("thursday", FRIDAY - 2 * HOUR, FRIDAY - HOUR),
+        past("into", FRIDAY - HOUR, FRIDAY + HOUR, alice, meter=Meter(3 * 10**9, 10**9)),
+        past("out-of", FRIDAY + 23 * HOUR, FRIDAY + 25 * HOUR, bob, meter=Meter(10**9, 0, False)),
+        past("listed", FRIDAY + HOUR, FRIDAY + 2 * HOUR, whitelist(flow(resp_h="198.51.100.9"))),
+        past("blocked", FRIDAY + 3 * HOUR, FRIDAY + 4 * HOUR, block("203.0.113.0/24"), "other"),
+        past("saturday", FRIDAY + DAY, FRIDAY + DAY + HOUR),
+        Record(Key("zeek", "never-asked-for"), None, Meter(), FRIDAY),
+    ]
+    fill(rig, records)
+    await rig.start()
+    await rig.zeek.request("live", bypass())
+    for line, found in {
+        "": "live saturday out-of blocked listed into thursday",
+        "--on 2025-03-14": "out-of blocked listed into",
+        "--on '2025-03-14 00:30'": "into",
+        "--until 2025-03-13": "into thursday",
+        "--since 2025-03-15 --limit 2": "live saturday",
+        "--since now": "live",
+        "--action whitelist": "listed",
+        "--policy genomics": "into",
+        "--user bob": "out-of",
+        "--path /data/1": "out-of into",
+        "--path /data/100%": "into",
+        "--path /data/_": "",
+        "--host 198.51.100.8/29": "listed",
+        "--host 203.0.113.7": "blocked",
+        "--host 2001:db8::/32": "out-of",
+        "--client other": "blocked",
+        "--domain annex": "",
+        '--user "\' OR 1 --"': "",
+    }.items():
+        assert await ids(line) == found.split(), line
+
+    table = await spillway("shunts history --on 2025-03-14 --action bypass")
+    assert "bypass: 2, 5.0 GB+" in table
+    assert all(word in table for word in ("alice", "genomics", "3.0 GB ", "idle for 5m"))
+    assert "still live" in await spillway("shunts history --since 1h")
+    assert "after --until" in await spillway("shunts history --since 1h --until 2h", status=2)
+    assert [s.id async for s in rig.viewer.history(HistoryQuery(state="live"))] == ["live"]
+    assert [s.id async for s in rig.other.history(HistoryQuery())] == ["blocked"]
+    for stranger in (rig.other.history(HistoryQuery(client="zeek")), rig.zeek.audit(AuditQuery())):
+        with pytest.raises(Refusal, match="token"):
+            await anext(stranger)
+
+
+@pytest.mark.parametrize("limit", [1, 3, 100])
+async def test_pages_miss_and_repeat_nothing(rig, monkeypatch, limit):
+    monkeypatch.setattr(history, "MAX_SCANNED", 7)
+    users = ["alice" if n % 5 == 0 or n > 30 else "bob" for n in range(40)]
+    start = [FRIDAY + n // 3 / 7 for n in range(40)]
+    fill(rig, (past(f"{n:02}", start[n], FRIDAY + 9, bypass(user=users[n])) for n in range(40)))
+    await rig.start()
+    found = [int(s.id) async for s in rig.admin.history(HistoryQuery(user="alice", limit=limit))]
+    assert found == [n for n in range(39, -1, -1) if users[n] == "alice"]
+    trail = [int(e.id) async for e in rig.admin.audit(AuditQuery(client="zeek", limit=limit))]
+    assert trail == list(range(39, -1, -1))
+
+
+async def test_a_long_query_delays_no_request(rig, monkeypatch):
+    began, go_on = threading.Event(), threading.Event()
+    fill(rig, [past("old", FRIDAY, FRIDAY + 1)])
+    await rig.start()
+    monkeypatch.setattr(history, "_toucher", lambda _: lambda *_: began.set() or go_on.wait(20))
+    query = asyncio.create_task(ids("--host 192.0.2.10"))
+    await eventually(began.is_set)
+    await rig.zeek.request("new", bypass())
+    assert not query.done()
+    go_on.set()
+    assert await query == ["old"]
+
+
+async def test_text_from_traffic_is_safe_in_a_terminal_and_a_spreadsheet(rig):
+    await rig.start()
+    odd = "\x1b[2J\x9b\x07\u202e\u2066\r\n\u2028[red]é"
+    labels = {"user": "=1+1", "path": f'/a,"b";=2{odd}', "policy": " @SUM(1)", "note": "\t-3"}
+    await rig.zeek.request("a", bypass(**labels))
+    await rig.admin.revoke("a", client="zeek", reason=odd)
+    for command in ("shunts history", "audit"):
+        for form in ("", "--csv", "--json"):
+            output = await spillway(f"{command} {form}")
+            assert output.replace("\n", "").isprintable(), (command, form)
+    listed = await spillway("hold list")
+    assert listed.replace("\n", "").isprintable()
+    [row] = csv.DictReader(io.StringIO(await spillway("shunts history --csv")))
+    assert (row["user"], row["policy"], row["note"]) == ("'=1+1", "' @SUM(1)", "\\t-3")
+    assert row["path"].startswith('/a,"b";\'=2\\x1b[2J')
+    assert (row["orig_p"], row["installed"], row["bytes_out"]) == ("40000", "true", "0")
+    [shunt] = json.loads(await spillway("shunts history --json"))
+    assert shunt["path"] == labels["path"]
+
+
+async def test_every_action_is_in_the_trail_and_the_log_with_its_token(rig, caplog):
+    caplog.set_level(logging.INFO, "spillway.audit")
+    await rig.start()
+    await rig.zeek.request("a", bypass(policy="genomics", user="alice"))
+    await rig.zeek.renew("a", 60)
+    await rig.admin.hold("h", HoldRequest(target="genomics", duration=60.0, reason="drill"))
+    await rig.admin.release_hold("h")
+    await rig.admin.drain("campus", "a")
+    await rig.admin.restore("campus", "a")
+
+    trail = json.loads(await spillway("audit --json --since 1h"))[::-1]
+    logged = [each.fields for each in caplog.records if each.name == "spillway.audit"]
+    for events in (trail, logged):
+        assert [(e["actor"], e["event"]) for e in events] == [
+            *(("zeek", event) for event in ("installed", "renewed")),
+            *(("admin", event) for event in ("held", "ended", "released", "drained", "restored")),
+        ]
+    wanted = {"client": "zeek", "id": "a", "user": "alice", "policy": "genomics", "bytes_out": 0}
+    assert wanted.items() <= logged[3].items()
+    assert "genomics (hold h) for 1m: drill" in await spillway("audit --actor admin --event held")
+
+
+async def test_counts_are_checkpointed_and_marked_if_a_crash_hid_the_last(rig, cables, monkeypatch):
+    monkeypatch.setattr(controller, "CHECKPOINT_INTERVAL", 0.05)
+    await rig.start()
+    out, _ = conversation("192.0.2.10")
+    await rig.zeek.request("a", bypass(flow(out.src_port, out.dst_port)))
+    await cables.until_it_reaches(out, {3})
+    stored = await eventually(
+        lambda: [r for r in rig.controller.journal.live() if r.meter.bytes_out]
+    )
+    await rig.stop()
+    with closing(Store(rig.folder / "spillway.db")) as store:
+        store.save([(replace(stored[0], shunt=replace(stored[0].shunt, lifetime=0.001)), None)])
+    await rig.start()
+    [shunt] = [each async for each in rig.admin.history(HistoryQuery())]
+    assert (shunt.bytes_out, shunt.bytes_complete) == (stored[0].meter.bytes_out, False)
+
+
+async def test_what_is_past_the_retention_goes_and_a_clock_step_takes_no_more(rig, monkeypatch):
+    async def trail():
+        return [e.id async for e in rig.admin.audit(AuditQuery(event="ended"))]
+
+    now = time.time()
+    old = [past(f"old-{n}", now - 9 * DAY, now - 8 * DAY) for n in range(500)]
+    fill(rig, [*old, past("long", now - 9 * DAY, now - 6 * DAY)])
+    monkeypatch.setattr(controller, "CHECKPOINT_INTERVAL", 0.05)
+    await rig.start(settings=SETTINGS + '[store]\nretention = "7d"\n')
+
+    async def only_the_long_one():
+        return await ids("") == await trail() == ["long"]
+
+    await eventually(only_the_long_one)
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: now + 400 * DAY)
+        await rig.controller.journal.forget(7 * DAY)
+    assert await only_the_long_one()

@@ -1,0 +1,118 @@
+"""Holds, revokes and observe-only, against real Zeek, Globus and the firewall's agent."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from spillway.api.holds import HoldRequest
+from spillway_lab.lab import ALLOWED, FOLDER, Settings, running
+from spillway_lab.processes import wait_for
+from support.firewalls import flow_of, tcp_pair
+from support.sites import with_keys
+from support.transfers import slow_download, wait_for_row
+
+pytestmark = [pytest.mark.lab, pytest.mark.zeek]
+
+# The lab's Netfilter policy marks this port.
+MARKED = 50010
+
+
+@pytest.fixture(scope="module")
+def running_lab():
+    with running(Settings(netfilter=True, rtt_ms=0, firewall_mbps=None)) as lab:
+        yield lab
+
+
+@contextmanager
+def restarting(lab, daemon):
+    sessions = lab.bridge.log.read_text().count("in step")
+    daemon.stop()
+    yield
+    daemon.start()
+    lab.wait_for_switch()
+    wait_for("Zeek's return", lambda: lab.bridge.log.read_text().count("in step") > sessions, 60)
+
+
+def small(name):
+    return slow_download(ALLOWED / name, 1_000_000)
+
+
+def statuses(lab, download):
+    return [row["status"] for row in lab.log() if row["resp_p"] == download.port]
+
+
+def zeeks(lab):
+    return lab.api(lambda api: api.shunts(client="zeek"))
+
+
+def test_a_hold_ends_a_transfers_bypass_and_the_transfer_goes_on(lab):
+    with slow_download(ALLOWED / "held") as download:
+        installed = wait_for_row(lab.log, "installed", resp_p=download.port)
+        request = HoldRequest(target="project-x", duration=600, reason="ticket 7")
+        lab.api(lambda api: api.hold("h", request))
+        ended = wait_for_row(lab.log, "ended", shunt_id=installed["shunt_id"])
+        assert ended["reason"].startswith("held by admin (hold h, of project-x, for 10m): ticket 7")
+        with small("refused") as other:
+            assert "ticket 7" in wait_for_row(lab.log, "refused", resp_p=other.port)["reason"]
+            assert other.finish()
+        assert download.finish()
+    lab.api(lambda api: api.release_hold("h"))
+    with small("released") as later:
+        wait_for_row(lab.log, "installed", resp_p=later.port)
+    assert statuses(lab, download) == ["requested", "installed", "ended"]
+    assert statuses(lab, other) == ["requested", "refused"]
+
+
+def test_the_agent_waits_out_a_hold(lab):
+    def shunted():
+        return flow_of(client) in [shunt.match for shunt in lab.api(lambda api: api.shunts())]
+
+    lab.api(lambda api: api.hold("h", HoldRequest(target="all", duration=600, reason="drill")))
+    client, server = tcp_pair(MARKED)
+    with client, server:
+        wait_for("the agent's word", lambda: "stay on the firewall: held" in lab.agent.output())
+        assert not shunted()
+        lab.api(lambda api: api.release_hold("h"))
+        # Its mark has stayed. A restart stands in for the listing that comes within a minute.
+        lab.agent.stop()
+        lab.agent.start()
+        wait_for("the shunt", shunted)
+
+
+def test_zeek_cannot_undo_a_revoke_with_a_further_file_or_after_restarts(lab):
+    def is_refused(name):
+        with small(name) as further:
+            reason = wait_for_row(lab.log, "refused", resp_p=further.port)["reason"]
+            assert reason.startswith(f"admin revoked zeek/{shunt_id}")
+            assert zeeks(lab) == []
+            assert further.finish()
+
+    with slow_download(ALLOWED / "revoked") as download:
+        shunt_id = wait_for_row(lab.log, "installed", resp_p=download.port)["shunt_id"]
+        lab.api(lambda api: api.revoke(shunt_id, client="zeek", reason="not today"))
+        is_refused("further")
+        assert download.finish()
+    with restarting(lab, lab.zeek):
+        pass
+    is_refused("after-zeek")
+    with restarting(lab, lab.controller):
+        lab.write_config(Settings(early_bypass=False))
+    is_refused("exact")
+    assert wait_for_row(lab.log, "refused", path=str(ALLOWED / "exact"))["orig_p"]
+
+
+def test_observe_only_is_plain_in_every_log(lab):
+    with restarting(lab, lab.controller):
+        lab.write_config(Settings())
+        config = FOLDER / "spillway.toml"
+        config.write_text(with_keys(config.read_text(), "domains.campus", "observe_only = true"))
+    before = lab.network.firewall_bytes()
+    with small("observed") as download:
+        assert "not installed" in wait_for_row(lab.log, "observed", resp_p=download.port)["reason"]
+        assert download.finish()
+    assert lab.network.firewall_bytes() - before > 1_000_000
+    client, server = tcp_pair(MARKED)
+    with client, server:
+        wait_for("the agent's word", lambda: "observed bypass" in lab.agent.output())
+    assert lab.api(lambda api: api.shunts()) == []
+    assert statuses(lab, download) == ["requested", "observed"]
