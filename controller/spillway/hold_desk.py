@@ -120,6 +120,6 @@ def _freed(lives: list[Live], ending: Set[Claim]) -> float:
         (live.switch, cookie): gauge.rate or 0.0
         for live in lives
         for cookie, gauge in live.claim.gauges.items()
-        if gauge.rate and all(claim in ending for claim in live.switch.table.claims_on(cookie))
+        if cookie in live.claim.entries and ending >= set(live.switch.table.claims_on(cookie))
     }
     return sum(rates.values())

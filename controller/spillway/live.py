@@ -46,10 +46,15 @@ class Live:
     def rate(self) -> float | None:
         return self.claim.rate if self.switch.ready else None
 
+    @property
+    def as_last_asked(self) -> Shunt:
+        if self.later_policy is None:
+            return self.shunt
+        request = self.shunt.request.model_copy(update={"policy": self.later_policy})
+        return replace(self.shunt, request=request)
+
     def falls_under(self, target: Target) -> bool:
-        if target.policy is not None and target.policy == self.later_policy:
-            return self.shunt.action is not Action.BLOCK
-        return covers(target, self.shunt.request)
+        return covers(target, self.shunt.request) or covers(target, self.as_last_asked.request)
 
     def check_switch(self) -> None:
         limits.check_switch(self.shunt, ipv6=self.switch.ipv6, tcp_flags=self.switch.tcp_flags)

@@ -26,7 +26,8 @@ from spillway.live import Live, homed
 from spillway.openflow.connection import Disconnected
 from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
-from spillway.store import Record, StoreError
+from spillway.readmission import check_blocks_have_domains, why_forbidden, why_not_restored
+from spillway.store import Record
 from spillway.tasks import Tasks, Turns
 from spillway.watch import Watches
 from spillway.way_back import WayBack
@@ -82,7 +83,7 @@ class Shunts:
         On a reload they come from `old`, which knows better than the store and the wall clock.
         """
         records = [live.record for live in old.live.values()] if old else self._journal.live()
-        _check_blocks_have_domains(self._config, records)
+        check_blocks_have_domains(self._config, records)
         if not old:
             self.holds.restore()
         for record in records:
@@ -93,7 +94,7 @@ class Shunts:
             reason = (
                 None
                 if old
-                else _why_not_restored(self._config, shunt, age) or self.holds.why_held(shunt)
+                else why_not_restored(self._config, shunt, age) or self.holds.why_held(shunt)
             )
             if reason is None and not old and not self._in_sight(shunt, monotonic()):
                 reason = _OUT_OF_SIGHT
@@ -115,12 +116,12 @@ class Shunts:
 
     def check_config(self, config: Config) -> None:
         """Raise `StoreError` if the controller would not start with it."""
-        _check_blocks_have_domains(config, [live.record for live in self.live.values()])
+        check_blocks_have_domains(config, [live.record for live in self.live.values()])
 
     async def end_forbidden(self, config: Config) -> None:
         """Before a reload, while their firewalls and their counters are still at hand."""
         for key, live in self.live.items():
-            if reason := _why_forbidden(config, live.shunt):
+            if reason := why_forbidden(config, live.shunt):
                 self._end_soon(key, reason)
         await self.finish_ends()
 
@@ -167,9 +168,9 @@ class Shunts:
             if live := self.live.get(key):
                 if _effect(live.shunt.request) != _effect(request):
                     raise Refusal(Code.CONFLICT, f"{key} is another shunt; choose a new id")
-                if request.policy != (live.later_policy or live.shunt.request.policy):
+                if request.policy != live.as_last_asked.request.policy:
                     live.later_policy = request.policy
-                    if reason := self.holds.why_held(replace(live.shunt, request=request)):
+                    if reason := self.holds.why_held(live.as_last_asked):
                         return await self._end(live, reason, None, stream)
             elif not self._journal.ended(key):
                 with tally.installing(key.client, request.action):
@@ -212,7 +213,7 @@ class Shunts:
         async with self._turns.take(key):
             if live := self.live.get(key):
                 if actor != key.client:
-                    self.holds.keep_revoked(live.shunt, live.claim.deadline, actor, why)
+                    self.holds.keep_revoked(live.as_last_asked, live.claim.deadline, actor, why)
                 return await self._end(live, reason, actor, stream)
             if actor == key.client and not self._journal.ended(key):
                 # The request may still be on its way.
@@ -439,31 +440,3 @@ def _effect(request: ShuntRequest) -> tuple[object, ...]:
         request.feed,
         request.permanent,
     )
-
-
-def _check_blocks_have_domains(config: Config, records: list[Record]) -> None:
-    """Renaming a domain must not lift its blocks unnoticed."""
-    for shunt in (record.shunt for record in records if record.shunt):
-        if shunt.request.action is Action.BLOCK and shunt.domain not in config.domains:
-            raise StoreError(
-                f"the store has blocks, such as {shunt.key}, in domain {shunt.domain}, which the "
-                "config lacks; put it back, and remove its blocks before you drop or rename it"
-            )
-
-
-def _why_not_restored(config: Config, shunt: Shunt, age: float) -> str | None:
-    if shunt.lifetime is not None and age >= shunt.lifetime:
-        return "reached its deadline while the controller was down"
-    if age < 0 and shunt.action is not Action.BLOCK:
-        return "the clock has gone back, so its time left is unknown"
-    if shunt.request.feed:
-        return "its reporter was not heard while the controller was down"
-    return _why_forbidden(config, shunt)
-
-
-def _why_forbidden(config: Config, shunt: Shunt) -> str | None:
-    try:
-        limits.readmit(config, shunt)
-    except Refusal as refusal:
-        return f"the config no longer allows it: {refusal.reason}"
-    return None

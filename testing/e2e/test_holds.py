@@ -340,3 +340,22 @@ async def test_a_shunts_rate_is_that_of_its_packets_and_a_hold_shows_it(rig, cab
     rig.point_switch_at(6653)
     await eventually(lambda: rig.controller.status().holds[0].confirmed)
     assert rig.shunt_flows() == []
+
+
+async def test_a_reload_keeps_holds_and_turns_observe_only_on_and_off(rig):
+    toml = sites.with_standing(ports=["5201"])
+    await rig.start(toml)
+    whole = rig.flows()
+    await rig.admin.hold("h", hold())
+    assert await rig.reload(toml)
+    assert (await refusal_of(rig.zeek.request("a", bypass()))).code == "held"
+    assert not any("=5201" in each for each in rig.flows())
+    await rig.admin.release_hold("h")
+    await eventually(lambda: rig.flows() == whole)
+
+    await rig.zeek.request("a", bypass())
+    assert await rig.reload(sites.with_keys(toml, "domains.campus", "observe_only = true"))
+    assert "observe-only" in (await rig.zeek.get("a")).reason
+    await eventually(lambda: not any("=5201" in each or "=40000" in each for each in rig.flows()))
+    assert await rig.reload(toml)
+    await eventually(lambda: rig.flows() == whole)
