@@ -2,11 +2,13 @@
 
 import struct
 from contextlib import suppress
+from ipaddress import ip_network
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spillway.core.entries import Entry, Group, Match
 from spillway.openflow import wire
 from spillway.openflow.connection import DIALECTS
 from spillway.openflow.v1_3 import OpenFlow13
@@ -81,6 +83,36 @@ def test_a_template_gives_the_very_bytes_that_os_ken_does(site, xid, timeout):
     entries = table_of(site.config, site.requests)
     for entry in (*entries[::5], *entries[-20:]):
         assert DIALECT.add(xid, entry, timeout) == DIALECT.encode_addition(xid, entry, timeout)
+
+
+PORTS = st.integers(1, OpenFlow13.highest_port)
+
+
+@st.composite
+def any_entries(draw):
+    version, proto = draw(st.sampled_from([4, 6])), draw(st.sampled_from([6, 17]))
+    lengths = st.sampled_from([0, 1, 24, 32] if version == 4 else [0, 32, 127, 128])
+    prefixes = st.tuples(st.ip_addresses(v=version), lengths).map(
+        lambda pair: ip_network(pair, strict=False)
+    )
+    ports, mask = st.integers(0, 255).map(lambda n: n << 8), st.sampled_from([None, 0xFF00])
+    match = Match(
+        draw(st.none() | PORTS),
+        src=draw(prefixes),
+        dst=draw(prefixes),
+        proto=proto,
+        src_port=draw(st.none() | ports),
+        dst_port=draw(ports),
+        dst_port_mask=draw(mask),
+    )
+    outputs = st.lists(PORTS | st.builds(Group, st.integers(0, 2**31)), max_size=2)
+    return Entry(draw(st.integers(0, 65535)), match, tuple(draw(outputs)))
+
+
+@given(st.lists(any_entries(), min_size=5, max_size=10))
+def test_a_template_serves_any_ports_groups_and_prefix_lengths(entries):
+    for entry in entries:
+        assert DIALECT.add(1, entry, 0) == DIALECT.encode_addition(1, entry, 0)
 
 
 @given(st.integers(1, 2**32 - 1), st.integers(1, 2**64 - 1))

@@ -1,6 +1,6 @@
 """OpenFlow 1.3 requests, made from what os-ken made of another of the same shape.
 
-os-ken takes a fifth of a millisecond over an entry, and shunts differ only in a few fixed places.
+os-ken takes a fifth of a millisecond over an entry, and entries differ only in a few fixed places.
 """
 
 import struct
@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from os_ken.ofproto import ofproto_v1_3 as ofp
 
-from spillway.core.entries import Entry
+from spillway.core.entries import Entry, Group
+from spillway.openflow.wire import padded
 
 MAX_SHAPES = 4096
 
@@ -18,15 +19,18 @@ _IDS, _IDS_AT = struct.Struct("!IQ"), 4
 _TERMS, _TERMS_AT = struct.Struct("!HH"), 28
 _MATCH_AT = 48
 _FIELD = struct.Struct("!HBB")
-_PARTS = {
-    ofp.OFPXMT_OFB_IPV4_SRC: "src",
-    ofp.OFPXMT_OFB_IPV6_SRC: "src",
-    ofp.OFPXMT_OFB_IPV4_DST: "dst",
-    ofp.OFPXMT_OFB_IPV6_DST: "dst",
+_NUMBERS = {
+    ofp.OFPXMT_OFB_IN_PORT: "in_port",
     ofp.OFPXMT_OFB_TCP_SRC: "src_port",
     ofp.OFPXMT_OFB_UDP_SRC: "src_port",
     ofp.OFPXMT_OFB_TCP_DST: "dst_port",
     ofp.OFPXMT_OFB_UDP_DST: "dst_port",
+}
+_PREFIXES = {
+    ofp.OFPXMT_OFB_IPV4_SRC: "src",
+    ofp.OFPXMT_OFB_IPV6_SRC: "src",
+    ofp.OFPXMT_OFB_IPV4_DST: "dst",
+    ofp.OFPXMT_OFB_IPV6_DST: "dst",
 }
 
 
@@ -45,11 +49,16 @@ class Stencil:
 
 class _Template(NamedTuple):
     message: bytes
-    # Where each of the match's addresses and ports is.
-    places: dict[str, int]
+    # Each field of the match that varies, its place, and its size or whether a mask follows.
+    numbers: list[tuple[str, int, int]]
+    prefixes: list[tuple[str, int, bool]]
+    # The place of each action's port or group.
+    outputs: list[int]
 
 
 class Templates:
+    """For additions."""
+
     def __init__(self, encode: Callable[[int, Entry, int], bytes]) -> None:
         self._encode = encode
         self._templates: dict[object, _Template] = {}
@@ -58,35 +67,49 @@ class Templates:
         if (template := self._templates.get(shape := _shape(entry))) is None:
             if len(self._templates) >= MAX_SHAPES:
                 self._templates.clear()
-            encoded = self._encode(xid, entry, hard_timeout)
-            self._templates[shape] = template = _Template(encoded, _places(encoded))
-        message = bytearray(template.message)
+            self._templates[shape] = template = _template_of(self._encode(xid, entry, hard_timeout))
+        message, match = bytearray(template.message), entry.match
         _IDS.pack_into(message, _IDS_AT, xid, entry.cookie)
         _TERMS.pack_into(message, _TERMS_AT, hard_timeout, entry.priority)
-        for part, at in template.places.items():
-            value = getattr(entry.match, part)
-            packed = value.to_bytes(2) if isinstance(value, int) else value.network_address.packed
+        for name, at, size in template.numbers:
+            message[at : at + size] = getattr(match, name).to_bytes(size)
+        for name, at, masked in template.prefixes:
+            prefix = getattr(match, name)
+            packed = prefix.network_address.packed + (prefix.netmask.packed if masked else b"")
             message[at : at + len(packed)] = packed
+        for at, to in zip(template.outputs, entry.outputs, strict=True):
+            number = to.id if isinstance(to, Group) else to
+            assert isinstance(number, int)
+            message[at : at + 4] = number.to_bytes(4)
         return bytes(message)
 
 
 def _shape(entry: Entry) -> object:
-    match = entry.match
+    match, src, dst = entry.match, entry.match.src, entry.match.dst
     return (
-        entry.outputs,
-        (match.in_port, match.multicast, match.eth_type, match.proto),
+        tuple(map(type, entry.outputs)),
+        (match.multicast, match.eth_type, match.proto),
         (match.icmpv6_type, match.tcp_flags, match.src_port_mask, match.dst_port_mask),
-        (match.src and match.src.prefixlen, match.dst and match.dst.prefixlen),
-        (match.src_port is None, match.dst_port is None),
+        (src and src.prefixlen < src.max_prefixlen, dst and dst.prefixlen < dst.max_prefixlen),
+        (match.in_port is None, match.src_port is None, match.dst_port is None),
     )
 
 
-def _places(message: bytes) -> dict[str, int]:
+def _template_of(message: bytes) -> _Template:
+    template = _Template(message, [], [], [])
     (length,) = struct.unpack_from("!2xH", message, _MATCH_AT)
-    places, at = {}, _MATCH_AT + 4
+    at = _MATCH_AT + 4
     while at < _MATCH_AT + length:
         kind, field, size = _FIELD.unpack_from(message, at)
-        if kind == ofp.OFPXMC_OPENFLOW_BASIC and field >> 1 in _PARTS:
-            places[_PARTS[field >> 1]] = at + _FIELD.size
-        at += _FIELD.size + size
-    return places
+        field, masked = divmod(field, 2)
+        at += _FIELD.size
+        if kind == ofp.OFPXMC_OPENFLOW_BASIC and field in _NUMBERS:
+            template.numbers.append((_NUMBERS[field], at, size // 2 if masked else size))
+        elif kind == ofp.OFPXMC_OPENFLOW_BASIC and field in _PREFIXES:
+            template.prefixes.append((_PREFIXES[field], at, bool(masked)))
+        at += size
+    at = _MATCH_AT + padded(length) + ofp.OFP_INSTRUCTION_ACTIONS_SIZE
+    while at < len(message):
+        template.outputs.append(at + 4)
+        at += struct.unpack_from("!2xH", message, at)[0]
+    return template
