@@ -108,6 +108,7 @@ export {
 const to_bridge = "spillway/to-bridge";
 const to_zeek = "spillway/to-zeek";
 const max_text = 4096;
+const plain = /[A-Za-z0-9 \/._:\-]*/;
 
 global current = "";
 global seq = 0;
@@ -132,6 +133,9 @@ function now(): double
 # Zeek's JSON encoder would pass control bytes and bad UTF-8 through as they are.
 function encode(text: string): string
 	{
+	if ( |text| <= max_text && plain == text )
+		return text;
+
 	local result = "";
 
 	for ( i, part in split_string_all(text[:max_text], /[^A-Za-z0-9 \/._:\-]/) )

@@ -90,7 +90,7 @@ function fit_path(directories: set[string], path: Path): Fit
 
 	local inside = Spillway::Paths::within(path$literal, directories);
 
-	if ( inside != Spillway::Paths::within(path$ascii, directories) )
+	if ( path$ascii != path$literal && inside != Spillway::Paths::within(path$ascii, directories) )
 		return maybe("paths: Globus reads this path as " + path$ascii);
 
 	return yes_if(inside, "paths: the file is outside them");

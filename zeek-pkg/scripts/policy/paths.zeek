@@ -75,9 +75,10 @@ function resolve(cwd: Spillway::Path, sent: string): Spillway::Path
 	if ( sent[0] != "/" && cwd?$doubt )
 		return unknown(sent, "the working directory is unknown");
 
-	local path = Spillway::Path(
-	    $literal=normalize(sent[0] == "/" ? sent : cwd$literal + "/" + sent),
-	    $ascii=normalize(ascii[0] == "/" ? ascii : cwd$ascii + "/" + ascii));
+	local whole = sent[0] == "/" ? sent : cwd$literal + "/" + sent;
+	local whole_ascii = ascii[0] == "/" ? ascii : cwd$ascii + "/" + ascii;
+	local path = Spillway::Path($literal=normalize(whole));
+	path$ascii = whole_ascii == whole ? path$literal : normalize(whole_ascii);
 
 	if ( path$literal == "" || path$ascii == "" )
 		return unknown(sent, "servers differ on what the dots in the path mean");
@@ -85,11 +86,14 @@ function resolve(cwd: Spillway::Path, sent: string): Spillway::Path
 	return path;
 	}
 
+# The policies' directories, which would otherwise be normalized at every verdict.
+global normalized: table[string] of string &default_insert=normalize &read_expire=1day;
+
 function within(path: string, directories: set[string]): bool
 	{
 	for ( written in directories )
 		{
-		local directory = normalize(written);
+		local directory = normalized[written];
 
 		if ( directory == "/" || starts_with(path + "/", directory + "/") )
 			return T;
