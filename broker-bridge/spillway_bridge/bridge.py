@@ -108,7 +108,9 @@ class Session:
 
     def _answered(self, shunt_id: str) -> None:
         if shunt_id in self._in_flight:
-            self._in_flight -= Counter([shunt_id])
+            self._in_flight[shunt_id] -= 1
+            if not self._in_flight[shunt_id]:
+                del self._in_flight[shunt_id]
             self._room.release()
 
     async def _ping(self) -> NoReturn:

@@ -42,6 +42,7 @@ _FIELDS: dict[str, dict[str, type[Value]]] = {
     "sync_v1": {"last": bool},
     "pong_v1": {},
 }
+_TYPES = {name: [*_HEAD.values(), *fields.values()] for name, fields in _FIELDS.items()}
 _MATCH_FIELDS = ("prefix", "proto", "orig_h", "orig_p", "resp_h", "resp_p")
 _WATCH_FIELDS = ("watched_client", "watched_server")
 _MAX_TEXT = 4096
@@ -57,11 +58,10 @@ class FromZeek(NamedTuple):
 
 def from_zeek(event: ZeekEvent) -> FromZeek:
     name = event.name.removeprefix(_MODULE)
-    layout = _HEAD | _FIELDS.get(name, {})
-    if name not in _FIELDS or [type(arg) for arg in event.args] != list(layout.values()):
+    if list(map(type, event.args)) != _TYPES.get(name):
         raise ZeekLost(f"unknown event {event.name!r}; install one version of package and bridge")
     session, seq, sent, *args = event.args
-    fields = {key: _decoded(value) for key, value in zip(_FIELDS[name], args, strict=True)}
+    fields = dict(zip(_FIELDS[name], map(_decoded, args), strict=True))
     return FromZeek(
         str(session), int(seq), float(sent), _operation(name.removesuffix("_v1"), fields)
     )

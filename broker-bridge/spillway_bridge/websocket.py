@@ -49,7 +49,7 @@ def decode(frame: str) -> ZeekEvent:
                 "has it loaded this version of the spillway package?"
             )
         name, args, *_metadata = message["data"][2]["data"]
-        values = (_PYTHON_TYPES[arg["@data-type"]](arg["data"]) for arg in args["data"])
+        values = [_PYTHON_TYPES[arg["@data-type"]](arg["data"]) for arg in args["data"]]
         return ZeekEvent(str(name["data"]), tuple(values))
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise ZeekLost(f"Zeek sent a frame that is not a flat event: {frame[:100]!r}") from None

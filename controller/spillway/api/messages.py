@@ -9,7 +9,7 @@ from spillway.api.base import Inbound as Inbound
 from spillway.api.base import Outbound as Outbound
 from spillway.api.base import Refused as Refused
 from spillway.api.reports import FeedLost, Relayed
-from spillway.api.values import Address, Id, Network, Port, Seconds, Share, Text
+from spillway.api.values import Address, Id, Network, Port, Seconds, Share, Text, spell
 
 DEFAULT_PORT = 8653
 MAX_MESSAGE_BYTES = 64 * 1024
@@ -75,7 +75,7 @@ class Flow(Inbound):
 
     def __str__(self) -> str:
         orig, resp = (
-            f"{f'[{host}]' if host.version == 6 else host}:{port or '*'}"
+            f"{f'[{host}]' if host.version == 6 else spell(host)}:{port or '*'}"
             for host, port in ((self.orig_h, self.orig_p), (self.resp_h, self.resp_p))
         )
         return f"{self.proto or 'ip'} {orig} {resp}"

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import socket
 from typing import Annotated
 
 from pydantic import Field, PlainSerializer, PlainValidator, ValidationError, WithJsonSchema
@@ -22,12 +23,26 @@ def _check_spelling(address: IPAddress) -> None:
 
 
 def parse_address(value: object) -> IPAddress:
+    # The C library is as strict as `ipaddress`, and several times as fast.
+    try:
+        return ipaddress.IPv4Address(socket.inet_pton(socket.AF_INET, str(value)))
+    except (OSError, ValueError):
+        pass
     try:
         address = ipaddress.ip_address(str(value))
     except ValueError:
         raise ValueError("expected an address such as 192.0.2.10 or 2001:db8::10") from None
     _check_spelling(address)
     return address
+
+
+def spell(address: IPAddress) -> str:
+    """What `str` gives, but faster."""
+    return socket.inet_ntoa(address.packed) if address.version == 4 else str(address)
+
+
+def spell_prefix(prefix: IPNetwork) -> str:
+    return f"{spell(prefix.network_address)}/{prefix.prefixlen}"
 
 
 def parse_network(value: object) -> IPNetwork:
@@ -56,7 +71,7 @@ def parse_dpid(value: object) -> int:
 Address = Annotated[
     IPAddress,
     PlainValidator(parse_address),
-    PlainSerializer(str),
+    PlainSerializer(spell),
     WithJsonSchema({"type": "string", "anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]}),
 ]
 Network = Annotated[
@@ -75,6 +90,8 @@ Text = Annotated[str, Field(max_length=4096)]
 
 def printable(text: str) -> str:
     """Escape whatever could move a terminal's cursor or forge a line in a log."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -8,7 +8,7 @@ from ipaddress import IPv4Network, IPv6Network
 from operator import attrgetter
 from typing import NamedTuple
 
-from spillway.api.values import IPAddress, IPNetwork
+from spillway.api.values import IPAddress, IPNetwork, spell_prefix
 
 ETH_ARP = 0x0806
 ETH_IP = {4: 0x0800, 6: 0x86DD}
@@ -99,8 +99,12 @@ class Match:
 
 _FIELDS = tuple(each.name for each in fields(Match))
 _values_of = attrgetter(*_FIELDS)
-# Spelling a prefix costs more than all the rest of an entry, and its other entries follow at once.
-_spelled = lru_cache(maxsize=1024, typed=True)(str)
+
+
+# Spelling is the dearest part of an entry, and others with the same values follow at once.
+@lru_cache(maxsize=1024, typed=True)
+def _spelled(value: object) -> str:
+    return spell_prefix(value) if isinstance(value, IPNetwork) else str(value)
 
 
 @lru_cache(maxsize=1024)
