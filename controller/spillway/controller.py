@@ -41,6 +41,8 @@ class Controller:
         self.gate = Gate()
         # For each client, its open streams and how to tell each that a shunt has ended.
         self.streams: dict[str, dict[Hashable, Callable[[Outcome], None]]] = defaultdict(dict)
+        # Called whenever what a switch can do has been confirmed.
+        self.on_reconciled: set[Callable[[], None]] = set()
         # Why the last reload failed, if it did.
         self.reload_problem: str | None = None
         self.journal = Journal(store)
@@ -131,6 +133,11 @@ class Controller:
             holds=self.holds.placed(),
         )
 
+    def allows_early(self, client: str) -> bool:
+        flagless = [name for name, switch in self.switches.items() if not switch.tcp_flags]
+        known = self.config.clients.get(client)
+        return known is not None and limits.allows_early(self.config, known, flagless)
+
     def report_load(self, client: str, process: str, load: Load) -> None:
         sensor, domains = limits.find_sensor(self.config, self.config.clients[client], process)
         for name in domains:
@@ -170,6 +177,8 @@ class Controller:
             cluster.review()
         for name in self.config.domains_on(switch.name):
             self.balancers[name].reconciled()
+        for tell in self.on_reconciled:
+            tell()
 
     def _clusters_on(self, switch: Switch) -> list[Manager]:
         return [cluster for cluster in self.clusters.values() if cluster.switch is switch]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from spillway.api.client import Unreachable
 from spillway.api.messages import Refusal
 from spillway_lab.processes import run
 from support.cables import conversation
@@ -117,3 +118,18 @@ async def test_a_switch_that_falls_back_to_1_0_loses_only_the_shunts_that_it_can
     assert "TCP flags" in (await rig.ended("zeek", "early")).reason
     assert "IPv6" in (await rig.ended("zeek", "six")).reason
     await eventually(lambda: ["=40000" in entry for entry in rig.shunt_flows()] == [True, True])
+
+
+async def test_clients_are_told_that_no_bypass_can_be_early(rig):
+    rig.protocols = "OpenFlow13"
+    await rig.start()
+    async with asyncio.timeout(30):
+        async with rig.zeek.stream() as stream:
+            assert (await stream.receive()).early_bypass
+            await asyncio.to_thread(
+                run, "ovs-vsctl", "set", "bridge", "border", "protocols=OpenFlow10"
+            )
+            with pytest.raises(Unreachable):
+                await stream.receive()
+        async with rig.zeek.stream() as stream:
+            assert not (await stream.receive()).early_bypass

@@ -1,6 +1,6 @@
 """What each client may ask for. Every check raises a `Refusal` that says what would pass."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from ipaddress import ip_network
 
@@ -113,10 +113,15 @@ def check_lifetime(client: ClientConfig, lifetime: float | None) -> None:
         raise Refusal(Code.FORBIDDEN, f"this client's shunts last at most {longest} from install")
 
 
-def allows_early(config: Config, client: ClientConfig) -> bool:
-    """Whether it is worth the client's while to ask for early bypasses."""
+def allows_early(config: Config, client: ClientConfig, flagless: Container[str] = ()) -> bool:
+    """Whether it is worth the client's while to ask for early bypasses.
+
+    `flagless` are the switches that turn out not to match TCP flags.
+    """
     domains = config.domains_of(client).values()
-    return client.open_ports > 0 and any(domain.early_bypass for domain in domains)
+    return client.open_ports > 0 and any(
+        d.early_bypass and d.switch not in flagless for d in domains
+    )
 
 
 def find_sensor(config: Config, client: ClientConfig, name: str) -> tuple[str, list[str]]:

@@ -9,7 +9,6 @@ from pydantic import BaseModel, ValidationError
 from spillway.api import messages as m
 from spillway.api.values import Id, explain
 from spillway.controller import Controller
-from spillway.core import limits
 from spillway.core.shunts import Key
 from spillway.server.channel import Channel
 from spillway.server.declare import WRITERS, Call, Messages, route
@@ -59,7 +58,14 @@ class Stream:
     async def run(self) -> None:
         config = self._controller.config
         client = config.clients[self._client]
-        early = limits.allows_early(config, client)
+        early = self._controller.allows_early(self._client)
+
+        def review_welcome() -> None:
+            # A switch may connect later than a client, which is welcomed only once on a stream.
+            if self._controller.allows_early(self._client) != early:
+                self._channel.abort("a switch has changed whether early bypasses are possible")
+
+        self._controller.on_reconciled.add(review_welcome)
         self._send(
             m.Welcome(
                 client=self._client,
@@ -74,6 +80,7 @@ class Stream:
             async for message in self._channel.messages():
                 await self._receive(message)
         finally:
+            self._controller.on_reconciled.remove(review_welcome)
             del self._controller.streams[self._client][self]
             self._feeds.stream_closed(self._client, self)
             self._channel.log.info("client %s closed a stream", self._client)
