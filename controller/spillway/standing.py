@@ -9,7 +9,6 @@ from spillway.config.standing import StandingBypass
 from spillway.core.entries import Direction, Entry
 from spillway.core.sight import Sight
 from spillway.core.standing import guard_entries, pass_entries
-from spillway.openflow.connection import Disconnected
 from spillway.openflow.switch import Switch
 
 # A switch's counters move in steps of up to half a second.
@@ -62,13 +61,6 @@ class Standing:
                 self._states[name] = _State(state.suspended, group, [])
         return changed
 
-    async def suspend(self, why: Why) -> bool:
-        """Follow `why` in the switch too, and say if that has confirmed it."""
-        try:
-            return not await self._switch.sync(self.follow(why)) and self._switch.ready
-        except Disconnected:
-            return False
-
     def name_of(self, cookie: int) -> str | None:
         for name, state in self._states.items():
             if any(entry.cookie == cookie for entry in state.entries or ()):
@@ -93,7 +85,11 @@ class Standing:
     def _status(self, name: str, state: _State) -> StandingStatus:
         bypass, entries = self._domain.standing_bypasses[name], state.entries or []
         lacking = sum(self._switch.table.wanted(entry.cookie) is None for entry in entries)
-        problem = f"OpenFlow 1.0 cannot match {lacking} of its {len(entries)} entries"
+        problem = None
+        if lacking:
+            problem = f"OpenFlow 1.0 cannot match {lacking} of its {len(entries)} entries"
+        elif entries and (switch := self._switch.status()).state != "ready":
+            problem = f"switch {switch.name} is {switch.state}, and may not hold its entries"
         return StandingStatus(
             name=name,
             host=str(bypass.host),
@@ -102,7 +98,7 @@ class Standing:
             side=bypass.side,
             allow_syn=bypass.allow_syn,
             suspended=state.suspended,
-            problem=problem if lacking else None,
+            problem=problem,
             entries=len(entries) - lacking,
             bytes_out=state.octets[Direction.OUT],
             bytes_in=state.octets[Direction.IN],

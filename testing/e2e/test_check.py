@@ -71,14 +71,17 @@ async def test_the_preview_is_what_then_happens(rig, cables, protocol):
     same = await spillway(f"check {rig.folder}/spillway.toml --preview")
     assert f"0 entries added, 0 changed, 0 removed, {len(before)} unchanged" in same
 
-    await rig.stop()
-    if protocol == "OpenFlow13":
+    if protocol == "OpenFlow10":
+        assert await rig.reload(NEW)
+        await rig.until_state("ready")
+    else:
+        await rig.stop()
         files = {path: path.read_bytes() for path in rig.folder.iterdir()}
         offline = await spillway(f"check {new} --against {rig.folder}/spillway.toml", token=None)
         assert offline == text
         assert {path: path.read_bytes() for path in rig.folder.iterdir()} == files
+        await rig.start(NEW)
 
-    await rig.start(NEW)
     after, changes = table(rig), found["switches"]["border"]
     really = {
         "added": {match: after[match] for match in after.keys() - before.keys()},
@@ -91,6 +94,19 @@ async def test_the_preview_is_what_then_happens(rig, cables, protocol):
     [ending] = found["ending"]
     assert ending["reason"] == (await rig.zeek.get("ends")).reason
     assert {shunt.id for shunt in await rig.admin.shunts()} == {"stays", "block"}
+
+
+async def test_the_preview_of_a_cluster_that_takes_to_groups(rig, cables):
+    seat_members(rig)
+    await rig.start(CLUSTER)
+    before = table(rig)
+    found = json.loads(await spillway(f"check {write(rig, GROUPS)} --preview --json"))
+    changes = found["switches"]["border"]
+    assert await rig.reload(GROUPS)
+    await rig.until_state("ready")
+    assert [f"{g['match']},bucket=actions={g['actions']}" for g in changes["added"]] == groups(rig)
+    assert changes["changed"]
+    assert before | as_printed(rig, changes["changed"]) == table(rig)
 
 
 async def test_the_preview_tells_churn_from_loss(rig, cables):

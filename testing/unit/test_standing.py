@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 from spillway.api.settings import ConfigError
 from spillway.config.load import load
 from spillway.core.entries import ACK, FIN, RST, SYN
+from spillway.core.matching import matches
+from spillway.core.reconcile import Row, Survey
 from spillway.core.standing import count_standing, cover, touches
+from spillway.core.table import Table
 from support import sites
 from support.model import TCP, UDP, Packet, fate, table_of
 from support.sites import with_keys, with_standing
@@ -81,6 +84,18 @@ def test_a_block_wins():
     assert fate_in(toml, INBOUND).exits == {1}
     for match in (str(PEER), "192.0.2.0/24", sites.flow(5201, 40000)):
         assert not fate_in(toml, INBOUND, [sites.block(match)]).exits
+
+
+def test_it_is_deleted_before_its_exceptions():
+    config = sites.config(with_standing())
+    entries = {entry.cookie: entry for entry in table_of(config)}
+    survey = Survey(Table(config.switches["border"]))
+    survey.take((Row(e.cookie, e.outputs, None, 0, e.priority) for e in entries.values()), 0)
+    forged = replace(INBOUND, src=ip_address("192.0.2.200")).as_read()
+    for cookie in survey.finish(0):
+        del entries[cookie]
+        hits = [entry for entry in entries.values() if matches(entry.match, forged)]
+        assert not hits or max(hits, key=lambda entry: entry.priority).outputs != (1,)
 
 
 def test_a_syn_passes_only_when_asked_for_by_name():

@@ -94,7 +94,8 @@ class Survey:
         self._matches: dict[int, int] = {}
         self._table = table
         self._seen: set[int] = set()
-        self._wrong: set[int] = set()
+        # With the priority that each has in the switch.
+        self._wrong: dict[int, int] = {}
         self._foreign = 0
         self._rivals = 0
 
@@ -109,7 +110,7 @@ class Survey:
                     self._check_place(row, wanted)
                 self._seen.add(row.cookie)
                 if wanted is None or not is_current(row, wanted, now):
-                    self._wrong.add(row.cookie)
+                    self._wrong[row.cookie] = row.priority
                 elif _is_copied(row.priority):
                     self._table.rates.observe(row.cookie, row.age, row.byte_count)
                 for claim in self._table.claims_on(row.cookie):
@@ -126,7 +127,7 @@ class Survey:
         for cookie in missing:
             for claim in self._table.claims_on(cookie):
                 claim.observe(cookie, None, now)
-        return sorted((missing | self._wrong) - self.changed, key=self._urgency)
+        return sorted((missing | self._wrong.keys()) - self.changed, key=self._urgency)
 
     def _check_place(self, row: Row, wanted: Wanted) -> None:
         """Switches word a match as they like, so it is compared with their own last word."""
@@ -139,6 +140,7 @@ class Survey:
         """Blocks before anything forwards, then the default paths, other shunts, and deletions."""
         wanted = self._table.wanted(cookie)
         if wanted is None:
-            return 3, 0
+            # Lowest first, or a bypass would for a moment outlast the exceptions above it.
+            return 3, self._wrong.get(cookie, 0)
         priority = wanted.entry.priority
         return 0 if priority >= Band.BLOCK else 1 if priority < Band.BYPASS else 2, -priority
