@@ -18,6 +18,7 @@ from spillway.core import limits
 from spillway.core.sight import Sight
 from spillway.core.table import Table
 from spillway.domain_status import domain_status
+from spillway.drafts import Drafts
 from spillway.gate import Gate
 from spillway.history import History
 from spillway.hold_desk import HoldDesk
@@ -88,12 +89,12 @@ class Controller:
         }
         self.holds = HoldDesk(self.shunts, journal, self.balancers)
 
-    def rebuild(self, site: Site) -> None:
+    def rebuild(self, site: Site, drafts: Drafts) -> None:
         """Make the parts as at start, and give them the clients that the old ones had."""
         old, followers = copy(self), self._holds.on_change
         try:
             self._build(site)
-            self.shunts.restore(old.shunts)
+            self.shunts.take_over(old.shunts, drafts)
         except Exception:
             if self.shunts is not old.shunts:
                 self.shunts.retire()

@@ -4,8 +4,8 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 from spillway import tally
@@ -13,6 +13,7 @@ from spillway.api.settings import ConfigError
 from spillway.config.load import Site, load
 from spillway.controller import Controller
 from spillway.doors import CannotListen, Doors
+from spillway.drafts import draft_all
 from spillway.openflow.listener import Listener
 from spillway.scipass.app import scipass_app
 from spillway.server.app import make_app
@@ -77,6 +78,7 @@ class Daemon:
         controller, before = self.controller, self.controller.site
         if site.store_path.resolve() != before.store_path.resolve():
             raise StoreError("store.path: only a restart can change this")
+        drafts = await draft_all(controller.shunts.live.values(), site.config)
         async with controller.gate.shut():
             try:
                 async with asyncio.timeout(QUIET_TIMEOUT):
@@ -89,9 +91,10 @@ class Daemon:
             controller.shunts.check_config(site.config)
             self._doors.open(site.endpoints)
             try:
-                await controller.shunts.end_forbidden(site.config)
+                await controller.shunts.end_forbidden(site.config, drafts)
                 ready = [name for name, switch in controller.switches.items() if switch.ready]
-                controller.rebuild(site)
+                with _no_collections():
+                    controller.rebuild(site, drafts)
             except Exception:
                 self._doors.open(before.endpoints)
                 raise
@@ -127,6 +130,16 @@ class Daemon:
                     "%s.listen: %s is beyond loopback, and is not encrypted", name, endpoint.address
                 )
         log.info("%s; %d shunts %s", ", ".join(places), len(controller.shunts.live), fate_of_shunts)
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """While much is made and nothing freed, they would only hold the loop for longer."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @asynccontextmanager

@@ -16,9 +16,11 @@ from spillway.api.messages import Action, Code, Outcome, Refusal, ShuntRequest
 from spillway.config.clients import Role
 from spillway.config.schema import Config
 from spillway.core import limits
+from spillway.core.entries import Entry
 from spillway.core.shunts import Key, Shunt
 from spillway.core.sight import Sight
 from spillway.core.table import Meter
+from spillway.drafts import Drafts, draft_of
 from spillway.feeds import Feeds
 from spillway.holds import Holds
 from spillway.journal import Journal
@@ -26,7 +28,7 @@ from spillway.live import Live, homed
 from spillway.openflow.connection import Disconnected
 from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
-from spillway.readmission import check_blocks_have_domains, why_forbidden, why_not_restored
+from spillway.readmission import check_blocks_have_domains, why_not_restored
 from spillway.store import Record
 from spillway.tasks import Tasks, Turns
 from spillway.watch import Watches
@@ -77,51 +79,43 @@ class Shunts:
         self._turns = Turns()
         self._tasks = Tasks()
 
-    def restore(self, old: "Shunts | None" = None) -> None:
-        """Take up the stored shunts, less those that are overdue or that the config now forbids.
-
-        On a reload they come from `old`, which knows better than the store and the wall clock.
-        """
-        records = [live.record for live in old.live.values()] if old else self._journal.live()
+    def restore(self) -> None:
+        """Take up the stored shunts, less those that are overdue or that the config now forbids."""
+        records = self._journal.live()
         check_blocks_have_domains(self._config, records)
-        if not old:
-            self.holds.restore()
+        self.holds.restore()
         for record in records:
             assert record.shunt is not None
             shunt = record.shunt
             age = clock.since(shunt.requested_at, shunt.requested_uptime)
-            # Those of a reload have just been judged.
-            reason = (
-                None
-                if old
-                else why_not_restored(self._config, shunt, age) or self.holds.why_held(shunt)
-            )
-            if reason is None and not old and not self._in_sight(shunt, monotonic()):
+            reason = why_not_restored(self._config, shunt, age) or self.holds.why_held(shunt)
+            if reason is None and not self._in_sight(shunt, monotonic()):
                 reason = _OUT_OF_SIGHT
             if reason:
                 meter = replace(record.meter, complete=False)
                 self._journal.end(Record(shunt.key, shunt, meter, time.time(), reason), None)
                 continue
-            was = old.live[shunt.key] if old else None
-            began = was.began if was else monotonic() - max(0.0, age)
-            live = self._prepare(shunt, began, record.meter)
-            if was:
-                live.claim.active_at, live.checkpointed_at = was.claim.active_at, 0.0
-                live.later_policy = was.later_policy
-            live.switch.table.add(live.claim)
-            self._ways_back[shunt.domain].keep(live)
-            self._begin(live)
-            if shunt.request.watched and not old:
+            self._take_up(self._prepare(shunt, monotonic() - max(0.0, age), record.meter))
+            if shunt.request.watched:
                 self.watches.orphan(shunt.key)
+
+    def take_over(self, old: "Shunts", drafts: Drafts) -> None:
+        """On a reload, `old` knows the shunts better than the store and the wall clock do."""
+        for was in old.live.values():
+            entries = draft_of(was.shunt, self._config, drafts).entries
+            live = self._prepare(was.shunt, was.began, was.meter, entries)
+            live.claim.active_at, live.checkpointed_at = was.claim.active_at, 0.0
+            live.later_policy = was.later_policy
+            self._take_up(live)
 
     def check_config(self, config: Config) -> None:
         """Raise `StoreError` if the controller would not start with it."""
         check_blocks_have_domains(config, [live.record for live in self.live.values()])
 
-    async def end_forbidden(self, config: Config) -> None:
+    async def end_forbidden(self, config: Config, drafts: Drafts) -> None:
         """Before a reload, while their firewalls and their counters are still at hand."""
         for key, live in self.live.items():
-            if reason := why_forbidden(config, live.shunt):
+            if reason := draft_of(live.shunt, config, drafts).forbidden:
                 self._end_soon(key, reason)
         await self.finish_ends()
 
@@ -369,11 +363,18 @@ class Shunts:
     def _spend(self, shunt: Shunt) -> None:
         self._rates[shunt.key.client, shunt.request.action is Action.BLOCK].spend(monotonic())
 
-    def _prepare(self, shunt: Shunt, began: float, meter: Meter) -> Live:
+    def _prepare(
+        self, shunt: Shunt, began: float, meter: Meter, entries: dict[int, Entry] | None = None
+    ) -> Live:
         domain = self._config.domains[shunt.domain]
         if shunt.sensor_group not in domain.sensor_groups:
             shunt = homed(shunt, domain, self._sights[shunt.domain].coverage.assignment)
-        return Live(shunt, domain, self._switches[domain.switch], began, meter)
+        return Live(shunt, domain, self._switches[domain.switch], began, meter, entries)
+
+    def _take_up(self, live: Live) -> None:
+        live.switch.table.add(live.claim)
+        self._ways_back[live.shunt.domain].keep(live)
+        self._begin(live)
 
     def _end_unreported(self, feed: str, why: str) -> None:
         for key, live in self.live.items():
