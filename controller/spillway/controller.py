@@ -113,6 +113,7 @@ class Controller:
             log.error("the reload failed, and the old config stays: %s", printable(problem))
         else:
             log.info("the config is reloaded")
+            self.journal.note(None, "reloaded", "the config")
 
     def jobs(self) -> Iterator[Coroutine[Any, Any, None]]:
         """What runs in the background, until a stop or a reload."""

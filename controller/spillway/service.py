@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from time import monotonic
 from typing import NoReturn
 
@@ -42,6 +41,8 @@ _CHECKPOINT_BATCH = 200
 # Thousands of shunts may end at once. They queue, so that requests get through meanwhile.
 _ENDS_AT_ONCE = 8
 _HELD_ENDS_AT_ONCE = 32
+# A last reading of a shunt's counters costs as much as its removal, and a hold is in a hurry.
+_HELD_ENDS_READ = 1000
 _OUT_OF_SIGHT = "its control channel has moved to another sensor, or to none"
 
 
@@ -222,14 +223,14 @@ class Shunts:
         """End these, the busiest first, and wait for those among them that are being installed."""
         found = [live for live in self.live.values() if covered(live)]
         found.sort(key=lambda live: live.rate or 0.0, reverse=True)
-        queue = chain([live for live in self._installing.values() if covered(live)], found)
+        queue = enumerate([live for live in self._installing.values() if covered(live)] + found)
         done = asyncio.get_running_loop().create_future()
 
         async def work() -> None:
-            for live in queue:
+            for place, live in queue:
                 async with self._turns.take(live.shunt.key):
                     if self.live.get(live.shunt.key) is live:
-                        await self._end(live, reason, actor)
+                        await self._end(live, reason, actor, read=place < _HELD_ENDS_READ)
                 # With the switch away, nothing above has to wait.
                 await asyncio.sleep(0)
 
@@ -411,7 +412,13 @@ class Shunts:
         self._tasks.start(end())
 
     async def _end(
-        self, live: Live, reason: str, actor: str | None = None, stream: Hashable = None
+        self,
+        live: Live,
+        reason: str,
+        actor: str | None = None,
+        stream: Hashable = None,
+        *,
+        read: bool = True,
     ) -> Outcome:
         key = live.shunt.key
         del self.live[key]
@@ -423,7 +430,7 @@ class Shunts:
         unread = replace(record, meter=replace(record.meter, complete=False))
         self._journal.end(unread, actor, final=False)
         record = replace(record, warning=await self._ways_back[live.shunt.domain].prepare(live))
-        confirmed = await live.switch.withdraw(live.claim)
+        confirmed = await live.switch.withdraw(live.claim, read=read)
         stored = self._journal.amend(record, actor)
         outcome = views.outcome(record, confirmed=confirmed and stored)
         self._on_end(key.client, outcome, stream)

@@ -87,6 +87,7 @@ async def test_what_bypassed_the_firewall_on_a_day(rig):
     assert "bypass: 2, 5.0 GB+" in table
     assert all(word in table for word in ("alice", "genomics", "3.0 GB ", "idle for 5m"))
     assert "still live" in await spillway("shunts history --since 1h")
+    assert "--user is empty" in await spillway("shunts history --user ''", status=2)
     assert "after --until" in await spillway("shunts history --since 1h --until 2h", status=2)
     assert [s.id async for s in rig.viewer.history(HistoryQuery(state="live"))] == ["live"]
     assert [s.id async for s in rig.other.history(HistoryQuery())] == ["blocked"]

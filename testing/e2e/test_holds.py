@@ -10,7 +10,7 @@ from time import monotonic
 
 import pytest
 
-from spillway import hold_desk, holds
+from spillway import hold_desk, holds, service
 from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
@@ -79,6 +79,18 @@ async def test_a_hold_ends_and_refuses_what_it_covers_and_no_block(rig, target, 
 
     await rig.admin.release_hold("h")
     await rig.admin.request(f"{held[0]}2", asked[held[0]])
+
+
+async def test_a_large_hold_skips_last_readings_and_marks_those_counts(rig, monkeypatch):
+    monkeypatch.setattr(service, "_HELD_ENDS_READ", 30)
+    monkeypatch.setattr(hold_desk, "_PATIENCE", 0)
+    monkeypatch.setattr("spillway.openflow.switch._COUNTER_LAG", 0)
+    await rig.start()
+    await asyncio.gather(*(rig.zeek.request(f"s{n}", bypass(flow(n + 1))) for n in range(100)))
+    assert "and 80 more" in await spillway("hold all")
+    assert rig.shunt_flows() == []
+    past = [s.bytes_complete async for s in rig.admin.history(HistoryQuery(state="ended"))]
+    assert (past.count(True), past.count(False)) == (30, 70)
 
 
 async def test_a_hold_outlasts_a_restart_and_then_expires(rig):
@@ -187,7 +199,7 @@ async def test_the_command(rig):
     await rig.zeek.request("a", bypass(policy="genomics", path="/data/\x1b[2J"))
     shown = await spillway("hold 192.0.2.0/24 --dry-run")
     assert "/data/\\x1b[2J" in shown
-    assert "This ends 1 shunt: 0" in shown
+    assert "This ends 1 shunt: 0 b/s will return to the firewall" in shown
     assert "live ones have: genomics" in await spillway("hold genomic --dry-run")
     assert "host bits" in await spillway("hold 192.0.2.1/24", status=2)
     assert "No holds" in await spillway("hold list")
@@ -359,3 +371,4 @@ async def test_a_reload_keeps_holds_and_turns_observe_only_on_and_off(rig):
     await eventually(lambda: not any("=5201" in each or "=40000" in each for each in rig.flows()))
     assert await rig.reload(toml)
     await eventually(lambda: rig.flows() == whole)
+    assert await events(rig, event="reloaded") == [(None, "reloaded")] * 3

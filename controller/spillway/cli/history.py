@@ -119,6 +119,9 @@ def spreadsheet_cell(value: object) -> str:
 def _filters(options: dict[str, Any], as_csv: bool, as_json: bool) -> dict[str, Any]:
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both")
+    for name in (name for name, value in options.items() if value == ""):
+        # As from an unset variable in a script. Ignoring it would list everyone's.
+        raise click.UsageError(f"--{'client' if name == 'owner' else name} is empty")
     on: Span | None = options.pop("on")
     since, until = options.pop("since"), options.pop("until")
     if on and (since or until):

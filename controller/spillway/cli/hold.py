@@ -18,7 +18,8 @@ from spillway.cli.common import Parsed, json_option, print_json, print_table, wi
 from spillway.cli.times import format_time
 from spillway.config.units import format_rate
 
-_WAIT = 60.0
+# How long it waits for a confirmation while no shunt ends.
+_STALLED = 5.0
 
 
 class _Holds(click.Group):
@@ -153,14 +154,19 @@ def print_holds(holds: Sequence[HoldView]) -> None:
 
 async def _settled(client: Client, placed: HoldView) -> HoldView:
     """Thousands of shunts take longer to end than the controller lets an answer wait."""
-    deadline = time.monotonic() + _WAIT
-    while not placed.confirmed and time.monotonic() < deadline:
-        left = (await client.preview_hold(placed.target)).shunts
-        await asyncio.sleep(0.5)
+    left, moved_at = None, time.monotonic()
+    while not placed.confirmed and time.monotonic() - moved_at < _STALLED:
+        before, left = left, (await client.preview_hold(placed.target)).shunts
+        if left and left != before:
+            moved_at = time.monotonic()
+            click.echo(f"Shunts still to end: {left}", err=True)
+        await asyncio.sleep(1)
         placed = next((h for h in (await client.holds()).holds if h.id == placed.id), placed)
-        if not left:
-            break
     return placed
+
+
+def _bits(rate: float) -> str:
+    return re.sub(r"(\D*)$", r" \1b/s", format_rate(rate), count=1)
 
 
 def _summary(preview: HoldPreview) -> str:
@@ -168,8 +174,8 @@ def _summary(preview: HoldPreview) -> str:
     standing = f" and suspends {', '.join(preview.standing)}" if preview.standing else ""
     return (
         f"This ends {count} shunt{'s' * (count != 1)}{standing}: "
-        f"{format_rate(preview.rate)} will return to the firewall, "
-        f"and {format_rate(preview.sensor_rate)} to the sensors"
+        f"{_bits(preview.rate)} will return to the firewall, "
+        f"and {_bits(preview.sensor_rate)} to the sensors"
         + (f", besides {unknown} with no rate measured yet." if unknown else ".")
     )
 
@@ -183,7 +189,7 @@ def _print_preview(target: Target, preview: HoldPreview) -> None:
                     f"{s.client}/{s.id}",
                     s.action,
                     s.match,
-                    "-" if s.rate is None else format_rate(s.rate),
+                    "-" if s.rate is None else _bits(s.rate),
                     s.policy,
                     s.user,
                     s.path or s.note,

@@ -46,7 +46,7 @@ async def list_(client: Client, action: str | None, domain: str, owner: str, as_
             "action",
             "match",
             "left",
-            "rate",
+            "b/s",
             "out",
             "in",
             "policy",

@@ -114,13 +114,14 @@ class Switch:
         with suppress(Disconnected):
             self._push(claim.entries)
 
-    async def withdraw(self, claim: Claim) -> bool:
+    async def withdraw(self, claim: Claim, *, read: bool = True) -> bool:
         """Read a claim's counters a last time and release it; say if the switch confirmed that.
 
         If it did not, the next reconciliation removes what is left.
         """
         connection, readings = self.connection, {}
-        if connection is not None:
+        claim.meter.complete &= read
+        if connection is not None and read:
             readings = {cookie: connection.read(cookie) for cookie in claim.entries}
             # Without a barrier, a switch may delete first and read afterwards.
             connection.change({})
