@@ -1,0 +1,84 @@
+"""What the fuzzing tests share. FUZZ=N runs N times as many examples, from a new seed."""
+
+import asyncio
+import hashlib
+import logging
+import os
+
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from support import sites
+
+EFFORT = int(os.environ.get("FUZZ", "1"))
+PATIENCE = 30.0
+
+# A client for each role.
+CLIENTS = {
+    "operator": "admin",
+    "client": "zeek",
+    "reader": "viewer",
+    "firewall": "fw1",
+    "reporter": "node",
+}
+
+
+def _digest(client):
+    return hashlib.sha256(sites.token_of(client).encode()).hexdigest()
+
+
+SITE = (
+    sites.CLUSTER.replace("1" * 64, _digest("fw1")).replace(
+        'role = "firewall"', 'role = "firewall"\ndomains = ["campus"]'
+    )
+    + sites.SECOND_DOMAIN
+    + f"""
+[clients.node]
+role = "reporter"
+token_sha256 = "{_digest("node")}"
+addresses = ["192.0.2.10"]
+report_to = "zeek"
+"""
+)
+
+
+def bearer(client):
+    return {"Authorization": f"Bearer {sites.token_of(client)}"}
+
+
+async def fuzz(strategy, check, examples):
+    """Await `check` of each example, here, while hypothesis runs in a thread."""
+    loop = asyncio.get_running_loop()
+
+    # The controller keeps what it is told, so a failure need not shrink to one that repeats.
+    @settings(
+        max_examples=examples * EFFORT,
+        derandomize=EFFORT == 1,
+        phases=[Phase.generate],
+        report_multiple_bugs=False,
+    )
+    @given(strategy)
+    def each(example):
+        work = asyncio.wait_for(check(example), PATIENCE)
+        asyncio.run_coroutine_threadsafe(work, loop).result(2 * PATIENCE)
+
+    await asyncio.to_thread(each)
+
+
+def crashes(caplog):
+    """Whatever the controller has logged with a traceback."""
+    return [logging.Formatter().format(r)[-2000:] for r in caplog.records if r.exc_info][:3]
+
+
+def damaged(data):
+    """A strategy for these bytes with a few changed, cut out or put in."""
+    patch = st.binary(max_size=8) | st.sampled_from([b"\0", b"\xff", b"\xff" * 8, b"\0" * 8])
+    edits = st.tuples(st.integers(0, len(data)), st.sampled_from([None, None, 0, 1, 8, 64]), patch)
+
+    def apply(chosen):
+        edited = bytearray(data)
+        for at, length, new in chosen:
+            edited[at : at + (len(new) if length is None else length)] = new
+        return bytes(edited)
+
+    return st.lists(edits, min_size=1, max_size=3).map(apply)
