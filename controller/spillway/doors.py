@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 MAX_HANDSHAKES = 128
 HANDSHAKE_TIMEOUT = 10.0
-_BACKLOG = 128
+_BACKLOG = 1024
 
 
 class CannotListen(Exception):
@@ -62,20 +62,20 @@ class Doors:
             self._loop.add_reader(self._sockets[address], self._accept, name)
 
     def _accept(self, name: str) -> None:
+        """One in each round of the loop, or a flood would push out peers before they are heard."""
         endpoint = self._endpoints[name]
         listening = self._sockets[endpoint.address]
-        for _ in range(_BACKLOG // 4):
-            try:
-                peer, source = listening.accept()
-            except (BlockingIOError, ConnectionError):
-                return
-            except OSError as error:
-                # Out of descriptors, most likely. The socket stays readable, and would spin.
-                log.error("%s.listen: cannot accept a connection: %s", name, error.strerror)
-                self._loop.remove_reader(listening)
-                self._loop.call_later(1.0, lambda: self._bind(self._endpoints))
-                return
-            self._tasks.start(self._admit(name, endpoint, peer, source[0]))
+        try:
+            peer, source = listening.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            # Out of descriptors, most likely. The socket stays readable, and would spin.
+            log.error("%s.listen: cannot accept a connection: %s", name, error.strerror)
+            self._loop.remove_reader(listening)
+            self._loop.call_later(1.0, lambda: self._bind(self._endpoints))
+            return
+        self._tasks.start(self._admit(name, endpoint, peer, source[0]))
 
     async def _admit(self, name: str, endpoint: Endpoint, peer: socket.socket, source: str) -> None:
         handshakes, this = self._handshakes[name], asyncio.current_task()

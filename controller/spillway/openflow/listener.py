@@ -9,22 +9,36 @@ from contextlib import suppress
 from spillway.config.load import Site
 from spillway.openflow.connection import Connection, Disconnected
 from spillway.openflow.switch import Follower, Switch
-from spillway.openflow.wire import Garbled
+from spillway.openflow.wire import ECHO_REQUEST, Garbled, Message
+from spillway.sparing_log import SparingLog
 from spillway.tasks import Tasks, Turns
 
 log = logging.getLogger(__name__)
 
 MAX_STRANGERS = 128
+# Until a peer is let in. A switch may well report packets by then, but has no need to ping.
+MAX_STRANGERS_MESSAGES = 1000
+MAX_STRANGERS_ECHOES = 16
 
 
 class _Peer(Connection):
     # The SHA-256 digest of its certificate, if it has shown one.
     fingerprint = b""
+    let_in = False
+    _messages = _echoes = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if tls := transport.get_extra_info("ssl_object"):
             self.fingerprint = hashlib.sha256(tls.getpeercert(binary_form=True)).digest()
         super().connection_made(transport)
+
+    def _receive(self, message: Message) -> None:
+        if not self.let_in:
+            self._messages += 1
+            self._echoes += message.kind == ECHO_REQUEST
+            if self._messages > MAX_STRANGERS_MESSAGES or self._echoes > MAX_STRANGERS_ECHOES:
+                raise Garbled("it sends too much before it is known as a switch")
+        super()._receive(message)
 
 
 class Listener:
@@ -37,6 +51,7 @@ class Listener:
         self._strangers: dict[Connection, None] = {}
         # Those that have, each with its datapath id and the task that serves it.
         self._served: dict[_Peer, tuple[int, asyncio.Task[object]]] = {}
+        self._log = SparingLog(log)
         self._tasks = Tasks()
 
     def protocol(self) -> asyncio.Protocol:
@@ -87,6 +102,7 @@ class Listener:
                 # A reload may have come meanwhile.
                 switch = self._switch_for(peer, dpid)
                 self._strangers.pop(peer, None)
+                peer.let_in = True
                 self._served[peer] = dpid, this
                 try:
                     interval = self._site.config.openflow.poll_interval
@@ -94,7 +110,7 @@ class Listener:
                 finally:
                     handed_over = self._served.pop(peer, None) is None
         except (Disconnected, Garbled) as error:
-            log.warning("dropped OpenFlow peer %s: %s", peer.address, error)
+            self._log.warning("dropped OpenFlow peer %s: %s", peer.address, error)
         finally:
             self._strangers.pop(peer, None)
             if not handed_over:

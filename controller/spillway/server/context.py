@@ -37,6 +37,8 @@ def respond(body: BaseModel, status: int = 200) -> web.Response:
 
 
 async def read_body(request: web.Request) -> bytes:
+    if request.content.is_eof():
+        return await request.read()
     try:
         async with asyncio.timeout(BODY_TIMEOUT):
             body = await request.read()

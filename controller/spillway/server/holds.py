@@ -37,7 +37,7 @@ async def preview_hold(call: Call, params: _Target) -> HoldPreview:
     return call.controller.holds.preview(call.client, parse_target(params.target))
 
 
-@route("PUT", _HOLD, roles=OPERATORS, refusals=[Code.CONFLICT], otherwise=UNCONFIRMED)
+@route("PUT", _HOLD, roles=OPERATORS, refusals=[Code.CONFLICT], otherwise=UNCONFIRMED, urgent=True)
 async def put_hold(call: Call, params: _Hold, body: HoldRequest) -> HoldView:
     """End the bypasses and whitelists of a prefix, a policy or `all`, and refuse new ones."""
     return await call.controller.holds.place(call.name, call.client, params.id, body)
