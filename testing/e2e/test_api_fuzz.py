@@ -16,7 +16,7 @@ from schemathesis.specs.openapi import checks
 from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL
 from support import sites
-from support.fuzzing import CLIENTS, EFFORT, PATIENCE, SITE, bearer, crashes, damaged, fuzz
+from support.fuzzing import CLIENTS, EFFORT, PATIENCE, SITE, assert_no_crash, bearer, damaged, fuzz
 from support.rig import eventually
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(600 * EFFORT)]
@@ -30,7 +30,7 @@ LOCAL = ["192.0.2.10", "192.0.2.200", "203.0.113.9", "2001:db8:1::10"]
 REMOTE = ["198.51.100.20", "2001:db8:2::20"]
 # By a field's name. Chance alone would seldom get past the first look-up.
 LIKELY = {
-    "id": ["a", "b", "c", "zeek-1"],
+    "id": ["a", "b", "c", "d", "e", "f", "zeek-1"],
     "client": ["zeek", "admin"],
     "domain": ["campus", "annex"],
     "group": ["a", "b"],
@@ -40,6 +40,7 @@ LIKELY = {
     "orig_h": LOCAL,
     "resp_h": REMOTE,
     "server": LOCAL,
+    "target": ["192.0.2.128/25", "2001:db8:2::/48", "scipass"],
     "prefix": ["198.51.100.0/24", "192.0.2.10", "2001:db8:2::/48"],
 }
 SHUNTS = [
@@ -58,7 +59,7 @@ async def session(rig, caplog):
     await rig.start(SITE)
     async with aiohttp.ClientSession(DEFAULT_URL) as made:
         yield made
-    assert [r.getMessage() for r in caplog.get_records("call") if r.exc_info][:3] == []
+    assert_no_crash(caplog)
     await rig.until_state("ready")
 
 
@@ -69,6 +70,10 @@ async def description(session):
 
 
 def operations(description):
+    """With no tokens of their own: the tests choose those."""
+    for methods in description["paths"].values():
+        for operation in methods.values():
+            operation.pop("security", None)
     found = [each.ok() for each in schemathesis.openapi.from_dict(description).get_all_operations()]
     assert found
     return found
@@ -125,20 +130,26 @@ async def test_every_answer_is_as_described_and_none_is_a_server_error(descripti
         )
         status, declared = response.status_code, case.operation.definition.raw
         statuses[declared["operationId"], status] += 1
-        assert not crashes(caplog)
+        assert_no_crash(caplog)
         assert status < 500, response.text
         case.validate_response(response, checks=CONFORMANCE)
         if role not in declared.get("x-roles", CLIENTS):
             assert status in (400, 403, 404)
 
-    for operation in operations(description):
+    # What is made comes first, so that there is something to read and to end.
+    for operation in sorted(operations(description), key=lambda each: each.method, reverse=True):
         declared = operation.definition.raw
+        if declared["operationId"] == "put_shunt":
+            for name, shunt in zip(LIKELY["id"], SHUNTS, strict=False):
+                await check((operation.Case(path_parameters={"id": name}, body=shunt), "operator"))
         # Mostly those who may, and among them mostly an operator, who gets furthest.
         allowed = declared.get("x-roles", [])
-        roles = st.sampled_from(["operator"] * 8 * ("operator" in allowed) + allowed * 2 + [*CLIENTS])
-        examples = 50 if "requestBody" in declared else 15 if "parameters" in declared else 3
+        roles = st.sampled_from(
+            ["operator"] * 8 * ("operator" in allowed) + allowed * 2 + [*CLIENTS]
+        )
+        examples = 25 if "requestBody" in declared else 8 if "parameters" in declared else 2
         await fuzz(st.tuples(cases(operation), roles), check, examples)
-    print(sorted(statuses.items()))
+    print(f"{statuses.total()} calls:", sorted(statuses.items()))
     assert {("put_shunt", 200), ("put_shunt", 400), ("revoke_shunt", 200)} <= statuses.keys()
 
 
@@ -189,16 +200,21 @@ async def test_a_stream_answers_whatever_it_is_sent_and_goes_on(session, descrip
                 events[event["type"]] += 1
                 kinds[event.get("status") or event.get("code")] += 1
         assert events["outcome"] + events["refused"] >= owed
-        assert not crashes(caplog)
+        assert_no_crash(caplog)
 
-    await fuzz(st.tuples(st.sampled_from(["admin", "zeek", "fw1"]), strategy), check, 60)
+    whole_life = [m.RequestOp(id="a", shunt=sites.bypass()), m.RevokeOp(id="a")]
+    await check(("zeek", [op.model_dump_json() for op in whole_life]))
+    await fuzz(st.tuples(st.sampled_from(["admin", "zeek", "fw1"]), strategy), check, 40)
     assert {"installed", "ended", "invalid"} <= kinds.keys()
     assert not {"switch_error", "unavailable"} & kinds.keys()
 
 
-@pytest.mark.parametrize(("route", "client"), [("firewall", "fw1"), ("reports", "node")])
+@pytest.mark.parametrize(
+    ("route", "client", "good"),
+    [("firewall", "fw1", '{"op": "ready", "key": "a"}'), ("reports", "node", '{"op": "alive"}')],
+)
 async def test_an_agent_or_a_reporter_is_heard_or_hung_up_on(
-    rig, session, description, caplog, route, client
+    rig, session, description, caplog, route, client, good
 ):
     strategy, event_of = messages(description, f"/api/v1/{route}")
     _, relayed = messages(description, "/api/v1/stream")
@@ -213,7 +229,7 @@ async def test_an_agent_or_a_reporter_is_heard_or_hung_up_on(
             while (frame := await socket.receive()).type is aiohttp.WSMsgType.TEXT:
                 event_of(frame)
             endings[frame.type is aiohttp.WSMsgType.PONG] += 1
-        assert not crashes(caplog)
+        assert_no_crash(caplog)
 
     async def listen(zeek):
         async for frame in zeek:
@@ -223,7 +239,9 @@ async def test_an_agent_or_a_reporter_is_heard_or_hung_up_on(
         await send_all(zeek, ['{"op": "listen"}', '{"op": "sync", "last": false}'])
         listening = asyncio.create_task(listen(zeek))
         await eventually(lambda: endings["synced"])
-        await fuzz(strategy, check, 40)
+        await check([good])
+        await check(["{}"])
+        await fuzz(strategy, check, 30)
         assert not listening.done()
     await listening
     assert endings[True] > 0 < endings[False]

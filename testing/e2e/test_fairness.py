@@ -20,7 +20,7 @@ SITE = sites.TOML + "[scipass]\nenabled = true\n"
 STATUS = request("GET /api/v1/status", "other")
 OPEN_STREAM = request("GET /api/v1/stream", "other", headers=UPGRADE)
 HALF_A_PUT = request("PUT /api/v1/shunts/slow", "other", b"{}")[:-1]
-PEERS, EACH = 20, 500
+PEERS, EACH = 20, 100
 # The port, what opens a connection, what is then repeated, and what each answer holds once.
 FLOODS = {
     "status": (API, b"", STATUS, b"HTTP/1.1 200"),

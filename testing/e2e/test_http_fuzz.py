@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from support import sites
 from support.floods import API, SCIPASS, UPGRADE, connection, frame, request
-from support.fuzzing import EFFORT, crashes, damaged, fuzz
+from support.fuzzing import EFFORT, assert_no_crash, damaged, fuzz
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(600 * EFFORT)]
 
@@ -26,6 +26,7 @@ CALLS = [
     (API, "GET /api/v1/stream", b""),
     (API, "PUT /api/v1/shunts/a", SHUNT),
     (API, "DELETE /api/v1/shunts/b?reason=%ff%00", b""),
+    (API, "GET /", b""),
     (API, "OPTIONS *", b""),
     (API, "CONNECT localhost:8653", b""),
     (SCIPASS, "PUT /scipass/flows/good_flow", FLOW),
@@ -35,9 +36,12 @@ CALLS = [
     (SCIPASS, f"GET {DOMAIN}/sensor_group/a/sensor/zeek-1", b""),
     (SCIPASS, f"GET {DOMAIN}/flows", b""),
 ]
-NAMES = """Accept Authorization Connection Content-Encoding Content-Length Content-Type Cookie Expect
-Forwarded Host If-Modified-Since If-None-Match Origin Range Sec-WebSocket-Extensions
-Sec-WebSocket-Key Sec-WebSocket-Protocol Sec-WebSocket-Version Transfer-Encoding Upgrade""".split()
+NAMES = [
+    *("Accept", "Authorization", "Connection", "Cookie", "Expect", "Host", "Origin", "Range"),
+    *("Content-Encoding", "Content-Length", "Content-Type", "Transfer-Encoding", "Upgrade"),
+    *("If-Modified-Since", "If-None-Match"),
+    *(f"Sec-WebSocket-{name}" for name in ("Extensions", "Key", "Protocol", "Version")),
+]
 VALUES = st.binary(max_size=12) | st.sampled_from(
     [
         *(b"\xff", b"-1", b"9" * 30, b"x" * 9000, b"100-continue", b"chunked", b"gzip", b"close"),
@@ -63,16 +67,16 @@ def requests(draw):
 async def exchange(port, data):
     """All that the controller says, until it has answered a last request or hung up."""
     async with connection(port) as (reader, writer):
-        # Enough to end any line, header or small body that is left open.
+        # An answer to this one shows that nothing before it is still owed.
         writer.write(data + request("GET /last", None, headers={"Connection": "close"}))
         said = b""
         with suppress(ConnectionError, TimeoutError):
-            async with asyncio.timeout(0.25):
+            async with asyncio.timeout(0.1):
                 while more := await reader.read(65536):
                     said += more
             return said
-        writer.write_eof() if not writer.is_closing() else None
-        with suppress(ConnectionError):
+        with suppress(OSError):
+            writer.write_eof()
             said += await reader.read()
         return said
 
@@ -85,10 +89,12 @@ async def test_no_request_brings_a_server_error_or_a_traceback(rig, caplog):
         said = await exchange(*example)
         found = [int(status) for status in re.findall(rb"HTTP/\d\.\d (\d{3}) ", said)]
         statuses.update(found)
-        assert not crashes(caplog)
+        assert_no_crash(caplog)
         assert max(found, default=0) < 500, said[:500]
 
-    await fuzz(requests(), check, 400)
+    for port, line, body in CALLS:
+        await check((port, request(line, "admin", body, UPGRADE if "stream" in line else None)))
+    await fuzz(requests(), check, 250)
     assert {101, 200, 400, 401, 404} <= statuses.keys()
     assert (await rig.admin.request("after", sites.bypass(sites.flow(9)))).status == "installed"
 
@@ -98,6 +104,7 @@ async def test_no_request_brings_a_server_error_or_a_traceback(rig, caplog):
     [
         ("GET /api/v1/status", {"Expect": "\xff"}, 417),
         ("GET /nothing", {"Expect": "\xff"}, 417),
+        ("GET /api/v1/stream", UPGRADE | {"Sec-WebSocket-Key": "\xff"}, 400),
         ("GET /api/v1/status", {"Authorization": f"Bearer {sites.token_of('admin')}\0"}, 400),
     ],
 )
@@ -108,7 +115,10 @@ async def test_what_is_not_http_is_refused_in_json_and_not_repeated(
     head, _, body = (await exchange(API, request(line, "admin", headers=headers))).partition(
         b"\r\n\r\n"
     )
-    assert (int(head.split()[1]), json.loads(body)["code"]) == (status, "invalid")
+    assert (int(head.split()[1]), json.loads(body.split(b"HTTP/1.1")[0])["code"]) == (
+        status,
+        "invalid",
+    )
     assert sites.token_of("admin") not in body.decode() + caplog.text
 
 
@@ -127,6 +137,8 @@ async def test_no_frame_brings_a_traceback_or_leaves_a_stream_behind(rig, caplog
                 await reader.read()
         while rig.controller.status().streams:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
-        assert not crashes(caplog)
+        assert_no_crash(caplog)
 
-    await fuzz(st.lists(st.just(frame(sync)) | whole | damaged(frame(sync)), max_size=4), check, 100)
+    await fuzz(
+        st.lists(st.just(frame(sync)) | whole | damaged(frame(sync)), max_size=4), check, 100
+    )

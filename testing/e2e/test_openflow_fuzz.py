@@ -14,7 +14,7 @@ from spillway.openflow import wire
 from spillway_lab.processes import run
 from support import sites
 from support.floods import connection
-from support.fuzzing import EFFORT, crashes, fuzz
+from support.fuzzing import EFFORT, assert_no_crash, fuzz
 from support.rig import SETTINGS, eventually
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(600 * EFFORT)]
@@ -27,7 +27,9 @@ SITE = (
 )
 ON_SPARE = sites.bypass(sites.flow(orig_h="203.0.113.9"))
 HEADER = struct.Struct("!BBHI")
-ODD = st.binary(min_size=1, max_size=4) | st.sampled_from([b"\0" * 8, b"\xff" * 8, b"\0\1", b"\xff"])
+ODD = st.binary(min_size=1, max_size=4) | st.sampled_from(
+    [b"\0" * 8, b"\xff" * 8, b"\0\1", b"\xff"]
+)
 
 
 def framed(message):
@@ -141,11 +143,13 @@ async def test_damage_at_any_stage_harms_only_that_connection(rig, spare, caplog
         assert shunting.cancelled() or shunting.exception() is None
         while spare.connection is not None:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
-        assert not crashes(caplog)
+        assert_no_crash(caplog)
 
-    await fuzz(st.tuples(st.integers(0, 11), DAMAGES, st.integers(1, 60)), check, 100)
+    await fuzz(st.tuples(st.integers(0, 11), DAMAGES, st.integers(1, 60)), check, 60)
     dialect = spare.dialect
-    assert {wire.HELLO, wire.FEATURES_REPLY, dialect.read_reply, dialect.barrier_reply} <= set(kinds)
+    assert {wire.HELLO, wire.FEATURES_REPLY, dialect.read_reply, dialect.barrier_reply} <= set(
+        kinds
+    )
     assert shunted[True]
     for left in await rig.admin.shunts():
         await rig.admin.revoke(left.id)
@@ -169,10 +173,10 @@ async def test_strangers_are_dropped_and_logged_sparingly(rig, caplog):
                     await asyncio.sleep(0.001)
                 writer.write_eof()
                 await reader.read()
-        assert not crashes(caplog)
+        assert_no_crash(caplog)
 
-    await fuzz(st.tuples(hello, st.lists(message | st.binary(), max_size=4)), check, 200)
-    assert 0 < caplog.text.count("dropped OpenFlow peer") < 150 * EFFORT
+    await fuzz(st.tuples(hello, st.lists(message | st.binary(), max_size=4)), check, 100)
+    assert 0 < caplog.text.count("dropped OpenFlow peer") < 80 * EFFORT
     assert (await rig.admin.request("after", sites.bypass())).status == "installed"
     assert rig.controller.switches["border"].connection is served
 

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import os
 
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 from support import sites
@@ -59,15 +59,16 @@ async def fuzz(strategy, check, examples):
     )
     @given(strategy)
     def each(example):
+        note(repr(example)[:2000])
         work = asyncio.wait_for(check(example), PATIENCE)
         asyncio.run_coroutine_threadsafe(work, loop).result(2 * PATIENCE)
 
     await asyncio.to_thread(each)
 
 
-def crashes(caplog):
-    """Whatever the controller has logged with a traceback."""
-    return [logging.Formatter().format(r)[-2000:] for r in caplog.records if r.exc_info][:3]
+def assert_no_crash(caplog):
+    for record in caplog.get_records("call"):
+        assert not record.exc_info, logging.Formatter().format(record)
 
 
 def damaged(data):

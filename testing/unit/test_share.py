@@ -25,7 +25,9 @@ async def test_a_client_with_many_calls_gets_no_more_turns_than_one_with_few():
             order.append(name)
             await asyncio.sleep(0)
 
-    await asyncio.gather(*(greedy.run(work("greedy")) for _ in range(50)), modest.run(work("modest")))
+    await asyncio.gather(
+        *(greedy.run(work("greedy")) for _ in range(50)), modest.run(work("modest"))
+    )
     assert len(order) == 255
     assert order[:12].count("modest") == 5
 

@@ -12,7 +12,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from pydantic import BaseModel
 
 from spillway.api.client import HEARTBEAT
-from spillway.api.messages import MAX_MESSAGE_BYTES
+from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal
 from spillway.config.load import Site
 from spillway.server.context import CALLER, CONTROLLER
 from spillway.server.reloading import terms
@@ -60,7 +60,10 @@ class Channel:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        await self.socket.prepare(self._request)
+        try:
+            await self.socket.prepare(self._request)
+        except ValueError:
+            raise Refusal(Code.INVALID, "the WebSocket's headers must be ASCII") from None
         writer, channels = asyncio.create_task(self._write()), self._request.app[CHANNELS]
         channels.add(self)
         try:
