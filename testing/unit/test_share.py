@@ -48,6 +48,14 @@ async def test_only_heavy_work_is_followed_by_a_rest(monkeypatch, saved, step, r
     assert (max(slept) > 0.03) == rests
 
 
+async def test_tolls_beyond_what_is_saved_are_paid_with_a_rest():
+    share = Share(0.5)
+    for _ in range(100_000):
+        share.pay_toll()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(share.run(asyncio.sleep(0)), 0.05)
+
+
 async def test_results_errors_and_cancellation_pass_through():
     share, cleaned = Share(0), []
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from spillway.api.client import HEARTBEAT
 from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal
 from spillway.config.load import Site
-from spillway.server.context import CALLER, CONTROLLER
+from spillway.server.context import CALLER, CONTROLLER, ITS_SHARE
 from spillway.server.reloading import terms
 from spillway.sparing_log import SparingLog
 
@@ -82,10 +82,16 @@ class Channel:
                     return
                 if frame.type in (WSMsgType.TEXT, WSMsgType.BINARY):
                     yield frame.data
-                elif frame.type is WSMsgType.PING:
+                else:
+                    self.pay_toll()
+                if frame.type is WSMsgType.PING:
                     await self.socket.pong(frame.data)
                 # Frames that are already buffered would otherwise keep other clients waiting.
                 await asyncio.sleep(0)
+
+    def pay_toll(self) -> None:
+        """For a message that asks for no work, so that a flood of them is slowed."""
+        self._request[ITS_SHARE].pay_toll()
 
     def send(self, event: BaseModel) -> None:
         if self._over:

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from spillway.api.messages import Code
 from spillway.controller import Controller
+from spillway.server.share import Share
 
 BODY_TIMEOUT = 10.0
 
@@ -30,6 +31,7 @@ HTTP_STATUS: dict[str, int] = {
 CONTROLLER = web.AppKey("controller", Controller)
 # The name of the token that made the request.
 CALLER = web.RequestKey("caller", str)
+ITS_SHARE = web.RequestKey("share", Share)
 
 
 def respond(body: BaseModel, status: int = 200) -> web.Response:

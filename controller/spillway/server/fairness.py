@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler, Middleware
 from spillway.api.messages import Code, Refusal, Refused
 from spillway.server import runner
 from spillway.server.connection import Connection
-from spillway.server.context import HTTP_STATUS, respond
+from spillway.server.context import HTTP_STATUS, ITS_SHARE, respond
 from spillway.server.share import Share
 
 
@@ -45,7 +45,11 @@ def fairness(
         if caller is None or cast(Connection, request.protocol).claim(caller):
             if (caller, line) not in shares:
                 shares[caller, line] = Share(line.value)
-            return await shares[caller, line].run(handler(request))
+            share = request[ITS_SHARE] = shares[caller, line]
+            response = await share.run(handler(request))
+            if request.method in ("GET", "HEAD") or response.status >= 400:
+                share.pay_toll()
+            return response
         if line is Line.URGENT:
             response = await handler(request)
         else:

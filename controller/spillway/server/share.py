@@ -13,6 +13,9 @@ T = TypeVar("T")
 FREE_STEP = 0.002
 # The most of the loop's time that a client gets for what its steps take beyond that.
 SHARE = 0.2
+# What a read, a ping or a faulty call is taken to cost, however short its steps. Taking turns is
+# not enough for a flood of those: it would keep a core busy that the switch or Zeek may need.
+TOLL = 0.0005
 
 
 class Share:
@@ -48,7 +51,10 @@ class Share:
                 result: T = done.value
                 return result
             finally:
-                self._charge(thread_time() - began)
+                self._charge(thread_time() - began - FREE_STEP)
+
+    def pay_toll(self) -> None:
+        self._charge(TOLL)
 
     async def _turn(self) -> None:
         async with self._line:
@@ -63,6 +69,6 @@ class Share:
         self._has_had_turn = False
 
     def _charge(self, seconds: float) -> None:
-        if seconds > FREE_STEP:
+        if seconds > 0:
             since = max(self._rest_until, monotonic() - seconds - self._saved)
-            self._rest_until = since + (seconds - FREE_STEP) / SHARE
+            self._rest_until = since + seconds / SHARE

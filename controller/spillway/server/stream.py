@@ -92,6 +92,7 @@ class Stream:
         try:
             op = m.OP.validate_json(data)
         except ValidationError as error:
+            self._channel.pay_toll()
             about: dict[str, str] = {}
             with suppress(ValidationError):
                 about = _Envelope.model_validate_json(data).model_dump()
