@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from spillway.api.client import DEFAULT_URL
+from spillway.api.client import DEFAULT_URL, read_token
 from spillway.api.messages import Code, Refusal
 from spillway.store import Store, StoreError
 from support import sites
@@ -106,3 +106,11 @@ async def test_the_alerts_and_the_manual_name_what_is_exported(rig):
     manual = (REPOSITORY / "docs/operations.md").read_text().partition("\n## Metrics")[2]
     described = set(re.findall(r"`spillway_(\w+)`", manual))
     assert described == {re.sub("^spillway_|_(bucket|count|sum)$", "", s.name) for s in samples}
+
+
+async def test_the_config_and_the_tokens_of_init_work_as_they_are(rig):
+    await spillway(f"init {rig.folder}")
+    tokens = {name: read_token(rig.folder / f"{name}.token") for name in ("admin", "prometheus")}
+    await rig.start((rig.folder / "spillway.toml").read_text(), settings="")
+    assert "ready" in await spillway("status", tokens["prometheus"])
+    await spillway("hold all --for 1h --reason test --yes", tokens["admin"])

@@ -324,3 +324,19 @@ async def test_listeners_move(rig):
         await rig.admin.status()
     async with Client("http://127.0.0.1:18653", sites.token_of("zeek")) as client:
         await client.request("a", bypass())
+
+
+async def test_holds_last_and_bind_the_new_configs_standing_bypasses(rig):
+    standing = '[domains.campus.standing_bypasses.a]\nhost = "192.0.2.20"\nproto = "udp"\n'
+    standing += "ports = [5001]\n"
+    await rig.start()
+    await spillway("hold all --for 1h --reason incident --yes")
+    assert await rig.reload(TOML + standing)
+    await rig.until_state("ready")
+    assert not any("5001" in line.partition("priority")[2] for line in rig.flows())
+    with pytest.raises(m.Refusal, match="incident"):
+        await rig.zeek.request("a", bypass())
+
+    [hold] = (await rig.admin.status()).holds
+    rig.controller.holds.release("admin", rig.controller.config.clients["admin"], hold.id)
+    await eventually(lambda: any("tp_dst=5001" in line for line in rig.flows()))
