@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable
+from itertools import filterfalse
 from typing import NamedTuple
 
 from spillway.core.entries import Band, Output, is_ours
@@ -121,9 +122,11 @@ class Survey:
         """The cookies to add or delete, in a safe order."""
         self._table.foreign_entries = self._foreign
         self._table.rival_entries = self._rivals
-        self._table.matches = {c: m for c, m in self._matches.items() if c not in self.misplaced}
+        for cookie in self.misplaced:
+            del self._matches[cookie]
+        self._table.matches = self._matches
         self.misplaced -= self.changed
-        missing = self._table.cookies() - self._seen - self.changed
+        missing = set(filterfalse(self._seen.__contains__, self._table.cookies())) - self.changed
         for cookie in missing:
             for claim in self._table.claims_on(cookie):
                 claim.observe(cookie, None, now)

@@ -6,12 +6,14 @@ order in which they were made, whoever awaits them.
 
 import asyncio
 import ipaddress
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import cast
 
 from spillway.api.values import IPAddress
 from spillway.core.entries import Entry
+from spillway.core.reconcile import Row
 from spillway.openflow import wire
 from spillway.openflow.dialect import Dialect, Port, SwitchError
 from spillway.openflow.v1_0 import OpenFlow10
@@ -22,6 +24,8 @@ DIALECTS: dict[int, type[Dialect]] = {each.version: each for each in (OpenFlow10
 MAX_PORTS = 65_536
 MAX_REPLY_BYTES = 128 * 1024 * 1024
 MAX_UNSENT_BYTES = 16 * 1024 * 1024
+# A request takes several rounds of the loop, and meets this many rows in each.
+_ROWS_AT_ONCE = 32
 
 # For each cookie, the entry to add and its hard timeout, or None to delete it.
 Changes = Mapping[int, tuple[Entry, int] | None]
@@ -129,10 +133,21 @@ class Connection(asyncio.Protocol):
             if port.number not in self.ports:
                 self._note_port(port.number, port)
 
-    def read(self, cookie: int | None = None) -> Pending:
-        """Read one entry, or the whole table; `dialect.parse_rows` reads the reply's bodies."""
+    def read(self, cookie: int) -> Pending:
+        """Read one entry; `dialect.parse_rows` reads the reply's bodies."""
         dialect = self.dialect
         return self._ask(lambda xid: dialect.read_request(xid, cookie), dialect.read_reply)
+
+    async def read_table(self, entries: int) -> AsyncIterator[list[Row]]:
+        """Every row of a table of about this size, in steps that hold up neither end for long."""
+        dialect = self.dialect
+        for request, bits, mask in dialect.slices(entries):
+            for body in (await self._ask(request, dialect.read_reply).reply()).bodies:
+                # A switch that ignored the mask would have each row counted many times.
+                rows = (row for row in dialect.parse_rows(body) if row.cookie & mask == bits)
+                while some := list(islice(rows, _ROWS_AT_ONCE)):
+                    yield some
+                    await asyncio.sleep(0)
 
     def change(self, changes: Changes) -> Pending:
         """Send changes and a barrier."""

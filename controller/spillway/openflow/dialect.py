@@ -6,7 +6,7 @@ takes hundreds of times as long over a large table.
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from os_ken.ofproto import ofproto_protocol
@@ -48,6 +48,14 @@ class Port(NamedTuple):
         return not (self.config | self.state) & 1
 
 
+class Slice(NamedTuple):
+    """A request for the entries whose cookies have these bits under this mask."""
+
+    request: Callable[[int], bytes]
+    bits: int
+    mask: int
+
+
 class Dialect(ABC):
     """One for each connection."""
 
@@ -84,6 +92,10 @@ class Dialect(ABC):
 
     def can_hold(self, entry: Entry) -> bool:
         return True
+
+    def slices(self, entries: int) -> list[Slice]:
+        """Requests that between them read a table of about this size."""
+        return [Slice(lambda xid: self.read_request(xid, None), 0, 0)]
 
     def has_more_parts(self, kind: int, body: bytes) -> bool:
         return kind == self.read_reply and bool(unpack(TLV, body)[1] & _MORE_PARTS)

@@ -190,9 +190,8 @@ class Switch:
     async def _reconcile(self, connection: Connection) -> dict[int, SwitchError]:
         refused_groups = await self._reconcile_groups(connection) if self.groups else []
         self._survey = survey = Survey(self.table)
-        for body in (await connection.read().reply()).bodies:
-            survey.take(connection.dialect.parse_rows(body), monotonic())
-            await asyncio.sleep(0)
+        async for rows in connection.read_table(len(self.table)):
+            survey.take(rows, monotonic())
         cookies = survey.finish(monotonic())
         self._survey = None
         if survey.misplaced and connection.dialect.modern:

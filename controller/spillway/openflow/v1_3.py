@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from os_ken.ofproto import ofproto_v1_3 as ofp
@@ -10,7 +10,7 @@ from os_ken.ofproto import ofproto_v1_3_parser as parser
 
 from spillway.core.entries import PROTOCOLS, Entry, Group, Match, Output
 from spillway.core.reconcile import Row
-from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, SwitchError
+from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, Slice, SwitchError
 from spillway.openflow.templates import Stencil, Templates
 from spillway.openflow.wire import TLV, Garbled, padded, tlvs, unpack
 
@@ -20,6 +20,8 @@ _GROUP_BIT = "01:00:00:00:00:00"
 _FLOW_STATS = struct.Struct("!H2xIIHHH6xQ8xQ2xH")
 _MATCH_OFFSET = 48
 _MULTIPART_HEADER = 8
+# A switch answers nothing else while it lists entries. But it searches all of them for each slice.
+_ENTRIES_IN_A_SLICE, _MAX_SLICES = 1024, 128
 # Length, type and id; and a bucket with one action: its type, and its port.
 _GROUP, _PLAIN_BUCKET = struct.Struct("!HBxI"), struct.Struct("!16xH2xI8x")
 
@@ -47,6 +49,14 @@ class OpenFlow13(Dialect):
 
     def read_request(self, xid: int, cookie: int | None) -> bytes:
         return self._reading.fill(xid, cookie) if cookie else self.encode_reading(xid, 0, 0)
+
+    def slices(self, entries: int) -> list[Slice]:
+        """By the lowest bits of the cookies, which in ours are a hash."""
+        count = min(_MAX_SLICES, 1 << (entries // _ENTRIES_IN_A_SLICE).bit_length())
+        return [
+            Slice(partial(self.encode_reading, cookie=bits, mask=count - 1), bits, count - 1)
+            for bits in range(count)
+        ]
 
     def encode_addition(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
         actions = [

@@ -39,7 +39,8 @@ class PaperSwitch(asyncio.Transport):
         self._framer = wire.Framer()
         self._framer.version = ofp.OFP_VERSION
         self._rows: dict[int, _Row] = {}
-        self._reading = 0
+        # The transaction id, the cookie and its mask.
+        self._reading = 0, 0, 0
         self._asked = asyncio.Event()
         connection.connection_made(self)
 
@@ -57,7 +58,7 @@ class PaperSwitch(asyncio.Transport):
             elif wire.unpack("!H", body)[0] == ofp.OFPMP_PORT_DESC:
                 self._send(ofp.OFPT_MULTIPART_REPLY, xid, body + self._ports)
             else:
-                self._reading = xid
+                self._reading = xid, *wire.unpack("!24xQQ", body)
                 self._asked.set()
         self.seconds += process_time() - began
 
@@ -75,12 +76,15 @@ class PaperSwitch(asyncio.Transport):
 
     async def be_read(self) -> None:
         """Answer one reading, and return when the controller has dealt with it and asks again."""
-        await self._asked.wait()
-        self._asked.clear()
-        began = process_time()
-        for part in self._parts():
-            self._send(ofp.OFPT_MULTIPART_REPLY, self._reading, part)
-        self.seconds += process_time() - began
+        last = False
+        while not last:
+            await self._asked.wait()
+            self._asked.clear()
+            began, (xid, bits, mask) = process_time(), self._reading
+            for part in self._parts(bits, mask):
+                self._send(ofp.OFPT_MULTIPART_REPLY, xid, part)
+            self.seconds += process_time() - began
+            last = bits == mask
         await self._asked.wait()
 
     def _change(self, body: bytes) -> None:
@@ -91,11 +95,12 @@ class PaperSwitch(asyncio.Transport):
         else:
             self._rows.pop(cookie, None)
 
-    def _parts(self) -> Iterator[bytes]:
+    def _parts(self, bits: int, mask: int) -> Iterator[bytes]:
         rows = [
             _FLOW_STATS.pack(_FLOW_STATS.size + len(r.rest), r.age, r.priority, cookie, r.octets)
             + r.rest
             for cookie, r in self._rows.items()
+            if cookie & mask == bits
         ]
         for start in range(0, len(rows) + 1, _ROWS_IN_A_PART):
             end = start + _ROWS_IN_A_PART
