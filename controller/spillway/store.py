@@ -15,7 +15,7 @@ from pydantic import BaseModel, TypeAdapter
 from spillway import store_check, tally
 from spillway.api.holds import parse_target
 from spillway.api.messages import ShuntRequest
-from spillway.api.values import Network
+from spillway.api.values import Network, spell_prefix
 from spillway.core.assignment import Assignment, Coverage, Piece
 from spillway.core.holds import Hold
 from spillway.core.shunts import Key, Shunt, Uptime
@@ -23,6 +23,7 @@ from spillway.core.table import Meter
 from spillway.spare import Spare
 from spillway.store_check import APPLICATION_ID as APPLICATION_ID
 from spillway.store_check import StoreError as StoreError
+from spillway.store_wal import Folder
 
 MAX_ENDED_PER_CLIENT = 100_000
 MAX_AUDIT_ROWS = 1_000_000
@@ -129,6 +130,8 @@ class Store:
             stack.callback(self._db.close)
             self._db.row_factory = sqlite3.Row
             _migrate(self._db)
+            self._log = Folder(path, self._db)
+            stack.callback(self._log.close)
             self._close = stack.pop_all().close
 
     def close(self) -> None:
@@ -155,6 +158,7 @@ class Store:
                     f"REPLACE INTO shunts VALUES ({', '.join('?' * 20)})", _row(record)
                 )
                 self._audit(audit, *record.key)
+        self._log.fold_if_due()
 
     def find_domain(self, name: str) -> DomainRecord | None:
         with self._errors():
@@ -310,7 +314,7 @@ def record_of(stored: sqlite3.Row) -> Record:
 
 def _domain_row(record: DomainRecord) -> tuple[object, ...]:
     assignment, default_group = record.coverage
-    pieces = json.dumps({str(prefix): group for prefix, group in assignment.pieces})
+    pieces = json.dumps({spell_prefix(prefix): group for prefix, group in assignment.pieces})
     names = json.dumps(record.drained), json.dumps(record.reporting)
     return record.name, pieces, default_group, record.moved_at, *names
 
