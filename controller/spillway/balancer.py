@@ -8,7 +8,7 @@ from contextlib import suppress
 from time import monotonic
 
 from spillway.api.messages import Code, Flow, Load, Refusal
-from spillway.api.values import IPNetwork
+from spillway.api.values import IPAddress, IPNetwork
 from spillway.config.network import Domain
 from spillway.core.assignment import NO_GROUP, Coverage, Step, carry_over, even_split, steps
 from spillway.core.balance import rounds
@@ -172,11 +172,11 @@ class Balancer:
             log.exception("domain %s: a round of balancing failed", self.name)
 
     def _pinned(self) -> set[IPNetwork]:
-        hosts = set()
+        hosts: set[IPAddress] = set()
         for live in self._shunts.of_domain(self.name):
-            hosts.update(live.shunt.watched_hosts)
-            if live.shunt.watched_hosts and isinstance(match := live.shunt.request.match, Flow):
-                hosts.add(ends_of(match, self.domain)[0].host)
+            watched = live.shunt.watched_hosts
+            if watched and isinstance(match := live.shunt.request.match, Flow):
+                hosts.update(watched, [ends_of(match, self.domain)[0].host])
         return {
             piece.prefix for piece in map(self.sight.coverage.assignment.piece_of, hosts) if piece
         }

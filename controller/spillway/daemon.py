@@ -21,6 +21,7 @@ from spillway.server.channel import CHANNELS
 from spillway.server.runner import Runner
 from spillway.store import Store, StoreError
 from spillway.tasks import Tasks
+from spillway.warm_up import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,9 @@ log = logging.getLogger(__name__)
 QUIET_TIMEOUT = 15.0
 # How long requests wait afterwards for the switches, rather than be refused.
 _SETTLE_TIMEOUT = 1.5
+# In collections of the middle generation, so about two million objects. A full one walks every
+# live shunt, and Python would start one whenever there are a quarter more of them.
+_FULL_COLLECTION_EVERY = 250
 
 
 class Daemon:
@@ -163,8 +167,10 @@ async def run(path: Path) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with serving(load(path)) as daemon:
+        warm_up(daemon.controller.config)
         # A full collection would walk all that start-up made, and hold every request meanwhile.
         gc.freeze()
+        gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_EVERY)
         while await signals.get() is signal.SIGHUP:
             if await daemon.reload(path):
                 # The parts that were replaced refer to each other, and would stay frozen for ever.

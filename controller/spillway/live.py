@@ -29,7 +29,7 @@ class Live:
     entries: InitVar[dict[int, Entry] | None] = None
     claim: Claim = field(init=False)
     timer: asyncio.TimerHandle | None = None
-    checkpointed_at: float = field(default_factory=monotonic)
+    checkpointed_at: float = field(init=False)
     # The policy that its client last named, if that is no longer the one it began under.
     later_policy: str | None = None
 
@@ -38,7 +38,8 @@ class Live:
         if action_in(self.domain, shunt.action) is not shunt.action:
             self.shunt = replace(shunt, downgraded=True)
         deadline = None if shunt.lifetime is None else self.began + shunt.lifetime
-        self.claim = Claim(shunt.key, entries or self._entries(), deadline, monotonic(), self.meter)
+        self.checkpointed_at = now = monotonic()
+        self.claim = Claim(shunt.key, entries or self._entries(), deadline, now, self.meter)
 
     @property
     def record(self) -> Record:

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 # The controller ends a shunt this long before the switch would, to read its counters first.
 _HEAD_START = 0.1
-_CHECKPOINT_BATCH = 200
+_CHECKPOINT_BATCH = 25
 # Thousands of shunts may end at once. They queue, so that requests get through meanwhile.
 _ENDS_AT_ONCE = 8
 _HELD_ENDS_AT_ONCE = 32

@@ -4,7 +4,6 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable
-from itertools import filterfalse
 from typing import NamedTuple
 
 from spillway.core.entries import Band, Output, is_ours
@@ -94,7 +93,7 @@ class Survey:
         self.misplaced: set[int] = set()
         self._matches: dict[int, int] = {}
         self._table = table
-        self._seen: set[int] = set()
+        self._unseen = set(table.cookies())
         # With the priority that each has in the switch.
         self._wrong: dict[int, int] = {}
         self._foreign = 0
@@ -109,7 +108,7 @@ class Survey:
                 wanted = self._table.wanted(row.cookie)
                 if wanted is not None:
                     self._check_place(row, wanted)
-                self._seen.add(row.cookie)
+                self._unseen.discard(row.cookie)
                 if wanted is None or not is_current(row, wanted, now):
                     self._wrong[row.cookie] = row.priority
                 elif _is_copied(row.priority):
@@ -126,7 +125,7 @@ class Survey:
             del self._matches[cookie]
         self._table.matches = self._matches
         self.misplaced -= self.changed
-        missing = set(filterfalse(self._seen.__contains__, self._table.cookies())) - self.changed
+        missing = {cookie for cookie in self._unseen - self.changed if self._table.wanted(cookie)}
         for cookie in missing:
             for claim in self._table.claims_on(cookie):
                 claim.observe(cookie, None, now)
@@ -135,7 +134,8 @@ class Survey:
     def _check_place(self, row: Row, wanted: Wanted) -> None:
         """Switches word a match as they like, so it is compared with their own last word."""
         match = hash(row.match)
-        known = self._matches.setdefault(row.cookie, self._table.matches.get(row.cookie, match))
+        # Moved one by one: freeing a whole table's at the end would hold up requests.
+        known = self._matches.setdefault(row.cookie, self._table.matches.pop(row.cookie, match))
         if match != known or row.priority != wanted.entry.priority:
             self.misplaced.add(row.cookie)
 

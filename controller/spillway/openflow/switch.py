@@ -190,7 +190,7 @@ class Switch:
     async def _reconcile(self, connection: Connection) -> dict[int, SwitchError]:
         refused_groups = await self._reconcile_groups(connection) if self.groups else []
         self._survey = survey = Survey(self.table)
-        async for rows in connection.read_table(len(self.table)):
+        async for rows in connection.read_table(len(self.table) + self.table.foreign_entries):
             survey.take(rows, monotonic())
         cookies = survey.finish(monotonic())
         self._survey = None

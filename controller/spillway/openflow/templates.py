@@ -5,7 +5,7 @@ os-ken takes a fifth of a millisecond over an entry, and entries differ only in 
 
 import struct
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from os_ken.ofproto import ofproto_v1_3 as ofp
 
@@ -57,11 +57,12 @@ class _Template(NamedTuple):
 
 
 class Templates:
-    """For additions."""
+    """For additions. They depend on no switch, so all connections share them."""
+
+    _templates: ClassVar[dict[object, _Template]] = {}
 
     def __init__(self, encode: Callable[[int, Entry, int], bytes]) -> None:
         self._encode = encode
-        self._templates: dict[object, _Template] = {}
 
     def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
         if (template := self._templates.get(shape := _shape(entry))) is None:

@@ -40,7 +40,7 @@ class PaperSwitch(asyncio.Transport):
         self._framer.version = ofp.OFP_VERSION
         self._rows: dict[int, _Row] = {}
         # The transaction id, the cookie and its mask.
-        self._reading = 0, 0, 0
+        self._reading: tuple[int, ...] = 0, 0, 0
         self._asked = asyncio.Event()
         connection.connection_made(self)
 

@@ -1,0 +1,32 @@
+"""A table that is read in slices is read whole, and each entry once."""
+
+import pytest
+
+from spillway.openflow import v1_3
+from support.rig import eventually
+from support.sites import bypass, flow
+
+pytestmark = pytest.mark.lab
+
+
+async def test_slices_miss_nothing_and_count_nothing_twice(rig, monkeypatch, caplog):
+    monkeypatch.setattr(v1_3, "_ENTRIES_IN_A_SLICE", 16)
+    await rig.start()
+    for port in range(40_000, 40_020):
+        await rig.zeek.request(f"s{port}", bypass(flow(port)))
+    switch = rig.controller.switches["border"]
+    assert len(switch.dialect.slices(len(switch.table))) >= 8
+    foreign = "".join(f"cookie={n},priority=9,udp,tp_dst={n},actions=drop\n" for n in range(70))
+    rig.ovs.ofctl("add-flows", "border", "-", stdin=foreign)
+    await eventually(lambda: switch.table.foreign_entries == 70)
+
+    caplog.set_level("INFO")
+    rig.ovs.ofctl("del-flows", "border", "tcp,tp_src=40007")
+    await eventually(lambda: "added" in caplog.text)
+    await eventually(lambda: len(rig.shunt_flows()) == 80)
+    assert switch.table.foreign_entries == 70
+
+    await rig.stop()
+    caplog.clear()
+    await rig.start()
+    assert "added 0 entries, deleted 0" in caplog.text
