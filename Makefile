@@ -14,7 +14,7 @@ demo: packages .venv/installed
 	@$(ROOT) $(BIN)/spillway demo $(ARGS)
 
 test: EXTRA_PACKAGES = $(TEST_PACKAGES)
-test: packages lint .venv/wheels
+test: packages lint .venv/wheels $(BIN)/promtool
 	$(ROOT) $(BIN)/python -m pytest $(ARGS)
 
 lint: .venv/installed-dev
@@ -53,3 +53,10 @@ $(BIN)/pip: | packages
 	@rm -rf $@ $@.new
 	$(BIN)/pip wheel --quiet --disable-pip-version-check --wheel-dir $@.new . hatchling
 	@rm $@.new/spillway-*.whl && mv $@.new $@
+
+# It tests the example alerts. Installing its package would start a Prometheus server on this host.
+$(BIN)/promtool: | $(BIN)/pip
+	@folder=$$(mktemp -d) && cd "$$folder" && { $(ROOT) apt-get update -qq; \
+	for name in promtool prometheus; do apt-get download -qq $$name 2>/dev/null && break; done; \
+	dpkg-deb --extract *.deb . && cp usr/bin/promtool $(CURDIR)/$@ || \
+	echo "promtool cannot be had, so its test will be skipped" >&2; rm -r "$$folder"; }
