@@ -10,6 +10,7 @@ from spillway.cluster.manager import Manager
 from spillway.cluster.status import cluster_status
 from spillway.core.default_paths import outside_entries
 from spillway.core.health import State
+from spillway.core.path_rates import path_rates
 from spillway.live import Live
 from spillway.way_back import WayBack
 
@@ -25,7 +26,8 @@ def domain_status(
     rates = balance.rates()
     groups = [_group(balancer, name, rates.get(name, 0.0), now) for name in domain.sensor_groups]
     counts = Counter(live.shunt.action for live in shunts)
-    counters = balancer.switch.table.rates
+    table = balancer.switch.table
+    counters, ways = table.rates, table.traffic.rates() if balancer.switch.ready else None
     return DomainStatus(
         name=balancer.name,
         switch=domain.switch,
@@ -47,6 +49,7 @@ def domain_status(
         agents=way_back.agents(),
         return_warning=way_back.warning(),
         cluster=cluster_status(cluster) if cluster else None,
+        rates=None if ways is None else path_rates(domain, ways, table.groups),
     )
 
 

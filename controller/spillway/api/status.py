@@ -85,6 +85,24 @@ class StandingStatus(Outbound):
     rate: float
 
 
+class PathRates(Outbound):
+    """Both directions together, over the last few seconds. A path that a mode lacks has 0."""
+
+    lan: float = 0.0
+    wan: float = 0.0
+    tap: float = 0.0
+    # What is sent into the firewall, whitelisted traffic included.
+    firewall: float = 0.0
+    # Between LAN and WAN with no shunt and no firewall: inline, or a cluster that has failed open.
+    direct: float = 0.0
+    bypass: float = 0.0
+    whitelist: float = 0.0
+    blocked: float = 0.0
+    local: float = 0.0
+    # What is copied to each sensor group.
+    groups: dict[str, float]
+
+
 class DomainStatus(Outbound):
     name: str
     switch: str
@@ -107,6 +125,8 @@ class DomainStatus(Outbound):
     # Why a connection that comes back from a bypass may stall, if it may.
     return_warning: str | None
     cluster: ClusterStatus | None
+    # None while the switch's counters cannot be read.
+    rates: PathRates | None = None
 
 
 class Status(Outbound):

@@ -5,12 +5,16 @@ from rich.filesize import decimal
 
 from spillway.api.client import Client
 from spillway.api.messages import Action
+from spillway.api.status import PathRates
 from spillway.api.values import printable
 from spillway.cli.common import json_option, print_json, print_table, with_client
 from spillway.cli.firewalls import print_members
 from spillway.cli.hold import print_holds
 from spillway.cli.sensors import print_groups
 from spillway.cli.standing import print_standing
+from spillway.config.units import format_rate
+
+_PATHS = [name for name in PathRates.model_fields if name != "groups"]
 
 
 @click.command()
@@ -76,6 +80,14 @@ async def status(client: Client, as_json: bool) -> None:
     if now.holds:
         click.echo()
         print_holds(now.holds)
+    click.echo()
+    print_table(
+        ["b/s", *_PATHS],
+        (
+            (d.name, *(format_rate(getattr(d.rates, p)) if d.rates else "?" for p in _PATHS))
+            for d in now.domains
+        ),
+    )
     click.echo()
     print_groups(now.domains)
     if any(domain.cluster for domain in now.domains):

@@ -113,6 +113,8 @@ class Survey:
                     self._wrong[row.cookie] = row.priority
                 elif _is_copied(row.priority):
                     self._table.rates.observe(row.cookie, row.age, row.byte_count)
+                if wanted is not None:
+                    self._table.traffic.observe(wanted.entry, row.byte_count)
                 for claim in self._table.claims_on(row.cookie):
                     claim.observe(row.cookie, row.byte_count, now)
                     claim.gauge(row.cookie, row.age, row.byte_count)
@@ -125,6 +127,7 @@ class Survey:
             del self._matches[cookie]
         self._table.matches = self._matches
         self.misplaced -= self.changed
+        self._table.traffic.end_reading(now, self.changed)
         missing = {cookie for cookie in self._unseen - self.changed if self._table.wanted(cookie)}
         for cookie in missing:
             for claim in self._table.claims_on(cookie):

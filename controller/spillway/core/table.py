@@ -11,6 +11,7 @@ from spillway.core.entries import Band, Direction, Entry, Output, Via
 from spillway.core.gauge import Gauge
 from spillway.core.rates import Rates
 from spillway.core.shunts import Key
+from spillway.core.traffic import Traffic
 
 
 @dataclass(slots=True)
@@ -79,6 +80,7 @@ class Table:
     def __init__(self, switch: SwitchConfig, default_room: int = 0) -> None:
         """`default_room` entries are kept for the default paths, however few they use now."""
         self.rates = Rates()
+        self.traffic = Traffic()
         # For a switch that cannot match everything. Other entries are as good as unwanted.
         self.can_hold: Callable[[Entry], bool] | None = None
         self.foreign_entries = 0

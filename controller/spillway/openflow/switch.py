@@ -134,6 +134,9 @@ class Switch:
                 rows = (row for body in bodies for row in connection.dialect.parse_rows(body))
                 count = next((row.byte_count for row in rows if row.cookie == cookie), None)
                 claim.observe(cookie, count, monotonic())
+                if count is not None:
+                    gone = not self.table.wanted(cookie)
+                    self.table.traffic.observe(claim.entries[cookie], count, gone=gone)
             if monotonic() - claim.active_at < _COUNTER_LAG:
                 claim.meter.complete = False
             return not (await removal.reply()).errors
@@ -170,6 +173,7 @@ class Switch:
         self.table.rates.clear()
         self.table.matches.clear()
         connection.on_silence = self._take_back
+        self.table.traffic.clear()
         if (self.ipv6, self.tcp_flags) != could:
             follower.abilities_changed(self)
         try:
