@@ -6,7 +6,7 @@ BIN := .venv/bin
 ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
 
 # Debian packages that only the tests need.
-TEST_PACKAGES := curl libfaketime
+TEST_PACKAGES := chromium curl libfaketime
 
 .PHONY: demo test lint packages
 

@@ -1,0 +1,51 @@
+// Each domain's sensors and firewalls.
+
+import { h } from "./dom.js";
+import { count, number, percent, rate } from "./format.js";
+import { card, lines, table, tag } from "./parts.js";
+
+const MOST_PREFIXES = 200;
+
+const gauge = (share, name) =>
+  [h("meter", { value: share, low: 0.7, high: 0.9, optimum: 0, "aria-label": name }), percent(share)];
+
+export const equipment = (status) =>
+  h("div", { class: "stack" }, status.domains.map((domain) => [sensors(domain, status), firewalls(domain)]));
+
+function sensors(domain, status) {
+  const columns = [["Sensor"], ["State", "narrow"], ["Reported load"], ["Sent to its group"], ["Assignment", "wide"]];
+  const rows = domain.groups.flatMap((group) => group.sensors.map((sensor) => {
+    const prefixes = domain.assignment[group.name], bits = domain.rates?.groups[group.name];
+    return {
+      key: sensor.name,
+      cells: [
+        lines(sensor.name, `group ${group.name} (${group.state}) · port ${sensor.port}`),
+        tag(sensor.state),
+        sensor.load === null ? "–" : [gauge(sensor.load, "Load"), sensor.dropped > 0
+          && h("div", { class: "bad" }, `drops ${(100 * sensor.dropped).toPrecision(2)}%`)],
+        lines(rate(bits), `of ${rate(group.capacity)}`),
+        lines(prefixes.slice(0, MOST_PREFIXES).join(", "), count(prefixes.length, "prefix", "prefixes")),
+      ],
+    };
+  }));
+  const { name, entries, max_entries: most } = status.switches.find((s) => s.name === domain.switch);
+  return card(`Sensors of ${domain.name}`,
+    h("span", { class: "soft" }, `Switch ${name}: ${number(entries)} of ${number(most)} entries`),
+    table(columns, rows, "There is no sensor."));
+}
+
+function firewalls({ name, mode, cluster, agents }) {
+  if (mode !== "science-dmz") return null;
+  const title = `Firewalls of ${name}`;
+  if (!cluster) {
+    const rows = Object.entries(agents).map(([agent, up]) =>
+      ({ key: agent, cells: [agent, tag(up ? "connected" : "disconnected")] }));
+    return card(title, null, table([["Agent"], ["State"]], rows, "One firewall, with no agent."));
+  }
+  const columns = [["Member"], ["State", "narrow"], ["Share of addresses"], ["Rate"], ["Problem", "wide"]];
+  return card(title, h("span", { class: "soft" }, `${cluster.wanted_active} should be active`),
+    table(columns, cluster.members.map((m) => ({
+      key: m.name,
+      cells: [m.name, tag(m.state), percent(m.share), rate(m.rate), lines(m.problem ?? "")],
+    }))));
+}

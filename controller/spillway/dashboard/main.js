@@ -1,0 +1,102 @@
+// Sign in, ask the controller again and again, and show what it says.
+
+import { dropToken, get, hasToken, keepToken } from "./api.js";
+import { $, render } from "./dom.js";
+import { equipment } from "./equipment.js";
+import { history } from "./history.js";
+import { overview } from "./overview.js";
+import { searchQuery, showShunts } from "./shunts.js";
+
+const INTERVAL = 2000;
+let timer, round = 0, heardAt = null;
+
+async function refresh() {
+  clearTimeout(timer);
+  if (!hasToken()) return;
+  const mine = ++round;
+  let answers, error;
+  try {
+    answers = await Promise.all([
+      get("whoami"),
+      get("status"),
+      get("search", searchQuery()),
+      // A store that cannot be read must not hide what is live.
+      get("history", { state: "ended", limit: 10 }).catch((failure) => ({ failure })),
+    ]);
+  } catch (failure) {
+    error = failure;
+  }
+  if (mine !== round) return;
+  if (error?.status === 401) return signOut("The controller does not know this token.");
+  if (error?.status === 403) return signOut("This takes an operator's or a reader's token.");
+  if (!document.hidden) timer = setTimeout(refresh, INTERVAL);
+  // Should the view fail, what is on the page must not pass for live.
+  try {
+    if (!error) show(...answers);
+  } catch (failure) {
+    reportError((error = failure));
+  }
+  showLink(error);
+}
+
+function show(me, status, found, past) {
+  const view = { status, found, now: found.now, operator: me.role === "operator" };
+  $("main").hidden = false;
+  render($("#identity"), `${me.name} · ${view.operator ? "operator" : "read-only"}`);
+  render($("#overview"), overview(view));
+  showShunts(view);
+  render($("#equipment"), equipment(status));
+  render($("#history"), history(past));
+}
+
+function showLink(error) {
+  if (!error) heardAt = new Date();
+  const since = heardAt ? ` This is how it stood at ${heardAt.toLocaleTimeString()}.` : "";
+  const why = error?.status ? ` (${error.message})` : "";
+  document.body.classList.toggle("lost", Boolean(error));
+  document.title = error ? "Controller lost · Spillway" : "Spillway";
+  render($("#link"), error ? `Lost the controller${why}.${since}` : "Live");
+}
+
+function signOut(why = "") {
+  round++;
+  heardAt = null;
+  dropToken();
+  $("dialog").close();
+  showLink();
+  for (const part of ["link", "identity", "overview", "shunts", "equipment", "history"]) {
+    render($(`#${part}`));
+  }
+  $("main").hidden = $("#sign-out").hidden = true;
+  $("#sign-in").hidden = false;
+  render($("#sign-in-error"), why);
+  $("#token").focus();
+}
+
+function begin() {
+  $("#sign-in").hidden = true;
+  $("#sign-out").hidden = false;
+  refresh();
+}
+
+function setTheme(theme) {
+  document.documentElement.dataset.theme = $("#theme").value = theme;
+  localStorage.setItem("spillway-theme", theme);
+}
+
+$("#sign-in").onsubmit = (event) => {
+  event.preventDefault();
+  const token = $("#token").value.trim();
+  $("#token").value = "";
+  if (!/^[ -~]+$/.test(token)) return signOut("A token is printable ASCII, on one line.");
+  keepToken(token);
+  begin();
+};
+$("#sign-out").onclick = () => signOut();
+$("#theme").onchange = (event) => setTheme(event.target.value);
+document.addEventListener("refresh", refresh);
+document.addEventListener("visibilitychange", refresh);
+
+setTheme(localStorage.getItem("spillway-theme") ?? "");
+if (hasToken()) begin();
+else signOut();

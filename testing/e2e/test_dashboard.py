@@ -1,0 +1,182 @@
+"""The dashboard in Chromium, against the real controller and Open vSwitch."""
+
+import asyncio
+import re
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from spillway.api.client import DEFAULT_URL
+from spillway.core.shunts import Key
+from support import browser, sites
+
+pytestmark = [pytest.mark.lab, pytest.mark.needs("chromium")]
+expect.set_options(timeout=30_000)
+
+HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
+REFRESH = "document.dispatchEvent(new Event('refresh'))"
+
+
+@pytest.fixture
+async def page(rig):
+    """Every test also holds that no script fails, and that no URL is foreign or has a token."""
+    urls, errors = [], []
+    async with async_playwright() as playwright:
+        chromium = await browser.launch(playwright)
+        made = await chromium.new_page(viewport={"width": 1360, "height": 1000})
+        made.on("request", lambda request: urls.append(request.url))
+        made.on("pageerror", lambda error: errors.append(error))
+        made.on("console", lambda said: "Policy" in said.text and errors.append(said.text))
+        yield made
+        await chromium.close()
+    assert not errors
+    assert [url for url in urls if not url.startswith(DEFAULT_URL) or "-token-" in url] == []
+
+
+async def sign_in(page, client="admin"):
+    await page.goto(DEFAULT_URL)
+    await expect(page.get_by_label("Token")).to_be_focused()
+    await page.keyboard.insert_text(sites.token_of(client))
+    await page.keyboard.press("Enter")
+
+
+async def add(rig, name, port, **options):
+    await rig.zeek.request(name, sites.bypass(sites.flow(port), **options))
+
+
+def rows(page):
+    return page.locator("#shunts tbody tr")
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
+
+
+async def test_an_operator_revokes_holds_and_releases_by_keyboard_alone(rig, page):
+    async def tab_to(name):
+        for _ in range(30):
+            await page.keyboard.press("Tab")
+            if await button(page, name).evaluate("b => b === document.activeElement"):
+                return await page.keyboard.press("Enter")
+        pytest.fail(f"Tab never reaches {name}")
+
+    await rig.start()
+    for port, policy in enumerate(["genomes", "genomes", "genomes", "sky"], 1):
+        await add(rig, f"s{port}", port, policy=policy)
+    await sign_in(page)
+    await expect(rows(page)).to_have_count(4)
+    await tab_to("Revoke zeek/s2")
+    await page.keyboard.type("odd peer\n")
+    assert (await rig.ended("zeek", "s2")).reason == "revoked by admin: odd peer"
+    await expect(page.locator("#history")).to_contain_text("revoked by admin: odd peer")
+
+    await tab_to("Hold genomes")
+    await expect(page.locator("#preview")).to_contain_text(re.compile("firewall.*ends 2 shunts"))
+    assert len(await rig.admin.shunts()) == 3
+    await page.keyboard.type("incident\n")
+    await expect(page.get_by_role("region", name="Holds")).to_contain_text("incident")
+    await expect(page.locator("#notice")).to_contain_text("Holding genomes")
+    assert [shunt.id for shunt in await rig.admin.shunts()] == ["s4"]
+
+    await tab_to("Release")
+    await page.keyboard.press("Tab")
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_role("region", name="Holds")).to_have_count(0)
+    await add(rig, "again", 9, policy="genomes")
+
+
+async def test_a_reader_sees_hostile_text_as_text_in_both_themes_and_changes_nothing(rig, page):
+    await rig.start()
+    await add(rig, "odd", 1, policy=HOSTILE, user=HOSTILE, path=f"/\u202egpj\n{HOSTILE}")
+    for client, why in (("nobody", "does not know"), ("zeek", "operator's or a reader's")):
+        await sign_in(page, client)
+        await expect(page.locator("#sign-in-error")).to_contain_text(why)
+    await sign_in(page, "viewer")
+    await expect(page.locator("#identity")).to_have_text("viewer · read-only")
+    await button(page, "Details zeek/odd").click()
+    await expect(page.locator("dialog")).to_contain_text(r"/\u{202e}gpj\u{a}" + HOSTILE)
+    await expect(page.get_by_role("button", name=re.compile("Revoke|Hold"))).to_have_count(0)
+    await expect(page.locator("main img, dialog img, body script")).to_have_count(0)
+    await page.keyboard.press("Escape")
+    forced = """import('./dashboard/api.js').then((api) =>
+        api.call('DELETE', 'shunts/odd', {query: {client: 'zeek'}})).catch((e) => e.status)"""
+    assert await page.evaluate(forced) == 403
+
+    body = page.locator("body")
+    await page.emulate_media(color_scheme="dark")
+    await expect(body).to_have_css("background-color", "rgb(15, 20, 26)")
+    await page.get_by_label("Theme").select_option("light")
+    await expect(body).to_have_css("background-color", "rgb(243, 245, 248)")
+    await page.set_viewport_size({"width": 380, "height": 800})
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+async def test_rows_in_use_stay_put_and_a_lost_controller_shows(rig, page):
+    await rig.start()
+    for port in (1, 2, 3):
+        await add(rig, f"s{port}", port, policy="p", path=f"/data/{port}")
+    await sign_in(page)
+    aim = button(page, "Revoke zeek/s2")
+    await aim.hover()
+    place = await aim.bounding_box()
+    await rig.zeek.revoke("s1")
+    for port in range(4, 10):
+        await add(rig, f"s{port}", port, policy=f"policy-{port}")
+    await expect(rows(page)).to_have_count(9)
+    await expect(rows(page).first).to_have_class("ended")
+    assert await aim.bounding_box() == place
+
+    await page.mouse.move(0, 0)
+    await expect(rows(page)).to_have_count(8)
+    await page.get_by_text("/data/3").select_text()
+    await rig.zeek.revoke("s2")
+    await expect(rows(page).first).to_have_class("ended")
+    assert (await page.evaluate("getSelection().toString()")).strip() == "/data/3"
+
+    await rig.stop()
+    await expect(page.locator("#link")).to_contain_text("Lost the controller")
+    await rig.start()
+    await expect(page.locator("#link")).to_have_text("Live")
+
+
+async def test_every_mode_and_a_cluster_is_drawn(rig, page):
+    for toml, words in (
+        (sites.CLUSTER, "of 4 active"),
+        (sites.INLINE, "Direct"),
+        (sites.PASSIVE, "Taps"),
+    ):
+        await rig.start(toml)
+        if page.url == "about:blank":
+            await sign_in(page)
+            await expect(page.get_by_role("region", name="Firewalls")).to_contain_text("fw4")
+        await page.evaluate(REFRESH)
+        await expect(page.locator(".picture")).to_contain_text(re.compile(f"{words}.*0 b/s"))
+        await expect(page.get_by_role("region", name="Sensors")).to_contain_text("192.0.2.")
+        await rig.stop()
+
+
+async def test_ten_thousand_shunts_are_searched_sorted_and_paged(rig, page):
+    toml = sites.with_keys(sites.TOML, "switches.border", "max_entries = 50000")
+    await rig.start(sites.with_keys(toml, "clients.admin", "burst = 20000"), settings="")
+    numbers = iter(range(1, 10_001))
+
+    async def install():
+        for n in numbers:
+            match = sites.flow(n, resp_h=f"198.51.100.{n % 100}", proto="udp")
+            request = sites.bypass(match, user=f"user-{n}-x", lifetime=20.0 * (11_000 - n))
+            await rig.controller.shunts.request(Key("admin", f"s{n}"), request)
+
+    await asyncio.gather(*(install() for _ in range(20)))
+    await sign_in(page)
+    shunts, search = page.locator("#shunts"), page.get_by_label("Search shunts")
+    await expect(shunts).to_contain_text("25 of 10,000")
+    await button(page, "Time left").click()
+    await expect(rows(page).first).to_contain_text("user-10000-x")
+    await button(page, "Next").click()
+    await expect(rows(page).first).to_contain_text("user-9975-x")
+    await page.keyboard.press("/")
+    await page.keyboard.insert_text("198.51.100.4/31")
+    await expect(shunts).to_contain_text("of 200 that match")
+    await search.fill("USER-777-x")
+    await expect(rows(page)).to_have_count(1)
+    await expect(search).to_be_focused()
