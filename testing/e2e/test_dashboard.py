@@ -86,13 +86,16 @@ async def test_an_operator_revokes_holds_and_releases_by_keyboard_alone(rig, pag
 
 
 async def test_a_reader_sees_hostile_text_as_text_in_both_themes_and_changes_nothing(rig, page):
-    await rig.start()
+    await rig.start(sites.with_standing())
+    assert not await rig.reload("[broken")
     await add(rig, "odd", 1, policy=HOSTILE, user=HOSTILE, path=f"/\u202egpj\n{HOSTILE}")
     for client, why in (("nobody", "does not know"), ("zeek", "operator's or a reader's")):
         await sign_in(page, client)
         await expect(page.locator("#sign-in-error")).to_contain_text(why)
     await sign_in(page, "viewer")
     await expect(page.locator("#identity")).to_have_text("viewer · read-only")
+    await expect(page.get_by_label("Problems")).to_contain_text("The reload failed")
+    await expect(page.get_by_label("Around the firewall")).to_contain_text("perfsonarStanding")
     await button(page, "Details zeek/odd").click()
     await expect(page.locator("dialog")).to_contain_text(r"/\u{202e}gpj\u{a}" + HOSTILE)
     await expect(page.get_by_role("button", name=re.compile("Revoke|Hold"))).to_have_count(0)
@@ -114,7 +117,7 @@ async def test_a_reader_sees_hostile_text_as_text_in_both_themes_and_changes_not
 async def test_rows_in_use_stay_put_and_a_lost_controller_shows(rig, page):
     await rig.start()
     for port in (1, 2, 3):
-        await add(rig, f"s{port}", port, policy="p", path=f"/data/{port}")
+        await add(rig, f"s{port}", port, policy="p", path=f"/data/file-{port}")
     await sign_in(page)
     aim = button(page, "Revoke zeek/s2")
     await aim.hover()
@@ -128,10 +131,10 @@ async def test_rows_in_use_stay_put_and_a_lost_controller_shows(rig, page):
 
     await page.mouse.move(0, 0)
     await expect(rows(page)).to_have_count(8)
-    await page.get_by_text("/data/3").select_text()
+    await page.get_by_text("file-3").select_text()
     await rig.zeek.revoke("s2")
     await expect(rows(page).first).to_have_class("ended")
-    assert (await page.evaluate("getSelection().toString()")).strip() == "/data/3"
+    assert (await page.evaluate("getSelection().toString()")).strip() == "file-3"
 
     await rig.stop()
     await expect(page.locator("#link")).to_contain_text("Lost the controller")

@@ -1,7 +1,7 @@
 // The newest of the shunts that have ended.
 
 import { carried, duration, keyOf, match, moment } from "./format.js";
-import { card, lines, table, tag } from "./parts.js";
+import { card, file, lines, table, tag } from "./parts.js";
 
 const COLUMNS = [
   ["Action", "narrow"], ["Match", "wide"], ["Policy and user"], ["Path"], ["Ended"],
@@ -14,7 +14,7 @@ export function history({ shunts = [], failure }) {
     cells: [
       tag(shunt.action),
       lines(match(shunt.match), `${shunt.observed ? "only observed · " : ""}${keyOf(shunt)}`),
-      lines(shunt.policy, shunt.user), lines(shunt.path), lines(moment(shunt.ended_at), shunt.end_reason),
+      lines(shunt.policy, shunt.user), file(shunt.path), lines(moment(shunt.ended_at), shunt.end_reason),
       carried(shunt), duration(shunt.ended_at - shunt.installed_at),
     ],
   }));

@@ -21,6 +21,12 @@ export const lines = (first, second) => [
   second && h("div", { class: "soft", title: printable(second) }, second),
 ];
 
+/** A file's name over its directory, since a long path would lose the name. */
+export function file(path) {
+  const cut = path.replace(/\/+$/, "").lastIndexOf("/") + 1;
+  return lines(path.slice(cut), path.slice(0, cut));
+}
+
 export const facts = (pairs, attributes = {}) =>
   h("dl", attributes, pairs.filter(([, value]) => value)
     .map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));

@@ -3,7 +3,7 @@
 import { openShunt, refresh } from "./actions.js";
 import { $, h, render } from "./dom.js";
 import { carried, duration, keyOf, match, number, rate } from "./format.js";
-import { lines, table, tag } from "./parts.js";
+import { file, lines, table, tag } from "./parts.js";
 
 const PAGE = 25;
 const area = $("#shunts");
@@ -65,7 +65,7 @@ function row(shunt, { now, operator }) {
     cells: [
       tag(shunt.action),
       lines(match(shunt.match), `${shunt.match.proto ?? "ip"} · ${shunt.domain} · ${keyOf(shunt)}`),
-      lines(shunt.policy, shunt.user), lines(shunt.path, shunt.note),
+      lines(shunt.policy, shunt.user), shunt.path ? file(shunt.path) : lines("", shunt.note),
       rate(shunt.ended ? null : shunt.rate), carried(shunt), shunt.ended ? "ended" : left,
       // `disabled` would take its focus.
       h("button", {
