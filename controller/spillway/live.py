@@ -5,7 +5,7 @@ from dataclasses import InitVar, dataclass, field, replace
 from time import monotonic
 
 from spillway.api.holds import Target
-from spillway.api.messages import Action, Flow
+from spillway.api.messages import Action, Flow, ShuntRequest
 from spillway.config.network import Domain
 from spillway.core import limits
 from spillway.core.assignment import Assignment
@@ -75,7 +75,11 @@ class Live:
 
 def homed(shunt: Shunt, domain: Domain, assignment: Assignment) -> Shunt:
     """The shunt, with its copies going to the group that its local host has now."""
-    match = shunt.request.match
-    if shunt.action is Action.BLOCK or not isinstance(match, Flow):
-        return shunt
-    return replace(shunt, sensor_group=assignment.group_of(ends_of(match, domain)[0].host))
+    home = home_of(shunt.request, domain, assignment)
+    return shunt if home == shunt.sensor_group else replace(shunt, sensor_group=home)
+
+
+def home_of(request: ShuntRequest, domain: Domain, assignment: Assignment) -> str | None:
+    if request.action is Action.BLOCK or not isinstance(request.match, Flow):
+        return None
+    return assignment.group_of(ends_of(request.match, domain)[0].host)

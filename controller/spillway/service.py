@@ -23,7 +23,7 @@ from spillway.drafts import Drafts, draft_of
 from spillway.feeds import Feeds
 from spillway.holds import Holds
 from spillway.journal import Journal
-from spillway.live import Live, homed
+from spillway.live import Live, home_of, homed
 from spillway.openflow.connection import Disconnected
 from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
@@ -312,11 +312,12 @@ class Shunts:
     async def _install(self, key: Key, request: ShuntRequest) -> Live:
         client = self._config.clients[key.client]
         domain = limits.admit(self._config, client, request)
+        assignment = self._sights[domain].coverage.assignment
         shunt = Shunt(
             key,
             request,
             domain,
-            sensor_group=None,
+            sensor_group=home_of(request, self._config.domains[domain], assignment),
             requested_at=time.time(),
             lifetime=limits.lifetime_of(client, request),
             idle_timeout=limits.idle_timeout_of(request),
@@ -333,13 +334,13 @@ class Shunts:
         if live.domain.observe_only:
             self._observe(live.shunt)
         live.switch.table.add(live.claim)
-        self._ways_back[domain].keep(live)
         self._installing[key] = live
         try:
-            await live.switch.confirm(live.claim)
+            await live.switch.confirm(live.claim, lambda: self._ways_back[domain].keep(live))
+            confirmed_at = time.time()
             self._check_sight(live)
             self.holds.check_new(shunt, by_operator=by_operator)
-            live.shunt = replace(live.shunt, installed_at=time.time())
+            live.shunt = replace(live.shunt, installed_at=confirmed_at)
             self._journal.grant(
                 live.record, key.client, "installed", f"{live.shunt.action} {request.match}"
             )

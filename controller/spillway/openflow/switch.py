@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import Protocol
@@ -99,10 +99,12 @@ class Switch:
         if not self.ready:
             raise Refusal(Code.UNAVAILABLE, f"switch {self.name} is {self.status().state}")
 
-    async def confirm(self, claim: Claim) -> None:
+    async def confirm(self, claim: Claim, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Send a claim's entries; return once the switch has taken them all, or raise `Refusal`."""
         try:
-            errors = (await self._push(claim.entries).reply()).errors
+            pending = self._push(claim.entries)
+            meanwhile()
+            errors = (await pending.reply()).errors
         except Disconnected as error:
             raise Refusal(Code.UNAVAILABLE, f"lost switch {self.name}: {error}") from None
         for refused in errors.values():
