@@ -2,6 +2,7 @@
 @load ./log
 @load ./reports
 @load ./shunted-connections
+@load ./capture
 @load ./capture-loss
 @load ./load
 

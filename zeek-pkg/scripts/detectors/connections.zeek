@@ -2,6 +2,7 @@
 ##! detector has recognised, and those that touch an announced port.
 
 @load base/protocols/conn
+@load base/protocols/ftp
 @load base/protocols/ssl
 @load ../log
 @load ../policy/judge
