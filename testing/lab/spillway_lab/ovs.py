@@ -77,6 +77,10 @@ class OpenVSwitch:
                     for option in (_SO_SNDBUFFORCE, _SO_RCVBUFFORCE):
                         port.setsockopt(socket.SOL_SOCKET, option, size)
 
+    def empty_cache(self) -> None:
+        """The datapath follows a change of the table only some time after it is confirmed."""
+        run("ovs-appctl", "revalidator/purge")
+
     def ofctl(self, *arguments: object, stdin: str = "") -> str:
         return run("ovs-ofctl", "-O", "OpenFlow10,OpenFlow13", *arguments, stdin=stdin)
 

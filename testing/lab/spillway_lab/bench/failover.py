@@ -54,15 +54,20 @@ def settings(level: str = "established", *, groups: bool = True) -> Settings:
     )
 
 
-def measure(connections: int, repeats: int, tell: Callable[[str], None]) -> dict[str, Summary]:
+def measure(
+    connections: int, repeats: int, tell: Callable[[str], None], *, without_groups: bool
+) -> dict[str, Summary]:
     trials: dict[str, list[Trial]] = {}
     with running(settings()) as lab, Crowd(connections) as crowd:
         for name, change in CHANGES.items():
             tell(name)
             trials[name] = [trial(lab, crowd, change) for _ in range(repeats)]
-    tell("link, without groups")
-    with running(settings(groups=False)) as lab, Crowd(connections) as crowd:
-        trials["link_without_groups"] = [trial(lab, crowd, CHANGES["link"]) for _ in range(repeats)]
+    if without_groups:
+        tell("link, without groups")
+        with running(settings(groups=False)) as lab, Crowd(connections) as crowd:
+            trials["link_without_groups"] = [
+                trial(lab, crowd, CHANGES["link"]) for _ in range(repeats)
+            ]
     tell("the control")
     with running(settings("none")) as lab, Crowd(connections) as crowd:
         trials["control"] = [trial(lab, crowd, CHANGES["link"])]

@@ -38,7 +38,7 @@ def failover(quick: bool, as_json: bool) -> None:
     """Fail, drain and add members of a firewall cluster, under live connections."""
     connections, repeats = (100, 1) if quick else (1000, 3)
     with sandboxed():
-        changes = of_failover.measure(connections, repeats, tell)
+        changes = of_failover.measure(connections, repeats, tell, without_groups=not quick)
     link, control = changes["link"], changes["control"]
     if as_json:
         headline = {

@@ -133,8 +133,11 @@ def _switched_directly(lab: Lab) -> Iterator[None]:
         for a, b in ((node, wan), (wan, node))
     )
     lab.ovs.ofctl("add-flows", BRIDGE, "-", stdin="".join(entries))
+    lab.ovs.empty_cache()
     yield
     lab.ovs.ofctl("del-flows", BRIDGE, "cookie=1/-1")
+    # Else the next SYN might still go direct, and the firewall would drop what follows it.
+    lab.ovs.empty_cache()
 
 
 @contextmanager
