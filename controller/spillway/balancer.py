@@ -7,15 +7,14 @@ import time
 from contextlib import suppress
 from time import monotonic
 
-from spillway.api.messages import Code, Flow, Load, Refusal
-from spillway.api.values import IPAddress, IPNetwork
+from spillway.api.messages import Code, Load, Refusal
+from spillway.api.values import IPNetwork
 from spillway.config.network import Domain
 from spillway.core.assignment import NO_GROUP, Coverage, Step, carry_over, even_split, steps
 from spillway.core.balance import rounds
 from spillway.core.default_paths import default_entries, fixed_entries, piece_entries
 from spillway.core.health import Health
 from spillway.core.readings import Meters
-from spillway.core.shunts import ends_of
 from spillway.core.sight import Sight
 from spillway.journal import Journal
 from spillway.openflow.connection import Disconnected
@@ -172,11 +171,7 @@ class Balancer:
             log.exception("domain %s: a round of balancing failed", self.name)
 
     def _pinned(self) -> set[IPNetwork]:
-        hosts: set[IPAddress] = set()
-        for live in self._shunts.of_domain(self.name):
-            watched = live.shunt.watched_hosts
-            if watched and isinstance(match := live.shunt.request.match, Flow):
-                hosts.update(watched, [ends_of(match, self.domain)[0].host])
+        hosts = self._shunts.pins.of_domain(self.name)
         return {
             piece.prefix for piece in map(self.sight.coverage.assignment.piece_of, hosts) if piece
         }

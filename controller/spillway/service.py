@@ -27,6 +27,7 @@ from spillway.live import Live, home_of, homed
 from spillway.openflow.connection import Disconnected
 from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
+from spillway.pins import Pins
 from spillway.readmission import check_blocks_have_domains, why_not_restored
 from spillway.store import Record
 from spillway.tasks import Tasks, Turns
@@ -60,6 +61,7 @@ class Shunts:
         on_end: Callable[[str, Outcome, Hashable], None],
     ) -> None:
         self.live: dict[Key, Live] = {}
+        self.pins = Pins()
         self.watches = Watches(config.api.watch_grace, self._end_soon)
         self.feeds = Feeds(config, self._end_unreported)
         self.holds = holds
@@ -254,7 +256,11 @@ class Shunts:
     def rehome(self, domain: str, serving: Collection[str]) -> None:
         """Shunts that copy to a group that is out of service follow their local host."""
         assignment = self._sights[domain].coverage.assignment
-        strays = [live for live in self.of_domain(domain) if live.shunt.sensor_group not in serving]
+        strays = [
+            live
+            for live in self.live.values()
+            if live.shunt.sensor_group not in serving and live.shunt.domain == domain
+        ]
         cookies = []
         # Mirrored ones first: the others copy only a close.
         for live in sorted(strays, key=lambda live: not live.shunt.request.mirror):
@@ -393,6 +399,8 @@ class Shunts:
         return not hosts or self._sights[shunt.domain].is_unbroken(hosts, since)
 
     def _begin(self, live: Live) -> None:
+        if live.shunt.key not in self.live:
+            self.pins.add(live)
         self.live[live.shunt.key] = live
         if live.timer is not None:
             live.timer.cancel()
@@ -423,6 +431,7 @@ class Shunts:
     ) -> Outcome:
         key = live.shunt.key
         del self.live[key]
+        self.pins.remove(live)
         self.watches.forget(key)
         if live.timer is not None:
             live.timer.cancel()

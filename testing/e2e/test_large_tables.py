@@ -1,7 +1,8 @@
-"""A table that is read in slices is read whole, and each entry once."""
+"""What keeps a large table cheap: it is read in slices, and pinned hosts are counted."""
 
 import pytest
 
+from spillway.api.messages import RenewOp, RequestOp, RevokeOp
 from spillway.openflow import v1_3
 from support.rig import eventually
 from support.sites import bypass, flow
@@ -30,3 +31,24 @@ async def test_slices_miss_nothing_and_count_nothing_twice(rig, monkeypatch, cap
     caplog.clear()
     await rig.start()
     assert "added 0 entries, deleted 0" in caplog.text
+
+
+async def test_hosts_are_pinned_for_as_long_as_a_watched_shunt_needs_them(rig):
+    await rig.start()
+    pinned = rig.controller.shunts.pins.of_domain("campus")
+    await rig.zeek.request("unwatched", bypass(flow(1)))
+    assert not pinned
+    async with rig.zeek.stream() as stream:
+        await stream.receive()
+
+        async def perform(op):
+            await stream.send(op)
+            assert (await stream.receive()).type == "outcome"
+
+        for port in (2, 3):
+            await perform(RequestOp(id=f"s{port}", shunt=bypass(flow(port), watched=True)))
+        await perform(RenewOp(id="s2", lifetime=100.0))
+        await perform(RevokeOp(id="s3"))
+        assert set(pinned) == {flow().orig_h, flow().resp_h}
+        await perform(RevokeOp(id="s2"))
+        assert not pinned
