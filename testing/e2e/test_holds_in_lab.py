@@ -34,11 +34,19 @@ def restarting(lab, daemon):
 
 
 def small(name):
-    return slow_download(ALLOWED / name, 1_000_000)
+    """It outlasts any wait: Zeek withdraws an unanswered request once the file is through."""
+    return slow_download(ALLOWED / name, 6_000_000)
 
 
 def statuses(lab, download):
     return [row["status"] for row in lab.log() if row["resp_p"] == download.port]
+
+
+def first_answer(lab, download):
+    def answers():
+        return [r for r in lab.log() if r["resp_p"] == download.port and r["status"] != "requested"]
+
+    return wait_for("an answer", answers)[0]
 
 
 def zeeks(lab):
@@ -82,8 +90,9 @@ def test_the_agent_waits_out_a_hold(lab):
 def test_zeek_cannot_undo_a_revoke_with_a_further_file_or_after_restarts(lab):
     def is_refused(name):
         with small(name) as further:
-            reason = wait_for_row(lab.log, "refused", resp_p=further.port)["reason"]
-            assert reason.startswith(f"admin revoked zeek/{shunt_id}")
+            row = first_answer(lab, further)
+            assert row["status"] == "refused", row
+            assert row["reason"].startswith(f"admin revoked zeek/{shunt_id}"), row
             assert zeeks(lab) == []
             assert further.finish()
 
