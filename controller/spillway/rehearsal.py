@@ -53,6 +53,9 @@ def _open_copy(path: Path, copy: Path) -> Store:
                 source.backup(target)
         elif path.exists():
             shutil.copyfile(path, copy)
+        # What a full disk has kept out of the store overrules it.
+        if (spare := Path(f"{path}.spare")).exists():
+            shutil.copyfile(spare, f"{copy}.spare")
         return Store(copy)
     except StoreError as error:
         raise StoreError(str(error).replace(str(copy), str(path))) from None

@@ -1,7 +1,7 @@
 """Tell what the controller's table holds, and what it does with a packet."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from spillway import views
@@ -11,7 +11,7 @@ from spillway.config.network import Domain
 from spillway.controller import Controller
 from spillway.core.entries import Entry
 from spillway.core.flow_text import actions_text, group_text, match_text
-from spillway.core.matching import Packet, matches_hosts
+from spillway.core.matching import Packet, matches, matches_hosts
 from spillway.core.shunts import Key
 from spillway.core.table import Table
 from spillway.core.trace import place_of, purpose_of, usual_port, walk
@@ -85,11 +85,13 @@ async def _path(controller: Controller, name: str, query: TraceQuery) -> Path:
         multicast=query.dst.is_multicast,
     )
     table = switch.table
-    entries = await _between_hosts(table, packet)
+    entries, near = await _search(table, packet)
     passes = list(walk(entries, table.groups, domain, packet))
     taken = [each.entry for each in passes if each.entry]
     deciding = dict.fromkeys(key for entry in taken for key in _keys(table, entry))
-    others = dict.fromkeys(k for entry in entries for k in _keys(table, entry) if k not in deciding)
+    others = dict.fromkeys(
+        k for entry in (*entries, *near) for k in _keys(table, entry) if k not in deciding
+    )
 
     def shown(keys: Mapping[Key, None]) -> list[ShuntView]:
         lives = (live for key in keys if (live := controller.shunts.live.get(key)))
@@ -114,19 +116,24 @@ async def _path(controller: Controller, name: str, query: TraceQuery) -> Path:
     )
 
 
-async def _between_hosts(table: Table, packet: Packet) -> list[Entry]:
-    """The entries whose addresses fit, as they are on return."""
+async def _search(table: Table, packet: Packet) -> tuple[list[Entry], list[Entry]]:
+    """The entries that would take it at some port, and some of shunts whose addresses fit."""
+    read, near = packet.as_read(), list[Entry]()
 
-    def fitting(cookies: list[int]) -> list[Entry]:
-        entries = (wanted.entry for cookie in cookies if (wanted := table.wanted(cookie)))
-        return [entry for entry in entries if matches_hosts(entry.match, packet)]
+    def taking(cookies: Iterable[int]) -> Iterator[Entry]:
+        for cookie in cookies:
+            if (wanted := table.wanted(cookie)) and matches_hosts(wanted.entry.match, read):
+                if len(near) < _BATCH and table.claims_on(cookie):
+                    near.append(wanted.entry)
+                if matches(wanted.entry.match, read, any_port=True):
+                    yield wanted.entry
 
     cookies, found = list(table.cookies()), []
     for start in range(0, len(cookies), _BATCH):
-        found += [entry.cookie for entry in fitting(cookies[start : start + _BATCH])]
+        found += [entry.cookie for entry in taking(cookies[start : start + _BATCH])]
         await asyncio.sleep(0)
     # The table has gone on changing meanwhile.
-    return fitting([*found, *table.cookies() - set(cookies)])
+    return list(taking([*found, *table.cookies() - set(cookies)])), near
 
 
 def _keys(table: Table, entry: Entry) -> list[Key]:

@@ -11,8 +11,10 @@ import pytest
 
 from spillway.api.messages import Refusal
 from spillway.config.load import load
+from spillway.core.shunts import Key
 from spillway.openflow import v1_3
 from spillway.preview import present_of_controller, preview
+from spillway.spare import End, Spare
 from spillway_lab.processes import run
 from support import sites
 from support.cables import conversation
@@ -254,6 +256,18 @@ async def test_a_switch_boots_from_the_file(rig, cables, toml, caplog):
     with caplog.at_level("INFO"):
         await rig.start(toml)
     assert re.findall("added .*", caplog.text) == ["added 0 entries, deleted 0"]
+
+
+async def test_a_boot_file_lacks_a_block_that_was_lifted_on_a_full_disk(rig):
+    await rig.start()
+    await rig.admin.request("kept", block(permanent=True))
+    await rig.admin.request("lifted", block("198.51.100.67", permanent=True))
+    await rig.stop()
+    spare = Spare(rig.folder / "spillway.db")
+    spare.open()
+    assert spare.keep(End(key=Key("admin", "lifted"), at=1.0, actor="admin", reason="revoked"))
+    made = json.loads(await spillway(f"check {rig.folder}/spillway.toml --boot-file --json"))
+    assert made["blocks"] == ["admin/kept"]
 
 
 async def test_a_boot_file_before_the_first_start(rig):

@@ -44,11 +44,11 @@ def matches_hosts(match: Match, packet: Packet) -> bool:
     )
 
 
-def matches(match: Match, read: Packet) -> bool:
-    """`read` is a packet `as_read`."""
+def matches(match: Match, read: Packet, *, any_port: bool = False) -> bool:
+    """`read` is a packet `as_read`. With `any_port`, it may have entered anywhere."""
     flags = match.tcp_flags
     return (
-        match.in_port in (None, read.in_port)
+        (any_port or match.in_port in (None, read.in_port))
         and match.multicast in (None, read.multicast)
         and match.eth_type in (None, read.eth_type)
         and match.proto in (None, read.proto)
