@@ -160,7 +160,9 @@ async def test_every_mode_and_a_cluster_is_drawn(rig, page):
 
 async def test_ten_thousand_shunts_are_searched_sorted_and_paged(rig, page):
     toml = sites.with_keys(sites.TOML, "switches.border", "max_entries = 50000")
-    await rig.start(sites.with_keys(toml, "clients.admin", "burst = 20000"), settings="")
+    # Reading so large a table over and over would take most of the test's time.
+    settings = '[openflow]\npoll_interval = "10m"\n'
+    await rig.start(sites.with_keys(toml, "clients.admin", "burst = 20000"), settings)
     numbers = iter(range(1, 10_001))
 
     async def install():

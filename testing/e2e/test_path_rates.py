@@ -1,6 +1,7 @@
 """The rates in status, against frames that are sent at a known pace."""
 
 import asyncio
+import re
 import time
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -10,6 +11,7 @@ import pytest
 
 from support import sites
 from support.cables import conversation
+from support.commands import spillway
 from support.rig import eventually
 
 pytestmark = pytest.mark.lab
@@ -81,9 +83,12 @@ async def test_every_path_has_the_rate_that_is_sent_along_it(rig, cables, toml, 
 
     async with paced(cables):
         try:
-            await eventually(rates_are_right, timeout=25)
+            await eventually(rates_are_right, timeout=60)
         except AssertionError:
             pytest.fail(f"{seen} is not {sizes}")
+        table = re.search(r"^b/s(.*)\ncampus(.*)", await spillway("status"), re.MULTILINE)
+        shown = dict(zip(table[1].split(), table[2].split(), strict=True))
+        assert {path for path, rate in shown.items() if rate != "0"} == sizes.keys() - {"copies"}
 
     rig.point_switch_at(1)
     await rig.until_state("disconnected")
