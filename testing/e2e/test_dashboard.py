@@ -110,6 +110,8 @@ async def test_a_reader_sees_hostile_text_as_text_in_both_themes_and_changes_not
     await expect(body).to_have_css("background-color", "rgb(15, 20, 26)")
     await page.get_by_label("Theme").select_option("light")
     await expect(body).to_have_css("background-color", "rgb(243, 245, 248)")
+    await button(page, "Details zeek/odd").hover()
+    await expect(page.locator("#shunts")).to_contain_text("paused")
     await page.set_viewport_size({"width": 380, "height": 800})
     assert await page.evaluate("document.documentElement.scrollWidth") <= 380
 
