@@ -127,7 +127,7 @@ class Controller:
             reload_problem=self.reload_problem,
             switches=[switch.status() for switch in self.switches.values()],
             domains=[
-                domain_status(b, self.shunts.of_domain(n), self.ways_back[n], self.clusters.get(n))
+                domain_status(b, self.shunts.counts[n], self.ways_back[n], self.clusters.get(n))
                 for n, b in self.balancers.items()
             ],
             streams={client: len(streams) for client, streams in self.streams.items() if streams}

@@ -11,12 +11,11 @@ from spillway.cluster.status import cluster_status
 from spillway.core.default_paths import outside_entries
 from spillway.core.health import State
 from spillway.core.path_rates import path_rates
-from spillway.live import Live
 from spillway.way_back import WayBack
 
 
 def domain_status(
-    balancer: Balancer, shunts: list[Live], way_back: WayBack, cluster: Manager | None
+    balancer: Balancer, counts: Counter[Action], way_back: WayBack, cluster: Manager | None
 ) -> DomainStatus:
     domain, balance, now = balancer.domain, balancer.balance, monotonic()
     assignment, default_group = balancer.sight.coverage
@@ -25,7 +24,6 @@ def domain_status(
         prefixes.get(group, []).append(str(prefix))
     rates = balance.rates()
     groups = [_group(balancer, name, rates.get(name, 0.0), now) for name in domain.sensor_groups]
-    counts = Counter(live.shunt.action for live in shunts)
     table = balancer.switch.table
     counters, ways = table.rates, table.traffic.rates() if balancer.switch.ready else None
     return DomainStatus(

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -61,6 +62,8 @@ class Shunts:
         on_end: Callable[[str, Outcome, Hashable], None],
     ) -> None:
         self.live: dict[Key, Live] = {}
+        # Of those, by domain.
+        self.counts: dict[str, Counter[Action]] = defaultdict(Counter)
         self.pins = Pins()
         self.watches = Watches(config.api.watch_grace, self._end_soon)
         self.feeds = Feeds(config, self._end_unreported)
@@ -401,6 +404,7 @@ class Shunts:
     def _begin(self, live: Live) -> None:
         if live.shunt.key not in self.live:
             self.pins.add(live)
+            self.counts[live.shunt.domain][live.shunt.action] += 1
         self.live[live.shunt.key] = live
         if live.timer is not None:
             live.timer.cancel()
@@ -431,6 +435,7 @@ class Shunts:
     ) -> Outcome:
         key = live.shunt.key
         del self.live[key]
+        self.counts[live.shunt.domain][live.shunt.action] -= 1
         self.pins.remove(live)
         self.watches.forget(key)
         if live.timer is not None:

@@ -77,6 +77,7 @@ async def test_an_operator_revokes_holds_and_releases_by_keyboard_alone(rig, pag
     await expect(page.get_by_role("region", name="Holds")).to_contain_text("incident")
     await expect(page.locator("#notice")).to_contain_text("Holding genomes")
     assert [shunt.id for shunt in await rig.admin.shunts()] == ["s4"]
+    assert rig.controller.status().domains[0].shunts == {"bypass": 1, "whitelist": 0, "block": 0}
 
     await tab_to("Release")
     await page.keyboard.press("Tab")
