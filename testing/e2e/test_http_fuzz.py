@@ -122,6 +122,18 @@ async def test_what_is_not_http_is_refused_in_json_and_not_repeated(
     assert sites.token_of("admin") not in body.decode() + caplog.text
 
 
+async def test_odd_targets_are_answered(rig, caplog):
+    await rig.start()
+    hosts = ["a:b", "a:99999", "[::1", "[x]", "\xff", "xn--", "xn--0", "a..b", "", ":", "a@", "%ff"]
+    lines = [line for host in hosts for line in (f"GET http://{host}/", f"CONNECT {host}")]
+    for line in [*lines, "GET //[", "GET /%ff", "GET /\xff", "GET /api/v1/shunts?\xff=\xff"]:
+        async with connection() as (reader, writer):
+            writer.write(request(line, "admin"))
+            said = await asyncio.wait_for(reader.read(12), 20)
+        assert_no_crash(caplog)
+        assert re.fullmatch(rb"HTTP/\d.\d [24]\d\d", said), line
+
+
 async def test_no_frame_brings_a_traceback_or_leaves_a_stream_behind(rig, caplog):
     await rig.start()
     sync = b'{"op": "sync", "last": false}'

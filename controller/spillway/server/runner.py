@@ -2,9 +2,10 @@
 
 import logging
 from collections import Counter, defaultdict
-from typing import cast
+from typing import Any, cast
 
 from aiohttp import web
+from aiohttp.http import RawRequestMessage
 
 from spillway.server.connection import Connection
 from spillway.sparing_log import SparingLog
@@ -29,14 +30,23 @@ class _Server(web.Server):
             lambda request: cast(Connection, request.protocol).answer(
                 request, plain.request_handler
             ),
-            request_factory=plain.request_factory,
+            request_factory=self._request_for,
         )
+        self._plain_request = plain.request_factory
         self._log = SparingLog(log)
         # Under None, those that have shown no token. Each in the order of their last use.
         self._held: dict[str | None, dict[Connection, None]] = defaultdict(dict)
 
     def __call__(self) -> Connection:
         return Connection(self, self, self._log)
+
+    def _request_for(self, message: RawRequestMessage, *rest: Any) -> web.BaseRequest:
+        try:
+            return self._plain_request(message, *rest)
+        except ValueError:
+            # aiohttp's parser lets a URL with an impossible host or port by. No route has it.
+            nowhere = message.url.with_path("/*").relative()
+            return self._plain_request(message._replace(url=nowhere), *rest)
 
     def admit(self, connection: Connection) -> None:
         """The oldest from the address with most makes room, so silent peers keep no one out."""
