@@ -40,6 +40,9 @@ LIKELY = {
     "orig_h": LOCAL,
     "resp_h": REMOTE,
     "server": LOCAL,
+    "src": LOCAL,
+    "dst": REMOTE,
+    "switch": ["border"],
     "target": ["192.0.2.128/25", "2001:db8:2::/48", "scipass"],
     "prefix": ["198.51.100.0/24", "192.0.2.10", "2001:db8:2::/48"],
 }
