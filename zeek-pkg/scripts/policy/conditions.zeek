@@ -63,7 +63,7 @@ function fit_direction(direction: Direction, t: Transfer, sides: Sides): Fit
 		return maybe("direction: not known", T);
 
 	local actual = t$sender == sides$near ? OUTBOUND : INBOUND;
-	return yes_if(actual == direction, fmt("direction: the data is %s", word(actual)));
+	return actual == direction ? yes() : yes_if(F, fmt("direction: the data is %s", word(actual)));
 	}
 
 # A user or a path that no control channel has told.
@@ -124,7 +124,7 @@ function fit_each(p: Policy, t: Transfer, sides: Sides): vector of Fit
 	local no_port = maybe("the source port is not known", T);
 
 	return vector(
-	    yes_if(sides$far in p$remote_nets, fmt("remote_nets: %s is not in them", sides$far)),
+	    sides$far in p$remote_nets ? yes() : yes_if(F, fmt("remote_nets: %s is not in them", sides$far)),
 	    yes_if(|triggers_of(p) & t$triggers| > 0, "triggers: this one is not accepted"),
 	    ! p?$local_ports ? yes() :
 	        sides?$near_p ? fit_port("local_ports", p$local_ports, sides$near_p) : no_port,

@@ -55,7 +55,8 @@ def measure(repeats: int, transfers: int) -> list[list[Trial]]:
     if shutil.which("curl") is None:
         raise LabError("the baseline needs another program: apt-get install curl")
     find_zeek()
-    with running(Settings()) as lab:
+    # The firewall's agent takes no part, and at a real border has the firewall's processors.
+    with running(Settings(agent=False)) as lab:
         gridftp.make_file(_FILE, _FILE_BYTES)
         _start_baseline(lab)
         return asyncio.run(_measure(lab, repeats, transfers))
