@@ -35,6 +35,8 @@ BASELINE_STAGES = "zeek_and_curl", "controller", "switch"
 _FILE = ALLOWED / "sample"
 _FILE_BYTES = 250_000
 _ZEEK_PORT, _OPENFLOW_PORT = 27750, 6653
+# Below those that the kernel gives to control channels.
+_DATA_PORTS = range(20_000, 30_000)
 # Longer than a ping or a report of load.
 _REQUEST_BYTES = 200
 _TIMEOUT = 30.0
@@ -91,7 +93,7 @@ class _Bench:
     def __init__(self, lab: Lab, client: Client, stack: ExitStack) -> None:
         self._lab = lab
         self._client = client
-        self._ports = cycle(range(50_000, 51_000))
+        self._ports = cycle(_DATA_PORTS)
         self._loopback, self._ours, self._theirs = (
             stack.enter_context(closing(Wiretap(name))) for name in ("lo", "sensor-a", "sensor-b")
         )
