@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from time import monotonic
 
+from spillway import upkeep
 from spillway.api.messages import Code, Load, Refusal
 from spillway.api.values import IPNetwork
 from spillway.config.network import Domain
@@ -81,7 +82,7 @@ class Balancer:
         if cut_off := self.health.see_ports(self.switch.port_is_up, monotonic()):
             # The last group keeps its prefixes even with its port down, but sees none of them.
             self.sight.interrupt(cut_off)
-            self._shunts.end_unseen(self.name)
+            upkeep.end_unseen(self._shunts, self.name)
         self._wake.set()
 
     def reconciled(self) -> None:
@@ -158,7 +159,7 @@ class Balancer:
         assignment = self.sight.coverage.assignment
         if not self.switch.ready or assignment != self.balance.assignment:
             return
-        self._shunts.rehome(self.name, self.balance.warmth)
+        self._rehome()
         if not (rates := self._meters.piece_rates(assignment)):
             return
         fixed = self._meters.fixed_rates(self.balance.warmth)
@@ -169,6 +170,9 @@ class Balancer:
         except Exception:
             # Whatever went wrong with the arithmetic, failed sensors must still be left.
             log.exception("domain %s: a round of balancing failed", self.name)
+
+    def _rehome(self) -> None:
+        upkeep.rehome(self._shunts, self.name, self.sight.coverage.assignment, self.balance.warmth)
 
     def _pinned(self) -> set[IPNetwork]:
         hosts = self._shunts.pins.of_domain(self.name)
@@ -190,11 +194,11 @@ class Balancer:
             if step is None and default_group == present.default_group:
                 if left:
                     # It had no prefix, but may have had shunts.
-                    self._shunts.rehome(self.name, self.balance.warmth)
+                    self._rehome()
                 return True
             if not await self._take(step or Step([], []), default_group):
                 return False
-            self._shunts.rehome(self.name, self.balance.warmth)
+            self._rehome()
         return False
 
     def _review_groups(self) -> bool:
@@ -240,7 +244,7 @@ class Balancer:
         if step.changes_groups or default_group != before.default_group:
             self.sight.move(after)
             self._moved_at, self._changed_at = time.time(), monotonic()
-            self._shunts.end_unseen(self.name)
+            upkeep.end_unseen(self._shunts, self.name)
         else:
             self.sight.coverage = after
         cookies += self.standing.follow()

@@ -8,6 +8,7 @@ from copy import copy
 from importlib.metadata import version
 from typing import Any
 
+from spillway import succession, upkeep
 from spillway.api.messages import Code, Load, Outcome, Refusal
 from spillway.api.status import Status
 from spillway.api.values import printable
@@ -89,15 +90,18 @@ class Controller:
         }
         self.holds = HoldDesk(self.shunts, journal, self.balancers)
 
+    def restore(self) -> None:
+        succession.restore(self.shunts, self.config, self.journal)
+
     def rebuild(self, site: Site, drafts: Drafts) -> None:
         """Make the parts as at start, and give them the clients that the old ones had."""
         old, followers = copy(self), self._holds.on_change
         try:
             self._build(site)
-            self.shunts.take_over(old.shunts, drafts)
+            succession.take_over(self.shunts, old.shunts, site.config, drafts)
         except Exception:
             if self.shunts is not old.shunts:
-                self.shunts.retire()
+                succession.retire(self.shunts)
             vars(self).update(vars(old))
             self._holds.on_change = followers
             raise
@@ -105,7 +109,7 @@ class Controller:
             self.clusters[name].succeed(old.clusters[name])
         for name in self.ways_back.keys() & old.ways_back.keys():
             self.ways_back[name].succeed(old.ways_back[name])
-        self.shunts.succeed(old.shunts)
+        succession.succeed(self.shunts, old.shunts, site.config)
 
     def note_reload(self, problem: str | None) -> None:
         self.reload_problem = problem
@@ -163,7 +167,7 @@ class Controller:
             await self.journal.forget(self.config.store.retention)
 
     def abilities_changed(self, switch: Switch) -> None:
-        self.shunts.refit(switch)
+        upkeep.refit(self.shunts, switch)
         for cluster in self._clusters_on(switch):
             cluster.refit()
 
@@ -174,7 +178,7 @@ class Controller:
             self.balancers[name].ports_changed()
 
     def reconciled(self, switch: Switch, began: float, refused: Mapping[int, SwitchError]) -> None:
-        self.shunts.reconciled(switch, began, refused)
+        upkeep.reconciled(self.shunts, switch, began, refused)
         for cluster in self._clusters_on(switch):
             cluster.review()
         for name in self.config.domains_on(switch.name):

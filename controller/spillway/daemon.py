@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
-from spillway import tally
+from spillway import succession, tally
 from spillway.api.settings import ConfigError
 from spillway.config.load import Site, load
 from spillway.controller import Controller
@@ -40,7 +40,7 @@ class Daemon:
     def __init__(self, site: Site, store: Store) -> None:
         self.controller = controller = Controller(site, store)
         # Before any switch can connect: reconciling without them would delete every shunt.
-        controller.shunts.restore()
+        controller.restore()
         self._listener = Listener(site, controller.switches.values(), controller)
         self._runners = {
             "api": Runner(make_app(controller)),
@@ -87,15 +87,15 @@ class Daemon:
             try:
                 async with asyncio.timeout(QUIET_TIMEOUT):
                     await controller.gate.emptied()
-                    await controller.shunts.finish_ends()
+                    await controller.shunts.tasks.drain()
             except TimeoutError:
                 raise StoreError(
                     f"changes were still under way after {QUIET_TIMEOUT:g} s; reload again"
                 ) from None
-            controller.shunts.check_config(site.config)
+            succession.check_config(controller.shunts, site.config)
             self._doors.open(site.endpoints)
             try:
-                await controller.shunts.end_forbidden(site.config, drafts)
+                await succession.end_forbidden(controller.shunts, site.config, drafts)
                 ready = [name for name, switch in controller.switches.items() if switch.ready]
                 with _no_collections():
                     controller.rebuild(site, drafts)

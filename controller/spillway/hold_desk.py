@@ -5,7 +5,7 @@ import heapq
 from collections.abc import Mapping, Set
 from itertools import islice
 
-from spillway import views
+from spillway import sweep, views
 from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView, Target
 from spillway.api.messages import MAX_PAGE, Action, Code, Refusal
 from spillway.balancer import Balancer
@@ -31,7 +31,7 @@ class HoldDesk:
         self._journal = journal
         self._switches = {name: balancer.switch for name, balancer in balancers.items()}
         self._suspensions = Suspensions(shunts.holds, balancers)
-        self._sweeps: dict[str, asyncio.Future[tuple[None, None]]] = {}
+        self._sweeps: dict[str, asyncio.Future[list[BaseException | None]]] = {}
 
     def placed(self) -> list[HoldView]:
         return [self._view(hold) for hold in self._holds.placed.values()]
@@ -75,15 +75,17 @@ class HoldDesk:
     ) -> HoldView:
         limits.check_operator(client)
         hold = self._holds.place(hold_id, request, actor, client.domains)
-        ended = self._shunts.end_all(
-            lambda live: hold.reaches(live.shunt.domain) and live.falls_under(hold.parsed),
-            reason_of(hold),
-            actor,
-        )
-        sweep = asyncio.gather(ended, self._suspensions.sent())
+        reason = reason_of(hold)
+
+        def why(live: Live) -> str | None:
+            covered = hold.reaches(live.shunt.domain) and live.falls_under(hold.parsed)
+            return reason if covered else None
+
+        ends = sweep.end_all(self._shunts, why, actor)
+        done = asyncio.gather(*ends, self._suspensions.sent(), return_exceptions=True)
         self._sweeps = {name: each for name, each in self._sweeps.items() if not each.done()}
-        self._sweeps[hold_id] = sweep
-        await asyncio.wait([sweep], timeout=_PATIENCE)
+        self._sweeps[hold_id] = done
+        await asyncio.wait([done], timeout=_PATIENCE)
         return self._view(hold)
 
     def release(self, actor: str, client: ClientConfig, hold_id: str) -> HoldView:
@@ -98,8 +100,8 @@ class HoldDesk:
         return self._view(hold).model_copy(update={"confirmed": True})
 
     def _view(self, hold: Hold) -> HoldView:
-        sweep = self._sweeps.get(hold.id)
-        swept = sweep is None or sweep.done()
+        ends = self._sweeps.get(hold.id)
+        swept = ends is None or (ends.done() and not any(ends.result()))
         # A switch that is away keeps its entries until it is reconciled.
         ready = all(switch.ready for name, switch in self._switches.items() if hold.reaches(name))
         return HoldView(

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from spillway import clock
@@ -62,23 +62,26 @@ class Journal:
             self._grown.add(record.key.client)
         announce_shunt(audit, record)
 
-    def end(self, record: Record, actor: str | None, *, final: bool = True) -> None:
-        """Unless it is `final`, `amend` follows, and the log waits for its byte counts."""
+    def end(self, record: Record, actor: str | None) -> None:
         audit = None
         if record.shunt is not None:
             audit = Audit(time.time(), actor, "ended", record.end_reason)
-            if final:
-                announce_shunt(audit, record)
-        self._grown.add(record.key.client)
-        self._save_or_keep(record, audit)
+            announce_shunt(audit, record)
+        self._save_or_keep([(record, audit)])
 
-    def amend(self, record: Record, actor: str | None) -> bool:
-        """Add the last bytes to a shunt that has ended, and say if its end is now stored."""
-        announce_shunt(Audit(time.time(), actor, "ended", record.end_reason), record)
-        if record.warning:
-            log.warning("ended %s: %s", record.key, record.warning)
-        self._save_or_keep(record, self._unsaved.get(record.key, (record, None))[1])
-        return record.key not in self._unsaved
+    def begin_ends(self, records: Iterable[Record], actor: str | None) -> None:
+        """Their last bytes are not read yet, and the log waits for those."""
+        now = time.time()
+        unread = (replace(each, meter=replace(each.meter, complete=False)) for each in records)
+        self._save_or_keep([(r, Audit(now, actor, "ended", r.end_reason)) for r in unread])
+
+    def finish_ends(self, records: Collection[Record], actor: str | None) -> bool:
+        """Add their last bytes, and say if the ends are now stored."""
+        for record in records:
+            announce_shunt(Audit(time.time(), actor, "ended", record.end_reason), record)
+            if record.warning:
+                log.warning("ended %s: %s", record.key, record.warning)
+        return self._save_or_keep([(r, self._unsaved.get(r.key, (r, None))[1]) for r in records])
 
     def checkpoint(self, records: Iterable[Record]) -> None:
         try:
@@ -203,17 +206,23 @@ class Journal:
             if hold is not None or len(self._unsaved_holds) < MAX_UNSAVED:
                 self._unsaved_holds[hold_id] = hold, audits[-_MAX_UNSAVED_AUDITS:]
 
-    def _save_or_keep(self, record: Record, audit: Audit | None) -> None:
+    def _save_or_keep(self, ends: list[tuple[Record, Audit | None]]) -> bool:
+        self._grown.update(record.key.client for record, _ in ends)
         try:
-            self._store.save([(record, audit)])
-            self._unsaved.pop(record.key, None)
+            self._store.save(ends)
         except StoreError as error:
-            if record.key not in self._unsaved:
-                kept = record.shunt is not None and self._keep_end(record, audit)
-                log.error("the end of %s is not stored yet%s: %s", record.key, _risk(kept), error)
-            # Real shunts are bounded by the table, since none is granted meanwhile.
-            if record.shunt is not None or len(self._unsaved) < MAX_UNSAVED:
-                self._unsaved[record.key] = record, audit
+            if new := [(r, audit) for r, audit in ends if r.key not in self._unsaved]:
+                kept = [r.shunt is not None and self._keep_end(r, audit) for r, audit in new]
+                which = f"{new[0][0].key}" + (f" and {len(new) - 1} more" if new[1:] else "")
+                log.error("the end of %s is not stored yet%s: %s", which, _risk(all(kept)), error)
+            for record, audit in ends:
+                # Real shunts are bounded by the table, since none is granted meanwhile.
+                if record.shunt is not None or len(self._unsaved) < MAX_UNSAVED:
+                    self._unsaved[record.key] = record, audit
+            return False
+        for record, _ in ends:
+            self._unsaved.pop(record.key, None)
+        return True
 
     def _keep_end(self, record: Record, audit: Audit | None) -> bool:
         if audit is None:

@@ -38,7 +38,7 @@ async def rehearse(
             found = _take_as_reloaded(store)
             controller = Controller(replace(site, store_path=copy), store)
             try:
-                controller.shunts.restore()
+                controller.restore()
                 _meet_switches(controller, versions or {})
                 yield Rehearsal(controller, store, found)
             finally:

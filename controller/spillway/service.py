@@ -1,11 +1,9 @@
-"""The life of a shunt: requested, confirmed, renewed, ended, and restored after a restart."""
+"""The life of a shunt: requested, confirmed, renewed and ended."""
 
 import asyncio
-import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from time import monotonic
 from typing import NoReturn
@@ -20,32 +18,23 @@ from spillway.core.entries import Entry
 from spillway.core.shunts import Key, Shunt
 from spillway.core.sight import Sight
 from spillway.core.table import Meter
-from spillway.drafts import Drafts, draft_of
 from spillway.feeds import Feeds
 from spillway.holds import Holds
 from spillway.journal import Journal
 from spillway.live import Live, home_of, homed
-from spillway.openflow.connection import Disconnected
-from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
 from spillway.pins import Pins
-from spillway.readmission import check_blocks_have_domains, why_not_restored
 from spillway.store import Record
 from spillway.tasks import Tasks, Turns
 from spillway.watch import Watches
 from spillway.way_back import WayBack
-
-log = logging.getLogger(__name__)
 
 # The controller ends a shunt this long before the switch would, to read its counters first.
 _HEAD_START = 0.1
 _CHECKPOINT_BATCH = 25
 # Thousands of shunts may end at once. They queue, so that requests get through meanwhile.
 _ENDS_AT_ONCE = 8
-_HELD_ENDS_AT_ONCE = 32
-# A last reading of a shunt's counters costs as much as its removal, and a hold is in a hurry.
-_HELD_ENDS_READ = 1000
-_OUT_OF_SIGHT = "its control channel has moved to another sensor, or to none"
+OUT_OF_SIGHT = "its control channel has moved to another sensor, or to none"
 
 
 class Shunts:
@@ -65,10 +54,11 @@ class Shunts:
         # Of those, by domain.
         self.counts: dict[str, Counter[Action]] = defaultdict(Counter)
         self.pins = Pins()
-        self.watches = Watches(config.api.watch_grace, self._end_soon)
-        self.feeds = Feeds(config, self._end_unreported)
+        self.watches = Watches(config.api.watch_grace, self.end_soon)
+        self.feeds = Feeds(config, self.end_unreported)
         self.holds = holds
         self._installing: dict[Key, Live] = {}
+        self._leaving: dict[Key, Live] = {}
         self._config = config
         self._switches = switches
         self._sights = sights
@@ -83,70 +73,22 @@ class Shunts:
         }
         self._ending = asyncio.Semaphore(_ENDS_AT_ONCE)
         self._turns = Turns()
-        self._tasks = Tasks()
+        self.tasks = Tasks()
 
-    def restore(self) -> None:
-        """Take up the stored shunts, less those that are overdue or that the config now forbids."""
-        records = self._journal.live()
-        check_blocks_have_domains(self._config, records)
-        self.holds.restore()
-        for record in records:
-            assert record.shunt is not None
-            shunt = record.shunt
-            age = clock.since(shunt.requested_at, shunt.requested_uptime)
-            reason = why_not_restored(self._config, shunt, age) or self.holds.why_held(shunt)
-            if reason is None and not self._in_sight(shunt, monotonic()):
-                reason = _OUT_OF_SIGHT
-            if reason:
-                meter = replace(record.meter, complete=False)
-                self._journal.end(Record(shunt.key, shunt, meter, time.time(), reason), None)
-                continue
-            self._take_up(self._prepare(shunt, monotonic() - max(0.0, age), record.meter))
-            if shunt.request.watched:
-                self.watches.orphan(shunt.key)
-
-    def take_over(self, old: "Shunts", drafts: Drafts) -> None:
-        """On a reload, `old` knows the shunts better than the store and the wall clock do."""
-        for was in old.live.values():
-            entries = draft_of(was.shunt, self._config, drafts).entries
-            live = self._prepare(was.shunt, was.began, was.meter, entries)
-            live.claim.active_at, live.checkpointed_at = was.claim.active_at, 0.0
-            live.later_policy = was.later_policy
-            self._take_up(live)
-
-    def check_config(self, config: Config) -> None:
-        """Raise `StoreError` if the controller would not start with it."""
-        check_blocks_have_domains(config, [live.record for live in self.live.values()])
-
-    async def end_forbidden(self, config: Config, drafts: Drafts) -> None:
-        """Before a reload, while their firewalls and their counters are still at hand."""
-        for key, live in self.live.items():
-            if reason := draft_of(live.shunt, config, drafts).forbidden:
-                self._end_soon(key, reason)
-        await self.finish_ends()
-
-    async def finish_ends(self) -> None:
-        await self._tasks.drain()
-
-    def succeed(self, old: "Shunts") -> None:
-        """After a reload, the same streams and feeds vouch for the same shunts."""
-        old.retire()
-        self.watches, self.feeds = old.watches, old.feeds
-        self.watches.reconfigure(self._config.api.watch_grace, self._end_soon)
-        self.feeds.reconfigure(self._config, self._end_unreported)
-        for domain in self._config.domains:
-            self.end_unseen(domain)
-
-    def retire(self) -> None:
-        self._tasks.abandon()
-        for live in self.live.values():
-            if live.timer is not None:
-                live.timer.cancel()
+    def take_up(
+        self, shunt: Shunt, began: float, meter: Meter, entries: dict[int, Entry] | None = None
+    ) -> Live:
+        """Go on with a shunt from before a restart or a reload."""
+        live = self._prepare(shunt, began, meter, entries)
+        live.switch.table.add(live.claim)
+        self._ways_back[shunt.domain].keep(live)
+        self._begin(live)
+        return live
 
     async def stop(self) -> None:
         """Shunts stay in the switch and in the store, for the next start."""
         self.holds.stop()
-        await self._tasks.cancel()
+        await self.tasks.cancel()
         await self.checkpoint()
 
     def find(self, key: Key) -> Outcome:
@@ -222,87 +164,19 @@ class Shunts:
                 return views.outcome(record)
             return self.find(key)
 
-    def end_all(
-        self, covered: Callable[[Live], bool], reason: str, actor: str
-    ) -> asyncio.Future[None]:
-        """End these, the busiest first, and wait for those among them that are being installed."""
-        found = [live for live in self.live.values() if covered(live)]
-        found.sort(key=lambda live: live.rate or 0.0, reverse=True)
-        queue = enumerate([live for live in self._installing.values() if covered(live)] + found)
-        done = asyncio.get_running_loop().create_future()
+    def in_table(self) -> list[Live]:
+        """With those that are being installed, and those that have ended but not yet left."""
+        return [*self._installing.values(), *self._leaving.values(), *self.live.values()]
 
-        async def work() -> None:
-            for place, live in queue:
-                async with self._turns.take(live.shunt.key):
-                    if self.live.get(live.shunt.key) is live:
-                        await self._end(live, reason, actor, read=place < _HELD_ENDS_READ)
-                # With the switch away, nothing above has to wait.
-                await asyncio.sleep(0)
-
-        async def sweep() -> None:
-            await asyncio.gather(*(work() for _ in range(_HELD_ENDS_AT_ONCE)))
-            done.set_result(None)
-
-        self._tasks.start(sweep())
-        return done
-
-    def of_domain(self, name: str) -> list[Live]:
-        return [live for live in self.live.values() if live.shunt.domain == name]
-
-    def end_unseen(self, domain: str) -> None:
-        """Prefixes are moving: end the watched shunts whose control channel goes with them."""
-        now = monotonic()
-        for live in self.of_domain(domain):
-            if not self._in_sight(live.shunt, now):
-                self._end_soon(live.shunt.key, _OUT_OF_SIGHT)
-
-    def rehome(self, domain: str, serving: Collection[str]) -> None:
-        """Shunts that copy to a group that is out of service follow their local host."""
-        assignment = self._sights[domain].coverage.assignment
-        strays = [
-            live
-            for live in self.live.values()
-            if live.shunt.sensor_group not in serving and live.shunt.domain == domain
-        ]
-        cookies = []
-        # Mirrored ones first: the others copy only a close.
-        for live in sorted(strays, key=lambda live: not live.shunt.request.mirror):
-            if (shunt := homed(live.shunt, live.domain, assignment)) != live.shunt:
-                live.shunt, live.checkpointed_at = shunt, 0.0
-                cookies += live.rewire()
-
-        async def send() -> None:
-            with suppress(Disconnected):
-                await strays[0].switch.sync(cookies)
-
-        if cookies:
-            self._tasks.start(send())
-
-    def refit(self, switch: Switch) -> None:
-        """Fit the shunts to a switch that can do more, or less, than was thought."""
-        for key, live in self.live.items():
-            if live.switch is switch:
-                try:
-                    live.check_switch()
-                    live.rewire()
-                except Refusal as refusal:
-                    if live.shunt.action is Action.BLOCK:
-                        log.error("block %s is not in force: %s", key, refusal.reason)
-                    else:
-                        self._end_soon(key, refusal.reason)
-
-    def reconciled(self, switch: Switch, began: float, refused: Mapping[int, SwitchError]) -> None:
-        """The switch's counters are fresh as of `began`: end what is idle, or only half there."""
-        for key, live in self.live.items():
-            timeout = live.shunt.idle_timeout
-            if live.switch is switch and timeout and began - live.claim.active_at >= timeout:
-                self._end_soon(key, f"idle for {format_duration(timeout)}")
-        for cookie, error in refused.items():
-            for claim in switch.table.claims_on(cookie):
-                # A block is tried again and again, and status shows that the switch refuses it.
-                owner = self.live.get(claim.key)
-                if owner and owner.shunt.request.action is not Action.BLOCK:
-                    self._end_soon(claim.key, f"the switch refused it: {error}")
+    async def end_together(
+        self, reasons: Mapping[Live, str], actor: str | None, *, read: bool
+    ) -> None:
+        """End some shunts of one domain, or see that whatever is under way has ended them."""
+        # Two such calls would otherwise each wait for a turn that the other has.
+        async with self._turns.take_all(sorted(live.shunt.key for live in reasons)):
+            left = {lv: why for lv, why in reasons.items() if self.live.get(lv.shunt.key) is lv}
+            if left:
+                await self._end_each(left, actor, read=read)
 
     async def checkpoint(self) -> None:
         """Store the byte counts that have changed."""
@@ -382,22 +256,17 @@ class Shunts:
             shunt = homed(shunt, domain, self._sights[shunt.domain].coverage.assignment)
         return Live(shunt, domain, self._switches[domain.switch], began, meter, entries)
 
-    def _take_up(self, live: Live) -> None:
-        live.switch.table.add(live.claim)
-        self._ways_back[live.shunt.domain].keep(live)
-        self._begin(live)
-
-    def _end_unreported(self, feed: str, why: str) -> None:
+    def end_unreported(self, feed: str, why: str) -> None:
         for key, live in self.live.items():
             if live.shunt.request.feed == feed:
-                self._end_soon(key, why)
+                self.end_soon(key, why)
 
     def _check_sight(self, live: Live) -> None:
         self.feeds.check(live.shunt.key.client, live.shunt.request)
-        if not self._in_sight(live.shunt, live.began - live.shunt.request.watched_for):
-            raise Refusal(Code.CONFLICT, _OUT_OF_SIGHT)
+        if not self.in_sight(live.shunt, live.began - live.shunt.request.watched_for):
+            raise Refusal(Code.CONFLICT, OUT_OF_SIGHT)
 
-    def _in_sight(self, shunt: Shunt, since: float) -> bool:
+    def in_sight(self, shunt: Shunt, since: float) -> bool:
         hosts = shunt.watched_hosts
         return not hosts or self._sights[shunt.domain].is_unbroken(hosts, since)
 
@@ -411,10 +280,10 @@ class Shunts:
         if (deadline := live.claim.deadline) is not None:
             live.timer = asyncio.get_running_loop().call_later(
                 deadline - _HEAD_START - monotonic(),
-                lambda: self._end_soon(live.shunt.key, "reached its deadline", deadline),
+                lambda: self.end_soon(live.shunt.key, "reached its deadline", deadline),
             )
 
-    def _end_soon(self, key: Key, reason: str, deadline: float | None = None) -> None:
+    def end_soon(self, key: Key, reason: str, deadline: float | None = None) -> None:
         """With `deadline`, only if no renewal has moved it meanwhile."""
 
         async def end() -> None:
@@ -422,34 +291,53 @@ class Shunts:
                 if (live := self.live.get(key)) and deadline in (None, live.claim.deadline):
                     await self._end(live, reason)
 
-        self._tasks.start(end())
+        self.tasks.start(end())
 
     async def _end(
+        self, live: Live, reason: str, actor: str | None = None, stream: Hashable = None
+    ) -> Outcome:
+        [outcome] = await self._end_each({live: reason}, actor, stream)
+        return outcome
+
+    async def _end_each(
         self,
-        live: Live,
-        reason: str,
-        actor: str | None = None,
+        reasons: Mapping[Live, str],
+        actor: str | None,
         stream: Hashable = None,
         *,
         read: bool = True,
-    ) -> Outcome:
+    ) -> list[Outcome]:
+        """They are of one domain, and share each write to the store and each barrier."""
+        lives, now = list(reasons), time.time()
+        switch, way_back = lives[0].switch, self._ways_back[lives[0].shunt.domain]
+        for live in lives:
+            self._take_off(live)
+        records = [Record(lv.shunt.key, lv.shunt, lv.meter, now, reasons[lv]) for lv in lives]
+        try:
+            # The store comes first: after a crash, reconciliation then finishes the job.
+            self._journal.begin_ends(records, actor)
+            warnings = await way_back.prepare(*lives)
+            confirmed = await switch.withdraw(*(live.claim for live in lives), read=read)
+        finally:
+            for live in lives:
+                del self._leaving[live.shunt.key]
+        records = [
+            replace(r, warning=w) if w else r for r, w in zip(records, warnings, strict=True)
+        ]
+        confirmed &= self._journal.finish_ends(records, actor)
+        outcomes = [views.outcome(record, confirmed=confirmed) for record in records]
+        for record, outcome in zip(records, outcomes, strict=True):
+            self._on_end(record.key.client, outcome, stream)
+        return outcomes
+
+    def _take_off(self, live: Live) -> None:
         key = live.shunt.key
-        del self.live[key]
+        self._leaving[key] = self.live.pop(key)
         self.counts[live.shunt.domain][live.shunt.action] -= 1
         self.pins.remove(live)
         self.watches.forget(key)
         if live.timer is not None:
             live.timer.cancel()
-        # The store comes first: after a crash, reconciliation then finishes the job.
-        record = replace(live.record, ended_at=time.time(), end_reason=reason)
-        unread = replace(record, meter=replace(record.meter, complete=False))
-        self._journal.end(unread, actor, final=False)
-        record = replace(record, warning=await self._ways_back[live.shunt.domain].prepare(live))
-        confirmed = await live.switch.withdraw(live.claim, read=read)
-        stored = self._journal.amend(record, actor)
-        outcome = views.outcome(record, confirmed=confirmed and stored)
-        self._on_end(key.client, outcome, stream)
-        return outcome
 
 
 def _effect(request: ShuntRequest) -> tuple[object, ...]:

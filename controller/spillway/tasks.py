@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine, Hashable
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Coroutine, Hashable, Iterable
+from contextlib import ExitStack, asynccontextmanager
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Tasks:
@@ -16,10 +18,11 @@ class Tasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[object]] = set()
 
-    def start(self, work: Coroutine[Any, Any, object]) -> None:
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._finished)
+        return task
 
     async def wait(self) -> None:
         """Wait for those that are running now."""
@@ -56,4 +59,13 @@ class Turns:
     async def take(self, key: Hashable) -> AsyncIterator[None]:
         lock = self._locks.setdefault(key, asyncio.Lock())
         async with lock:
+            yield
+
+    @asynccontextmanager
+    async def take_all(self, keys: Iterable[Hashable]) -> AsyncIterator[None]:
+        with ExitStack() as taken:
+            for key in keys:
+                lock = self._locks.setdefault(key, asyncio.Lock())
+                await lock.acquire()
+                taken.callback(lock.release)
             yield

@@ -1,6 +1,7 @@
 """Tell a domain's firewalls what goes around them, and have them ready before it returns."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from time import monotonic
@@ -18,6 +19,8 @@ _PAGE = 500
 
 # The agents of the firewalls that a flow crosses, or with None, that any flow does.
 Serving = Callable[[Flow | None], Collection[str]]
+# By agent. None for one that is not waited for.
+_Answers = dict[str, asyncio.Future[None] | None]
 
 _STALLS = "connections do not survive a return to this firewall"
 
@@ -91,31 +94,48 @@ class WayBack:
                 if agent.send is not None:
                     agent.send(event)
 
-    async def prepare(self, live: Live) -> str:
-        """A bypass is about to end. Return a warning if its connections may stall."""
-        if live.shunt.action is not Action.BYPASS:
-            return ""
+    async def prepare(self, *lives: Live) -> list[str]:
+        """These are about to end. Return a warning for each whose connections may stall."""
+        told = {live: self._tell(live) for live in lives if live.shunt.action is Action.BYPASS}
+        owed: defaultdict[str, set[asyncio.Future[None]]] = defaultdict(set)
+        for answers in told.values():
+            for name, answer in answers.items():
+                if answer is not None:
+                    owed[name].add(answer)
+        try:
+            await self._await_answers(list(owed.values()))
+        finally:
+            for live, each in told.items():
+                for name in each:
+                    if self._agents[name].awaited.pop(str(live.shunt.key), None):
+                        self._agents[name].lagging = True
+        return [self._warning_of(told[live]) if live in told else "" for live in lives]
+
+    def _tell(self, live: Live) -> _Answers:
         key, match = str(live.shunt.key), _flow(live)
         self._bypasses.pop(key, None)
-        event, serving, waits = Return(key=key, match=match), self._serving(match), {}
+        event = Return(key=key, match=match)
+        answers: _Answers = dict.fromkeys(self._serving(match))
         for name, agent in self._agents.items():
             agent.unanswered[key] = event, monotonic()
             if len(agent.unanswered) > MAX_UNANSWERED:
                 del agent.unanswered[next(iter(agent.unanswered))]
             if agent.send is not None:
                 agent.send(event)
-                if name in serving and not agent.lagging:
-                    waits[name] = agent.awaited[key] = asyncio.get_running_loop().create_future()
-        try:
-            if waits:
-                await asyncio.wait(waits.values(), timeout=self._domain.return_wait)
-        finally:
-            for name in waits:
-                if self._agents[name].awaited.pop(key, None):
-                    self._agents[name].lagging = True
+                if name in answers and not agent.lagging:
+                    answers[name] = agent.awaited[key] = asyncio.get_running_loop().create_future()
+        return answers
+
+    async def _await_answers(self, owed: list[set[asyncio.Future[None]]]) -> None:
+        """An agent answers one at a time, so it is waited for as long as it goes on answering."""
+        while owed:
+            got, _ = await asyncio.wait(set().union(*owed), timeout=self._domain.return_wait)
+            owed = [each - got for each in owed if each & got and each - got]
+
+    def _warning_of(self, answers: _Answers) -> str:
         if self._domain.survives_return is not None:
             return "" if self._domain.survives_return else _STALLS
-        return _unready([n for n in serving if n not in waits or not waits[n].done()]) or ""
+        return _unready([name for name, got in answers.items() if not (got and got.done())]) or ""
 
 
 def _flow(live: Live) -> Flow:

@@ -10,7 +10,7 @@ from time import monotonic
 
 import pytest
 
-from spillway import hold_desk, holds, service
+from spillway import hold_desk, holds, sweep
 from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
@@ -82,7 +82,8 @@ async def test_a_hold_ends_and_refuses_what_it_covers_and_no_block(rig, target, 
 
 
 async def test_a_large_hold_skips_last_readings_and_marks_those_counts(rig, monkeypatch):
-    monkeypatch.setattr(service, "_HELD_ENDS_READ", 30)
+    monkeypatch.setattr(sweep, "_BATCH", 15)
+    monkeypatch.setattr(sweep, "_MOST_READ", 30)
     monkeypatch.setattr(hold_desk, "_PATIENCE", 0)
     monkeypatch.setattr("spillway.openflow.switch._COUNTER_LAG", 0)
     await rig.start()
@@ -124,8 +125,8 @@ async def test_a_hold_waits_for_an_install_in_flight_and_undoes_it(rig, monkeypa
     switch, sent, go_on = rig.controller.switches["border"], asyncio.Event(), asyncio.Event()
     confirm = switch.confirm
 
-    async def slow_confirm(claim):
-        await confirm(claim)
+    async def slow_confirm(*arguments):
+        await confirm(*arguments)
         sent.set()
         await go_on.wait()
 

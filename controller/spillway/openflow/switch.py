@@ -116,35 +116,39 @@ class Switch:
         with suppress(Disconnected):
             self._push(claim.entries)
 
-    async def withdraw(self, claim: Claim, *, read: bool = True) -> bool:
-        """Read a claim's counters a last time and release it; say if the switch confirmed that.
+    async def withdraw(self, *claims: Claim, read: bool = True) -> bool:
+        """Read the claims' counters a last time and release them; say if the switch confirmed that.
 
         If it did not, the next reconciliation removes what is left.
         """
         connection, readings = self.connection, {}
-        claim.meter.complete &= read
+        entries = {cookie: entry for claim in claims for cookie, entry in claim.entries.items()}
         if connection is not None and read:
-            readings = {cookie: connection.read(cookie) for cookie in claim.entries}
+            readings = {cookie: connection.read(cookie) for cookie in entries}
             # Without a barrier, a switch may delete first and read afterwards.
             connection.change({})
-        self.table.release(claim)
+        for claim in claims:
+            self.table.release(claim)
+        counts: dict[int, int | None] = {}
         try:
-            removal = self._push(claim.entries)
+            removal = self._push(entries)
             for cookie, reading in readings.items():
                 assert connection is not None
                 bodies = (await reading.reply()).bodies
                 rows = (row for body in bodies for row in connection.dialect.parse_rows(body))
                 count = next((row.byte_count for row in rows if row.cookie == cookie), None)
-                claim.observe(cookie, count, monotonic())
+                counts[cookie] = count
                 if count is not None:
                     gone = not self.table.wanted(cookie)
-                    self.table.traffic.observe(claim.entries[cookie], count, gone=gone)
-            if monotonic() - claim.active_at < _COUNTER_LAG:
-                claim.meter.complete = False
-            return not (await removal.reply()).errors
+                    self.table.traffic.observe(entries[cookie], count, gone=gone)
+            now, confirmed = monotonic(), not (await removal.reply()).errors
         except (Disconnected, Garbled):
-            claim.meter.complete = False
-            return False
+            now, confirmed, read = monotonic(), False, False
+        for claim in claims:
+            for cookie in claim.entries.keys() & counts.keys():
+                claim.observe(cookie, counts[cookie], now)
+            claim.meter.complete &= read and now - claim.active_at >= _COUNTER_LAG
+        return confirmed
 
     async def sync(self, cookies: Sequence[int]) -> dict[int, SwitchError]:
         """Send what the table now says of these entries, and return those that were refused."""

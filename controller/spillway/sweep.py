@@ -1,0 +1,34 @@
+"""End many shunts in a hurry: for a hold, or for a reload, which every other change waits for."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+
+from spillway.live import Live
+from spillway.service import Shunts
+
+# Each of a batch's steps holds the loop for about 10 ms.
+_BATCH = 200
+# In each domain. A last reading of a shunt's counters costs more than its removal.
+_MOST_READ = 1000
+
+
+def end_all(
+    shunts: Shunts, why: Callable[[Live], str | None], actor: str | None
+) -> list[asyncio.Task[None]]:
+    """End those for which `why` has a reason, the busiest first. The tasks need not be awaited."""
+    domains: defaultdict[str, dict[Live, str]] = defaultdict(dict)
+    for live in shunts.in_table():
+        if reason := why(live):
+            domains[live.shunt.domain][live] = reason
+
+    async def sweep(reasons: dict[Live, str]) -> None:
+        lives = sorted(reasons, key=lambda live: live.rate or 0.0, reverse=True)
+        for start in range(0, len(lives), _BATCH):
+            batch = {live: reasons[live] for live in lives[start : start + _BATCH]}
+            await shunts.end_together(batch, actor, read=start < _MOST_READ)
+            # With the switch away, nothing above has to wait.
+            await asyncio.sleep(0)
+
+    # Apart, so that a switch or a firewall that is slow delays no other.
+    return [shunts.tasks.start(sweep(each)) for each in domains.values()]
