@@ -33,6 +33,7 @@ async def search(shunts: Mapping[Key, Live], query: Search) -> Found:
     value_of, sign = _SORTS[query.sort], -1 if query.descending else 1
     counts: Counter[str] = Counter()
     rates: dict[str, float] = defaultdict(float)
+    measured = set()
     runs = []
     for start in range(0, len(everything), _STEP):
         run = []
@@ -40,7 +41,9 @@ async def search(shunts: Mapping[Key, Live], query: Search) -> Found:
             shunt = live.shunt
             if shunt.action is Action.BYPASS:
                 counts[shunt.request.policy] += 1
-                rates[shunt.request.policy] += live.rate or 0.0
+                if (rate := live.rate) is not None:
+                    rates[shunt.request.policy] += rate
+                    measured.add(shunt.request.policy)
             if query.action in (None, shunt.action) and all(_has(live, term) for term in terms):
                 run.append((sign * value_of(live), place))
         runs.append(sorted(run))
@@ -61,7 +64,10 @@ async def search(shunts: Mapping[Key, Live], query: Search) -> Found:
         # Some may have ended meanwhile.
         shunts=[live_view(live) for live in page if live.shunt.key in shunts],
         followed=[live_view(shunts[key]) for key in followed if key in shunts],
-        policies=[PolicyTotal(policy=p, shunts=counts[p], rate=rates[p]) for p in busiest],
+        policies=[
+            PolicyTotal(policy=p, shunts=counts[p], rate=rates[p] if p in measured else None)
+            for p in busiest
+        ],
     )
 
 

@@ -8,6 +8,7 @@ from playwright.async_api import async_playwright, expect
 
 from spillway.api.client import DEFAULT_URL
 from spillway.core.shunts import Key
+from spillway.live import Live
 from support import browser, sites
 
 pytestmark = [pytest.mark.lab, pytest.mark.needs("chromium")]
@@ -143,6 +144,46 @@ async def test_rows_in_use_stay_put_and_a_lost_controller_shows(rig, page):
     await expect(page.locator("#link")).to_contain_text("Lost the controller")
     await rig.start()
     await expect(page.locator("#link")).to_have_text("Live")
+
+
+async def test_figures_that_are_old_or_unknown_do_not_pass_for_live(rig, page):
+    await rig.start(sites.TOML + sites.SECOND_DOMAIN + "observe_only = true\n")
+    await add(rig, "s1", 1, policy="genomes")
+    await sign_in(page)
+    await expect(page.get_by_label("Problems").get_by_text("observe-only")).to_have_text(
+        "annex: observe-only, so no shunt is installed"
+    )
+    policy = page.locator(".reasons strong")
+    await expect(policy).to_have_text("0 b/s")
+    rig.point_switch_at(1)
+    await expect(policy).to_have_text("\N{EN DASH}")
+
+    # A hidden tab asks nothing more.
+    hide = "(value) => Object.defineProperty(document, 'hidden', {value, configurable: true})"
+    await page.evaluate(hide, True)
+    await expect(page.locator("#link")).to_contain_text("Waiting for the controller")
+    await expect(page.locator("body")).to_have_class("lost")
+    await page.evaluate(hide, False)
+    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    await expect(page.locator("#link")).to_have_text("Live")
+
+
+async def test_shunts_are_sorted_by_rate_and_filtered_by_action(rig, page, monkeypatch):
+    rates = {"middling": 2e6, "unknown": None, "fast": 1e10, "slow": 9e3}
+    await rig.start()
+    for port, name in enumerate(rates, 1):
+        await add(rig, name, port)
+    await rig.other.request("barred", sites.block())
+    rates["barred"] = 5.0
+    monkeypatch.setattr(Live, "rate", property(lambda live: rates[live.shunt.key.id]))
+    await sign_in(page)
+    order = ["fast", "middling", "slow", "barred", "unknown"]
+    await expect(rows(page)).to_have_text([re.compile(name) for name in order])
+    await page.get_by_role("button", name="Rate").click()
+    await expect(rows(page)).to_have_text([re.compile(name) for name in reversed(order)])
+    await page.get_by_label("Action", exact=True).select_option("block")
+    await expect(rows(page)).to_have_text([re.compile("other/barred")])
+    await expect(page.locator("#shunts")).to_contain_text("of 1 that match, among 5")
 
 
 async def test_every_mode_and_a_cluster_is_drawn(rig, page):

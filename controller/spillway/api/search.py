@@ -30,7 +30,8 @@ class Search(BaseModel):
 class PolicyTotal(Outbound):
     policy: str
     shunts: int
-    rate: float
+    # None while none of them has a known rate.
+    rate: float | None
 
 
 class Found(Outbound):

@@ -7,7 +7,7 @@ import { history } from "./history.js";
 import { overview } from "./overview.js";
 import { searchQuery, showShunts } from "./shunts.js";
 
-const INTERVAL = 2000;
+const INTERVAL = 2000, STALE = 6000;
 let timer, round = 0, heardAt = null;
 
 async function refresh() {
@@ -51,11 +51,18 @@ function show(me, status, found, past) {
 
 function showLink(error) {
   if (!error) heardAt = new Date();
-  const since = heardAt ? ` This is how it stood at ${heardAt.toLocaleTimeString()}.` : "";
+  const since = heardAt ? ` This is how it stood at ${heardAt.toLocaleString()}.` : "";
   const why = error?.status ? ` (${error.message})` : "";
   document.body.classList.toggle("lost", Boolean(error));
   document.title = error ? "Controller lost · Spillway" : "Spillway";
   render($("#link"), error ? `Lost the controller${why}.${since}` : "Live");
+}
+
+/** A hidden tab, a sleeping laptop and a controller that hangs bring no error to show. */
+function checkAge() {
+  if (!heardAt || new Date() - heardAt < STALE || document.body.classList.contains("lost")) return;
+  document.body.classList.add("lost");
+  render($("#link"), `Waiting for the controller. This is how it stood at ${heardAt.toLocaleString()}.`);
 }
 
 function signOut(why = "") {
@@ -96,6 +103,8 @@ $("#sign-out").onclick = () => signOut();
 $("#theme").onchange = (event) => setTheme(event.target.value);
 document.addEventListener("refresh", refresh);
 document.addEventListener("visibilitychange", refresh);
+document.addEventListener("visibilitychange", checkAge);
+setInterval(checkAge, 1000);
 
 setTheme(localStorage.getItem("spillway-theme") ?? "");
 if (hasToken()) begin();
