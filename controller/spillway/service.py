@@ -155,6 +155,7 @@ class Shunts:
         async with self._turns.take(key):
             if live := self.live.get(key):
                 if actor != key.client:
+                    limits.check_domain(self._config.clients[actor], live.shunt.domain)
                     self.holds.keep_revoked(live.as_last_asked, live.claim.deadline, actor, why)
                 return await self._end(live, reason, actor, stream)
             if actor == key.client and not self._journal.ended(key):

@@ -76,6 +76,11 @@ def check_switch(shunt: Shunt, *, ipv6: bool, tcp_flags: bool) -> None:
         raise Refusal(Code.TOO_WIDE, "the switch cannot match TCP flags; name both ports")
 
 
+def check_domain(client: ClientConfig, domain: str) -> None:
+    if client.domains is not None and domain not in client.domains:
+        raise Refusal(Code.FORBIDDEN, f"domain {domain} is not one of this token's")
+
+
 def check_operator(client: ClientConfig) -> None:
     if client.role is not Role.OPERATOR:
         raise Refusal(Code.FORBIDDEN, "this takes an operator's token")
