@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import pytest
 
 from spillway.api import messages as m
-from spillway.server import channel, context, runner, share
+from spillway.server import allowance, channel, context, runner, share
 from spillway.server import connection as server_connection
 from support import sites
 from support.floods import API, PING, SCIPASS, UPGRADE, connection, frame, request
@@ -86,7 +86,7 @@ async def test_a_client_that_must_rest_can_still_revoke_and_hold(rig, monkeypatc
     await rig.admin.request("a", bypass())
     # Any call now uses up its client's share for hours.
     monkeypatch.setattr(share, "FREE_STEP", 0.0)
-    monkeypatch.setattr(share, "SHARE", 1e-9)
+    monkeypatch.setattr(allowance, "SHARE", 1e-9)
     await rig.admin.status()
     resting = asyncio.create_task(rig.admin.status())
     assert (await rig.admin.revoke("a")).confirmed

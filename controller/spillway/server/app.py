@@ -55,12 +55,16 @@ def token_owner(request: web.Request, declared: Route | None = None) -> str:
     return name
 
 
-def _line_of(request: web.Request) -> Line:
+def _line_of(request: web.Request, caller: str | None) -> Line:
     if (declared := request.app[ROUTES].get(request.match_info.route)) is None:
         return Line.CALLS
     if declared.roles is None:
         return Line.PUBLIC
-    return Line.URGENT if declared.urgent else Line.STREAMS if declared.messages else Line.CALLS
+    if caller is None:
+        return Line.CALLS
+    if request.app[CONTROLLER].config.clients[caller].role in declared.urgent:
+        return Line.URGENT
+    return Line.STREAMS if declared.messages else Line.CALLS
 
 
 @web.middleware

@@ -37,12 +37,22 @@ class Account:
 Accounts = defaultdict[str, Account]
 
 
+class _Socket(web.WebSocketResponse):
+    def _pong_not_received(self) -> None:
+        """A peer is not lost while its answer may lie behind what we have yet to read."""
+        transport = self._req.transport if self._req is not None else None
+        if transport is None or transport.is_reading():
+            super()._pong_not_received()
+        else:
+            self._send_heartbeat()
+
+
 class Channel:
     def __init__(self, request: web.Request) -> None:
         self.client = request[CALLER]
         account = request.app[ACCOUNTS][self.client]
         self.log, self._unsent = account.log, account.unsent_bytes
-        self.socket = web.WebSocketResponse(
+        self.socket = _Socket(
             heartbeat=HEARTBEAT,
             max_msg_size=MAX_MESSAGE_BYTES,
             compress=False,

@@ -9,6 +9,7 @@ from aiohttp import web
 from spillway.api.messages import Code, Refused
 from spillway.api.values import printable
 from spillway.server.context import respond
+from spillway.server.intake import Intake, Valve
 from spillway.sparing_log import SparingLog
 
 # For the headers of a request, until a token has been shown; and from then on. The second is
@@ -17,7 +18,7 @@ STRANGER_TIMEOUT = 10.0
 IDLE_TIMEOUT = 75.0
 # For a peer that has stopped taking what it is sent.
 WRITE_TIMEOUT = 30.0
-# What one connection may have parsed in one round of the loop.
+# What is parsed in one turn.
 _READ_BYTES = 8192
 
 Application = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -46,6 +47,9 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
         self.address = ""
         # Whose connections it is counted among.
         self.client: str | None = None
+        # Where what arrives during a call waits to be parsed.
+        self.intake: Intake | None = None
+        self._unparsed = b""
         self._register = register
         self._known = self._lost = False
         self._call: asyncio.Task[object] | None = None
@@ -73,12 +77,15 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         # aiohttp forgets its own once it has begun to close it, which a peer can draw out.
         self._wire = cast(asyncio.Transport, transport)
-        super().connection_made(transport)
+        self._valve = Valve(self._wire)
+        super().connection_made(cast(asyncio.Transport, self._valve))
         self.address = str((self.peername or "?")[0])
         self._register.admit(self)
         self._await_request()
 
     def connection_lost(self, exc: BaseException | None) -> None:
+        # It may be a revoke.
+        self._parse()
         super().connection_lost(exc)
         _cancel(self._idle)
         _cancel(self._stalled)
@@ -90,8 +97,24 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
         return memoryview(self._buffer)
 
     def buffer_updated(self, nbytes: int) -> None:
-        if not self._deaf:
-            self.data_received(bytes(self._buffer[:nbytes]))
+        if self._deaf:
+            return
+        is_waiting = bool(self._unparsed)
+        self._unparsed += self._buffer[:nbytes]
+        if is_waiting:
+            return
+        if self.intake is None:
+            self._parse()
+        elif not self.intake.offer(self._parse):
+            self._valve.hold(True)
+
+    def _parse(self) -> None:
+        data, self._unparsed = self._unparsed, b""
+        try:
+            if data and not self._deaf:
+                self.data_received(data)
+        finally:
+            self._valve.hold(False)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -123,6 +146,9 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
                 response = await app(request)
             else:
                 response = _last_word("Expect: only 100-continue is known", 417)
+            # A WebSocket is still read after its call, until it is closed.
+            if not isinstance(response, web.WebSocketResponse):
+                self.intake = None
             if not request.content.is_eof():
                 # The rest of the body is taken, or the peer might miss the answer; not parsed.
                 self._deaf = True

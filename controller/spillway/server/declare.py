@@ -84,7 +84,7 @@ class Route:
     otherwise: tuple[int, str] | None
     media: Collection[str]
     messages: Messages | None
-    urgent: bool
+    urgent: Collection[Role]
 
     def check_role(self, role: Role) -> None:
         if self.roles is None or role in self.roles:
@@ -127,13 +127,13 @@ def route(
     otherwise: tuple[int, str] | None = None,
     media: Collection[str] = (),
     messages: Messages | None = None,
-    urgent: bool = False,
+    urgent: Collection[Role] = (),
 ) -> Callable[[Handler], Route]:
     """Declare a route.
 
     `refusals` are the handler's own; those for a bad token, role or input go without saying.
     `otherwise` is a status, and the field of the answer that brings it by being false.
-    An `urgent` route ends bypasses, so it is neither slowed nor refused for its client's load.
+    For the roles in `urgent`, it is neither slowed nor refused for their client's load.
     """
 
     def declare(handler: Handler) -> Route:

@@ -21,15 +21,15 @@ class Line(Enum):
     CALLS = 0.5
     # Those who need no token do not wait behind those who lack one.
     PUBLIC = 0.25
-    # Taking up a full table is much work at once, and an agent's beats must follow it on time.
+    # Taking up a full table is much work at once.
     STREAMS = 5.0
-    # What ends a bypass takes turns, and is never slowed.
+    # What ends a bypass, and a firewall's beats, take turns and are never slowed.
     URGENT = math.inf
 
 
 def fairness(
     caller_of: Callable[[web.Request], str],
-    line_of: Callable[[web.Request], Line] = lambda request: Line.CALLS,
+    line_of: Callable[[web.Request, str | None], Line] = lambda request, caller: Line.CALLS,
     answer: type[Refused] = Refused,
 ) -> Middleware:
     """The outermost middleware, since even a refusal is work."""
@@ -37,26 +37,27 @@ def fairness(
 
     @web.middleware
     async def take_turns(request: web.Request, handler: Handler) -> web.StreamResponse:
-        line = line_of(request)
         try:
             caller = caller_of(request)
         except Refusal:
-            caller, line = None, line if line is Line.PUBLIC else Line.CALLS
-        if caller is None or cast(Connection, request.protocol).claim(caller):
+            caller = None
+        line = line_of(request, caller)
+        connection = cast(Connection, request.protocol)
+        has_room = caller is None or connection.claim(caller)
+        if has_room or line is Line.URGENT:
             if (caller, line) not in shares:
                 shares[caller, line] = Share(line.value)
             share = request[ITS_SHARE] = shares[caller, line]
+            connection.intake = share.intake
             response = await share.run(handler(request))
             if request.method in ("GET", "HEAD") or response.status >= 400:
                 share.pay_toll()
-            return response
-        if line is Line.URGENT:
-            response = await handler(request)
         else:
             reason = f"a client has at most {runner.MAX_PER_CLIENT} connections in use"
             refused = answer(code=Code.RATE_LIMITED, reason=reason)
             response = respond(refused, HTTP_STATUS[Code.RATE_LIMITED])
-        response.force_close()
+        if not has_room:
+            response.force_close()
         return response
 
     return take_turns

@@ -17,6 +17,7 @@ AGENTS = web.AppKey("agents", dict[str, Channel])
     "/api/v1/firewall",
     roles={Role.FIREWALL},
     messages=Messages(firewall.OP, firewall.EVENT),
+    urgent={Role.FIREWALL},
 )
 async def open_agent_stream(call: Call) -> web.WebSocketResponse:
     """Open the WebSocket of a firewall's agent."""

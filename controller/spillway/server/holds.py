@@ -31,13 +31,15 @@ async def list_holds(call: Call) -> HoldList:
     return listing if call.client.role.sees_all else HoldList(holds=listing.holds)
 
 
-@route("GET", "/api/v1/holds/preview", roles=OVERSEERS)
+@route("GET", "/api/v1/holds/preview", roles=OVERSEERS, urgent=OPERATORS)
 async def preview_hold(call: Call, params: _Target) -> HoldPreview:
     """Tell what a hold would end, and the rate that would return to the firewall."""
     return call.controller.holds.preview(call.client, parse_target(params.target))
 
 
-@route("PUT", _HOLD, roles=OPERATORS, refusals=[Code.CONFLICT], otherwise=UNCONFIRMED, urgent=True)
+@route(
+    "PUT", _HOLD, roles=OPERATORS, refusals=[Code.CONFLICT], otherwise=UNCONFIRMED, urgent=OPERATORS
+)
 async def put_hold(call: Call, params: _Hold, body: HoldRequest) -> HoldView:
     """End the bypasses and whitelists of a prefix, a policy or `all`, and refuse new ones."""
     return await call.controller.holds.place(call.name, call.client, params.id, body)

@@ -161,7 +161,7 @@ def _refusals(declared: Route, schemas: _Schemas) -> Json:
         codes.add(Code.UNAUTHORIZED)
         if declared.roles != ANY_TOKEN:
             codes.add(Code.FORBIDDEN)
-    if not declared.urgent:
+    if declared.urgent != declared.roles:
         codes.add(Code.RATE_LIMITED)
     if declared.body:
         codes.add(Code.TOO_LARGE)

@@ -97,7 +97,7 @@ async def list_shunts(call: Call, params: _Filters) -> m.ShuntPage:
     return m.ShuntPage(shunts=shunts, next=str(page[-1]) if page != keys else None)
 
 
-@route("GET", _SHUNT, roles=READERS, refusals=[Code.UNAVAILABLE])
+@route("GET", _SHUNT, roles=READERS, refusals=[Code.UNAVAILABLE], urgent=OPERATORS)
 async def get_shunt(call: Call, params: _Anyones) -> m.Outcome:
     """Find a shunt, live or ended. `client` names another client's."""
     return call.controller.shunts.find(Key(_owner(call, params.client), params.id))
@@ -116,7 +116,12 @@ async def renew_shunt(call: Call, params: _Own, body: m.Renewal) -> m.Outcome:
 
 
 @route(
-    "DELETE", _SHUNT, roles=WRITERS, refusals=[Code.UNAVAILABLE], otherwise=UNCONFIRMED, urgent=True
+    "DELETE",
+    _SHUNT,
+    roles=WRITERS,
+    refusals=[Code.UNAVAILABLE],
+    otherwise=UNCONFIRMED,
+    urgent=WRITERS,
 )
 async def revoke_shunt(call: Call, params: _Revoke) -> m.Outcome:
     """Revoke a shunt. An operator's `client` names another client's."""

@@ -1,18 +1,18 @@
 """A client's share of the event loop, on which the switches and all other clients depend too."""
 
 import asyncio
-import math
 import types
 from collections.abc import Awaitable, Generator
-from time import monotonic, thread_time
+from time import thread_time
 from typing import Any, TypeVar
+
+from spillway.server.allowance import Allowance
+from spillway.server.intake import Intake
 
 T = TypeVar("T")
 
 # A step of work is free up to this long. A request for a shunt takes a fraction of it.
 FREE_STEP = 0.002
-# The most of the loop's time that a client gets for what its steps take beyond that.
-SHARE = 0.2
 # What a read, a ping or a faulty call is taken to cost, however short its steps. Taking turns is
 # not enough for a flood of those: it would keep a core busy that the switch or Zeek may need.
 TOLL = 0.0005
@@ -25,10 +25,9 @@ class Share:
     """
 
     def __init__(self, saved: float) -> None:
-        """It may save up its share for so many seconds: only sustained work is slowed."""
-        self._saved = saved
+        self.intake = Intake(saved)
+        self._allowance = Allowance(saved)
         self._line = asyncio.Lock()
-        self._rest_until = -math.inf
         self._has_had_turn = False
 
     @types.coroutine
@@ -51,24 +50,19 @@ class Share:
                 result: T = done.value
                 return result
             finally:
-                self._charge(thread_time() - began - FREE_STEP)
+                self._allowance.charge(thread_time() - began - FREE_STEP)
 
     def pay_toll(self) -> None:
-        self._charge(TOLL)
+        self._allowance.charge(TOLL)
 
     async def _turn(self) -> None:
         async with self._line:
             if self._has_had_turn:
                 await asyncio.sleep(0)
-            if (rest := self._rest_until - monotonic()) > 0:
+            if (rest := self._allowance.rest()) > 0:
                 await asyncio.sleep(rest)
             self._has_had_turn = True
             asyncio.get_running_loop().call_soon(self._next_round)
 
     def _next_round(self) -> None:
         self._has_had_turn = False
-
-    def _charge(self, seconds: float) -> None:
-        if seconds > 0:
-            since = max(self._rest_until, monotonic() - seconds - self._saved)
-            self._rest_until = since + seconds / SHARE

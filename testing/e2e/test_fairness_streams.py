@@ -1,0 +1,153 @@
+"""Frames are parsed in turns, and no limit slows or drops what must get through."""
+
+import asyncio
+from collections import Counter
+from contextlib import AsyncExitStack
+
+import pytest
+
+from spillway.api import messages as m
+from spillway.api.client import token_digest
+from spillway.server import allowance, channel, runner, share
+from spillway.server.connection import Connection
+from support import sites
+from support.floods import PING, UPGRADE, connection, frame, request
+from support.rig import eventually
+from support.sites import bypass, flow
+
+pytestmark = [pytest.mark.lab, pytest.mark.timeout(120)]
+
+SITE = (
+    sites.TOML
+    + f"""
+[clients.agent]
+role = "firewall"
+token_sha256 = "{token_digest(sites.token_of("agent")).hex()}"
+
+[clients.node]
+role = "reporter"
+token_sha256 = "{token_digest(sites.token_of("node")).hex()}"
+addresses = ["192.0.2.10"]
+report_to = "zeek"
+"""
+)
+# A message that has begun, and a part of it that adds nothing: no handler ever sees these.
+BEGUN, FRAGMENT = frame(b"", 0x01), frame(b"", 0x00)
+FLOODS = {
+    "valid": frame(b'{"op": "sync"}') * 2000,
+    "invalid": frame(b"{}") * 5000,
+    "pings": frame(b"", PING) * 6000,
+    "fragments": BEGUN + FRAGMENT * 6000,
+}
+
+
+async def opened(stack, route, client):
+    reader, writer = await stack.enter_async_context(connection())
+    writer.write(request(f"GET /api/v1/{route}", client, headers=UPGRADE))
+    assert b" 101 " in await until(reader, b"\r\n\r\n")
+    return reader, writer
+
+
+async def until(reader, mark):
+    return await asyncio.wait_for(reader.readuntil(mark), 20)
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """Counts the bytes given to aiohttp, by client."""
+    counts, parse = Counter(), Connection.data_received
+
+    def count(self, data):
+        counts[self.client] += len(data)
+        parse(self, data)
+
+    monkeypatch.setattr(Connection, "data_received", count)
+    return counts
+
+
+def exhaust_shares(monkeypatch):
+    """Any work now uses up its line's share for hours."""
+    monkeypatch.setattr(share, "FREE_STEP", 0.0)
+    monkeypatch.setattr(allowance, "SHARE", 1e-9)
+
+
+@pytest.mark.parametrize("kind", FLOODS)
+async def test_all_the_streams_of_a_client_get_one_read_in_a_round(rig, parsed, kind):
+    await rig.start()
+    async with AsyncExitStack() as stack:
+        streams = [await opened(stack, "stream", "other") for _ in range(10)]
+        parsed.clear()
+        for _, writer in streams:
+            writer.write(FLOODS[kind])
+        while (before := parsed["other"]) < 100_000:
+            await asyncio.sleep(0)
+            assert parsed["other"] - before <= 8192
+        assert (await rig.zeek.request("a", bypass())).status == "installed"
+
+
+# No client listens for reports, so that socket is flooded while it is being closed.
+@pytest.mark.parametrize(("route", "client"), [("stream", "other"), ("reports", "node")])
+async def test_parsing_counts_against_a_client_s_share(rig, parsed, monkeypatch, route, client):
+    await rig.start(SITE)
+    async with AsyncExitStack() as stack:
+        _, writer = await opened(stack, route, client)
+        parsed.clear()
+        monkeypatch.setattr(allowance, "SHARE", 1e-9)
+        writer.write(FLOODS["fragments"])
+        await eventually(lambda: parsed[client])
+        async with connection() as (reader, other):
+            other.write(request("DELETE /api/v1/shunts/a", "zeek"))
+            await until(reader, b" 200 ")
+        assert parsed[client] <= 8192
+
+
+async def test_an_agent_s_beats_never_rest_with_its_other_stream(rig, monkeypatch):
+    await rig.start(SITE)
+    async with AsyncExitStack() as stack:
+        _, requests = await opened(stack, "stream", "agent")
+        reader, beats = await opened(stack, "firewall", "agent")
+        exhaust_shares(monkeypatch)
+        requests.write(FLOODS["invalid"])
+        for _ in range(5):
+            beats.write(frame(b"alive", PING))
+            await until(reader, b"alive")
+
+
+async def test_an_operator_that_must_rest_can_still_see_what_it_would_end(rig, monkeypatch):
+    await rig.start()
+    await rig.zeek.request("a", bypass())
+    exhaust_shares(monkeypatch)
+    await rig.admin.status()
+    async with asyncio.timeout(20):
+        assert (await rig.admin.preview_hold("all")).shunts == 1
+        assert (await rig.admin.get("a", client="zeek")).status == "installed"
+    monkeypatch.setattr(runner, "MAX_PER_CLIENT", 0)
+    with pytest.raises(m.Refusal, match="at most 0 connections"):
+        await rig.viewer.preview_hold("all")
+
+
+async def test_a_stream_is_not_lost_for_a_pong_behind_its_own_backlog(rig, monkeypatch):
+    monkeypatch.setattr(channel, "HEARTBEAT", 1.0)
+    await rig.start()
+    ask = m.RequestOp(id="a", shunt=bypass(note="x" * 4000)).model_dump_json().encode()
+    async with AsyncExitStack() as stack:
+        reader, writer = await opened(stack, "stream", "zeek")
+        # As a slow switch would, this keeps the operations waiting.
+        async with rig.controller.gate.shut():
+            writer.write(frame(ask) * 500)
+            for _ in range(3):
+                await until(reader, bytes([PING, 0]))
+                writer.write(frame(b"", 0x8A))
+        await until(reader, b'"installed"')
+        assert rig.controller.streams["zeek"]
+
+
+async def test_an_operator_of_one_domain_revokes_only_there(rig):
+    annex = sites.with_keys(sites.TOML, "clients.other", 'role = "operator"\ndomains = ["annex"]')
+    await rig.start(annex + sites.SECOND_DOMAIN)
+    await rig.zeek.request("theirs", bypass())
+    await rig.zeek.request("ours", bypass(flow(orig_h="203.0.113.10")))
+    with pytest.raises(m.Refusal, match="not one of this token's"):
+        await rig.other.revoke("theirs", client="zeek")
+    assert (await rig.other.revoke("ours", client="zeek")).confirmed
+    assert [shunt.id for shunt in await rig.admin.shunts()] == ["theirs"]
