@@ -11,7 +11,7 @@ from spillway_lab.bench.common import Spread, percentile
 from spillway_lab.bench.rate import ENTRIES_PER_SHUNT, Level, Plan, measure
 
 # The probe outlasts the longest pause between two readings of the table, which is 10 s.
-_FULL = Plan(sizes=(1000, 10_000), repeats=9, batch=1000, probe_seconds=13, restarts=3)
+_FULL = Plan(sizes=(1000, 10_000), repeats=7, batch=1000, probe_seconds=13, restarts=3)
 _QUICK = Plan(sizes=(100, 1000), repeats=3, batch=300, probe_seconds=1.5, restarts=1)
 
 
