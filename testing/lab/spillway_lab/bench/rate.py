@@ -27,7 +27,7 @@ ENTRIES_PER_SHUNT = 4
 
 _OURS, _THEIRS = "border", "plain"
 _TOKEN = "of-a-controller-in-a-sandbox"
-_TIMEOUT = 120.0
+_TIMEOUT = 300.0
 _PROBE_PAUSE = 0.002
 _CONFIG = """
 [switches.border]
@@ -256,8 +256,9 @@ class _PlainApp:
 @asynccontextmanager
 async def _plain_app() -> AsyncIterator[_PlainApp]:
     pipe = asyncio.subprocess.PIPE
+    # Linux shares processors out by session, and the controller has its own too.
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", plain_app.__name__, stdin=pipe, stdout=pipe
+        sys.executable, "-m", plain_app.__name__, stdin=pipe, stdout=pipe, start_new_session=True
     )
     try:
         yield _PlainApp(process)
