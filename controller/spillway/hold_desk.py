@@ -30,6 +30,7 @@ class HoldDesk:
         self._holds = shunts.holds
         self._journal = journal
         self._switches = {name: balancer.switch for name, balancer in balancers.items()}
+        self._domains = {name: balancer.domain for name, balancer in balancers.items()}
         self._suspensions = Suspensions(shunts.holds, balancers)
         self._sweeps: dict[str, asyncio.Future[list[BaseException | None]]] = {}
 
@@ -50,11 +51,12 @@ class HoldDesk:
         rates = {live: live.rate for live in passing if live.falls_under(target)}
         busy = [live for live, rate in rates.items() if rate]
         ending = {live.claim for live in rates}
-        standing = {
-            f"{domain}/{status.name}": status.rate
+        suspended = {
+            f"{domain}/{status.name}": (self._domains[domain], status)
             for domain, status in self._suspensions.under(target)
             if client.domains is None or domain in client.domains
         }
+        standing = {name: status.rate for name, (_, status) in suspended.items()}
         bypasses = [live for live in busy if live.shunt.action is Action.BYPASS]
         unseen = [live for live in busy if not live.shunt.request.mirror]
         return HoldPreview(
@@ -68,6 +70,11 @@ class HoldDesk:
             ],
             standing=list(standing),
             policies=sorted({live.shunt.request.policy for live in passing} - {""})[:_SHOWN],
+            warnings=[
+                f"TCP connections of {name} may stall: no agent readies the firewall for them"
+                for name, (domain, status) in suspended.items()
+                if status.proto == "tcp" and domain.firewalls and not domain.survives_return
+            ],
         )
 
     async def place(

@@ -62,7 +62,8 @@ class Holds:
         )
         if old is None:
             # However many there are, it must be possible to stop everything.
-            if len(self.placed) >= MAX_HOLDS + (hold.target == "all"):
+            held = {each.domains for each in self.placed.values() if each.target == "all"}
+            if len(self.placed) >= MAX_HOLDS and (hold.target != "all" or domains in held):
                 raise Refusal(Code.CONFLICT, f"there are {MAX_HOLDS} holds; release one first")
         elif old.revoked or (old.target, old.domains) != (hold.target, domains):
             raise Refusal(Code.CONFLICT, f"{hold_id} is another hold; choose a new id")

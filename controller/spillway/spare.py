@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 # Enough for the ends of about 10,000 shunts.
 SIZE = 2 * 1024 * 1024
+# Ends may take this much of it. The rest is for holds, each of which stands for many ends.
+_ENDS_SHARE = 0.9
 # SQLite cannot open a store without room for the index of its log, which it deletes on closing.
 _ROOM_TO_OPEN = 64 * 1024
 
@@ -71,7 +73,8 @@ class Spare:
     def keep(self, note: End | HoldState) -> bool:
         """Say if it was written."""
         line = b"\n" + _Line(note=note).model_dump_json().encode()
-        if self._used + len(line) > SIZE or not self._write(line, self._used):
+        room = SIZE * _ENDS_SHARE if isinstance(note, End) else SIZE
+        if self._used + len(line) > room or not self._write(line, self._used):
             return False
         self._used += len(line)
         return True

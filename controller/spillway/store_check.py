@@ -9,8 +9,8 @@ APPLICATION_ID = 0x53504C57
 _SMALLEST_PAGE = 512
 
 _ADVICE = (
-    "It has not been changed. Restore it from a backup, or move it and its -wal and -shm files "
-    "aside to start with no shunts, blocks, holds or history"
+    "It has not been changed. Restore it from a backup, or move it and its -wal, -shm and .spare "
+    "files aside to start with no shunts, blocks, holds or history"
 )
 # Decoding every shunt that has ended would delay each start by seconds.
 _ODD_SHUNTS = """

@@ -42,6 +42,7 @@ def check_config(shunts: Shunts, config: Config) -> None:
 async def end_forbidden(shunts: Shunts, config: Config, drafts: Drafts) -> None:
     """Before a reload, while their firewalls and their counters are still at hand."""
     sweep.end_all(shunts, lambda live: draft_of(live.shunt, config, drafts).forbidden, None)
+    # A hold may come meanwhile, and this waits for its ends too.
     await shunts.tasks.drain()
 
 

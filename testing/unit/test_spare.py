@@ -52,3 +52,11 @@ def test_a_hold_that_was_released_after_the_store_came_back_stays_released(tmp_p
         journal.release(holds[0], "admin")
     with closing(Store(path)) as store:
         assert Journal(store).holds() == store.holds() == holds[1:]
+
+
+def test_ends_leave_room_for_a_hold(tmp_path, monkeypatch):
+    monkeypatch.setattr(spare, "SIZE", 4000)
+    room = Spare(tmp_path / "s.db")
+    room.open()
+    assert not all(room.keep(end(str(n))) for n in range(100))
+    assert room.keep(spare.HoldState(id="h", hold=Hold("h", "all", "", "admin", 0.0, 2e9, None)))

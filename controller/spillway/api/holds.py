@@ -90,3 +90,4 @@ class HoldPreview(Outbound):
     standing: list[str]
     # Some policies of the live shunts, for one who has misspelt a name.
     policies: list[str]
+    warnings: list[str] = Field(default_factory=list)

@@ -200,6 +200,8 @@ def _print_preview(target: Target, preview: HoldPreview) -> None:
     if more := preview.shunts - len(preview.busiest):
         click.echo(f"and {more} more, none of them busier")
     click.echo(_summary(preview))
+    for each in preview.warnings:
+        click.echo(printable(f"Warning: {each}."), err=True)
     if target.policy is not None and not preview.shunts:
         known = f"; live ones have: {', '.join(preview.policies)}" if preview.policies else ""
         warning = (

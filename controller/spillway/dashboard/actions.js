@@ -67,6 +67,7 @@ function describe(preview) {
     standing.length > 0 && `, suspends ${standing.join(", ")}`,
     ", and refuses new bypasses and whitelists.",
     unmeasured > 0 && ` The rates leave out ${count(unmeasured, "shunt")}, not yet measured.`,
+    ...preview.warnings.map((warning) => ` ${warning}.`),
   ];
 }
 

@@ -11,11 +11,9 @@ from spillway.config.clients import Role
 from spillway.controller import Controller
 from spillway.server import channel, firewall
 from spillway.server.context import CALLER, CONTROLLER, HTTP_STATUS, respond
-from spillway.server.declare import Route, declared_routes
+from spillway.server.declare import ROUTES, Route, declared_routes
 from spillway.server.fairness import Line, fairness
 from spillway.server.reloading import between_reloads
-
-ROUTES = web.AppKey("routes", dict[web.AbstractRoute, Route])
 
 
 def make_app(controller: Controller) -> web.Application:

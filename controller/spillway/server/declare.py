@@ -85,6 +85,7 @@ class Route:
     media: Collection[str]
     messages: Messages | None
     urgent: Collection[Role]
+    gated: bool
 
     def check_role(self, role: Role) -> None:
         if self.roles is None or role in self.roles:
@@ -114,6 +115,8 @@ class Route:
         return respond(answer)
 
 
+ROUTES = web.AppKey("routes", dict[web.AbstractRoute, Route])
+
 # As `otherwise`: the change is stored, and has not reached the switch.
 UNCONFIRMED = (202, "confirmed")
 
@@ -128,12 +131,14 @@ def route(
     media: Collection[str] = (),
     messages: Messages | None = None,
     urgent: Collection[Role] = (),
+    gated: bool = True,
 ) -> Callable[[Handler], Route]:
     """Declare a route.
 
     `refusals` are the handler's own; those for a bad token, role or input go without saying.
     `otherwise` is a status, and the field of the answer that brings it by being false.
     For the roles in `urgent`, it is neither slowed nor refused for their client's load.
+    A change that is not `gated` does not wait for a reload, and must be safe in the middle of one.
     """
 
     def declare(handler: Handler) -> Route:
@@ -157,6 +162,7 @@ def route(
             media,
             messages,
             urgent,
+            gated,
         )
 
     return declare

@@ -38,7 +38,13 @@ async def preview_hold(call: Call, params: _Target) -> HoldPreview:
 
 
 @route(
-    "PUT", _HOLD, roles=OPERATORS, refusals=[Code.CONFLICT], otherwise=UNCONFIRMED, urgent=OPERATORS
+    "PUT",
+    _HOLD,
+    roles=OPERATORS,
+    refusals=[Code.CONFLICT],
+    otherwise=UNCONFIRMED,
+    urgent=OPERATORS,
+    gated=False,
 )
 async def put_hold(call: Call, params: _Hold, body: HoldRequest) -> HoldView:
     """End the bypasses and whitelists of a prefix, a policy or `all`, and refuse new ones."""

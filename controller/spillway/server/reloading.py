@@ -1,5 +1,7 @@
 """What a reload means for the requests and the streams that were let in before it."""
 
+from contextlib import nullcontext
+
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -9,6 +11,7 @@ from spillway.config.clients import Role
 from spillway.config.load import Site
 from spillway.core import limits
 from spillway.server.context import CALLER, CONTROLLER, read_body
+from spillway.server.declare import ROUTES
 
 
 def terms(request: web.Request, site: Site) -> tuple[object, ...] | None:
@@ -33,7 +36,8 @@ async def between_reloads(request: web.Request, handler: Handler) -> web.StreamR
     before = controller.site
     # Outside the gate, or a slow sender could hold up a reload. The handler gets it again.
     await read_body(request)
-    async with controller.gate:
+    declared = request.app.get(ROUTES, {}).get(request.match_info.route)
+    async with controller.gate if declared is None or declared.gated else nullcontext():
         if controller.site is not before and not _is_still_known(request, before, controller.site):
             raise Refusal(Code.UNAVAILABLE, "a reload has changed this client; ask again")
         return await handler(request)

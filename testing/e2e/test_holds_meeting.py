@@ -1,0 +1,163 @@
+"""Holds and revokes where they meet a reload, a failing store, each other and their limits."""
+
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from spillway import hold_desk, holds, sweep
+from spillway.api.holds import HoldRequest
+from spillway.api.messages import Refusal
+from spillway.store import Store
+from support import sites
+from support.commands import spillway
+from support.rig import eventually
+from support.sites import bypass, flow
+
+pytestmark = pytest.mark.lab
+
+ALL = HoldRequest(target="all", duration=3600.0)
+ANNEX = (
+    sites.with_keys(sites.TOML, "clients.other", 'role = "operator"\ndomains = ["annex"]')
+    + sites.SECOND_DOMAIN
+)
+
+
+async def install(rig, count):
+    await asyncio.gather(*(rig.zeek.request(f"s{n}", bypass(flow(n + 1))) for n in range(count)))
+
+
+def stall_returns(rig, monkeypatch):
+    """As a slow agent would. The first event tells that one waits, and the second lets it go."""
+    way_back, waiting, go_on = rig.controller.ways_back["campus"], asyncio.Event(), asyncio.Event()
+    prepare = way_back.prepare
+
+    async def slowly(*lives):
+        waiting.set()
+        await asyncio.wait_for(go_on.wait(), 30)
+        return await prepare(*lives)
+
+    monkeypatch.setattr(way_back, "prepare", slowly)
+    return waiting, go_on
+
+
+@pytest.mark.parametrize("by", ["hold", "reload"])
+async def test_many_ends_share_their_writes_and_each_is_recorded(rig, monkeypatch, by):
+    await rig.start()
+    await install(rig, 50)
+    writes, save = [], Store.save
+    monkeypatch.setattr(sweep, "_BATCH", 30)
+    monkeypatch.setattr(Store, "save", lambda s, ends: (writes.append(len(ends)), save(s, ends)))
+    if by == "hold":
+        assert (await rig.admin.hold("h", ALL)).confirmed
+    else:
+        assert await rig.reload(sites.with_keys(sites.TOML, "clients.zeek", 'actions = ["block"]'))
+    monkeypatch.undo()
+    assert writes == [30, 30, 20, 20]
+    assert rig.shunt_flows() == []
+    assert {(await rig.zeek.get(f"s{n}")).status for n in range(50)} == {"ended"}
+
+
+async def test_holds_and_revokes_at_once_end_each_shunt_once(rig, monkeypatch, caplog):
+    monkeypatch.setattr(sweep, "_BATCH", 7)
+    await rig.start()
+    await install(rig, 30)
+    caplog.set_level("INFO", "spillway.audit")
+    revokes = (rig.zeek.revoke(f"s{n}") for n in range(0, 30, 3))
+    await asyncio.gather(rig.admin.hold("a", ALL), *revokes, rig.admin.hold("b", ALL))
+    await eventually(lambda: all(hold.confirmed for hold in rig.controller.status().holds))
+    assert rig.shunt_flows() == []
+    assert caplog.text.count("ended zeek/") == 30
+
+
+async def test_a_hold_is_not_confirmed_while_an_ended_shunt_is_in_the_switch(rig, monkeypatch):
+    monkeypatch.setattr(hold_desk, "_PATIENCE", 0.1)
+    await rig.start()
+    await install(rig, 1)
+    waiting, go_on = stall_returns(rig, monkeypatch)
+    await rig.admin.hold("h", ALL)
+    await eventually(waiting.is_set)
+    # As a client does that has lost the first answer.
+    assert not (await rig.admin.hold("h", ALL)).confirmed
+    go_on.set()
+    await eventually(lambda: rig.controller.status().holds[0].confirmed)
+    assert rig.shunt_flows() == []
+
+
+async def test_a_hold_does_not_wait_for_a_reload(rig):
+    toml = sites.with_standing(ports=["5201"])
+    await rig.start(toml)
+    await install(rig, 3)
+    # As a probe or a drain that is under way.
+    async with rig.controller.gate:
+        reloading = asyncio.create_task(rig.reload(toml))
+        await eventually(rig.controller.gate.shut().locked)
+        assert (await asyncio.wait_for(rig.admin.hold("h", ALL), 10)).confirmed
+        assert rig.shunt_flows() == []
+    assert await reloading
+    await rig.until_state("ready")
+    assert not any("=5201" in each for each in rig.flows())
+
+
+async def test_a_reload_lets_a_hold_finish_that_came_in_the_middle_of_it(rig, monkeypatch):
+    monkeypatch.setattr(hold_desk, "_PATIENCE", 0)
+    await rig.start()
+    await install(rig, 3)
+    await rig.other.request("forbidden", bypass())
+    waiting, go_on = stall_returns(rig, monkeypatch)
+    reloading = asyncio.create_task(rig.reload(sites.TOML.replace('"bypass", "block"', '"block"')))
+    await eventually(waiting.is_set)
+    await asyncio.wait_for(rig.admin.hold("h", ALL), 10)
+    go_on.set()
+    assert await reloading
+    assert await rig.admin.shunts() == rig.shunt_flows() == []
+
+
+async def test_a_store_that_fails_is_tried_for_each_batch_and_the_ends_last(rig, caplog):
+    await rig.start()
+    await install(rig, 30)
+    with closing(sqlite3.connect(rig.folder / "spillway.db")) as rival:
+        rival.execute("BEGIN IMMEDIATE")
+        await rig.admin.hold("h", ALL.model_copy(update={"duration": 0.1}))
+        await eventually(lambda: not (rig.shunt_flows() or rig.controller.status().holds))
+        await rig.stop()
+    assert caplog.text.count("the end of") == 1
+    await rig.start()
+    assert await rig.admin.shunts() == rig.shunt_flows() == []
+
+
+async def test_a_hold_of_one_domain_cannot_take_the_room_for_holding_all(rig, monkeypatch):
+    monkeypatch.setattr(holds, "MAX_HOLDS", 1)
+    await rig.start(ANNEX)
+    await rig.other.hold("a", HoldRequest(target="physics", duration=60.0))
+    await rig.other.hold("b", ALL)
+    assert (await rig.admin.hold("c", ALL)).confirmed
+    for client in (rig.admin, rig.other):
+        with pytest.raises(Refusal, match="release one"):
+            await client.hold("d", ALL)
+
+
+async def test_the_oldest_revoke_lapses_beyond_the_limit(rig, monkeypatch):
+    monkeypatch.setattr(holds, "MAX_REVOKES", 2)
+    await rig.start()
+    await install(rig, 3)
+    for n in range(3):
+        await rig.admin.revoke(f"s{n}", client="zeek")
+    await rig.stop()
+    await rig.start()
+    assert [r.target[:7] for r in (await rig.admin.holds()).revokes] == ["zeek/s2", "zeek/s1"]
+    await rig.zeek.request("again", bypass(flow(1)))
+    with pytest.raises(Refusal, match="admin revoked zeek/s1"):
+        await rig.zeek.request("not-again", bypass(flow(2)))
+
+
+async def test_the_preview_warns_that_a_standing_bypasss_connections_may_stall(rig):
+    toml = sites.with_standing(sites.with_standing(), "owamp", proto="udp")
+    await rig.start(toml)
+    [warning] = (await rig.viewer.preview_hold("all")).warnings
+    assert "campus/perfsonar" in warning
+    assert warning in await spillway("hold all --dry-run")
+    assert (await rig.viewer.preview_hold("genomics")).warnings == []
+    assert await rig.reload(sites.with_keys(toml, "domains.campus", "survives_return = true"))
+    assert (await rig.viewer.preview_hold("all")).warnings == []

@@ -1,0 +1,84 @@
+"""A store of each older format opens whole."""
+
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+from hashlib import sha256
+
+import pytest
+
+from spillway.core.holds import Hold
+from spillway.core.shunts import Key, Shunt, Uptime
+from spillway.core.table import Meter
+from spillway.store import (
+    APPLICATION_ID,
+    MIGRATIONS,
+    Audit,
+    ClusterRecord,
+    DomainRecord,
+    Record,
+    Store,
+)
+from support import sites
+from support.model import first_coverage
+
+# The format that first kept each of these.
+DOMAINS, WARNINGS, CLUSTERS, HOLDS, UPTIMES = 2, 3, 4, 5, 6
+
+DOMAIN = DomainRecord("campus", first_coverage(sites.config().domains["campus"]), 9.0, ["b"], [])
+CLUSTER = ClusterRecord(name="campus", slots={}, members={0: "fw1"}, drained=["fw2"], resized=None)
+HOLD = Hold("h", "all", "incident", "admin", 1000.0, 2000.0, ("campus",))
+
+
+def records(version):
+    """A live block and an ended bypass, with all that this format has room for."""
+    uptime = Uptime("boot", 12.5) if version >= UPTIMES else None
+    block = Shunt(Key("zeek", "a"), sites.block(), "campus", None, 1000.0, None, None, 1000.5)
+    bypass = Shunt(Key("zeek", "b"), sites.bypass(), "campus", "a", 1001.0, 60.0, 30.0, 1001.5)
+    block = replace(block, requested_uptime=uptime)
+    bypass = replace(bypass, downgraded=version >= DOMAINS, observed=version >= HOLDS)
+    warning = "may stall" if version >= WARNINGS else ""
+    return [
+        Record(block.key, block, Meter(1, 2, True, {7: 3})),
+        Record(bypass.key, bypass, Meter(4, 5, False), 1010.0, "idle", warning),
+    ]
+
+
+def write_old(path, version):
+    """The tables of that format, filled from a store of today's."""
+    today = path.with_name("today.db")
+    with closing(Store(today)) as store:
+        store.save((r, Audit(1.0, "zeek", "installed", "")) for r in records(len(MIGRATIONS)))
+        store.save_domain(DOMAIN, None)
+        store.save_domain(CLUSTER, None)
+        store.save_hold(HOLD.id, HOLD, [])
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript("".join(MIGRATIONS[:version]))
+        db.executescript(f"PRAGMA application_id={APPLICATION_ID}; PRAGMA user_version={version}")
+        db.execute("ATTACH ? AS today", (str(today),))
+        for (table,) in db.execute("SELECT name FROM sqlite_master WHERE type='table'").fetchall():
+            names = ", ".join(row[1] for row in db.execute(f"PRAGMA main.table_info({table})"))
+            db.execute(f"INSERT INTO main.{table} SELECT {names} FROM today.{table}")
+        db.commit()
+
+
+@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+def test_it_keeps_what_it_had_and_takes_what_is_new(tmp_path, version):
+    write_old(path := tmp_path / "old.db", version)
+    newest = records(len(MIGRATIONS))
+    with closing(Store(path)) as store:
+        assert [store.find(record.key) for record in newest] == records(version)
+        assert store.live() == records(version)[:1]
+        assert store.find_domain("campus") == (DOMAIN if version >= DOMAINS else None)
+        assert store.find_cluster("campus") == (CLUSTER if version >= CLUSTERS else None)
+        assert store.holds() == [HOLD] * (version >= HOLDS)
+        store.save((record, None) for record in newest)
+    with closing(Store(path)) as store, closing(sqlite3.connect(path)) as db:
+        assert [store.find(record.key) for record in newest] == newest
+        assert db.execute("SELECT count(*) FROM audit").fetchone() == (2,)
+
+
+def test_no_released_step_has_been_edited():
+    """The old stores above are made by these steps, so an edit would go unnoticed there."""
+    words = "".join(MIGRATIONS[:UPTIMES]).split()
+    assert sha256(" ".join(words).encode()).hexdigest()[:16] == "a541d6e6b7985b5f"
