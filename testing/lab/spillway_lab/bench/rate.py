@@ -20,7 +20,7 @@ from spillway_lab.bench import plain_app
 from spillway_lab.bench.common import tell
 from spillway_lab.bench.plain_app import IN_FLIGHT, LIFETIME, LOCAL_HOST, REMOTE_PORT, flow_of
 from spillway_lab.ovs import OpenVSwitch
-from spillway_lab.processes import Daemon
+from spillway_lab.processes import Daemon, wait_for
 from spillway_lab.requirements import LabError
 
 ENTRIES_PER_SHUNT = 4
@@ -189,9 +189,14 @@ class _Controller:
 
     def until_reconciled(self) -> float:
         """The seconds that it took, by the controller's log."""
-        self.daemon.wait_until(
-            "the table to be reconciled", lambda: self.daemon.has_said(": added")
-        )
+        daemon = self.daemon
+
+        def done() -> bool:
+            return daemon.has_said(": added")
+
+        # A start with many shunts may take longer than `wait_until` allows.
+        wait_for("the controller", lambda: done() or daemon.process.poll() is not None, _TIMEOUT)
+        daemon.wait_until("the table to be reconciled", done)
         began, ended = (
             datetime.fromisoformat(re.findall(rf"(?m)^(\S+ \S+) .*{text}", self.daemon.output())[0])
             for text in (" connected from ", ": added")
