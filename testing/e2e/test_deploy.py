@@ -77,7 +77,9 @@ class Site:
             "ZKG_CONFIG_FILE": str(folder / "zkg.config"),
             "HOME": str(folder),
         }
-        self.env = os.environ | offline_pip() | python | zkg
+        # Meant for the operator's own commands. A bridge that heeded it would not start.
+        stray = {"SPILLWAY_CA_FILE": "/no/such.pem"}
+        self.env = os.environ | offline_pip() | python | zkg | stray
 
     def run(self, *command, status=0):
         done = subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=900)

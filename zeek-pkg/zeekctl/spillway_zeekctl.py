@@ -198,7 +198,9 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
         return [python, "-P", "-m", "spillway_bridge", "--zeek", zeek, *options]
 
     def _environment(self) -> dict[str, str]:
-        env = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
+        # An operator's SPILLWAY_CA_FILE would hide a missing option until cron starts the bridge.
+        unwanted = ("PYTHON", "SPILLWAY_")
+        env = {key: value for key, value in os.environ.items() if not key.startswith(unwanted)}
         if self._transport == "broker":
             env["PYTHONPATH"] = str(Path(self.getGlobalOption("LibDirInternal")))
         return env
