@@ -57,15 +57,15 @@ async def test_text_from_traffic_stays_text(rig, caplog):
 
 
 async def test_errors_are_plain(rig):
-    assert "no controller at http://127.0.0.1:8653" in await spillway("status", status=1)
+    assert "127.0.0.1:8653: nothing listens there" in await spillway("status", status=1)
     await rig.start()
     assert "set SPILLWAY_TOKEN" in await spillway("status", token=None, status=2)
-    assert "known token" in await spillway("status", token="wrong-" * 4, status=1)
+    assert "not know this token" in await spillway("status", token="wrong-" * 4, status=1)
     assert "only a block takes a prefix" in await spillway(
         "shunts add bypass 192.0.2.0/24", status=2
     )
     assert "expected an address" in await spillway("shunts add bypass dtn:1 198.51.100.1", status=2)
-    assert "orig_p" in await spillway("shunts add bypass 192.0.2.1:70000 198.51.100.1", status=2)
+    assert "65535" in await spillway("shunts add bypass 192.0.2.1:70000 198.51.100.1", status=2)
     assert "both hosts are local" in await spillway(
         "shunts add bypass 192.0.2.1 192.0.2.2", status=1
     )

@@ -115,7 +115,7 @@ async def test_it_tells_the_path_and_its_cause(rig, cables):
         (f"{ends} --in-port 99", 1, "no port 99"),
         (f"{ends} --flags sin", 2, "some of fin,syn"),
         (f"{ends} --proto udp --flags syn", 2, "only TCP"),
-        ("192.0.2.10:70000 198.51.100.20", 2, "src_port"),
+        ("192.0.2.10:70000 198.51.100.20", 2, "at most 65535"),
     ]:
         assert fault in await spillway(f"trace {line}", status=status)
     assert "role" in await spillway(f"trace {ends}", sites.token_of("zeek"), status=1)

@@ -1,6 +1,7 @@
 """An asyncio client for the controller's API."""
 
 import asyncio
+import errno
 import hashlib
 import secrets
 import ssl
@@ -322,6 +323,8 @@ class Client:
                 f"the certificate of {self._url} is refused: {why}; it must name that host, "
                 "and a private CA must be given, as with --ca-file"
             )
+        if isinstance(error, aiohttp.ClientConnectorError) and error.errno == errno.ECONNREFUSED:
+            return Unreachable(f"no controller at {self._url}: nothing listens there")
         if isinstance(error, aiohttp.ServerDisconnectedError) and self._url.startswith("http:"):
             return Unreachable(f"no controller at {self._url}: it hung up; does it need https?")
         return Unreachable(f"no controller at {self._url}: {str(error) or 'timed out'}")

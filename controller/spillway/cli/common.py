@@ -15,10 +15,15 @@ from rich.text import Text
 
 from spillway.api.access import Access, ca_option
 from spillway.api.client import DEFAULT_URL, Unreachable, check_url
-from spillway.api.messages import Done, Refusal
+from spillway.api.messages import Code, Done, Refusal
 from spillway.api.values import explain, printable
 
 T = TypeVar("T")
+
+_UNKNOWN_TOKEN = (
+    "the controller does not know this token; it comes from the first of --token-file, "
+    "SPILLWAY_TOKEN and SPILLWAY_TOKEN_FILE, and a new one takes a reload"
+)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -70,6 +75,8 @@ def with_client(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[.
         except ValidationError as error:
             raise click.UsageError(explain(error)) from None
         except (Refusal, Unreachable) as error:
+            if isinstance(error, Refusal) and error.code == Code.UNAUTHORIZED:
+                raise click.ClickException(_UNKNOWN_TOKEN) from None
             raise click.ClickException(printable(str(error))) from None
 
     return run

@@ -15,6 +15,6 @@ def create(path: Path, text: str, mode: int, undo: ExitStack) -> None:
         with os.fdopen(descriptor, "w", encoding="utf-8") as file:
             file.write(text)
     except FileExistsError:
-        raise ConfigError(path, "it exists already; move it away, or name another file") from None
+        raise ConfigError(path, "it exists already; move it away, or write elsewhere") from None
     except OSError as error:
         raise ConfigError(path, f"cannot write it: {error.strerror}") from None

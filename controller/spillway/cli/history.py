@@ -34,6 +34,11 @@ _SHUNT_COLUMNS = (
     *("bytes_out", "bytes_in", "bytes_complete", "end_reason"),
 )
 _AUDIT_COLUMNS = ("time", "actor", "event", "client", "id", "detail")
+# A misspelt one would find nothing, which reads as "it never happened".
+_EVENTS = (
+    *("installed", "renewed", "ended", "observed", "held", "released", "expired"),
+    *("drained", "restored", "resized", "probed", "reloaded"),
+)
 
 
 def _report_options(command: Command) -> Command:
@@ -88,7 +93,7 @@ async def history(
 
 @click.command()
 @click.option("--actor", help="Only what this token did.")
-@click.option("--event", help="Such as installed, ended, held or released.")
+@click.option("--event", type=click.Choice(_EVENTS), help="Only this kind of event.")
 @_report_options
 @with_client
 async def audit(

@@ -22,9 +22,16 @@ from spillway.config.units import format_rate
 _STALLED = 5.0
 
 
+def _parse_length(text: str) -> float:
+    """Read as seconds, `--for 4` would let every bypass back in at once."""
+    if re.fullmatch(r"[\d.]+", number := text.strip()):
+        raise ValueError(f"give a unit, as in {number}h or {number}m")
+    return parse_duration(text)
+
+
 class _Holds(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and args[0] not in (*self.commands, "--help"):
+        if args and args[0] not in (*self.commands, *ctx.help_option_names):
             args = ["add", *args]
         return super().parse_args(ctx, args)
 
@@ -47,7 +54,7 @@ def hold() -> None:
 @click.option(
     "--for",
     "duration",
-    type=Parsed("duration", parse_duration),
+    type=Parsed("duration", _parse_length),
     default="4h",
     show_default=True,
     help="How long it lasts.",

@@ -20,10 +20,15 @@ _CLIENTS = ("admin", "zeek", "prometheus")
 _FILE = click.Path(path_type=Path)
 
 
+def _parse_dpid(text: str) -> int:
+    """`ovs-vsctl get` prints it in quotes."""
+    return parse_dpid(text.strip('"'))
+
+
 @click.command()
 @click.argument("folder", type=_FILE, default=".")
 @click.option(
-    "--dpid", type=Parsed("dpid", parse_dpid), default="1", help="The switch's datapath id."
+    "--dpid", type=Parsed("dpid", _parse_dpid), default="1", help="The switch's datapath id."
 )
 @click.option(
     "--store",
@@ -33,6 +38,8 @@ _FILE = click.Path(path_type=Path)
 @json_option
 def init(folder: Path, dpid: int, store: Path | None, as_json: bool) -> None:
     """Write a commented spillway.toml and its tokens into FOLDER. Nothing is overwritten."""
+    if folder.suffix == ".toml" and not folder.exists():
+        raise click.UsageError(printable(f"name the config's folder, such as {folder.parent}"))
     config, tokens = folder / "spillway.toml", {name: new_token() for name in _CLIENTS}
     paths = {name: folder / f"{name}.token" for name in tokens}
     text = Template(files("spillway.config").joinpath("first.toml").read_text()).substitute(

@@ -16,8 +16,23 @@ from spillway.cli.shunts import shunts
 from spillway.cli.status import status
 from spillway.cli.trace import trace
 
+# What people look for here, and where it is.
+_ELSEWHERE = {
+    "reload": "run `systemctl reload spillway`, or send the controller SIGHUP",
+    "history": "run `spillway shunts history`",
+    "revoke": "run `spillway shunts remove`",
+    "release": "run `spillway hold release`",
+}
+
 
 class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] in _ELSEWHERE and not ctx.resilient_parsing:
+            ctx.fail(f"there is no command {args[0]}; {_ELSEWHERE[args[0]]}")
+        return super().resolve_command(ctx, args)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted({*self.commands, *entry_points(group="spillway.commands").names})
 
@@ -31,6 +46,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[controller, check, status, trace, shunts, sensors, firewalls, import_site],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spillway")
 def main() -> None:

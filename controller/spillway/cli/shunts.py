@@ -168,9 +168,10 @@ def parse_end(text: str) -> End:
     parts = re.fullmatch(r"(?:\[(.+)\]|([0-9.]+))(?::([0-9]+|\*))?", text)
     if parts is None:
         return End(parse_address(text), None)
-    return End(
-        parse_address(parts[1] or parts[2]), None if parts[3] in (None, "*") else int(parts[3])
-    )
+    port = None if parts[3] in (None, "*") else int(parts[3])
+    if port is not None and port > 65535:
+        raise ValueError("a port is at most 65535")
+    return End(parse_address(parts[1] or parts[2]), port)
 
 
 def _left(shunt: ShuntView) -> str:
