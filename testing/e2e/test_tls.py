@@ -156,3 +156,18 @@ async def test_a_switch_needs_our_ca_and_its_own_certificate(rig, folder, caplog
     await rig.until_state("disconnected")
     await turned_away("no handshake")
     run("ovs-vsctl", "del-ssl")
+
+
+async def test_bursts_that_are_read_in_turns_arrive_whole(rig, folder):
+    await rig.start(TOML + API)
+
+    async def burst(client, name):
+        async with client.stream() as stream:
+            await stream.receive()
+            for number in range(50):
+                await stream.send(m.RevokeOp(id=f"{name}{number}", reason="x" * 400))
+            return {(await stream.receive()).id for _ in range(50)}
+
+    async with asyncio.timeout(60), secure(folder) as client:
+        answered = await asyncio.gather(*(burst(client, name) for name in "abcd"))
+    assert [len(ids) for ids in answered] == [50] * 4
