@@ -1,13 +1,15 @@
 """Holds, revokes and observe-only, against real Zeek, Globus and the firewall's agent."""
 
+import sys
 from contextlib import contextmanager
 
 import pytest
 
 from spillway.api.holds import HoldRequest
+from spillway_lab.firewall import ALONE
 from spillway_lab.lab import ALLOWED, FOLDER, Settings, running
 from spillway_lab.processes import wait_for
-from support.firewalls import flow_of, tcp_pair
+from support.firewalls import agent_stopped, flow_of, tcp_pair
 from support.sites import with_keys
 from support.transfers import slow_download, wait_for_row
 
@@ -31,6 +33,20 @@ def restarting(lab, daemon):
     daemon.start()
     lab.wait_for_switch()
     wait_for("Zeek's return", lambda: lab.bridge.log.read_text().count("in step") > sessions, 60)
+
+
+@contextmanager
+def brisk_agent(lab):
+    """The agent, listing the marked connections every second and not twice a minute."""
+    code = "from spillway_firewall import cli, shunter; shunter._LIST_EVERY = 1.0; cli.main()"
+    command = sys.executable, "-c", code, "run", "-c", f"{ALONE.name}.toml"
+    with agent_stopped(lab):
+        agent = lab.spawn("brisk", *command, host=ALONE.name)
+        try:
+            agent.wait_until("its start", lambda: agent.has_said("in step"))
+            yield agent
+        finally:
+            agent.stop()
 
 
 def small(name):
@@ -76,15 +92,13 @@ def test_the_agent_waits_out_a_hold(lab):
         return flow_of(client) in [shunt.match for shunt in lab.api(lambda api: api.shunts())]
 
     lab.api(lambda api: api.hold("h", HoldRequest(target="all", duration=600, reason="drill")))
-    client, server = tcp_pair(MARKED)
-    with client, server:
-        wait_for("the agent's word", lambda: "stay on the firewall: held" in lab.agent.output())
-        assert not shunted()
-        lab.api(lambda api: api.release_hold("h"))
-        # Its mark has stayed. A restart stands in for the listing that comes within a minute.
-        lab.agent.stop()
-        lab.agent.start()
-        wait_for("the shunt", shunted)
+    with brisk_agent(lab) as agent:
+        client, server = tcp_pair(MARKED)
+        with client, server:
+            wait_for("the agent's word", lambda: agent.has_said("stay on the firewall: held"))
+            assert not shunted()
+            lab.api(lambda api: api.release_hold("h"))
+            wait_for("the shunt", shunted)
 
 
 def test_zeek_cannot_undo_a_revoke_with_a_further_file_or_after_restarts(lab):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from spillway.api.holds import HoldRequest
 from spillway_firewall.keeper import MAX_PER_MATCH
 from spillway_lab import gridftp
 from spillway_lab.lab import ALLOWED, DOWNLOADS, Settings, running
@@ -344,3 +345,19 @@ def test_status_and_the_cli_warn_while_the_agent_is_away(lab):
     with agent_stopped(lab):
         assert "may stall" in spillway("status")
         assert "may stall" in spillway("shunts", "remove", add(lab, bypass()))
+
+
+def test_a_connection_carries_on_when_a_hold_ends_its_bypass_among_many(lab):
+    async def add_others(api):
+        for n in range(60):
+            await api.request(f"among{n}", bypass(flow(n + 1, 9, DTN.ipv4, REMOTE.ipv4)))
+
+    client, server = tcp_pair()
+    with client, server:
+        lab.api(add_others)
+        add(lab, bypass(flow_of(client)))
+        go_far(lab, server, client)
+        lab.api(lambda api: api.hold("many", HoldRequest(target="all", duration=600)))
+        wait_for("the hold", lambda: lab.api(lambda api: api.holds()).holds[0].confirmed)
+        lab.api(lambda api: api.release_hold("many"))
+        assert survives(lab, server, client)
