@@ -7,7 +7,7 @@ from collections.abc import Callable
 from spillway.live import Live
 from spillway.service import Shunts
 
-# Each of a batch's steps holds the loop for about 10 ms.
+# A batch takes about 50 ms of processor time, and requests get their turn between its steps.
 _BATCH = 200
 # In each domain. A last reading of a shunt's counters costs more than its removal.
 _MOST_READ = 1000
