@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from time import monotonic
 
-from spillway import upkeep
 from spillway.api.messages import Code, Load, Refusal
 from spillway.api.values import IPNetwork
 from spillway.config.network import Domain
@@ -17,12 +16,13 @@ from spillway.core.default_paths import default_entries, fixed_entries, piece_en
 from spillway.core.health import Health
 from spillway.core.readings import Meters
 from spillway.core.sight import Sight
-from spillway.journal import Journal
 from spillway.openflow.connection import Disconnected
 from spillway.openflow.switch import Switch
-from spillway.service import Shunts
-from spillway.standing import Standing
-from spillway.store import DomainRecord
+from spillway.shunts import upkeep
+from spillway.shunts.service import Shunts
+from spillway.shunts.standing import Standing
+from spillway.store.database import DomainRecord
+from spillway.store.journal import Journal
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ from copy import copy
 from importlib.metadata import version
 from typing import Any
 
-from spillway import succession, upkeep
 from spillway.api.messages import Code, Load, Outcome, Refusal
 from spillway.api.status import Status
 from spillway.api.values import printable
@@ -19,17 +18,18 @@ from spillway.core import limits
 from spillway.core.sight import Sight
 from spillway.core.table import Table
 from spillway.domain_status import domain_status
-from spillway.drafts import Drafts
 from spillway.gate import Gate
-from spillway.history import History
-from spillway.hold_desk import HoldDesk
-from spillway.holds import Holds
-from spillway.journal import Journal
+from spillway.holds.desk import HoldDesk
+from spillway.holds.register import Holds
 from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
-from spillway.service import Shunts
-from spillway.store import Store
-from spillway.way_back import WayBack
+from spillway.shunts import succession, upkeep
+from spillway.shunts.drafts import Drafts
+from spillway.shunts.service import Shunts
+from spillway.shunts.way_back import WayBack
+from spillway.store.database import Store
+from spillway.store.history import History
+from spillway.store.journal import Journal
 
 log = logging.getLogger(__name__)
 

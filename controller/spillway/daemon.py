@@ -8,18 +8,19 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
-from spillway import succession, tally
+from spillway import tally
 from spillway.api.settings import ConfigError
 from spillway.config.load import Site, load
 from spillway.controller import Controller
 from spillway.doors import CannotListen, Doors
-from spillway.drafts import draft_all
 from spillway.openflow.listener import Listener
 from spillway.scipass.app import scipass_app
 from spillway.server.app import make_app
 from spillway.server.channel import CHANNELS
 from spillway.server.runner import Runner
-from spillway.store import Store, StoreError
+from spillway.shunts import succession
+from spillway.shunts.drafts import draft_all
+from spillway.store.database import Store, StoreError
 from spillway.tasks import Tasks
 from spillway.warm_up import warm_up
 

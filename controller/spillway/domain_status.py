@@ -11,7 +11,7 @@ from spillway.cluster.status import cluster_status
 from spillway.core.default_paths import outside_entries
 from spillway.core.health import State
 from spillway.core.path_rates import path_rates
-from spillway.way_back import WayBack
+from spillway.shunts.way_back import WayBack
 
 
 def domain_status(

@@ -12,9 +12,9 @@ import pytest
 from spillway.api.messages import Refusal
 from spillway.config.load import load
 from spillway.core.shunts import Key
+from spillway.inspection.preview import present_of_controller, preview
 from spillway.openflow import v1_3
-from spillway.preview import present_of_controller, preview
-from spillway.spare import End, Spare
+from spillway.store.spare import End, Spare
 from spillway_lab.processes import run
 from support import sites
 from support.cables import conversation

@@ -8,7 +8,7 @@ from playwright.async_api import async_playwright, expect
 
 from spillway.api.client import DEFAULT_URL
 from spillway.core.shunts import Key
-from spillway.live import Live
+from spillway.shunts.live import Live
 from support import browser, sites
 
 pytestmark = [pytest.mark.lab, pytest.mark.needs("chromium")]

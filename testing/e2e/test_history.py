@@ -13,13 +13,14 @@ from datetime import datetime
 
 import pytest
 
-from spillway import controller, history
+from spillway import controller
 from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
 from spillway.core.shunts import Key, Shunt
 from spillway.core.table import Meter
-from spillway.store import Audit, Record, Store
+from spillway.store import history
+from spillway.store.database import Audit, Record, Store
 from support.cables import conversation
 from support.commands import spillway
 from support.rig import SETTINGS, eventually

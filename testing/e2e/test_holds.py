@@ -10,10 +10,11 @@ from time import monotonic
 
 import pytest
 
-from spillway import hold_desk, holds, sweep
 from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
+from spillway.holds import desk, register
+from spillway.shunts import sweep
 from support import sites
 from support.cables import conversation
 from support.commands import ADMIN, spillway
@@ -84,7 +85,7 @@ async def test_a_hold_ends_and_refuses_what_it_covers_and_no_block(rig, target, 
 async def test_a_large_hold_skips_last_readings_and_marks_those_counts(rig, monkeypatch):
     monkeypatch.setattr(sweep, "_BATCH", 15)
     monkeypatch.setattr(sweep, "_MOST_READ", 30)
-    monkeypatch.setattr(hold_desk, "_PATIENCE", 0)
+    monkeypatch.setattr(desk, "_PATIENCE", 0)
     monkeypatch.setattr("spillway.openflow.switch._COUNTER_LAG", 0)
     await rig.start()
     await asyncio.gather(*(rig.zeek.request(f"s{n}", bypass(flow(n + 1))) for n in range(100)))
@@ -131,7 +132,7 @@ async def test_a_hold_waits_for_an_install_in_flight_and_undoes_it(rig, monkeypa
         await go_on.wait()
 
     monkeypatch.setattr(switch, "confirm", slow_confirm)
-    monkeypatch.setattr(hold_desk, "_PATIENCE", 0.1)
+    monkeypatch.setattr(desk, "_PATIENCE", 0.1)
     asking = asyncio.create_task(refusal_of(rig.zeek.request("a", bypass())))
     await eventually(sent.is_set)
     assert not (await rig.admin.hold("h", hold())).confirmed
@@ -174,7 +175,7 @@ async def test_only_operators_hold_and_only_in_their_domains(rig):
 
 
 async def test_holds_are_bounded_but_everything_can_always_be_held(rig, monkeypatch):
-    monkeypatch.setattr(holds, "MAX_HOLDS", 1)
+    monkeypatch.setattr(register, "MAX_HOLDS", 1)
     await rig.start()
     await rig.admin.hold("a", hold("physics"))
     assert "release one" in (await refusal_of(rig.admin.hold("b", hold("genomics")))).reason

@@ -6,10 +6,11 @@ from contextlib import closing
 
 import pytest
 
-from spillway import hold_desk, holds, sweep
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
-from spillway.store import Store
+from spillway.holds import desk, register
+from spillway.shunts import sweep
+from spillway.store.database import Store
 from support import sites
 from support.commands import spillway
 from support.rig import eventually
@@ -72,7 +73,7 @@ async def test_holds_and_revokes_at_once_end_each_shunt_once(rig, monkeypatch, c
 
 
 async def test_a_hold_is_not_confirmed_while_an_ended_shunt_is_in_the_switch(rig, monkeypatch):
-    monkeypatch.setattr(hold_desk, "_PATIENCE", 0.1)
+    monkeypatch.setattr(desk, "_PATIENCE", 0.1)
     await rig.start()
     await install(rig, 1)
     waiting, go_on = stall_returns(rig, monkeypatch)
@@ -101,7 +102,7 @@ async def test_a_hold_does_not_wait_for_a_reload(rig):
 
 
 async def test_a_reload_lets_a_hold_finish_that_came_in_the_middle_of_it(rig, monkeypatch):
-    monkeypatch.setattr(hold_desk, "_PATIENCE", 0)
+    monkeypatch.setattr(desk, "_PATIENCE", 0)
     await rig.start()
     await install(rig, 3)
     await rig.other.request("forbidden", bypass())
@@ -128,7 +129,7 @@ async def test_a_store_that_fails_is_tried_for_each_batch_and_the_ends_last(rig,
 
 
 async def test_a_hold_of_one_domain_cannot_take_the_room_for_holding_all(rig, monkeypatch):
-    monkeypatch.setattr(holds, "MAX_HOLDS", 1)
+    monkeypatch.setattr(register, "MAX_HOLDS", 1)
     await rig.start(ANNEX)
     await rig.other.hold("a", HoldRequest(target="physics", duration=60.0))
     await rig.other.hold("b", ALL)
@@ -139,7 +140,7 @@ async def test_a_hold_of_one_domain_cannot_take_the_room_for_holding_all(rig, mo
 
 
 async def test_the_oldest_revoke_lapses_beyond_the_limit(rig, monkeypatch):
-    monkeypatch.setattr(holds, "MAX_REVOKES", 2)
+    monkeypatch.setattr(register, "MAX_REVOKES", 2)
     await rig.start()
     await install(rig, 3)
     for n in range(3):

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from spillway.api.client import DEFAULT_URL, read_token
 from spillway.api.messages import Code, Refusal
-from spillway.store import Store, StoreError
+from spillway.store.database import Store, StoreError
 from support import sites
 from support.commands import spillway
 from support.sites import REPOSITORY, block, bypass

@@ -14,7 +14,7 @@ from spillway.api import firewall, reports
 from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL, Client, Unreachable
 from spillway.balancer import Balancer
-from spillway.store import Store, StoreError
+from spillway.store.database import Store, StoreError
 from support import sites
 from support.commands import spillway
 from support.rig import SETTINGS, eventually

@@ -7,7 +7,7 @@ from spillway.core.assignment import Coverage, even_split
 from spillway.core.default_paths import default_entries
 from spillway.core.shunts import Key, Shunt, action_in, shunt_entries
 from spillway.core.standing import guard_entries, pass_entries
-from spillway.live import homed
+from spillway.shunts.live import homed
 
 TCP, UDP, ICMPV6 = 6, 17, 58
 

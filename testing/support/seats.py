@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from spillway.core import seating
-from spillway.store import ClusterRecord, Store
+from spillway.store.database import ClusterRecord, Store
 from support import sites
 
 # With ports that `cables` has: fw1 on 4 and 5, fw2 on 8 and 9.

@@ -9,8 +9,8 @@ from spillway.core.shunts import Key, Shunt, shunt_entries
 from spillway.core.table import Meter
 from spillway.openflow.templates import Templates
 from spillway.openflow.v1_3 import OpenFlow13
-from spillway.store import Record, Store
-from spillway.store_wal import ROWS_BETWEEN_FOLDS
+from spillway.store.database import Record, Store
+from spillway.store.wal import ROWS_BETWEEN_FOLDS
 from spillway.warm_up import warm_up
 from spillway_lab.processes import wait_for
 from support import sites

@@ -3,12 +3,12 @@
 import sqlite3
 from contextlib import closing
 
-from spillway import spare
 from spillway.core.holds import Hold
 from spillway.core.shunts import Key
-from spillway.journal import Journal
-from spillway.spare import End, Spare
-from spillway.store import Store
+from spillway.store import spare
+from spillway.store.database import Store
+from spillway.store.journal import Journal
+from spillway.store.spare import End, Spare
 
 
 def end(name, reason="revoked"):

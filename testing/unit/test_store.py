@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from spillway import store as store_module
 from spillway.api.messages import Refusal
 from spillway.core.shunts import Key, Shunt
 from spillway.core.table import Meter
-from spillway.journal import Journal
-from spillway.store import Audit, DomainRecord, Record, Store, StoreError
+from spillway.store import database
+from spillway.store.database import Audit, DomainRecord, Record, Store, StoreError
+from spillway.store.journal import Journal
 from support import sites
 from support.model import first_coverage
 
@@ -67,7 +67,7 @@ def test_a_store_of_format_1_opens_whole(path):
     ("script", "message"),
     [
         (
-            f"PRAGMA application_id = {store_module.APPLICATION_ID}; PRAGMA user_version = 99",
+            f"PRAGMA application_id = {database.APPLICATION_ID}; PRAGMA user_version = 99",
             "format 99",
         ),
         ("CREATE TABLE theirs (x)", "not a Spillway store"),
@@ -92,8 +92,8 @@ def test_two_controllers_cannot_share_a_store(path):
 
 
 def test_pruning_forgets_only_the_oldest_ended(path, monkeypatch):
-    monkeypatch.setattr(store_module, "MAX_ENDED_PER_CLIENT", 2)
-    monkeypatch.setattr(store_module, "MAX_AUDIT_ROWS", 3)
+    monkeypatch.setattr(database, "MAX_ENDED_PER_CLIENT", 2)
+    monkeypatch.setattr(database, "MAX_AUDIT_ROWS", 3)
     with closing(Store(path)) as store:
         ends = [record(str(n), ended_at=2000.0 + n) for n in range(5)]
         store.save((each, Audit(0.0, None, "ended", "")) for each in [record("live"), *ends])

@@ -12,7 +12,7 @@ from spillway.cli.main import main
 from spillway.core.holds import Hold
 from spillway.core.shunts import Key, Shunt
 from spillway.core.table import Meter
-from spillway.store import MIGRATIONS, Record, Store, StoreError
+from spillway.store.database import MIGRATIONS, Record, Store, StoreError
 from support import sites
 
 PAGE = 4096

@@ -10,7 +10,7 @@ import pytest
 from spillway.core.holds import Hold
 from spillway.core.shunts import Key, Shunt, Uptime
 from spillway.core.table import Meter
-from spillway.store import (
+from spillway.store.database import (
     APPLICATION_ID,
     MIGRATIONS,
     Audit,

@@ -7,7 +7,7 @@ import click
 
 from spillway.api.logs import log_option, start_logging
 from spillway.api.settings import ConfigError
-from spillway.store import StoreError
+from spillway.store.database import StoreError
 
 _FILE = click.Path(path_type=Path)
 

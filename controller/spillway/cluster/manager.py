@@ -16,10 +16,10 @@ from spillway.core import seating
 from spillway.core.membership import Membership
 from spillway.core.shunts import ends_of
 from spillway.core.slots import slot_of
-from spillway.journal import Journal
 from spillway.openflow.connection import Disconnected, Pending
 from spillway.openflow.switch import Switch
-from spillway.store import ClusterRecord
+from spillway.store.database import ClusterRecord
+from spillway.store.journal import Journal
 from spillway.tasks import Tasks
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from spillway.controller import Controller
 from spillway.core import limits
 from spillway.core.shunts import End, Key, action_in
 from spillway.scipass.bodies import FlowBody
-from spillway.service import Shunts
+from spillway.shunts.service import Shunts
 from spillway.tasks import Turns
 
 _MARK = "scipass-"

@@ -16,12 +16,12 @@ from spillway.config.scipass import SciPassDomain
 from spillway.core import limits
 from spillway.core.default_paths import fixed_entries, piece_entries
 from spillway.core.entries import Entry
-from spillway.live import Live
 from spillway.openflow.switch import Switch
 from spillway.scipass import answers
 from spillway.scipass.bodies import FlowBody, LoadBody, parse
 from spillway.scipass.flows import Flows
 from spillway.server.context import CALLER, CONTROLLER, read_body
+from spillway.shunts.live import Live
 
 FLOWS = web.AppKey("flows", Flows)
 

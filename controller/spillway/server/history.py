@@ -3,7 +3,7 @@
 from spillway.api.history import AuditPage, AuditQuery, HistoryQuery
 from spillway.api.messages import Code, Refusal, ShuntPage
 from spillway.server.declare import OVERSEERS, READERS, Call, Params, route
-from spillway.views import live_view, view
+from spillway.shunts.views import live_view, view
 
 
 class _History(HistoryQuery, Params):

@@ -1,9 +1,9 @@
 """The routes behind `spillway trace` and `spillway check`."""
 
-from spillway import tracer
 from spillway.api.inspection import Probe, TableView, Trace, TraceQuery
 from spillway.api.messages import Code, Refusal
 from spillway.api.values import Id
+from spillway.inspection import tracer
 from spillway.openflow.probe import probe
 from spillway.openflow.switch import Switch
 from spillway.server.declare import OPERATORS, OVERSEERS, Call, Params, route

@@ -10,9 +10,9 @@ from spillway.api import reports
 from spillway.api.messages import Code, Refusal, Refused
 from spillway.api.values import explain
 from spillway.config.clients import Role
-from spillway.feeds import Feed, Feeds
 from spillway.server.channel import Channel
 from spillway.server.declare import Call, Messages, route
+from spillway.shunts.feeds import Feed, Feeds
 
 
 @route(

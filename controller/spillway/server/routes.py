@@ -5,13 +5,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from spillway import views
 from spillway.api import messages as m
 from spillway.api.messages import Code
 from spillway.api.status import Status
 from spillway.api.values import Id, Text
 from spillway.core.shunts import Key
 from spillway.server.declare import OPERATORS, READERS, UNCONFIRMED, WRITERS, Call, Params, route
+from spillway.shunts import views
 
 _SHUNT = "/api/v1/shunts/{id}"
 _GROUP_DRAIN = "/api/v1/domains/{domain}/groups/{group}/drain"

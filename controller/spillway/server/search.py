@@ -1,8 +1,8 @@
 """The routes for searching the live shunts, and for a token's name."""
 
 from spillway.api.search import Found, Identity, Search
-from spillway.search import search
 from spillway.server.declare import OVERSEERS, READERS, Call, Params, route
+from spillway.shunts.search import search
 
 
 class _Search(Search, Params):

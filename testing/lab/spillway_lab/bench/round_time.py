@@ -23,7 +23,7 @@ from spillway.controller import Controller
 from spillway.core.assignment import Assignment, Coverage, Piece
 from spillway.core.default_paths import piece_entries
 from spillway.openflow.connection import Connection
-from spillway.store import DomainRecord, Store
+from spillway.store.database import DomainRecord, Store
 from spillway.tasks import Tasks
 from spillway_lab.bench.campus import domain_keys, rates_of
 from spillway_lab.bench.paper_switch import PaperSwitch

@@ -13,8 +13,8 @@ from spillway.api.messages import Action, Prefix
 from spillway.api.search import Found, PolicyTotal, Search
 from spillway.api.values import IPNetwork, parse_network
 from spillway.core.shunts import Key
-from spillway.live import Live
-from spillway.views import live_view
+from spillway.shunts.live import Live
+from spillway.shunts.views import live_view
 
 _STEP = 100
 _POLICIES = 6

@@ -5,7 +5,6 @@ import heapq
 from collections.abc import Mapping, Set
 from itertools import islice
 
-from spillway import sweep, views
 from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView, Target
 from spillway.api.messages import MAX_PAGE, Action, Code, Refusal
 from spillway.balancer import Balancer
@@ -13,11 +12,12 @@ from spillway.config.clients import ClientConfig
 from spillway.core import limits
 from spillway.core.holds import Hold
 from spillway.core.table import Claim
-from spillway.holds import reason_of
-from spillway.journal import Journal
-from spillway.live import Live
-from spillway.service import Shunts
-from spillway.suspensions import Suspensions
+from spillway.holds.register import reason_of
+from spillway.holds.suspensions import Suspensions
+from spillway.shunts import sweep, views
+from spillway.shunts.live import Live
+from spillway.shunts.service import Shunts
+from spillway.store.journal import Journal
 
 # An answer waits this long for the shunts to end. They go on ending after it.
 _PATIENCE = 5.0

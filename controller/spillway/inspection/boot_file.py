@@ -10,8 +10,8 @@ from spillway.core import seating
 from spillway.core.entries import Band, Entry
 from spillway.core.flow_text import actions_text, group_text, match_text
 from spillway.core.table import Table
-from spillway.rehearsal import rehearse
-from spillway.tracer import entries_of
+from spillway.inspection.rehearsal import rehearse
+from spillway.inspection.tracer import entries_of
 
 
 class BootFile(Outbound):

@@ -11,8 +11,8 @@ from spillway.api.messages import Action
 from spillway.config.schema import Config
 from spillway.core.entries import Entry
 from spillway.core.shunts import Key, Shunt, action_in, shunt_entries
-from spillway.live import Live
-from spillway.readmission import why_forbidden
+from spillway.shunts.live import Live
+from spillway.shunts.readmission import why_forbidden
 
 _BATCH = 50
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
-from spillway import tracer, views
 from spillway.api.base import Outbound
 from spillway.api.client import Client
 from spillway.api.inspection import EntryView, TableView
@@ -11,7 +10,9 @@ from spillway.api.messages import ShuntView
 from spillway.config.load import Site
 from spillway.controller import Controller
 from spillway.core.shunts import Key
-from spillway.rehearsal import rehearse
+from spillway.inspection import tracer
+from spillway.inspection.rehearsal import rehearse
+from spillway.shunts import views
 
 
 class Change(EntryView):

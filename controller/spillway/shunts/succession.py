@@ -4,13 +4,14 @@ import time
 from dataclasses import replace
 from time import monotonic
 
-from spillway import clock, sweep, upkeep
+from spillway import clock
 from spillway.config.schema import Config
-from spillway.drafts import Drafts, draft_of
-from spillway.journal import Journal
-from spillway.readmission import check_blocks_have_domains, why_not_restored
-from spillway.service import OUT_OF_SIGHT, Shunts
-from spillway.store import Record
+from spillway.shunts import sweep, upkeep
+from spillway.shunts.drafts import Drafts, draft_of
+from spillway.shunts.readmission import check_blocks_have_domains, why_not_restored
+from spillway.shunts.service import OUT_OF_SIGHT, Shunts
+from spillway.store.database import Record
+from spillway.store.journal import Journal
 
 
 def restore(shunts: Shunts, config: Config, journal: Journal) -> None:

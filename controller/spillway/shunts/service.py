@@ -8,7 +8,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import NoReturn
 
-from spillway import clock, tally, views
+from spillway import clock, tally
 from spillway.api.durations import format_duration
 from spillway.api.messages import Action, Code, Outcome, Refusal, ShuntRequest
 from spillway.config.clients import Role
@@ -18,16 +18,17 @@ from spillway.core.entries import Entry
 from spillway.core.shunts import Key, Shunt
 from spillway.core.sight import Sight
 from spillway.core.table import Meter
-from spillway.feeds import Feeds
-from spillway.holds import Holds
-from spillway.journal import Journal
-from spillway.live import Live, home_of, homed
+from spillway.holds.register import Holds
 from spillway.openflow.switch import Switch
-from spillway.pins import Pins
-from spillway.store import Record
+from spillway.shunts import views
+from spillway.shunts.feeds import Feeds
+from spillway.shunts.live import Live, home_of, homed
+from spillway.shunts.pins import Pins
+from spillway.shunts.watch import Watches
+from spillway.shunts.way_back import WayBack
+from spillway.store.database import Record
+from spillway.store.journal import Journal
 from spillway.tasks import Tasks, Turns
-from spillway.watch import Watches
-from spillway.way_back import WayBack
 
 # The controller ends a shunt this long before the switch would, to read its counters first.
 _HEAD_START = 0.1

@@ -5,8 +5,8 @@ import re
 from spillway.api.messages import Outcome, ShuntView
 from spillway.core.shunts import Shunt
 from spillway.core.table import Meter
-from spillway.live import Live
-from spillway.store import Record
+from spillway.shunts.live import Live
+from spillway.store.database import Record
 
 REVOKED = "revoked by"
 _DOWNGRADED = "as a whitelist, since its domain had no firewall to bypass"

@@ -9,7 +9,7 @@ from spillway.api.status import StandingStatus
 from spillway.balancer import Balancer
 from spillway.config.standing import StandingBypass
 from spillway.core.holds import covers_standing
-from spillway.holds import Holds, reason_of
+from spillway.holds.register import Holds, reason_of
 from spillway.openflow.connection import Disconnected
 from spillway.openflow.switch import Switch
 from spillway.tasks import Tasks

@@ -3,7 +3,7 @@
 import logging
 
 from spillway.api.values import printable
-from spillway.store import Audit, Record
+from spillway.store.database import Audit, Record
 
 log = logging.getLogger("spillway.audit")
 

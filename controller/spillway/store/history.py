@@ -15,8 +15,8 @@ from typing import TypeVar
 from spillway.api.history import AuditPage, AuditQuery, AuditView, HistoryQuery
 from spillway.api.messages import Code, Refusal
 from spillway.api.values import IPNetwork, parse_network
-from spillway.store import Record, record_of
-from spillway.store_check import open_to_read
+from spillway.store.check import open_to_read
+from spillway.store.database import Record, record_of
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
-from spillway import views
 from spillway.api.inspection import EntryView, Hop, Path, TableView, Trace, TraceQuery
 from spillway.api.messages import Code, Refusal, ShuntView
 from spillway.config.network import Domain
@@ -16,6 +15,7 @@ from spillway.core.shunts import Key
 from spillway.core.table import Table
 from spillway.core.trace import place_of, purpose_of, usual_port, walk
 from spillway.openflow.switch import Switch
+from spillway.shunts import views
 
 MAX_SHUNTS_SHOWN = 10
 # So many entries are looked at, or written out, before other requests get a turn.

@@ -9,7 +9,7 @@ from time import monotonic
 from spillway.api.firewall import Bypass, Event, InStep, Keep, Return
 from spillway.api.messages import Action, Flow
 from spillway.config.network import Domain
-from spillway.live import Live
+from spillway.shunts.live import Live
 
 # Returns that an agent has not answered are told again when it next connects: TCP goes on
 # retrying for about a quarter of an hour, so a stalled connection can still be saved.

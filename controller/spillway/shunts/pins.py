@@ -6,7 +6,7 @@ from collections.abc import Collection
 from spillway.api.messages import Flow
 from spillway.api.values import IPAddress
 from spillway.core.shunts import ends_of
-from spillway.live import Live
+from spillway.shunts.live import Live
 
 
 class Pins:

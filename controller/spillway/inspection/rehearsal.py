@@ -16,8 +16,8 @@ from spillway.config.load import Site
 from spillway.controller import Controller
 from spillway.core.shunts import Key
 from spillway.openflow.connection import DIALECTS
-from spillway.store import Store, StoreError
-from spillway.store_check import open_to_read
+from spillway.store.check import open_to_read
+from spillway.store.database import Store, StoreError
 
 
 class Rehearsal(NamedTuple):

@@ -14,7 +14,7 @@ from spillway.api.messages import Code, Refusal
 from spillway.core import holds as rules
 from spillway.core.holds import Hold
 from spillway.core.shunts import Shunt
-from spillway.journal import Journal
+from spillway.store.journal import Journal
 
 MAX_HOLDS = 256
 MAX_REVOKES = 20_000

@@ -8,11 +8,11 @@ from time import monotonic
 from spillway.api.durations import format_duration
 from spillway.api.messages import Action, Refusal
 from spillway.core.assignment import Assignment
-from spillway.live import homed
 from spillway.openflow.connection import Disconnected
 from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
-from spillway.service import OUT_OF_SIGHT, Shunts
+from spillway.shunts.live import homed
+from spillway.shunts.service import OUT_OF_SIGHT, Shunts
 
 log = logging.getLogger(__name__)
 

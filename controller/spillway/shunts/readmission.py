@@ -4,7 +4,7 @@ from spillway.api.messages import Action, Refusal
 from spillway.config.schema import Config
 from spillway.core import limits
 from spillway.core.shunts import Shunt
-from spillway.store import Record, StoreError
+from spillway.store.database import Record, StoreError
 
 
 def check_blocks_have_domains(config: Config, records: list[Record]) -> None:

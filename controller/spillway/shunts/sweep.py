@@ -4,8 +4,8 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 
-from spillway.live import Live
-from spillway.service import Shunts
+from spillway.shunts.live import Live
+from spillway.shunts.service import Shunts
 
 # A batch takes about 50 ms of processor time, and requests get their turn between its steps.
 _BATCH = 200

@@ -9,11 +9,11 @@ from dataclasses import replace
 from spillway import clock
 from spillway.api.durations import format_duration
 from spillway.api.messages import Code, Refusal
-from spillway.audit import announce, announce_shunt
 from spillway.core.holds import Hold
 from spillway.core.shunts import Key
-from spillway.spare import End, HoldState
-from spillway.store import Audit, ClusterRecord, DomainRecord, Record, Store, StoreError
+from spillway.store.audit import announce, announce_shunt
+from spillway.store.database import Audit, ClusterRecord, DomainRecord, Record, Store, StoreError
+from spillway.store.spare import End, HoldState
 
 log = logging.getLogger(__name__)
 

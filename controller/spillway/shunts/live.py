@@ -14,7 +14,7 @@ from spillway.core.holds import covers
 from spillway.core.shunts import Shunt, action_in, ends_of, shunt_entries
 from spillway.core.table import Claim, Meter
 from spillway.openflow.switch import Switch
-from spillway.store import Record
+from spillway.store.database import Record
 
 
 @dataclass(eq=False)

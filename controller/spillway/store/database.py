@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
-from spillway import store_check, tally
+from spillway import tally
 from spillway.api.holds import parse_target
 from spillway.api.messages import ShuntRequest
 from spillway.api.values import Network, spell_prefix
@@ -20,10 +20,11 @@ from spillway.core.assignment import Assignment, Coverage, Piece
 from spillway.core.holds import Hold
 from spillway.core.shunts import Key, Shunt, Uptime
 from spillway.core.table import Meter
-from spillway.spare import Spare
-from spillway.store_check import APPLICATION_ID as APPLICATION_ID
-from spillway.store_check import StoreError as StoreError
-from spillway.store_wal import Folder
+from spillway.store import check
+from spillway.store.check import APPLICATION_ID as APPLICATION_ID
+from spillway.store.check import StoreError as StoreError
+from spillway.store.spare import Spare
+from spillway.store.wal import Folder
 
 MAX_ENDED_PER_CLIENT = 100_000
 MAX_AUDIT_ROWS = 1_000_000
@@ -124,7 +125,7 @@ class Store:
             if not path.exists():
                 _create(path)
             self.spare.lend()
-            store_check.check(path, MIGRATIONS, _DECODERS)
+            check.check(path, MIGRATIONS, _DECODERS)
             stack.callback(self.spare.reclaim)
             self._db = sqlite3.connect(path, timeout=0.1)
             stack.callback(self._db.close)
@@ -343,7 +344,7 @@ def _hold(row: sqlite3.Row) -> Hold:
     return hold
 
 
-_DECODERS: store_check.Decoders = {
+_DECODERS: check.Decoders = {
     "shunts": record_of,
     "domains": _domain_record,
     "clusters": _cluster_record,

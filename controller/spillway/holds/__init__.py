@@ -1,0 +1,1 @@
+"""Holds and lasting revokes: how an operator stops bypasses."""

@@ -1,0 +1,1 @@
+"""Answers that change nothing: traces, previews and the boot file."""

@@ -1,0 +1,1 @@
+"""The live shunts: their lives, and what each rests on."""

@@ -1,0 +1,1 @@
+"""What outlasts the process: the SQLite store, its history and the audit trail."""
