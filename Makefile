@@ -4,6 +4,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The lab makes namespaces, which takes root. PATH is kept so that it finds Zeek.
 ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
+# Root writes no bytecode into the checkout, so each program in the lab would compile its source anew.
+COMPILE := $(BIN)/python -m compileall -q controller broker-bridge firewall-agent testing/lab
 
 # Debian packages that only the tests need.
 TEST_PACKAGES := chromium curl libfaketime
@@ -11,10 +13,12 @@ TEST_PACKAGES := chromium curl libfaketime
 .PHONY: demo test lint packages
 
 demo: packages .venv/installed
+	@$(COMPILE)
 	@$(ROOT) $(BIN)/spillway demo $(ARGS)
 
 test: EXTRA_PACKAGES = $(TEST_PACKAGES)
 test: packages lint .venv/wheels $(BIN)/promtool
+	@$(COMPILE)
 	$(ROOT) $(BIN)/python -m pytest $(ARGS)
 
 lint: .venv/installed-dev
