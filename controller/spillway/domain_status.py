@@ -30,7 +30,7 @@ def domain_status(
         name=balancer.name,
         switch=domain.switch,
         mode=domain.mode,
-        problem=_problem(balancer, groups),
+        problem=_cut_links(balancer) or _sensor_problem(balancer, groups),
         observe_only=domain.observe_only,
         early_bypass=domain.early_bypass and balancer.switch.tcp_flags,
         assignment=prefixes,
@@ -76,7 +76,17 @@ def _group(balancer: Balancer, name: str, rate: float, now: float) -> GroupStatu
     )
 
 
-def _problem(balancer: Balancer, groups: list[GroupStatus]) -> str | None:
+def _cut_links(balancer: Balancer) -> str | None:
+    """Those that nothing stands in for. Sensors and members have states of their own."""
+    cut = [
+        f"{port} ({key})"
+        for key, port in balancer.domain.ports()
+        if not key.startswith(("sensor_groups.", "cluster.")) and balancer.switch.port_is_down(port)
+    ]
+    return f"these ports are down: {', '.join(cut)}" if cut else None
+
+
+def _sensor_problem(balancer: Balancer, groups: list[GroupStatus]) -> str | None:
     balance = balancer.balance
     sensors = [s for group in groups if group.name in balance.warmth for s in group.sensors]
     if groups and not any(sensor.state == State.UP for sensor in sensors):

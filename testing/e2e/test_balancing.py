@@ -322,3 +322,14 @@ async def test_a_bad_load_is_refused_by_name(rig, client, sensor, body, http, me
         assert response.status == http
         assert message in (await response.json())["reason"]
     assert {sensor.load for group in status(rig).groups for sensor in group.sensors} == {None}
+
+
+async def test_status_names_a_link_that_nothing_stands_in_for(rig, cables):
+    await rig.start()
+    for port in (3, 4, 7):
+        cables.plug(port, "down")
+    both = "these ports are down: 3 (wan_port), 4 (firewall.lan_port)"
+    await eventually(lambda: status(rig).problem == both)
+    for port in (3, 4):
+        cables.plug(port, "up")
+    await eventually(lambda: status(rig).problem is None)

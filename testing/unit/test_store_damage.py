@@ -115,3 +115,12 @@ def test_the_controller_says_so_and_stops(path):
     assert result.exit_code != 0
     assert f"{path}: the store is damaged: file is not a database" in result.output
     assert path.read_bytes() == b"precious" * 1000
+
+
+def test_a_store_of_another_user_is_refused_with_the_remedy(path, monkeypatch):
+    def deny(denied, *_):
+        raise PermissionError(13, "Permission denied", str(denied))
+
+    monkeypatch.setattr(type(path), "open", deny)
+    with pytest.raises(StoreError, match=r"this user may not use \S+\.lock; make it the store's"):
+        Store(path)

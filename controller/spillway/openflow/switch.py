@@ -95,6 +95,11 @@ class Switch:
         port = self.connection.ports.get(number) if self.connection else None
         return port is not None and port.up
 
+    def port_is_down(self, number: int) -> bool:
+        """False for a port of which the switch has said nothing."""
+        known = self.connection is not None and number in self.connection.ports
+        return known and not self.port_is_up(number)
+
     def check_ready(self) -> None:
         if not self.ready:
             raise Refusal(Code.UNAVAILABLE, f"switch {self.name} is {self.status().state}")

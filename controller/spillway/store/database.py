@@ -244,7 +244,13 @@ class Store:
             yield
         except (sqlite3.Error, OSError, ValueError, OverflowError) as error:
             tally.STORE_ERRORS.inc()
-            raise StoreError(f"{self._path}: {error}") from error
+            raise StoreError(f"{self._path}: {_in_words(error)}") from error
+
+
+def _in_words(error: Exception) -> str:
+    if isinstance(error, PermissionError):
+        return f"this user may not use {error.filename}; make it the store's owner"
+    return str(error)
 
 
 def _create(path: Path) -> None:
