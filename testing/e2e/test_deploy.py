@@ -116,8 +116,13 @@ class Site:
             self.run("zeekctl", "stop")
 
     def _workers_have_joined(self):
-        rows = [row for row in self.log("cluster") if "hello from manager" in row["message"]]
-        return {CONTROL, DATA} <= {row["node"] for row in rows}
+        # Not by the workers' own rows, which are lost until they have reached the logger.
+        heard = {(row["node"], row["message"].split(" (")[0]) for row in self.log("cluster")}
+        return all(
+            (node, f"got hello from {worker}") in heard
+            for node in ("manager", "logger")
+            for worker in (CONTROL, DATA)
+        )
 
     def log(self, name="spillway"):
         return read_log(self.folder / f"logs/current/{name}.log")
