@@ -24,6 +24,8 @@ MAX_UNSENT_EVENTS = 20_000
 # For all the streams of one client.
 MAX_UNSENT_BYTES = 64 * 1024 * 1024
 _EVENTS_AT_ONCE = 64
+# Several requests that take each step together cost much less than one after the other.
+_FRAMES_AT_ONCE = 8
 
 
 @dataclass
@@ -87,6 +89,7 @@ class Channel:
     async def messages(self) -> AsyncIterator[str | bytes]:
         # Reading also answers pings, which fails if the client has gone.
         with suppress(ConnectionError):
+            count = 0
             async for frame in self.socket:
                 if self.dismissed:
                     return
@@ -97,7 +100,8 @@ class Channel:
                 if frame.type is WSMsgType.PING:
                     await self.socket.pong(frame.data)
                 # Frames that are already buffered would otherwise keep other clients waiting.
-                await asyncio.sleep(0)
+                if (count := count + 1) % _FRAMES_AT_ONCE == 0:
+                    await asyncio.sleep(0)
 
     def pay_toll(self) -> None:
         """For a message that asks for no work, so that a flood of them is slowed."""

@@ -22,6 +22,7 @@ from spillway.holds.register import Holds
 from spillway.openflow.switch import Switch
 from spillway.shunts import views
 from spillway.shunts.feeds import Feeds
+from spillway.shunts.grants import Grants
 from spillway.shunts.live import Live, home_of, homed
 from spillway.shunts.pins import Pins
 from spillway.shunts.watch import Watches
@@ -65,6 +66,7 @@ class Shunts:
         self._sights = sights
         self._ways_back = ways_back
         self._journal = journal
+        self._grants = Grants(journal, self._check_again, self._begin)
         self._on_end = on_end
         # Blocks have a limit of their own, which a burst of bypasses cannot use up.
         self._rates = {
@@ -208,8 +210,7 @@ class Shunts:
             idle_timeout=limits.idle_timeout_of(request),
             requested_uptime=clock.uptime(),
         )
-        by_operator = client.role is Role.OPERATOR
-        self.holds.check_new(shunt, by_operator=by_operator)
+        self._check_holds(shunt)
         self._spend(shunt)
         live = self._prepare(shunt, monotonic(), Meter())
         live.switch.check_ready()
@@ -222,22 +223,25 @@ class Shunts:
         self._installing[key] = live
         try:
             await live.switch.confirm(live.claim, lambda: self._ways_back[domain].keep(live))
-            confirmed_at = time.time()
-            self._check_sight(live)
-            self.holds.check_new(shunt, by_operator=by_operator)
-            live.shunt = replace(live.shunt, installed_at=confirmed_at)
-            self._journal.grant(
-                live.record, key.client, "installed", f"{live.shunt.action} {request.match}"
-            )
+            live.shunt = replace(live.shunt, installed_at=time.time())
+            await self._grants.grant(live)
         except Refusal:
             await live.switch.withdraw(live.claim)
             # It may have carried a few packets.
             await self._ways_back[domain].prepare(live)
             raise
         finally:
-            del self._installing[key]
-        self._begin(live)
+            self._installing.pop(key, None)
         return live
+
+    def _check_again(self, live: Live) -> None:
+        """What may have changed while the switch was at work."""
+        self._check_sight(live)
+        self._check_holds(live.shunt)
+
+    def _check_holds(self, shunt: Shunt) -> None:
+        role = self._config.clients[shunt.key.client].role
+        self.holds.check_new(shunt, by_operator=role is Role.OPERATOR)
 
     def _observe(self, shunt: Shunt) -> NoReturn:
         """Record what would have been installed, and refuse it."""
@@ -274,6 +278,7 @@ class Shunts:
 
     def _begin(self, live: Live) -> None:
         if live.shunt.key not in self.live:
+            self._installing.pop(live.shunt.key, None)
             self.pins.add(live)
             self.counts[live.shunt.domain][live.shunt.action] += 1
         self.live[live.shunt.key] = live

@@ -53,14 +53,26 @@ class Journal:
         return record if record and record.ended_at is not None else None
 
     def grant(self, record: Record, actor: str, event: str, detail: str) -> None:
-        audit = Audit(time.time(), actor, event, detail)
+        self._grant([(record, Audit(time.time(), actor, event, detail))])
+
+    def install(self, records: Iterable[Record]) -> None:
+        """Grant all of these to their clients, or none."""
+        grants = []
+        for record in records:
+            assert record.shunt is not None
+            what = f"{record.shunt.action} {record.shunt.request.match}"
+            grants.append((record, Audit(time.time(), record.key.client, "installed", what)))
+        self._grant(grants)
+
+    def _grant(self, grants: Collection[tuple[Record, Audit]]) -> None:
         try:
-            self._store.save([(record, audit)])
+            self._store.save(grants)
         except StoreError as error:
             raise _unavailable(error) from None
-        if record.ended_at is not None:
-            self._grown.add(record.key.client)
-        announce_shunt(audit, record)
+        for record, audit in grants:
+            if record.ended_at is not None:
+                self._grown.add(record.key.client)
+            announce_shunt(audit, record)
 
     def end(self, record: Record, actor: str | None) -> None:
         audit = None

@@ -1,0 +1,49 @@
+"""The last step of an install. Shunts that the switch confirms together share one transaction."""
+
+import asyncio
+from collections.abc import Callable
+
+from spillway.api.messages import Refusal
+from spillway.shunts.live import Live
+from spillway.store.journal import Journal
+
+
+class Grants:
+    """Nothing else runs between a shunt's `check`, its storing and its `begin`."""
+
+    def __init__(
+        self, journal: Journal, check: Callable[[Live], None], begin: Callable[[Live], None]
+    ) -> None:
+        self._journal = journal
+        self._check = check
+        self._begin = begin
+        self._waiting: dict[Live, asyncio.Future[None]] = {}
+
+    def grant(self, live: Live) -> asyncio.Future[None]:
+        """Done in the loop's next round. It raises `Refusal` if the shunt is not stored."""
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._settle)
+        self._waiting[live] = done = loop.create_future()
+        return done
+
+    def _settle(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        try:
+            passed = [live for live, done in waiting.items() if self._passes(live, done)]
+            self._journal.install([live.record for live in passed])
+            for live in passed:
+                self._begin(live)
+                waiting[live].set_result(None)
+        except Exception as error:
+            for done in waiting.values():
+                if not done.done():
+                    done.set_exception(error)
+
+    def _passes(self, live: Live, done: asyncio.Future[None]) -> bool:
+        try:
+            if not done.cancelled():
+                self._check(live)
+        except Refusal as refusal:
+            done.set_exception(refusal)
+        return not done.done()
