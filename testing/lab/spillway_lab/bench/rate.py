@@ -1,6 +1,7 @@
 """Confirmed, stored shunts a second, beside a plain os-ken application, with many shunts live.
 
-Each has a switch of its own, so that neither meets the other's entries.
+Each has a bridge of its own, which is empty while the other is measured: whenever a table
+changes, Open vSwitch visits every entry with a timeout, on all of its bridges.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ from spillway_lab.bench import plain_app
 from spillway_lab.bench.common import tell
 from spillway_lab.bench.plain_app import IN_FLIGHT, LIFETIME, LOCAL_HOST, REMOTE_PORT, flow_of
 from spillway_lab.ovs import OpenVSwitch
-from spillway_lab.processes import Daemon, wait_for
+from spillway_lab.processes import Daemon, run, wait_for
 from spillway_lab.requirements import LabError
 
 ENTRIES_PER_SHUNT = 4
@@ -97,15 +98,15 @@ async def _measure(plan: Plan) -> list[Level]:
         ours.until_reconciled()
         levels = []
         for before, live in zip((0, *plan.sizes), plan.sizes, strict=False):
-            tell(f"filling both tables to {live:,} shunts")
+            tell(f"filling the table to {live:,} shunts")
             await ours.add(range(before, live))
-            await theirs.obey("add", range(before, live))
-            _check_same_entries(ovs, live)
-            levels.append(await _level(plan, live, ours, theirs))
+            levels.append(await _level(plan, live, ovs, ours, theirs))
         return levels
 
 
-async def _level(plan: Plan, live: int, ours: "_Controller", theirs: "_PlainApp") -> Level:
+async def _level(
+    plan: Plan, live: int, ovs: OpenVSwitch, ours: "_Controller", theirs: "_PlainApp"
+) -> Level:
     rates, baseline_rates, batch = [], [], range(live, live + plan.batch)
     tell(f"{plan.repeats} batches of {plan.batch:,} more shunts, with {live:,} live")
     for _ in range(plan.repeats):
@@ -116,12 +117,17 @@ async def _level(plan: Plan, live: int, ours: "_Controller", theirs: "_PlainApp"
     tell("the same batches from the baseline")
     # Our reading of the counters must not take the switch's time from the baseline.
     ours.stop()
+    our_entries = _shunt_entries(ovs, _OURS)
+    ovs.ofctl("del-flows", _OURS)
+    await theirs.obey("add", range(live))
+    _check_same_entries(our_entries, _shunt_entries(ovs, _THEIRS), live)
     for _ in range(plan.repeats):
         baseline_rates.append(plan.batch / await theirs.obey("add", batch))
         await theirs.obey("delete", batch)
+    ovs.ofctl("del-flows", _THEIRS)
     tell(f"reconciling {live:,} shunts")
-    reconciles = [ours.restart(live, wipe=False) for _ in range(plan.restarts)]
     refills = [ours.restart(live, wipe=True) for _ in range(plan.restarts)]
+    reconciles = [ours.restart(live, wipe=False) for _ in range(plan.restarts)]
     return Level(live, rates, baseline_rates, answers, reconciles, refills, ours.peak_memory_mb())
 
 
@@ -131,8 +137,7 @@ def _shunt_entries(ovs: OpenVSwitch, bridge: str) -> set[str]:
     return set(re.findall(r"priority=4\d{3},.*", table))
 
 
-def _check_same_entries(ovs: OpenVSwitch, live: int) -> None:
-    ours, theirs = (_shunt_entries(ovs, bridge) for bridge in (_OURS, _THEIRS))
+def _check_same_entries(ours: set[str], theirs: set[str], live: int) -> None:
     if ours != theirs or len(ours) != ENTRIES_PER_SHUNT * live:
         raise LabError(
             f"with {live} shunts the controller has {len(ours)} entries and the baseline "
@@ -181,7 +186,11 @@ class _Controller:
         self.stop()
         if wipe:
             self._ovs.ofctl("del-flows", _OURS)
+        # The switch would back off for up to 8 s, but it calls a new target at once.
+        run("ovs-vsctl", "set", "controller", _OURS, 'target="tcp:127.0.0.1:6652"')
         self.daemon.start()
+        wait_for("the controller", lambda: self.daemon.has_said("shunts restored"), _TIMEOUT)
+        run("ovs-vsctl", "set", "controller", _OURS, 'target="tcp:127.0.0.1:6653"')
         seconds = self.until_reconciled()
         if (held := len(_shunt_entries(self._ovs, _OURS))) != ENTRIES_PER_SHUNT * live:
             raise LabError(f"after a restart with {live} shunts, the switch has {held} entries")
