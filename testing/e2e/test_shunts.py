@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from spillway.api.messages import Refusal
+from spillway.core.shunts import Key
 from spillway_lab.processes import run
 from support import sites
 from support.rig import eventually
@@ -141,6 +142,24 @@ async def test_a_switchs_error_reaches_the_caller_and_no_half_stays_behind(rig):
     assert rig.flows() == before
     assert await rig.admin.shunts() == []
     assert (await rig.zeek.request("a", bypass(flow(proto="udp")))).status == "installed"
+
+
+async def test_shunts_that_share_a_barrier_each_meet_their_own_fate(rig, monkeypatch):
+    await rig.start()
+    limit = f"--id=@t create Flow_Table flow_limit={len(rig.flows()) + 14} overflow_policy=refuse"
+    run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
+    connection, sizes = rig.controller.switches["border"].connection, []
+    change = connection.change
+    monkeypatch.setattr(connection, "change", lambda some: sizes.append(len(some)) or change(some))
+    requests = (
+        rig.controller.shunts.request(Key("zeek", str(n)), bypass(flow(40000 + n)))
+        for n in range(5)
+    )
+    fates = await asyncio.gather(*requests, return_exceptions=True)
+    assert sizes[:2] == [4, 16]
+    assert [fate.status for fate in fates[:3]] == ["installed"] * 3
+    assert [fate.code for fate in fates[3:]] == ["table_full"] * 2
+    assert len(rig.shunt_flows()) == 12
 
 
 async def test_a_shunt_that_cannot_be_stored_is_not_left_in_the_switch(rig):

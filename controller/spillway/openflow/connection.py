@@ -62,6 +62,10 @@ class Pending:
         self._connection = connection
         self._done = done
 
+    def share(self) -> "Pending":
+        """For one more to await. If that one is cancelled, the others still get the reply."""
+        return Pending(self._connection, asyncio.shield(self._done))
+
     async def reply(self) -> Reply:
         if (reply := await self._done) is None:
             raise Disconnected(self._connection.closed.result())

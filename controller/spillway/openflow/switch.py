@@ -13,6 +13,7 @@ from spillway.config.network import SwitchConfig
 from spillway.core.reconcile import Survey, hard_timeout, is_expendable, to_make_room
 from spillway.core.table import Claim, Table
 from spillway.openflow.connection import Connection, Disconnected, Pending
+from spillway.openflow.convoy import Convoy
 from spillway.openflow.dialect import Dialect, SwitchError
 from spillway.openflow.wire import Garbled
 
@@ -51,6 +52,7 @@ class Switch:
         self._reconciled = False
         self._problem: str | None = "has not connected yet"
         self._survey: Survey | None = None
+        self._convoy = Convoy(self._push)
         # The switch's groups as far as is known, and how often they have been changed.
         self._groups: dict[int, int | None] = {}
         self._group_changes = 0
@@ -107,12 +109,12 @@ class Switch:
     async def confirm(self, claim: Claim, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Send a claim's entries; return once the switch has taken them all, or raise `Refusal`."""
         try:
-            pending = self._push(claim.entries)
+            pending = await self._convoy.send(claim.entries)
             meanwhile()
             errors = (await pending.reply()).errors
         except Disconnected as error:
             raise Refusal(Code.UNAVAILABLE, f"lost switch {self.name}: {error}") from None
-        for refused in errors.values():
+        for refused in (error for cookie, error in errors.items() if cookie in claim.entries):
             code = Code.TABLE_FULL if refused.table_full else Code.SWITCH_ERROR
             raise Refusal(code, f"switch {self.name} refused an entry: {refused}")
 
