@@ -37,7 +37,7 @@ async def test_a_client_with_many_calls_gets_no_more_turns_than_one_with_few():
 )
 async def test_only_heavy_work_is_followed_by_a_rest(monkeypatch, saved, step, rests):
     share, slept, sleep = Share(saved), [], asyncio.sleep
-    monkeypatch.setattr("spillway.server.share.monotonic", time.thread_time)
+    monkeypatch.setattr("spillway.server.allowance.monotonic", time.thread_time)
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: slept.append(seconds) or sleep(0))
 
     async def work():
