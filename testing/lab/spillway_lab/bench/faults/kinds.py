@@ -78,8 +78,12 @@ def poor_switch(turn: Turn) -> None:
     """A poor switch takes the good one's place, and is judged; then the good one is back."""
     referee, stage = turn.referee, turn.referee.stage
     referee.excuse_gaps()
-    stage.relay.poor, refused = True, stage.relay.refused
-    referee.wait("the switch to refuse TCP flags", lambda: stage.relay.refused > refused)
+    refusals = referee.churn.refusals["switch_error"]
+    stage.relay.poor = True
+    referee.wait(
+        "a bypass to be refused for its TCP flags",
+        lambda: referee.churn.refusals["switch_error"] > refusals,
+    )
     with ExitStack() as small:
         with turn.without(stage.lab.controller):
             stage.configure(tcp_flags=False)

@@ -25,7 +25,6 @@ class Relay:
         self.flowing = threading.Event()
         self.flowing.set()
         self.poor = False
-        self.refused = 0
         self._server = socket.create_server(("127.0.0.1", RELAY_PORT))
         self._sockets: set[socket.socket] = set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -78,7 +77,6 @@ class Relay:
             self.flowing.wait()
             version, kind, _, xid = _HEADER.unpack_from(message)
             if self.poor and (error := _refusal(kind, message)):
-                self.refused += 1
                 body = struct.pack("!HH", *error) + message[:64]
                 with writing, suppress(OSError):
                     controller.sendall(_HEADER.pack(version, _ERROR, 8 + len(body), xid) + body)
