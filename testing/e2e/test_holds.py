@@ -216,6 +216,8 @@ async def test_the_command(rig):
     assert "Still in force" in await spillway("hold release all")
     assert "Released g: genomics" in await spillway("hold release g")
     assert "no hold g" in await spillway("hold release g", status=1)
+    assert "Holding lsit until" in await spillway("hold policy:lsit --id typo")
+    assert "Released typo: lsit" in await spillway("hold release lsit")
 
 
 @pytest.mark.parametrize(("answer", "status"), [(b"n\n", 1), (b"y\n", 0)])

@@ -5,6 +5,7 @@ import re
 import pytest
 from click.testing import CliRunner
 
+from spillway.api.holds import Target
 from spillway.cli.main import main
 from spillway.config.load import load
 from support.sites import REPOSITORY
@@ -28,6 +29,37 @@ def spillway(line, status):
 )
 def test_a_slip_is_answered_with_what_would_be_right(line, answer):
     assert answer in spillway(line, status=2)
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "meant"),
+    [
+        ("lsit", "lsit", "list"),
+        ("lst --json", "lst", "list"),
+        ("lisy", "lisy", "list"),
+        ("lists", "lists", "list"),
+        ("LIST", "LIST", "list"),
+        ("ls", "ls", "list"),
+        ("--json list", "list", "list"),
+        ("relaese all", "relaese", "release"),
+        ("realease all", "realease", "release"),
+        ("remove 4f2a", "remove", "release"),
+        ("ad genomics", "ad", "add"),
+        ("al --for 1h", "al", "all"),
+        ("add alll", "alll", "all"),
+        ("help", "help", "--help"),
+    ],
+)
+def test_a_mistyped_word_holds_no_policy(line, name, meant):
+    answer = spillway(f"hold {line}", status=2)
+    assert f"did you mean `spillway hold {meant}`" in answer
+    assert f"write policy:{name}\n" in answer
+
+
+@pytest.mark.parametrize("name", ["genomics", "lsst", "nist", "anl", "als", "hall", "release-2"])
+def test_a_name_that_resembles_a_word_is_a_policy(name):
+    with main.commands["hold"].commands["add"].make_context("add", [name]) as context:
+        assert context.params["target"] == Target(policy=name)
 
 
 @pytest.mark.parametrize("command", ["", "hold", "hold all", "shunts history"])

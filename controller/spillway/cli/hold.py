@@ -15,11 +15,33 @@ from spillway.api.durations import format_duration, parse_duration
 from spillway.api.holds import HoldPreview, HoldRequest, HoldView, Target, parse_target
 from spillway.api.values import ID_PATTERN, printable
 from spillway.cli.common import Parsed, json_option, print_json, print_table, with_client
+from spillway.cli.slips import is_slip
 from spillway.cli.times import format_time
 from spillway.config.units import format_rate
 
 # How long it waits for a confirmation while no shunt ends.
 _STALLED = 5.0
+# What may follow `spillway hold` besides a name, and the words that people try in its place.
+_WORDS = {
+    "all": ("everything", "*"),
+    "add": (),
+    "list": ("ls", "show", "status"),
+    "release": ("remove", "rm", "delete", "clear", "lift"),
+    "--help": ("help",),
+}
+
+
+def _parse_target(text: str) -> Target:
+    """A mistyped word would hold a policy that does not exist, and so stop nothing."""
+    target = parse_target(text)
+    if (name := target.policy) == text.strip():
+        for word, others in _WORDS.items():
+            if name.lower() in others or (word.isalpha() and is_slip(name, word)):
+                raise ValueError(
+                    f"did you mean `spillway hold {word}`, with any options after it? "
+                    f"To hold a policy of this name, write policy:{name}"
+                )
+    return target
 
 
 def _parse_length(text: str) -> float:
@@ -50,7 +72,7 @@ def hold() -> None:
 
 
 @hold.command()
-@click.argument("target", metavar="PREFIX|POLICY|all", type=Parsed("target", parse_target))
+@click.argument("target", metavar="PREFIX|POLICY|all", type=Parsed("target", _parse_target))
 @click.option(
     "--for",
     "duration",
@@ -77,7 +99,7 @@ async def add(
 ) -> None:
     """Hold a prefix (at either end), a policy, or everything. Blocks are not touched.
 
-    Write policy:NAME for a policy whose name looks like an address or a command.
+    Write policy:NAME for a policy whose name looks like an address, a command or `all`.
     """
     request = HoldRequest(target=str(target), duration=duration, reason=reason)
     preview, placed = await client.preview_hold(request.target), None
