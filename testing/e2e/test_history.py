@@ -79,6 +79,9 @@ async def test_what_bypassed_the_firewall_on_a_day(rig):
         "--host 203.0.113.7": "blocked",
         "--host 2001:db8::/32": "out-of",
         "--client other": "blocked",
+        "--id into": "into",
+        "--id zeek/into": "into",
+        "--id other/into": "",
         "--domain annex": "",
         '--user "\' OR 1 --"': "",
     }.items():
@@ -89,6 +92,7 @@ async def test_what_bypassed_the_firewall_on_a_day(rig):
     assert all(word in table for word in ("alice", "genomics", "3.0 GB ", "idle for 5m"))
     assert "still live" in await spillway("shunts history --since 1h")
     assert "--user is empty" in await spillway("shunts history --user ''", status=2)
+    assert "another client" in await spillway("audit --id zeek/into --client other", status=2)
     assert "after --until" in await spillway("shunts history --since 1h --until 2h", status=2)
     assert [s.id async for s in rig.viewer.history(HistoryQuery(state="live"))] == ["live"]
     assert [s.id async for s in rig.other.history(HistoryQuery())] == ["blocked"]

@@ -50,7 +50,7 @@ def _report_options(command: Command) -> Command:
             type=click.IntRange(min=1),
             help=f"Only the newest so many.  [default: {_TABLE_ROWS} in a table, else all]",
         ),
-        click.option("--id", help="Only this shunt."),
+        click.option("--id", metavar="[CLIENT/]ID", help="Only this shunt."),
         click.option("--client", "owner", help="Only this client's shunts."),
         click.option("--until", type=_TIME, help="Up to this time, or to the end of this day."),
         click.option("--since", type=_TIME, help="From this time on."),
@@ -137,6 +137,12 @@ def _filters(options: dict[str, Any], as_csv: bool, as_json: bool) -> dict[str, 
             f"--since is {format_time(since.start)}, after --until, {format_time(until.end)}"
         )
     owner = options.pop("owner")
+    if "/" in (options["id"] or ""):
+        # As the tables print it.
+        named, _, options["id"] = options["id"].partition("/")
+        if owner not in (None, named):
+            raise click.UsageError("--id names another client than --client does")
+        owner = named
     times = {"since": since and since.start, "until": until and until.end}
     return options | times | {"client": owner, "limit": MAX_PAGE}
 
