@@ -11,12 +11,11 @@ from spillway.api.client import Client
 from spillway.api.messages import Code, Refusal
 from spillway.api.settings import ConfigError
 from spillway.api.values import printable
-from spillway.cli.common import json_option, print_json, print_table, with_client
+from spillway.cli.common import PATH, fail_with, json_option, print_json, print_table, with_client
 from spillway.config.load import Site, load
 from spillway.core import needs
 from spillway.store.database import StoreError
 
-_FILE = click.Path(path_type=Path)
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 
 
@@ -28,12 +27,12 @@ async def _online(client: Client, job: Callable[[Client], Awaitable[None]]) -> N
 
 
 @click.command(params=list(_online.params))
-@click.argument("file", type=_FILE)
+@click.argument("file", type=PATH)
 @click.option(
     "--preview", is_flag=True, help="Show what it would change in the running controller."
 )
 @click.option(
-    "--against", type=_FILE, help="Preview against this older config and the store instead."
+    "--against", type=PATH, help="Preview against this older config and the store instead."
 )
 @click.option(
     "--probe", is_flag=True, help="Try what the connected switches can do. For operators."
@@ -75,10 +74,7 @@ def check(
         else:
             _summarise(file, site, as_json)
     except (ConfigError, StoreError) as error:
-        if not as_json:
-            raise click.ClickException(str(error)) from None
-        print_json({"ok": False, "errors": str(error).splitlines()})
-        raise SystemExit(1) from None
+        fail_with(error, as_json)
 
 
 def _summarise(file: Path, site: Site, as_json: bool) -> None:

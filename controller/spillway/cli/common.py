@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import click
 from pydantic import ValidationError
@@ -15,7 +15,7 @@ from rich.text import Text
 
 from spillway.api.access import Access, ca_option
 from spillway.api.client import DEFAULT_URL, Unreachable, check_url
-from spillway.api.messages import Code, Done, Refusal
+from spillway.api.messages import Action, Code, Done, Refusal
 from spillway.api.values import explain, printable
 
 T = TypeVar("T")
@@ -24,6 +24,9 @@ _UNKNOWN_TOKEN = (
     "the controller does not know this token; it comes from the first of --token-file, "
     "SPILLWAY_TOKEN and SPILLWAY_TOKEN_FILE, and a new one takes a reload"
 )
+
+PATH = click.Path(path_type=Path)
+ACTION = click.Choice([action.value for action in Action])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -56,7 +59,7 @@ def with_client(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[.
     )
     @click.option(
         "--token-file",
-        type=click.Path(path_type=Path),
+        type=PATH,
         help="A file with the token. Default: SPILLWAY_TOKEN, or the file SPILLWAY_TOKEN_FILE.",
     )
     @ca_option
@@ -84,6 +87,14 @@ def with_client(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[.
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def fail_with(error: Exception, as_json: bool) -> NoReturn:
+    """End a command that checks a file."""
+    if not as_json:
+        raise click.ClickException(str(error)) from None
+    print_json({"ok": False, "errors": str(error).splitlines()})
+    raise SystemExit(1) from None
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

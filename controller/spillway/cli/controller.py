@@ -7,13 +7,12 @@ import click
 
 from spillway.api.logs import log_option, start_logging
 from spillway.api.settings import ConfigError
+from spillway.cli.common import PATH
 from spillway.store.database import StoreError
-
-_FILE = click.Path(path_type=Path)
 
 
 @click.command()
-@click.option("-c", "--config", "path", required=True, type=_FILE, help="The TOML config.")
+@click.option("-c", "--config", "path", required=True, type=PATH, help="The TOML config.")
 @log_option
 def controller(path: Path, log_format: str) -> None:
     """Run the controller. SIGHUP reloads its config."""

@@ -17,9 +17,9 @@ from rich.filesize import decimal
 from spillway.api.client import Client
 from spillway.api.durations import format_duration
 from spillway.api.history import AuditQuery, AuditView, HistoryQuery
-from spillway.api.messages import MAX_PAGE, Action, ShuntView
+from spillway.api.messages import MAX_PAGE, ShuntView
 from spillway.api.values import parse_network, printable
-from spillway.cli.common import Parsed, json_option, print_table, with_client
+from spillway.cli.common import ACTION, Parsed, json_option, print_table, with_client
 from spillway.cli.times import Span, format_time, iso_time, parse_span
 
 T = TypeVar("T", bound=BaseModel)
@@ -61,7 +61,7 @@ def _report_options(command: Command) -> Command:
 
 
 @click.command()
-@click.option("--action", type=click.Choice([a.value for a in Action]), help="Only this action.")
+@click.option("--action", type=ACTION, help="Only this action.")
 @click.option("--policy", help="Only under this policy.")
 @click.option("--user", help="Only for this user.")
 @click.option("--path", help="Only paths that begin with this.")

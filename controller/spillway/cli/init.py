@@ -12,12 +12,11 @@ import tomli_w
 from spillway.api.client import new_token, read_token, token_digest
 from spillway.api.settings import ConfigError
 from spillway.api.values import parse_dpid, printable
-from spillway.cli.common import Parsed, json_option, print_json
+from spillway.cli.common import PATH, Parsed, json_option, print_json
 from spillway.cli.files import create
 from spillway.config.load import load
 
 _CLIENTS = ("admin", "zeek", "prometheus")
-_FILE = click.Path(path_type=Path)
 
 
 def _parse_dpid(text: str) -> int:
@@ -26,7 +25,7 @@ def _parse_dpid(text: str) -> int:
 
 
 @click.command()
-@click.argument("folder", type=_FILE, default=".")
+@click.argument("folder", type=PATH, default=".")
 @click.option(
     "--dpid", type=Parsed("dpid", _parse_dpid), default="1", help="The switch's datapath id."
 )
@@ -80,7 +79,7 @@ def token() -> None:
 
 
 @token.command()
-@click.argument("file", type=_FILE)
+@click.argument("file", type=PATH)
 @json_option
 def new(file: Path, as_json: bool) -> None:
     """Write a token into a new FILE that only its owner can read, and print its digest."""
@@ -95,7 +94,7 @@ def new(file: Path, as_json: bool) -> None:
 
 
 @token.command()
-@click.argument("file", type=_FILE)
+@click.argument("file", type=PATH)
 @json_option
 def digest(file: Path, as_json: bool) -> None:
     """Print the digest of the token in FILE."""

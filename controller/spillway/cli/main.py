@@ -45,15 +45,12 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[controller, check, status, trace, shunts, sensors, firewalls, import_site],
+    commands=[
+        *(init, token, import_site, check, controller),
+        *(status, trace, shunts, hold, audit, sensors, firewalls),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="spillway")
 def main() -> None:
     """Switch approved transfers around the firewall and the IDS sensors."""
-
-
-main.add_command(init)
-main.add_command(token)
-main.add_command(hold)
-main.add_command(audit)

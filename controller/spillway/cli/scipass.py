@@ -9,7 +9,7 @@ import click
 from spillway.api.client import new_token, read_token
 from spillway.api.settings import ConfigError
 from spillway.api.values import IPNetwork, parse_network, printable
-from spillway.cli.common import Parsed, json_option, print_json
+from spillway.cli.common import PATH, Parsed, fail_with, json_option, print_json
 from spillway.cli.files import create
 from spillway.config.load import load
 from spillway.scipass.importer import convert
@@ -18,11 +18,11 @@ _TOKEN_FILE = "admin.token"
 
 
 @click.command("import")
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", type=PATH)
 @click.option(
     "-o",
     "--output",
-    type=click.Path(path_type=Path),
+    type=PATH,
     help=f"Write the config to this new file, with the operator's {_TOKEN_FILE} beside it.",
 )
 @click.option(
@@ -42,10 +42,7 @@ def import_site(
         if output:
             notes.append(printable(_write(output, toml, secret)))
     except ConfigError as error:
-        if not as_json:
-            raise click.ClickException(str(error)) from None
-        print_json({"ok": False, "errors": str(error).splitlines()})
-        raise SystemExit(1) from None
+        fail_with(error, as_json)
     if as_json:
         print_json({"ok": True, "errors": [], "notes": notes, "config": toml})
         return

@@ -12,12 +12,11 @@ from spillway.api.client import Client
 from spillway.api.durations import format_duration, parse_duration
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest, ShuntView
 from spillway.api.values import parse_address, parse_network, printable
-from spillway.cli.common import Parsed, json_option, print_json, print_table, with_client
+from spillway.cli.common import ACTION, Parsed, json_option, print_json, print_table, with_client
 from spillway.cli.history import history
 from spillway.config.units import format_rate
 from spillway.core.shunts import End
 
-_ACTION = click.Choice([action.value for action in Action])
 _DURATION = Parsed("duration", parse_duration)
 
 
@@ -27,7 +26,7 @@ def shunts() -> None:
 
 
 @shunts.command("list")
-@click.option("--action", type=_ACTION, default=None, help="Only this action.")
+@click.option("--action", type=ACTION, help="Only this action.")
 @click.option("--domain", default="", help="Only this domain.")
 @click.option("--client", "owner", default="", help="Only this client's.")
 @json_option
@@ -40,23 +39,12 @@ async def list_(client: Client, action: str | None, domain: str, owner: str, as_
     elif not found:
         click.echo("No shunts.")
     else:
-        headings = [
-            "id",
-            "domain",
-            "action",
-            "match",
-            "left",
-            "b/s",
-            "out",
-            "in",
-            "policy",
-            "path or note",
-        ]
-        print_table(headings, map(_row, found))
+        headings = ["id", "domain", "action", "match", "left", "b/s", "out", "in", "policy"]
+        print_table([*headings, "path or note"], map(_row, found))
 
 
 @shunts.command()
-@click.argument("action", type=_ACTION)
+@click.argument("action", type=ACTION)
 @click.argument("first")
 @click.argument("second", required=False)
 @click.option("--proto", type=click.Choice(["tcp", "udp"]), help="Default: tcp, but see above.")
