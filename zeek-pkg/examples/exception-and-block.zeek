@@ -1,5 +1,6 @@
 ##! All of /data may go to a partner, except that the climate group's files stay
-##! under inspection, and nothing from /data/private may leave at all.
+##! under inspection, and a transfer out of /data/private is blocked. That takes
+##! a path that Zeek can read, and "block" among its actions at the controller.
 
 @load spillway
 

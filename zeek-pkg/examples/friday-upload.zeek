@@ -1,5 +1,5 @@
-##! One project's results go to one partner, early on Fridays. Paths can be read
-##! only from a control channel in clear text.
+##! One project's results go to one partner, early on Fridays. The path is read
+##! from a control channel in clear text; for an encrypted one, see docs/dtn.md.
 
 @load spillway
 
