@@ -69,7 +69,7 @@ def _group(balancer: Balancer, name: str, rate: float, now: float) -> GroupStatu
         )
     return GroupStatus(
         name=name,
-        state="filling" if filling else state,
+        state=State.FILLING if filling else state,
         capacity=config.capacity,
         rate=rate,
         sensors=sensors,

@@ -86,6 +86,15 @@ async def test_the_metrics_tell_what_has_happened(rig):
     assert total(now, "sensor_load_ratio", sensor="zeek-2") == 0.5
 
 
+async def test_a_sensor_group_has_one_state_also_while_it_fills(rig, cables):
+    await rig.start()
+    assert (await rig.admin.drain("campus", "b")).confirmed
+    await rig.admin.restore("campus", "b")
+    samples = await scrape()
+    assert total(samples, "sensor_group_state", group="b", state="filling") == 1
+    assert total(samples, "sensor_group_state", group="b") == 1
+
+
 async def test_the_alerts_and_the_manual_name_what_is_exported(rig):
     reporter = 'role = "reporter"\naddresses = ["192.0.2.10"]\nreport_to = "zeek"\n'
     await rig.start(sites.CLUSTER + f'[clients.dtn]\ntoken_sha256 = "{"d" * 64}"\n{reporter}')

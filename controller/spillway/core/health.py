@@ -18,6 +18,8 @@ _TOLERABLE_DROPS = 0.001
 
 class State(StrEnum):
     UP = "up"
+    # Up, and not yet given all of its share. That is the balancer's to tell, and never `Health`'s.
+    FILLING = "filling"
     # Sound again, but not yet trusted to stay so.
     WAITING = "waiting"
     SILENT = "silent"
