@@ -8,12 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spillway.api.holds import Target
 from spillway.api.settings import ConfigError
 from spillway.config.load import load
 from spillway.core.entries import ACK, FIN, RST, SYN
+from spillway.core.holds import covers_standing
 from spillway.core.matching import matches
 from spillway.core.reconcile import Row, Survey
-from spillway.core.standing import count_standing, cover, touches
+from spillway.core.standing import count_standing, cover
 from spillway.core.table import Table
 from support import sites
 from support.model import TCP, UDP, Packet, fate, table_of
@@ -113,7 +115,7 @@ def test_without_a_firewall_it_skips_the_sensors(base, exits):
 
 
 @pytest.mark.parametrize(
-    ("prefix", "touched"),
+    ("prefix", "covered"),
     [
         ("192.0.2.10/32", True),
         ("198.51.100.0/24", True),
@@ -122,9 +124,10 @@ def test_without_a_firewall_it_skips_the_sensors(base, exits):
         ("2001:db8::/32", False),
     ],
 )
-def test_which_prefixes_it_touches(prefix, touched):
+def test_which_prefixes_a_hold_suspends_it_for(prefix, covered):
     domain = sites.config(with_standing()).domains["campus"]
-    assert touches(domain.standing_bypasses["perfsonar"], domain, ip_network(prefix)) is touched
+    target, bypass = Target(ip_network(prefix)), domain.standing_bypasses["perfsonar"]
+    assert covers_standing(target, bypass, domain) is covered
 
 
 def test_its_entries_count_against_the_table(tmp_path):

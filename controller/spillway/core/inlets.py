@@ -34,3 +34,9 @@ def inlets(domain: Domain, host: IPAddress | None = None) -> list[Inlet]:
         *(Inlet(port, Direction.OUT, outward, wan) for port in domain.lan_ports),
         Inlet(domain.wan_port, Direction.IN, inward, lan),
     ]
+
+
+def inlets_of_host(domain: Domain, host: IPAddress) -> list[Inlet]:
+    """Those that a local host's own traffic takes. From another LAN port, its address is forged."""
+    own = domain.lan_port_of(host)
+    return [i for i in inlets(domain, host) if i.port == own or i.port not in domain.lan_ports]

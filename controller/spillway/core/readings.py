@@ -18,7 +18,7 @@ class Meters:
         self._domain = domain
         self._table = table
         self._shortest = _SHORTEST * domain.balancer.interval
-        # Each group gets the same copies, so its first sensor stands for it.
+        # Each sensor of a group gets the same copies, so the first stands for it.
         self._groups: dict[Output, str] = {
             domain.sensor_ports(name)[0]: name for name in domain.sensor_groups
         }

@@ -21,7 +21,7 @@ from spillway.core.entries import (
     Match,
     host_prefix,
 )
-from spillway.core.inlets import inlets
+from spillway.core.inlets import inlets, inlets_of_host
 
 DATA = Flags(ACK, ACK | SYN | FIN | RST)
 NO_SYN = Flags(0, SYN)
@@ -148,10 +148,7 @@ def _pass(shunt: Shunt, flow: Flow, domain: Domain, tcp_flags: bool) -> Iterator
     priority = band + 2 * _narrowness(local, remote)
     copies = domain.sensor_ports(shunt.sensor_group)
 
-    for port, direction, onward, direct in inlets(domain, local.host):
-        if port in domain.lan_ports and port != domain.lan_port_of(local.host):
-            # From another LAN port, the host's address is forged.
-            continue
+    for port, direction, onward, direct in inlets_of_host(domain, local.host):
         src, dst = (local, remote) if direction is Direction.OUT else (remote, local)
         match, hop = partial(_one_way, port, flow, src, dst), onward if whitelist else direct
         data = (*hop, *copies) if mirror else hop

@@ -13,7 +13,7 @@ from spillway.api.values import IPAddress, IPNetwork
 from spillway.config.network import Domain, SwitchConfig
 from spillway.config.standing import StandingBypass
 from spillway.core.entries import PROTOCOLS, Band, Direction, Entry, Match
-from spillway.core.inlets import Inlet, inlets
+from spillway.core.inlets import inlets_of_host
 from spillway.core.limits import NOT_ROUTED
 from spillway.core.shunts import DATA, NO_SYN
 
@@ -46,7 +46,7 @@ def pass_entries(
 def guard_entries(host: IPAddress, domain: Domain, group: str | None) -> Iterator[Entry]:
     """Keep on the default path what "any peer" must not take in: a forged local source, say."""
     copies, own, peers = domain.sensor_ports(group), ip_network(host), _never_peers(host, domain)
-    for port, direction, onward, _ in _ways_in(host, domain):
+    for port, direction, onward, _ in inlets_of_host(domain, host):
         for peer in peers:
             src, dst = (own, peer) if direction is Direction.OUT else (peer, own)
             yield Entry(_GUARD, Match(port, src=src, dst=dst), (*onward, *copies))
@@ -63,26 +63,10 @@ def count_standing(domain: Domain, switch: SwitchConfig) -> int:
     return count
 
 
-def touches(bypass: StandingBypass, domain: Domain, prefix: IPNetwork) -> bool:
-    """Whether it may carry traffic of a prefix: that holds its host, or a possible peer."""
-    if prefix.version != bypass.host.version:
-        return False
-    return bypass.host in prefix or not any(
-        never.overlaps(prefix) and never.prefixlen <= prefix.prefixlen
-        for never in _never_peers(bypass.host, domain)
-    )
-
-
 def _never_peers(host: IPAddress, domain: Domain) -> list[IPNetwork]:
     prefixes = (*domain.prefixes, *domain.never_bypass, *NOT_ROUTED)
     family = [prefix for prefix in prefixes if prefix.version == host.version]
     return list(collapse_addresses(family))  # type: ignore[type-var]
-
-
-def _ways_in(host: IPAddress, domain: Domain) -> list[Inlet]:
-    # From another LAN port, the host's address is forged.
-    others = set(domain.lan_ports) - {domain.lan_port_of(host)}
-    return [inlet for inlet in inlets(domain, host) if inlet.port not in others]
 
 
 def _pass(
@@ -93,7 +77,7 @@ def _pass(
     copies: tuple[int, ...],
 ) -> Iterator[Entry]:
     own, proto = ip_network(bypass.host), PROTOCOLS[bypass.proto]
-    for port, direction, _, direct in _ways_in(bypass.host, domain):
+    for port, direction, _, direct in inlets_of_host(domain, bypass.host):
         outward = direction is Direction.OUT
         hosts = Match(port, src=own, proto=proto) if outward else Match(port, dst=own, proto=proto)
         for side in bypass.sides:
