@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The lab makes namespaces, which takes root. PATH is kept so that it finds Zeek.
-ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
+ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK,FUZZ env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
 # Root writes no bytecode into the checkout, so each program in the lab would compile its source anew.
 COMPILE := $(BIN)/python -m compileall -q controller broker-bridge firewall-agent testing/lab
 
