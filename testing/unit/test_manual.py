@@ -61,6 +61,15 @@ def test_the_guides_changes_to_the_first_config_are_valid(tmp_path):
     assert site.endpoints["openflow"].trust
 
 
+@pytest.mark.parametrize("name", ["configuration.md", "balancing.md"])
+def test_a_pages_example_config_is_valid(tmp_path, name):
+    examples = re.findall(r"```toml\n(.*?)```", (REPOSITORY / "docs" / name).read_text(), re.DOTALL)
+    (tmp_path / "spillway.toml").write_text("\n".join(examples))
+    for client in ("admin", "zeek"):
+        (tmp_path / f"{client}.token").write_text(sites.token_of(client))
+    assert "campus" in load(tmp_path / "spillway.toml").config.domains
+
+
 def test_the_readme_lists_every_page_once():
     listed = re.findall(r"\(docs/([\w-]+\.md)\)", README.read_text().partition("\n## Manual")[2])
     assert sorted(listed) == [page.name for page in PAGES]
