@@ -27,9 +27,12 @@ class Convoy:
             asyncio.get_running_loop().call_soon(self._close)
             return self._push(cookies)
         load.cookies |= dict.fromkeys(cookies)
-        # `_close` was due first, so none can join after this.
         await asyncio.sleep(0)
-        load.sent = load.sent or self._push(load.cookies)
+        if load.sent is None:
+            # Under a client's share the round may not be over, and none may join what has gone.
+            if self._load is load:
+                self._close()
+            load.sent = self._push(load.cookies)
         return load.sent.share()
 
     def _close(self) -> None:

@@ -32,7 +32,7 @@ class Share:
 
     @types.coroutine
     def run(self, work: Awaitable[T]) -> Generator[Any, None, T]:
-        """Await the work, timing each step. Its `sleep(0)` becomes a wait for the next turn."""
+        """Await the work, timing each step. Its `sleep(0)` waits only if it is not its turn."""
         steps, waits_for = work.__await__(), None
         while True:
             interruption = None
