@@ -8,6 +8,7 @@ import pytest
 
 from spillway.api.messages import Refusal
 from spillway.core.shunts import Key
+from spillway.store.database import Store
 from spillway_lab.processes import run
 from support import sites
 from support.rig import eventually
@@ -168,6 +169,19 @@ async def test_a_shunt_that_cannot_be_stored_is_not_left_in_the_switch(rig):
         rival.execute("BEGIN IMMEDIATE")
         assert (await refusal_of(rig.zeek.request("a", bypass()))).code == "unavailable"
     assert rig.shunt_flows() == []
+
+
+async def test_an_unforeseen_error_leaves_no_shunt_and_moves_no_deadline(rig, monkeypatch):
+    await rig.start()
+    await rig.zeek.request("a", bypass(lifetime=600))
+    monkeypatch.setattr(Store, "save", lambda *_: 1 / 0)
+    shunts = rig.controller.shunts
+    with pytest.raises(ZeroDivisionError):
+        await shunts.request(Key("zeek", "b"), bypass(flow(40001)))
+    with pytest.raises(ZeroDivisionError):
+        await shunts.renew(Key("zeek", "a"), 7200)
+    monkeypatch.undo()
+    await eventually(lambda: len(rig.shunt_flows()) == 4 and max(rig.timeouts()) <= 600)
 
 
 async def test_a_revoke_that_cannot_be_stored_takes_effect_and_says_so(rig):

@@ -144,7 +144,7 @@ class Shunts:
                 renewed = replace(live.shunt, lifetime=total)
                 record = replace(live.record, shunt=renewed)
                 self._journal.grant(record, key.client, "renewed", format_duration(lifetime))
-            except Refusal:
+            except Exception:
                 table.move_deadline(live.claim, before)
                 live.switch.resend(live.claim)
                 raise
@@ -225,7 +225,7 @@ class Shunts:
             await live.switch.confirm(live.claim, lambda: self._ways_back[domain].keep(live))
             live.shunt = replace(live.shunt, installed_at=time.time())
             await self._grants.grant(live)
-        except Refusal:
+        except Exception:
             await live.switch.withdraw(live.claim)
             # It may have carried a few packets.
             await self._ways_back[domain].prepare(live)
