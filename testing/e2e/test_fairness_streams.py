@@ -151,3 +151,19 @@ async def test_an_operator_of_one_domain_revokes_only_there(rig):
         await rig.other.revoke("theirs", client="zeek")
     assert (await rig.other.revoke("ours", client="zeek")).confirmed
     assert [shunt.id for shunt in await rig.admin.shunts()] == ["theirs"]
+
+
+async def test_a_revoke_behind_a_ping_is_done_although_its_sender_has_gone(rig, monkeypatch):
+    await rig.start()
+    await rig.zeek.request("a", bypass())
+    pong = channel._Socket.pong
+
+    async def too_late(socket, data):
+        socket._req.transport.abort()
+        await pong(socket, data)
+
+    monkeypatch.setattr(channel._Socket, "pong", too_late)
+    async with AsyncExitStack() as stack:
+        _, writer = await opened(stack, "stream", "zeek")
+        writer.write(frame(b"", PING) + frame(b'{"op": "revoke", "id": "a"}'))
+        assert (await rig.ended("zeek", "a")).reason == "revoked by zeek"

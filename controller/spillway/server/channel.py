@@ -87,7 +87,7 @@ class Channel:
             del self._unsent[self]
 
     async def messages(self) -> AsyncIterator[str | bytes]:
-        # Reading also answers pings, which fails if the client has gone.
+        # Reading also answers a close, which fails if the client has gone.
         with suppress(ConnectionError):
             count = 0
             async for frame in self.socket:
@@ -98,7 +98,9 @@ class Channel:
                 else:
                     self.pay_toll()
                 if frame.type is WSMsgType.PING:
-                    await self.socket.pong(frame.data)
+                    # Even if the client has gone, a revoke of its may lie behind.
+                    with suppress(ConnectionError):
+                        await self.socket.pong(frame.data)
                 # Frames that are already buffered would otherwise keep other clients waiting.
                 if (count := count + 1) % _FRAMES_AT_ONCE == 0:
                     await asyncio.sleep(0)
