@@ -39,7 +39,7 @@ _url_option = click.option(
 _token_option = click.option(
     "--token-file",
     type=click.Path(path_type=Path),
-    help="A file with the token. Default: the token in SPILLWAY_TOKEN.",
+    help="A file with the token. Default: SPILLWAY_TOKEN, or the file SPILLWAY_TOKEN_FILE.",
 )
 _check_option = click.option(
     "--check", is_flag=True, help="Check these settings, and connect to nothing."

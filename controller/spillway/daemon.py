@@ -157,12 +157,6 @@ async def serving(site: Site) -> AsyncIterator[Daemon]:
         yield daemon
 
 
-@asynccontextmanager
-async def running(site: Site) -> AsyncIterator[Controller]:
-    async with serving(site) as daemon:
-        yield daemon.controller
-
-
 async def run(path: Path) -> None:
     signals = asyncio.Queue[signal.Signals]()
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):

@@ -58,7 +58,9 @@ def main() -> None:
     "--url", help=f"The controller's API. Default: the config's, SPILLWAY_URL, {DEFAULT_URL}."
 )
 @click.option(
-    "--token-file", type=_FILE, help="Default: the config's, or the token in SPILLWAY_TOKEN."
+    "--token-file",
+    type=_FILE,
+    help="Default: the config's, SPILLWAY_TOKEN, or the file SPILLWAY_TOKEN_FILE.",
 )
 @ca_option
 @log_option

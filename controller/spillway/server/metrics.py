@@ -20,7 +20,7 @@ _SWITCH_STATES = ("disconnected", "reconciling", "degraded", "ready")
 GAUGES = {
     "build_info": ("version", "Always 1."),
     "last_reload_failed": ("", "1 while the config in force is older than a reload that failed."),
-    "store_unsaved_changes": ("", "Changes that are in force, but that a restart would undo."),
+    "store_unsaved_changes": ("", "Changes that are in force, but that the store still lacks."),
     "holds": ("", "Operators' holds in force."),
     "client_streams": ("client role", "A client's open streams."),
     "switch_state": ("switch state", "1 for the state that a switch is in."),
