@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.processes import run, wait_for
-from support.hosts import connect, make_socket
+from support.hosts import connect, fresh_port, make_socket
 from support.sites import flow
 
 MIB = 1 << 20
@@ -34,7 +34,7 @@ def tcp_pair(port=50901, family="ipv4", near=DTN):
 
 
 def udp_pair(family="ipv4", near=DTN, far=REMOTE, port=0):
-    a = make_socket(near, getattr(near, family), 0, socket.SOCK_DGRAM)
+    a = make_socket(near, getattr(near, family), fresh_port(), socket.SOCK_DGRAM)
     b = make_socket(far, getattr(far, family), port, socket.SOCK_DGRAM)
     a.connect(b.getsockname())
     b.connect(a.getsockname())

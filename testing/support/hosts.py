@@ -1,5 +1,6 @@
 """Data over the lab's sockets, and raw frames on its cables."""
 
+import itertools
 import os
 import socket
 import struct
@@ -9,9 +10,16 @@ from contextlib import nullcontext, suppress
 
 from spillway_lab.sockets import connect, make_socket, on_host
 
-__all__ = ["Tap", "connect", "make_socket", "on_host", "pour"]
+__all__ = ["Tap", "connect", "fresh_port", "make_socket", "on_host", "pour"]
 
 _ETH_P_ALL, _SOL_PACKET, _PACKET_AUXDATA = 3, 263, 8
+# Above those that the kernel hands out.
+_ports = itertools.count(61_000)
+
+
+def fresh_port():
+    """The kernel's choice may be a port that is in a log already, or that the firewall admits."""
+    return next(_ports)
 
 
 def pour(source, sink, size):

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from spillway_lab import gridftp
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import wait_for
-from support.hosts import make_socket, on_host
+from support.hosts import fresh_port, make_socket, on_host
 
 
 def wait_for_row(rows, status, **columns):
@@ -31,10 +31,10 @@ class Download:
             self.control.connect(DTN.ipv4, gridftp.PORT)
         self.control.login()
         self.control.voidcmd("TYPE I")
-        self._listener = make_socket(REMOTE, REMOTE.ipv4)
+        self.port = fresh_port()
+        self._listener = make_socket(REMOTE, REMOTE.ipv4, self.port)
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
         self._listener.listen()
-        self.port = self._listener.getsockname()[1]
         self.control.sendport(REMOTE.ipv4, self.port)
         self.control.sendcmd(f"RETR {source}")
         self._data, _ = self._listener.accept()
