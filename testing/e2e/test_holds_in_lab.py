@@ -6,10 +6,13 @@ from contextlib import contextmanager
 import pytest
 
 from spillway.api.holds import HoldRequest
+from spillway_lab import gridftp
 from spillway_lab.firewall import ALONE
 from spillway_lab.lab import ALLOWED, FOLDER, Settings, running
+from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import wait_for
-from support.firewalls import agent_stopped, flow_of, tcp_pair
+from support.firewalls import agent_stopped, flow_of, mark_of, tcp_pair
+from support.hosts import make_socket
 from support.sites import with_keys
 from support.transfers import slow_download, wait_for_row
 
@@ -17,6 +20,8 @@ pytestmark = [pytest.mark.lab, pytest.mark.zeek]
 
 # The lab's Netfilter policy marks this port.
 MARKED = 50010
+# The mark of a connection from outside that no rule has matched.
+UNDECIDED = 0x62100000
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +104,13 @@ def test_the_agent_waits_out_a_hold(lab):
             assert not shunted()
             lab.api(lambda api: api.release_hold("h"))
             wait_for("the shunt", shunted)
+
+
+def test_the_firewall_does_not_mark_a_control_channel_that_comes_from_a_marked_port(lab):
+    with make_socket(REMOTE, REMOTE.ipv4, MARKED + 1) as control:
+        control.connect((DTN.ipv4, gridftp.PORT))
+        assert control.recv(3) == b"220"
+        assert mark_of(control) == UNDECIDED
 
 
 def test_zeek_cannot_undo_a_revoke_with_a_further_file_or_after_restarts(lab):
