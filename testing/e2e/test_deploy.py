@@ -91,6 +91,8 @@ class Site:
             f"SendMail =\nMetricsPort = 0\nLogDir = {self.folder}/logs\nSpoolDir = {self.spool}\n"
         )
         base += "SitePolicyScripts = local.zeek\nMinDiskSpace = 0\nUseWebSocket = 0\n"
+        # Otherwise the rows that a test waits for are moved away on the hour.
+        base += "LogRotationInterval = 0\n"
         config = Path(run(find_zeek().with_name("zeek-config"), "--config_dir").strip())
         (config / "zeekctl.cfg").write_text(base + settings)
         (config / "node.cfg").write_text(nodes)
