@@ -119,7 +119,7 @@ async def test_a_port_that_goes_down_is_left_and_filled_again_later(rig, cables,
     await eventually(lambda: status(rig).assignment["a"] == [])
     assert (states(rig)["a"], status(rig).problem) == ("down", None)
     await cables.until_it_reaches(IN, {FIREWALL_OUT, *GROUPS[group_of(rig)]})
-    assert not any(re.search(r"output:[68]\b", entry) for entry in rig.flows())
+    await eventually(lambda: not any(re.search(r"output:[68]\b", entry) for entry in rig.flows()))
     cables.plug(8, "up")
     await eventually(lambda: states(rig)["a"] == "up", timeout=60)
     await eventually(lambda: status(rig).assignment["a"] and status(rig).default_group == "a")

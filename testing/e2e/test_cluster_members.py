@@ -272,6 +272,7 @@ def test_a_member_that_is_left_as_the_only_firewall_serves_every_address(lab):
     for other in campus.pop("cluster")["members"].keys() - {last.name}:
         del site["clients"][other]
     campus["firewall"] = {"lan_port": last.lan_port, "wan_port": last.wan_port}
+    campus["return_wait"] = "5s"
     joined = agent.output().count("in step")
     lab.controller.stop()
     config.write_text(tomli_w.dumps(site))

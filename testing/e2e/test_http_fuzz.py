@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from support import sites
 from support.floods import API, SCIPASS, UPGRADE, connection, frame, request
-from support.fuzzing import EFFORT, assert_no_crash, damaged, fuzz
+from support.fuzzing import EFFORT, PATIENCE, assert_no_crash, damaged, fuzz
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(600 * EFFORT)]
 
@@ -64,14 +64,14 @@ def requests(draw):
     return port, draw(st.just(whole) | st.just(whole) | damaged(whole))
 
 
-async def exchange(port, data):
+async def exchange(port, data, patience=0.1):
     """All that the controller says, until it has answered a last request or hung up."""
     async with connection(port) as (reader, writer):
         # An answer to this one shows that nothing before it is still owed.
         writer.write(data + request("GET /last", None, headers={"Connection": "close"}))
         said = b""
         with suppress(ConnectionError, TimeoutError):
-            async with asyncio.timeout(0.1):
+            async with asyncio.timeout(patience):
                 while more := await reader.read(65536):
                     said += more
             return said
@@ -112,9 +112,8 @@ async def test_what_is_not_http_is_refused_in_json_and_not_repeated(
     rig, caplog, line, headers, status
 ):
     await rig.start()
-    head, _, body = (await exchange(API, request(line, "admin", headers=headers))).partition(
-        b"\r\n\r\n"
-    )
+    said = await exchange(API, request(line, "admin", headers=headers), PATIENCE)
+    head, _, body = said.partition(b"\r\n\r\n")
     assert (int(head.split()[1]), json.loads(body.split(b"HTTP/1.1")[0])["code"]) == (
         status,
         "invalid",

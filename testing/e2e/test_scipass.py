@@ -103,6 +103,7 @@ async def test_the_bro_scripts_own_request_takes_frames_around_the_firewall(cabl
 
     command = ("curl", "--noproxy", "*", "-s", "-X", "PUT", "-d", json.dumps(FLOW), URL + GOOD)
     assert json.loads(await asyncio.to_thread(run, *command)) == {"success": 1}
+    cabled.ovs.empty_cache()
     assert await arrives(b"the good flow", 40000, {WAN}) == {WAN}
     assert outputs(WAN) == {LAN}
     # The ports count: the rest of the host pair's traffic is still inspected.

@@ -14,6 +14,7 @@ from spillway_lab import gridftp
 from spillway_lab.lab import ALLOWED, DOWNLOADS, Settings, running
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.processes import run, wait_for
+from support.certificates import reload
 from support.firewalls import (
     MIB,
     add,
@@ -43,6 +44,8 @@ FAR = 40
 @pytest.fixture(scope="module")
 def running_lab():
     with running(Settings(zeek=False, rtt_ms=0, firewall_mbps=None)) as lab:
+        # So that a busy machine does not make an agent seem hung.
+        reload(lab, lambda config: config["domains"]["campus"].update(return_wait="1s"))
         yield lab
 
 

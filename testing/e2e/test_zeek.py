@@ -73,6 +73,7 @@ def test_a_forbidden_command_revokes_the_bypass(lab):
 def test_a_watched_bypass_survives_a_restart(lab, part):
     with slow_download(ALLOWED / part) as download:
         installed = wait_for_row(lab.log, "installed", resp_p=download.port)
+        lab.ovs.empty_cache()
         before, sessions = lab.network.firewall_bytes(), lab.bridge.log.read_text().count("in step")
         getattr(lab, part).stop()
         getattr(lab, part).start()
