@@ -34,6 +34,16 @@ async def test_each_reply_is_to_a_write_that_held_the_sender_s_entries(by_http):
     for _ in range(20):
         await asyncio.sleep(0)
     woken.set()
-    writes = await asyncio.gather(*calls)
-    assert all(cookie in write for cookie, write in enumerate(writes))
-    assert by_http or writes == [[0], *[[1, 2, 3, 4]] * 4]
+    assert await asyncio.gather(*calls) == [[0], *[[1, 2, 3, 4]] * 4]
+
+
+async def test_entries_do_not_wait_for_a_client_that_must_rest():
+    convoy, share = Convoy(echo), Share(0)
+
+    async def send_two():
+        for _ in range(100_000):
+            share.pay_toll()
+        await convoy.send([1])
+        return (await (await convoy.send([2])).reply()).bodies
+
+    assert await asyncio.wait_for(share.run(send_two()), 20) == [2]

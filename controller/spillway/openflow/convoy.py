@@ -11,6 +11,7 @@ from spillway.openflow.connection import Pending
 class _Load:
     cookies: dict[int, None] = field(default_factory=dict)
     sent: Pending | None = None
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Convoy:
@@ -23,17 +24,17 @@ class Convoy:
     async def send(self, cookies: Collection[int]) -> Pending:
         """The reply's errors may be of others' cookies too."""
         if (load := self._load) is None:
-            self._load = _Load()
-            asyncio.get_running_loop().call_soon(self._close)
+            self._load = load = _Load()
+            asyncio.get_running_loop().call_soon(self._close, load)
             return self._push(cookies)
         load.cookies |= dict.fromkeys(cookies)
-        await asyncio.sleep(0)
+        # Not `sleep(0)`, which waits for the client's next turn: a reading of the table could
+        # come and go meanwhile, and take these entries for lost.
+        await load.closed.wait()
         if load.sent is None:
-            # Under a client's share the round may not be over, and none may join what has gone.
-            if self._load is load:
-                self._close()
             load.sent = self._push(load.cookies)
         return load.sent.share()
 
-    def _close(self) -> None:
+    def _close(self, load: _Load) -> None:
         self._load = None
+        load.closed.set()
