@@ -49,8 +49,8 @@ IPTABLES = [
     *(f"-A NFSHUNT_POLICY -p {p} --dport {SHUNT} -g SPILLWAY_SHUNT" for p in ("tcp", "udp")),
     *(f"-A NFSHUNT_POLICY -p {p} --dport {BLOCK} -g SPILLWAY_BLOCK" for p in ("tcp", "udp")),
     f"-A NFSHUNT_POLICY -p tcp --dport {IGNORE} -g SPILLWAY_IGNORE",
-    f"-A NFSHUNT_POLICY -p tcp --dport {LARGE} -m connbytes --connbytes 5000000"
-    " --connbytes-dir both --connbytes-mode bytes -g SPILLWAY_SHUNT",
+    f"-A NFSHUNT_POLICY -p tcp --dport {LARGE} -m conntrack --ctdir ORIGINAL -m connbytes"
+    " --connbytes 5000000 --connbytes-dir both --connbytes-mode bytes -g SPILLWAY_SHUNT",
 ]
 # As NFShunt's users have it: packet marks, restored from the connection's and saved to it.
 ONCE_ANSWERED = "-m conntrack --ctstate RELATED,ESTABLISHED -j MARK --set-xmark"
