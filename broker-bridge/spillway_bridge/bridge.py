@@ -53,7 +53,11 @@ class Session:
             if event.seq != expected:
                 raise ZeekLost(f"events from Zeek were lost: expected {expected}, got {event.seq}")
             expected += 1
-            if isinstance(event.content, m.Refused):
+            if isinstance(event.content, events.Request):
+                await self._take_room(event.content.id)
+                _check_fresh(event.sent)
+                await self._controller.send_json(event.content.json)
+            elif isinstance(event.content, m.Refused):
                 await self._zeek.send(events.refusal(event.content))
             elif event.content is not None:
                 await self._pass_on(event.content, event.sent)
@@ -77,11 +81,14 @@ class Session:
                 await self._controller.send(op)
             return
         if not isinstance(op, m.SyncOp | m.ListenOp):
-            await self._room.acquire()
-            self._in_flight[op.id] += 1
-        if isinstance(op, m.RequestOp | m.RenewOp) and time.time() - sent > STALE_AFTER:
-            raise ZeekLost(f"a request waited for more than {STALE_AFTER:g} s, and was dropped")
+            await self._take_room(op.id)
+        if isinstance(op, m.RenewOp):
+            _check_fresh(sent)
         await self._controller.send(op)
+
+    async def _take_room(self, shunt_id: str) -> None:
+        await self._room.acquire()
+        self._in_flight[shunt_id] += 1
 
     async def _carry_outcomes(self) -> NoReturn:
         while True:
@@ -117,6 +124,11 @@ class Session:
         while True:
             await asyncio.sleep(PING_INTERVAL)
             await self._zeek.send(events.ping(self._id))
+
+
+def _check_fresh(sent: float) -> None:
+    if time.time() - sent > STALE_AFTER:
+        raise ZeekLost(f"a request waited for more than {STALE_AFTER:g} s, and was dropped")
 
 
 class Bridge:

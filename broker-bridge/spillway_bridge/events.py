@@ -4,6 +4,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from spillway.api import messages as m
 from spillway.api import reports
@@ -48,12 +49,19 @@ _WATCH_FIELDS = ("watched_client", "watched_server")
 _MAX_TEXT = 4096
 
 
+class Request(NamedTuple):
+    """A `RequestOp` as JSON. A transfer waits for it, so only the controller checks it."""
+
+    id: str
+    json: bytes
+
+
 class FromZeek(NamedTuple):
     session: str
     seq: int
     sent: float
     # What to pass on; a refusal, if the event makes no valid operation; None for a pong.
-    content: m.Op | m.Refused | None
+    content: Request | m.Op | m.Refused | None
 
 
 def from_zeek(event: ZeekEvent) -> FromZeek:
@@ -73,18 +81,22 @@ def _decoded(value: Value) -> Value:
     return value
 
 
-def _operation(op: str, fields: dict[str, Value]) -> m.Op | m.Refused | None:
+def _request(fields: dict[str, Value]) -> Request:
+    shunt_id = str(fields.pop("id"))
+    # A flat event has no optional fields: "" and 0 stand for what is left out.
+    shunt: dict[str, object] = {key: value for key, value in fields.items() if value}
+    shunt["match"] = {key: shunt.pop(key) for key in _MATCH_FIELDS if key in shunt}
+    shunt["watched_hosts"] = [shunt.pop(key) for key in _WATCH_FIELDS if key in shunt]
+    return Request(shunt_id, to_json({"op": "request", "id": shunt_id, "shunt": shunt}))
+
+
+def _operation(op: str, fields: dict[str, Value]) -> Request | m.Op | m.Refused | None:
+    if op == "request":
+        return _request(fields)
     if op == "pong":
         return None
-    message: dict[str, object] = {"op": op, **fields}
-    if op == "request":
-        # A flat event has no optional fields: "" and 0 stand for what is left out.
-        shunt: dict[str, object] = {k: v for k, v in fields.items() if v and k != "id"}
-        shunt["match"] = {key: shunt.pop(key) for key in _MATCH_FIELDS if key in shunt}
-        shunt["watched_hosts"] = [shunt.pop(key) for key in _WATCH_FIELDS if key in shunt]
-        message = {"op": op, "id": fields["id"], "shunt": shunt}
     try:
-        return m.OP.validate_python(message, strict=False)
+        return m.OP.validate_python({"op": op, **fields}, strict=False)
     except ValidationError as error:
         return m.Refused(op=op, id=str(fields["id"]), code=m.Code.INVALID, reason=explain(error))
 

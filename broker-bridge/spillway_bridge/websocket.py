@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
+from pydantic_core import from_json
 
 from spillway_bridge.transport import (
     CONNECT_TIMEOUT,
@@ -42,7 +43,7 @@ def encode(event: ZeekEvent) -> str:
 
 def decode(frame: str) -> ZeekEvent:
     try:
-        message = json.loads(frame)
+        message = from_json(frame)
         if message["type"] == "error":
             raise ZeekLost(
                 f"Zeek refused an event ({message['context']}); "

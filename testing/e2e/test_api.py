@@ -1,5 +1,6 @@
 """The API's edge: tokens, bad requests, the stream and watched shunts."""
 
+import asyncio
 import json
 
 import aiohttp
@@ -7,7 +8,9 @@ import pytest
 
 from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL
+from spillway_bridge import bridge
 from support import sites
+from support.recorded import REQUEST, WELCOME, Zeek, content
 from support.rig import SETTINGS
 from support.sites import bypass, flow
 
@@ -150,3 +153,19 @@ async def test_after_a_restart_a_client_keeps_the_watched_shunts_that_it_asks_fo
         await ask(stream, m.SyncOp(last=True))
         assert (await rig.ended("zeek", "forgotten")).reason == "its client no longer watches it"
         assert [shunt.id for shunt in await rig.zeek.shunts()] == ["still"]
+
+
+async def test_a_request_that_makes_no_sense_is_refused_through_the_bridge(rig, monkeypatch):
+    monkeypatch.setattr(bridge, "MAX_IN_FLIGHT", 1)
+    await rig.start()
+    async with rig.zeek.stream() as stream:
+        await stream.receive()
+        session = asyncio.create_task(bridge.Session(zeek := Zeek(), stream, WELCOME).run())
+        await zeek.greeted()
+        # The second finds room only if the first has given it back.
+        for _ in range(2):
+            zeek.replay(REQUEST.replace("192.0.2.10", "2001:db8::1"))
+            shunt_id, op, code, reason = (await zeek.next()).args
+            assert (shunt_id, op, code) == (content(REQUEST).id, "request", "invalid")
+            assert "both%20be%20IPv4" in reason
+        session.cancel()

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from contextlib import asynccontextmanager
 from ipaddress import ip_address
 
@@ -14,18 +13,21 @@ from click.testing import CliRunner
 from spillway.api import messages as m
 from spillway.api.client import Unreachable
 from spillway_bridge import bridge, cli, events, websocket
-from spillway_bridge.transport import ZeekEvent, ZeekLost
+from spillway_bridge.transport import ZeekLost
+from support.recorded import (
+    BLOCK,
+    LOAD,
+    PONG,
+    RENEW,
+    REQUEST,
+    REVOKE,
+    SYNC,
+    WELCOME,
+    End,
+    Zeek,
+    content,
+)
 from support.rig import eventually
-from support.sites import REPOSITORY
-
-RECORDING = REPOSITORY / "testing/btest/Baseline/bridge.frames/frames"
-FRAMES = [line for line in RECORDING.read_text().splitlines() if not line.startswith("###")]
-SYNC, REQUEST, _, RENEW, REVOKE, BLOCK, *_, PONG, LOAD = FRAMES
-WELCOME = m.Welcome(client="zeek", early_bypass=True, max_lifetime=7200)
-
-
-def content(frame):
-    return events.from_zeek(websocket.decode(frame)).content
 
 
 def test_the_recorded_frames_become_operations():
@@ -55,12 +57,6 @@ def test_a_load_under_a_name_that_no_sensor_can_have_is_refused_back_to_zeek():
     assert refusal.args[:3] == ("my%20sensor", "load", "invalid")
 
 
-def test_a_request_that_makes_no_sense_is_refused_back_to_zeek():
-    refused = content(REQUEST.replace("192.0.2.10", "2001:db8::1"))
-    assert (refused.id, refused.code) == (content(REQUEST).id, "invalid")
-    assert "both be IPv4" in refused.reason
-
-
 @pytest.mark.parametrize(
     "frame",
     [
@@ -77,41 +73,6 @@ def test_a_request_that_makes_no_sense_is_refused_back_to_zeek():
 def test_a_frame_that_cannot_be_read_ends_the_session(frame):
     with pytest.raises(ZeekLost):
         content(frame)
-
-
-class End:
-    """One side of the bridge, as two queues. An exception in the first is raised."""
-
-    def __init__(self):
-        self.to_bridge, self.heard = asyncio.Queue(), asyncio.Queue()
-
-    async def send(self, message):
-        self.heard.put_nowait(message)
-
-    async def receive(self):
-        if isinstance(message := await self.to_bridge.get(), Exception):
-            raise message
-        return message
-
-    async def next(self):
-        while getattr(message := await asyncio.wait_for(self.heard.get(), 20), "name", "").endswith(
-            "ping_v1"
-        ):
-            pass
-        return message
-
-
-class Zeek(End):
-    async def greeted(self):
-        hello = await self.next()
-        assert (hello.name, hello.args[1:]) == ("Spillway::Bridge::hello_v1", (True, 7200.0))
-        self.session, self.seq = hello.args[0], 0
-
-    def replay(self, frame, age=0.0, session=None):
-        event = websocket.decode(frame)
-        self.seq += session is None
-        head = session or self.session, self.seq, time.time() - age
-        self.to_bridge.put_nowait(ZeekEvent(event.name, (*head, *event.args[3:])))
 
 
 @pytest.fixture

@@ -99,8 +99,12 @@ class Socket(Generic[Op, Event]):
         self._events = events
 
     async def send(self, op: Op) -> None:
+        await self.send_json(op.model_dump_json().encode())
+
+    async def send_json(self, op: bytes) -> None:
+        """Send an operation unchecked. The controller refuses one that is invalid."""
         try:
-            await self._socket.send_str(op.model_dump_json())
+            await self._socket.send_frame(op, aiohttp.WSMsgType.TEXT)
         except (aiohttp.ClientError, OSError) as error:
             raise Unreachable(f"lost the controller: {error}") from None
 
