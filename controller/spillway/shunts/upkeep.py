@@ -1,5 +1,6 @@
 """Keep the live shunts in step with what changes around them: the sensors, and the switch."""
 
+import asyncio
 import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -15,6 +16,8 @@ from spillway.shunts.live import homed
 from spillway.shunts.service import OUT_OF_SIGHT, Shunts
 
 log = logging.getLogger(__name__)
+
+_SHUNTS_AT_ONCE = 500
 
 
 def end_unseen(shunts: Shunts, domain: str) -> None:
@@ -65,13 +68,19 @@ def reconciled(
     shunts: Shunts, switch: Switch, began: float, refused: Mapping[int, SwitchError]
 ) -> None:
     """The switch's counters are fresh as of `began`: end what is idle, or only half there."""
-    for key, live in shunts.live.items():
-        timeout = live.shunt.idle_timeout
-        if live.switch is switch and timeout and began - live.claim.active_at >= timeout:
-            shunts.end_soon(key, f"idle for {format_duration(timeout)}")
+    shunts.tasks.start(_end_idle(shunts, switch, began))
     for cookie, error in refused.items():
         for claim in switch.table.claims_on(cookie):
             # A block is tried again and again, and status shows that the switch refuses it.
             owner = shunts.live.get(claim.key)
             if owner and owner.shunt.request.action is not Action.BLOCK:
                 shunts.end_soon(claim.key, f"the switch refused it: {error}")
+
+
+async def _end_idle(shunts: Shunts, switch: Switch, read_at: float) -> None:
+    for count, live in enumerate(list(shunts.live.values()), start=1):
+        timeout = live.shunt.idle_timeout
+        if live.switch is switch and timeout and read_at - live.claim.active_at >= timeout:
+            shunts.end_soon(live.shunt.key, f"idle for {format_duration(timeout)}")
+        if count % _SHUNTS_AT_ONCE == 0:
+            await asyncio.sleep(0)
