@@ -9,8 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
-# The log starts over only if no write comes while it is folded. Under writes that never pause,
-# SQLite steps in at this size, 64 MiB, and finds little left to do.
+# 64 MiB. SQLite steps in at this size, should the thread fall behind.
 MAX_PAGES = 16_384
 ROWS_BETWEEN_FOLDS = 1000
 
@@ -20,7 +19,7 @@ class Folder:
         self._uri = f"{path.absolute().as_uri()}?mode=rw"
         self._db = db
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
-        self._folding: Future[None] | None = None
+        self._folding: Future[int] | None = None
         self._folded_at = 0
         db.execute(f"PRAGMA wal_autocheckpoint = {MAX_PAGES}")
 
@@ -28,14 +27,28 @@ class Folder:
         self._thread.shutdown()
 
     def fold_if_due(self) -> None:
+        if self._folding is not None and self._folding.done():
+            pages, self._folding = self._folding.result(), None
+            if pages > MAX_PAGES // 2:
+                # The log starts over only if no write comes while it is folded, and writes have
+                # not paused. Now, right behind the thread, the least is left to wait for.
+                with suppress(sqlite3.Error):
+                    _fold_once(self._db)
         due = self._db.total_changes - self._folded_at >= ROWS_BETWEEN_FOLDS
-        if due and (self._folding is None or self._folding.done()):
+        if due and self._folding is None:
             self._folded_at = self._db.total_changes
             self._folding = self._thread.submit(self._fold)
 
-    def _fold(self) -> None:
+    def _fold(self) -> int:
         # A failure loses nothing: it all stays in the log, and writes report the disk's trouble.
         with suppress(sqlite3.Error), closing(sqlite3.connect(self._uri, uri=True)) as db:
-            # The second is for what was written during the first.
+            # Each pass is for what was written during the one before.
             for _ in range(2):
-                db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+                _fold_once(db)
+            return _fold_once(db)
+        return 0
+
+
+def _fold_once(db: sqlite3.Connection) -> int:
+    """Returns the pages in the log."""
+    return int(db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()[1])
