@@ -93,7 +93,8 @@ class Survey:
         self.misplaced: set[int] = set()
         self._matches: dict[int, int] = {}
         self._table = table
-        self._unseen = set(table.cookies())
+        # Not a set, which the garbage collector would walk while requests wait.
+        self._unseen = dict.fromkeys(table.cookies())
         # With the priority that each has in the switch.
         self._wrong: dict[int, int] = {}
         self._foreign = 0
@@ -108,7 +109,7 @@ class Survey:
                 wanted = self._table.wanted(row.cookie)
                 if wanted is not None:
                     self._check_place(row, wanted)
-                self._unseen.discard(row.cookie)
+                self._unseen.pop(row.cookie, None)
                 if wanted is None or not is_current(row, wanted, now):
                     self._wrong[row.cookie] = row.priority
                 elif _is_copied(row.priority):
@@ -128,7 +129,7 @@ class Survey:
         self._table.matches = self._matches
         self.misplaced -= self.changed
         self._table.traffic.end_reading(now, self.changed)
-        missing = {cookie for cookie in self._unseen - self.changed if self._table.wanted(cookie)}
+        missing = {c for c in self._unseen if c not in self.changed and self._table.wanted(c)}
         for cookie in missing:
             for claim in self._table.claims_on(cookie):
                 claim.observe(cookie, None, now)
