@@ -25,7 +25,7 @@ MAX_UNSENT_EVENTS = 20_000
 MAX_UNSENT_BYTES = 64 * 1024 * 1024
 _EVENTS_AT_ONCE = 64
 # Several requests that take each step together cost much less than one after the other.
-_FRAMES_AT_ONCE = 8
+_FRAMES_AT_ONCE = 16
 
 
 @dataclass
