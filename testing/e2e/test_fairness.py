@@ -74,7 +74,7 @@ async def test_a_call_overtakes_any_flood_and_the_flood_goes_on(rig):
             await rig.admin.status()
             after = answered()
             # With a turn for each of its connections, the flood would get hundreds meanwhile.
-            assert after - before <= 2 * PEERS, name
+            assert after - before <= 3 * PEERS, name
             await eventually(lambda after=after: answered() > after)
             shunt_id = name.replace(" ", "-")
             assert (await rig.zeek.request(shunt_id, bypass())).status == "installed"

@@ -25,7 +25,8 @@ MAX_UNSENT_EVENTS = 20_000
 MAX_UNSENT_BYTES = 64 * 1024 * 1024
 _EVENTS_AT_ONCE = 64
 # Several requests that take each step together cost much less than one after the other.
-_FRAMES_AT_ONCE = 16
+# More would be faster still, but other clients wait for as many in each round of a flood.
+_FRAMES_AT_ONCE = 8
 
 
 @dataclass
