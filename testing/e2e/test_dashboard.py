@@ -7,6 +7,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from spillway.api.client import DEFAULT_URL
+from spillway.api.messages import Refusal
 from spillway.core.shunts import Key
 from spillway.shunts.live import Live
 from support import browser, sites
@@ -85,6 +86,31 @@ async def test_an_operator_revokes_holds_and_releases_by_keyboard_alone(rig, pag
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("region", name="Holds")).to_have_count(0)
     await add(rig, "again", 9, policy="genomes")
+
+
+async def test_a_revoke_shows_while_it_stands_and_an_operator_can_undo_it(rig, page):
+    await rig.start()
+    for port in range(1, 12):
+        await add(rig, f"s{port}", port)
+        await rig.admin.revoke(f"s{port}", client="zeek", reason=HOSTILE)
+    card = page.get_by_role("region", name="Revokes in force")
+    await sign_in(page, "viewer")
+    await expect(card.locator("tbody tr")).to_have_count(10)
+    await expect(card).to_contain_text("These are the newest 10")
+    await expect(card).to_contain_text(HOSTILE)
+    await expect(card.get_by_role("button")).to_have_count(0)
+    await button(page, "Sign out").click()
+    await expect(page.locator("#revokes")).to_be_empty()
+
+    await sign_in(page)
+    with pytest.raises(Refusal, match="admin revoked zeek/s11"):
+        await add(rig, "too-soon", 11)
+    await card.get_by_role("button", name="Undo zeek/s11: ").click()
+    await button(page.locator("dialog"), "Undo").click()
+    await expect(card).not_to_contain_text("zeek/s11")
+    await expect(card).to_contain_text("zeek/s1: ")
+    await expect(card).not_to_contain_text("These are the newest")
+    await add(rig, "again", 11)
 
 
 async def test_a_reader_sees_hostile_text_as_text_in_both_themes_and_changes_nothing(rig, page):

@@ -103,10 +103,18 @@ export function openHold(first) {
   look();
 }
 
-export function openRelease(hold) {
+export const openRelease = (hold) =>
+  openLifting(hold, "Release this hold", "Its traffic may bypass the firewall again.", "Release",
+    `Released the hold on ${hold.target}.`);
+
+export const openUndo = (revoke) =>
+  openLifting(revoke, "Undo this revoke", "The shunt comes back only if its client asks for it again.", "Undo",
+    `Undid the revoke of ${revoke.target}.`);
+
+function openLifting(hold, title, effect, verb, done) {
   const about = facts([["Target", hold.target], ["Reason", hold.reason], ["By", hold.actor]]);
-  open("Release this hold", [about, h("p", {}, "Its traffic may bypass the firewall again.")], "Release", async () => {
+  open(title, [about, h("p", {}, effect)], verb, async () => {
     await call("DELETE", `holds/${encodeURIComponent(hold.id)}`);
-    return `Released the hold on ${hold.target}.`;
+    return done;
   });
 }

@@ -4,6 +4,7 @@ import { dropToken, get, hasToken, keepToken } from "./api.js";
 import { $, render } from "./dom.js";
 import { equipment } from "./equipment.js";
 import { history } from "./history.js";
+import { HOLDS_QUERY, revokes } from "./holds.js";
 import { overview } from "./overview.js";
 import { searchQuery, showShunts } from "./shunts.js";
 
@@ -20,6 +21,7 @@ async function refresh() {
       get("whoami"),
       get("status"),
       get("search", searchQuery()),
+      get("holds", HOLDS_QUERY),
       // A store that cannot be read must not hide what is live.
       get("history", { state: "ended", limit: 10 }).catch((failure) => ({ failure })),
     ]);
@@ -39,12 +41,13 @@ async function refresh() {
   showLink(error);
 }
 
-function show(me, status, found, past) {
-  const view = { status, found, now: found.now, operator: me.role === "operator" };
+function show(me, status, found, held, past) {
+  const view = { status, found, revokes: held.revokes, now: found.now, operator: me.role === "operator" };
   $("main").hidden = false;
   render($("#identity"), `${me.name} · ${view.operator ? "operator" : "read-only"}`);
   render($("#overview"), overview(view));
   showShunts(view);
+  render($("#revokes"), revokes(view));
   render($("#equipment"), equipment(status));
   render($("#history"), history(past));
 }
@@ -71,7 +74,7 @@ function signOut(why = "") {
   dropToken();
   $("dialog").close();
   showLink();
-  for (const part of ["link", "identity", "overview", "shunts", "equipment", "history"]) {
+  for (const part of ["link", "identity", "overview", "shunts", "revokes", "equipment", "history"]) {
     render($(`#${part}`));
   }
   $("main").hidden = $("#sign-out").hidden = true;

@@ -1,17 +1,18 @@
 // What bypasses the firewall and why, beside each domain's picture; and the holds.
 
-import { openHold, openRelease } from "./actions.js";
+import { openHold } from "./actions.js";
 import { alerts } from "./alerts.js";
 import { h } from "./dom.js";
-import { count, duration, rate, sum } from "./format.js";
-import { card, lines, table } from "./parts.js";
+import { count, rate, sum } from "./format.js";
+import { holds } from "./holds.js";
+import { card, lines } from "./parts.js";
 import { picture } from "./picture.js";
 
 export const overview = (view) => [
   alerts(view.status),
   h("div", { class: "glance" },
     bypassing(view), h("div", { class: "stack" }, view.status.domains.map(picture))),
-  view.status.holds.length > 0 && holds(view),
+  holds(view),
 ];
 
 function bypassing({ status: { domains }, found, operator }) {
@@ -36,16 +37,4 @@ function bypassing({ status: { domains }, found, operator }) {
         reason(`${s.domain}/${s.name}`, s.name,
           `${s.suspended ? `Suspended (${s.suspended})` : "Standing"} · ${s.host} ${s.proto} ${s.ports}`,
           s.rate, s.host))));
-}
-
-function holds({ status, now, operator }) {
-  const columns = [["Target"], ["Reason", "wide"], ["By"], ["Time left", "number"], ["", "number"]];
-  return card("Holds", null, table(columns, status.holds.map((hold) => ({
-    key: hold.id,
-    cells: [
-      lines(hold.target, hold.domains?.join(", ")), lines(hold.reason), hold.actor,
-      duration(hold.until - now),
-      operator && h("button", { onclick: () => openRelease(hold) }, "Release"),
-    ],
-  }))));
 }

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 from itertools import islice
 
 from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView, Target
-from spillway.api.messages import MAX_PAGE, Action, Code, Refusal
+from spillway.api.messages import Action, Code, Refusal
 from spillway.balancer import Balancer
 from spillway.config.clients import ClientConfig
 from spillway.core import limits
@@ -37,8 +37,8 @@ class HoldDesk:
     def placed(self) -> list[HoldView]:
         return [self._view(hold) for hold in self._holds.placed.values()]
 
-    def listing(self) -> HoldList:
-        newest = islice(reversed(self._holds.revokes.values()), MAX_PAGE)
+    def listing(self, revokes: int) -> HoldList:
+        newest = islice(reversed(self._holds.revokes.values()), revokes)
         return HoldList(holds=self.placed(), revokes=[self._view(hold) for hold in newest])
 
     def preview(self, client: ClientConfig, target: Target) -> HoldPreview:

@@ -1,5 +1,9 @@
 """The routes for holds."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from spillway.api.holds import (
     HoldList,
     HoldPreview,
@@ -8,7 +12,7 @@ from spillway.api.holds import (
     TargetText,
     parse_target,
 )
-from spillway.api.messages import Code
+from spillway.api.messages import MAX_PAGE, Code
 from spillway.api.values import Id
 from spillway.server.declare import OPERATORS, OVERSEERS, READERS, UNCONFIRMED, Call, Params, route
 
@@ -23,12 +27,15 @@ class _Target(Params):
     target: TargetText
 
 
+class _Listing(Params):
+    revokes: Annotated[int, Field(ge=0, le=MAX_PAGE)] = MAX_PAGE
+
+
 @route("GET", "/api/v1/holds", roles=READERS)
-async def list_holds(call: Call) -> HoldList:
+async def list_holds(call: Call, params: _Listing) -> HoldList:
     """List the holds, and the operators' revokes that still stand."""
-    listing = call.controller.holds.listing()
     # A revoke names a shunt, which may be another client's.
-    return listing if call.client.role.sees_all else HoldList(holds=listing.holds)
+    return call.controller.holds.listing(params.revokes if call.client.role.sees_all else 0)
 
 
 @route("GET", "/api/v1/holds/preview", roles=OVERSEERS, urgent=OPERATORS)
