@@ -178,7 +178,8 @@ function next_change(spans: vector of Span, t: time): time
 	# Two weeks, since a jump of the clock may skip a whole window once.
 	local horizon = now + 2 * week + day;
 
-	while ( now < horizon )
+	# Zeek 8.0's script compiler overwrites a variable that only an inner `for` still uses.
+	while ( |spans| > 0 && now < horizon )
 		{
 		local clock = wall_clock(now);
 
