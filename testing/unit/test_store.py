@@ -9,7 +9,7 @@ import pytest
 from spillway.api.messages import Refusal
 from spillway.core.shunts import Key, Shunt
 from spillway.core.table import Meter
-from spillway.store import database
+from spillway.store import database, sieve
 from spillway.store.database import Audit, DomainRecord, Record, Store, StoreError
 from spillway.store.journal import Journal
 from support import sites
@@ -38,6 +38,17 @@ def test_a_shunt_comes_back_as_it_went_in(path):
         assert store.live() == [record()]
         assert store.find(ended.key) == ended
         assert store.find(Key("other", "a")) is None
+
+
+@pytest.mark.parametrize("bits", [8, sieve.BITS])
+def test_exactly_the_stored_ids_are_found_however_full_the_sieve(path, monkeypatch, bits):
+    monkeypatch.setattr(sieve, "BITS", bits)
+    records = [record(f"s{number}") for number in range(300)]
+    with closing(Store(path)) as store:
+        store.save((each, None) for each in records[:100])
+    with closing(Store(path)) as store:
+        store.save((each, None) for each in records[100:200])
+        assert [store.find(each.key) for each in records] == records[:200] + [None] * 100
 
 
 def test_a_store_of_format_1_gains_assignments_and_downgraded_shunts(path):

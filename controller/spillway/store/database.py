@@ -23,6 +23,7 @@ from spillway.core.table import Meter
 from spillway.store import check
 from spillway.store.check import APPLICATION_ID as APPLICATION_ID
 from spillway.store.check import StoreError as StoreError
+from spillway.store.sieve import Sieve
 from spillway.store.spare import Spare
 from spillway.store.wal import Folder
 
@@ -131,6 +132,7 @@ class Store:
             stack.callback(self._db.close)
             self._db.row_factory = sqlite3.Row
             _migrate(self._db)
+            self._keys = Sieve(map(tuple, self._db.execute("SELECT client, id FROM shunts")))
             self._log = Folder(path, self._db)
             stack.callback(self._log.close)
             self._close = stack.pop_all().close
@@ -145,6 +147,8 @@ class Store:
             return [record_of(row) for row in self._db.execute(query)]
 
     def find(self, key: Key) -> Record | None:
+        if key not in self._keys:
+            return None
         with self._errors():
             row = self._db.execute(
                 "SELECT * FROM shunts WHERE client = ? AND id = ?", key
@@ -155,6 +159,7 @@ class Store:
         """Write all of these, or none."""
         with self._errors(), self._db:
             for record, audit in changes:
+                self._keys.add(record.key)
                 self._db.execute(
                     f"REPLACE INTO shunts VALUES ({', '.join('?' * 20)})", _row(record)
                 )
