@@ -27,14 +27,12 @@ type Sides: record {
 	far_p: port &optional;
 };
 
-function yes(): Fit
-	{
-	return Fit($answer=YES);
-	}
+# Most conditions hold, and share this. Nothing may change it.
+const yes = Fit($answer=YES);
 
 function yes_if(holds: bool, otherwise: string): Fit
 	{
-	return holds ? yes() : Fit($answer=NO, $reason=otherwise);
+	return holds ? yes : Fit($answer=NO, $reason=otherwise);
 	}
 
 function maybe(reason: string, waiting: bool &default=F): Fit
@@ -51,7 +49,7 @@ function fit_port(field: string, ranges: set[string], p: port): Fit
 		local ends = parse_ports(range);
 
 		if ( ends[0] <= number && number <= ends[1] )
-			return yes();
+			return yes;
 		}
 
 	return yes_if(F, fmt("%s: %d is not among them", field, number));
@@ -63,7 +61,7 @@ function fit_direction(direction: Direction, t: Transfer, sides: Sides): Fit
 		return maybe("direction: not known", T);
 
 	local actual = t$sender == sides$near ? OUTBOUND : INBOUND;
-	return actual == direction ? yes() : yes_if(F, fmt("direction: the data is %s", word(actual)));
+	return actual == direction ? yes : yes_if(F, fmt("direction: the data is %s", word(actual)));
 	}
 
 # A user or a path that no control channel has told.
@@ -105,7 +103,7 @@ function fit_server_name(names: set[string], tls: TLS): Fit
 
 	for ( name in names )
 		if ( seen == to_lower(name) || ( starts_with(name, "*.") && ends_with(seen, to_lower(name[1:])) ) )
-			return yes();
+			return yes;
 
 	return yes_if(F, fmt("server_names: \"%s\" is not among them", tls$server_name));
 	}
@@ -118,26 +116,29 @@ function fit_subject(subjects: set[string], tls: TLS): Fit
 	return tls$absent ? yes_if(F, "subjects: there is no TLS") : maybe("subjects: no certificate is visible", T);
 	}
 
+function no_port(): Fit
+	{
+	return maybe("the source port is not known", T);
+	}
+
 # Every condition but time, in the order in which they best explain a refusal.
 function fit_each(p: Policy, t: Transfer, sides: Sides): vector of Fit
 	{
-	local no_port = maybe("the source port is not known", T);
-
 	return vector(
-	    sides$far in p$remote_nets ? yes() : yes_if(F, fmt("remote_nets: %s is not in them", sides$far)),
+	    sides$far in p$remote_nets ? yes : yes_if(F, fmt("remote_nets: %s is not in them", sides$far)),
 	    yes_if(|triggers_of(p) & t$triggers| > 0, "triggers: this one is not accepted"),
-	    ! p?$local_ports ? yes() :
-	        sides?$near_p ? fit_port("local_ports", p$local_ports, sides$near_p) : no_port,
-	    ! p?$remote_ports ? yes() :
-	        sides?$far_p ? fit_port("remote_ports", p$remote_ports, sides$far_p) : no_port,
-	    ! p?$direction ? yes() : fit_direction(p$direction, t, sides),
-	    ! p?$users ? yes() :
+	    ! p?$local_ports ? yes :
+	        sides?$near_p ? fit_port("local_ports", p$local_ports, sides$near_p) : no_port(),
+	    ! p?$remote_ports ? yes :
+	        sides?$far_p ? fit_port("remote_ports", p$remote_ports, sides$far_p) : no_port(),
+	    ! p?$direction ? yes : fit_direction(p$direction, t, sides),
+	    ! p?$users ? yes :
 	        t?$user ? yes_if(t$user in p$users, "users: this one is not among them") :
 	        fit_untold("users", t),
-	    ! p?$paths ? yes() : t?$path ? fit_path(p$paths, t$path) : fit_untold("paths", t),
-	    ! p?$server_names ? yes() : fit_server_name(p$server_names, t$tls),
-	    ! p?$subjects ? yes() : fit_subject(p$subjects, t$tls),
-	    ! p?$min_size || t$size >= p$min_size ? yes() : maybe("min_size: not reached", T));
+	    ! p?$paths ? yes : t?$path ? fit_path(p$paths, t$path) : fit_untold("paths", t),
+	    ! p?$server_names ? yes : fit_server_name(p$server_names, t$tls),
+	    ! p?$subjects ? yes : fit_subject(p$subjects, t$tls),
+	    ! p?$min_size || t$size >= p$min_size ? yes : maybe("min_size: not reached", T));
 	}
 
 # The first no; else the first maybe that nothing can mend; else the first maybe.
@@ -148,12 +149,15 @@ function fit_sides(p: Policy, t: Transfer, sides: Sides): Fit
 
 	for ( i, f in fits )
 		{
+		if ( f$answer == YES )
+			next;
+
 		f$nearness = i + 1;
 
 		if ( f$answer == NO )
 			return f;
 
-		if ( f$answer == MAYBE && ( result$answer == YES || ( result$waiting && ! f$waiting ) ) )
+		if ( result$answer == YES || ( result$waiting && ! f$waiting ) )
 			result = f;
 		}
 

@@ -73,7 +73,8 @@ function publish(s: Session, failed: bool &default=F)
 	if ( s?$last && ( failed || |commands| == 0 ) )
 		commands[0:0] = vector(s$last);
 
-	if ( cat(commands) == cat(s$channel$commands) && s$next_size <= s$channel$size )
+	if ( s$next_size <= s$channel$size && |commands| == |s$channel$commands| &&
+	     cat(commands) == cat(s$channel$commands) )
 		return;
 
 	if ( |commands| > 0 && s$next_size > s$channel$size )
