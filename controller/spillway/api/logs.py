@@ -42,3 +42,5 @@ def start_logging(log_format: str) -> None:
     handler.setFormatter(JsonFormatter() if log_format == "json" else text)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.captureWarnings(True)
+    # Neither format shows these, and each shunt is a record.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False

@@ -13,6 +13,7 @@ from spillway.api.values import Address, Id, IPAddress, IPNetwork, parse_dpid
 from spillway.config.base import Networks, SwitchPort
 from spillway.config.cluster import Cluster, Firewall, cut_into_slots
 from spillway.config.listening import Digests
+from spillway.config.prefix_map import PrefixMap
 from spillway.config.sensors import MAX_PREFIXES, BalancerConfig, SensorGroup
 from spillway.config.standing import StandingBypass, check_apart
 
@@ -124,12 +125,20 @@ class Domain(Section):
     def group_of_sensor(self) -> dict[str, str]:
         return {s: name for name, group in self.sensor_groups.items() for s in group.sensors}
 
+    @cached_property
+    def _local(self) -> PrefixMap[bool]:
+        return PrefixMap(dict.fromkeys(self.prefixes, True))
+
+    @cached_property
+    def _lan_port(self) -> PrefixMap[int]:
+        return PrefixMap({prefix: lan.port for lan in self.lan for prefix in lan.prefixes})
+
     def is_local(self, address: IPAddress) -> bool:
-        return any(address in prefix for prefix in self.prefixes)
+        return self._local.get(address) is not None
 
     def lan_port_of(self, address: IPAddress) -> int | None:
         """The LAN port behind which an address lives, if any."""
-        return next((lan.port for lan in self.lan if any(address in p for p in lan.prefixes)), None)
+        return self._lan_port.get(address)
 
     def sensor_ports(self, group: str | None) -> tuple[int, ...]:
         return tuple(self.sensor_groups[group].sensors.values()) if group else ()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from spillway.api.values import IPAddress, IPNetwork
 from spillway.config.network import Domain
+from spillway.config.prefix_map import position
 
 # Where pieces go when no group is left: their traffic is copied to no one.
 NO_GROUP = ""
@@ -19,12 +20,6 @@ _FIRST_PIECES_PER_GROUP = 8
 class Piece(NamedTuple):
     prefix: IPNetwork
     group: str
-
-
-def position(what: IPNetwork | IPAddress) -> int:
-    """Orders addresses, and prefixes that do not overlap: IPv4 first."""
-    address = what.network_address if isinstance(what, IPNetwork) else what
-    return int(address) + ((address.version == 6) << 128)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from spillway.api.messages import Action, Code, Flow, Prefix, Refusal, ShuntRequ
 from spillway.api.values import IPNetwork
 from spillway.config.clients import ClientConfig, Role
 from spillway.config.network import Domain
+from spillway.config.prefix_map import PrefixMap
 from spillway.config.schema import Config
 from spillway.core.entries import host_prefix
 from spillway.core.shunts import Shunt, action_in
@@ -20,6 +21,7 @@ NOT_ROUTED = [
     ip_network(net)
     for net in ("0.0.0.0/32", "169.254.0.0/16", "224.0.0.0/3", "::/128", "fe80::/10", "ff00::/8")
 ]
+_NOT_ROUTED_MAP = PrefixMap({prefix: prefix for prefix in NOT_ROUTED})
 
 
 def admit(config: Config, client: ClientConfig, request: ShuntRequest) -> str:
@@ -222,9 +224,12 @@ def _check_never(key: str, protected: Iterable[IPNetwork], match: Flow | Prefix)
 
 def _check_routed(match: Flow | Prefix) -> None:
     """Neighbour discovery, DHCP and routing protocols live on these."""
-    for net in _networks(match):
-        if any(_overlap(net, special) for special in NOT_ROUTED):
-            raise Refusal(Code.FORBIDDEN, f"{net} is not a routed unicast address")
+    if isinstance(match, Flow):
+        faulty = [host_prefix(h) for h in (match.orig_h, match.resp_h) if _NOT_ROUTED_MAP.get(h)]
+    else:
+        faulty = [match.prefix for special in NOT_ROUTED if _overlap(match.prefix, special)]
+    if faulty:
+        raise Refusal(Code.FORBIDDEN, f"{faulty[0]} is not a routed unicast address")
 
 
 def _check_forwards(name: str, domain: Domain) -> None:
@@ -247,7 +252,7 @@ def _check_block(client: ClientConfig, domain: Domain, match: Flow | Prefix) -> 
 
 def _check_pass(client: ClientConfig, domain: Domain, action: Action, flow: Flow) -> None:
     _check_never("never_bypass", client.never_bypass + domain.never_bypass, flow)
-    if len(_local_parts(domain, flow)) == 2:
+    if domain.is_local(flow.orig_h) and domain.is_local(flow.resp_h):
         raise Refusal(Code.FORBIDDEN, "both hosts are local; only a block applies between them")
     _check_routed(flow)
     if flow.open_ports > client.open_ports:

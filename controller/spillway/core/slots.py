@@ -4,7 +4,7 @@ from bisect import bisect_right
 
 from spillway.api.values import IPAddress, IPNetwork
 from spillway.config.network import Domain
-from spillway.core.assignment import position
+from spillway.config.prefix_map import position
 
 
 def slot_of(domain: Domain, address: IPAddress) -> int | None:

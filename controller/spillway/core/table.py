@@ -203,7 +203,7 @@ class Table:
         self._wanted[cookie] = Wanted(self._route(claims[0].entries[cookie]), deadline)
 
     def _route(self, entry: Entry) -> Entry:
-        if not any(isinstance(output, Via) for output in entry.outputs):
+        if Via not in map(type, entry.outputs):
             return entry
         self._routed[entry.cookie] = entry
         hops = (self._routes.get(o, ()) if isinstance(o, Via) else (o,) for o in entry.outputs)

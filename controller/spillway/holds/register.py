@@ -104,6 +104,8 @@ class Holds:
     def check_new(self, shunt: Shunt, *, by_operator: bool) -> None:
         """An operator may put back what another client had; a hold binds operators too."""
         self.check(shunt)
+        if not self.revokes:
+            return
         for hold in self._by_parties.get(rules.parties(shunt.domain, shunt.request), {}).values():
             assert hold.revoked is not None
             key, request = hold.revoked

@@ -24,9 +24,10 @@ class Convoy:
     async def send(self, cookies: Collection[int]) -> Pending:
         """The reply's errors may be of others' cookies too."""
         if (load := self._load) is None:
+            sent = self._push(cookies)
             self._load = load = _Load()
             asyncio.get_running_loop().call_soon(self._close, load)
-            return self._push(cookies)
+            return sent
         load.cookies |= dict.fromkeys(cookies)
         # Not `sleep(0)`, which waits for the client's next turn: a reading of the table could
         # come and go meanwhile, and take these entries for lost.

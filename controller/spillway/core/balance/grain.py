@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from spillway.api.values import IPNetwork
 from spillway.config.network import Domain
-from spillway.core.assignment import position
+from spillway.config.prefix_map import position
 from spillway.core.balance.parts import Part
 
 # Splitting moves nothing, and each bit at once saves a round.

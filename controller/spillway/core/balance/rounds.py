@@ -12,13 +12,13 @@ from functools import cached_property
 
 from spillway.api.values import IPNetwork
 from spillway.config.network import Domain
+from spillway.config.prefix_map import position
 from spillway.core.assignment import (
     NO_GROUP,
     Assignment,
     Piece,
     address_shares,
     even_split,
-    position,
 )
 from spillway.core.balance import grain, moves
 from spillway.core.balance.parts import Part, Room

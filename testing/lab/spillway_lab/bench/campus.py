@@ -8,7 +8,8 @@ from itertools import accumulate
 
 from spillway.api.values import IPAddress
 from spillway.config.network import Domain
-from spillway.core.assignment import Assignment, even_split, position
+from spillway.config.prefix_map import position
+from spillway.core.assignment import Assignment, even_split
 from spillway.core.balance import rounds
 from spillway.core.balance.moves import REST_ROUNDS
 
