@@ -99,6 +99,8 @@ async def test_a_revoke_shows_while_it_stands_and_an_operator_can_undo_it(rig, p
     await expect(card).to_contain_text("These are the newest 10")
     await expect(card).to_contain_text(HOSTILE)
     await expect(card.get_by_role("button")).to_have_count(0)
+    await page.set_viewport_size({"width": 380, "height": 800})
+    assert await card.locator("th").evaluate_all("all => all.every(th => th.offsetWidth > 80)")
     await button(page, "Sign out").click()
     await expect(page.locator("#revokes")).to_be_empty()
 

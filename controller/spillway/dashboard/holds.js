@@ -23,11 +23,11 @@ export const revokes = (view) =>
       h("p", { class: "soft" }, `These are the newest ${SHOWN}. The command "spillway hold list" has more.`));
 
 function listed({ now, operator }, heading, items, control) {
-  const columns = [[heading, "wider"], ["Reason", "wide"], ["By"], ["Time left", "number"], ["", "number"]];
+  const columns = [[heading], ["Reason", "wide"], ["By", "narrow"], ["Time left", "number"], ["", "number"]];
   return table(columns, items.map((item) => ({
     key: item.id,
     cells: [
-      lines(item.target, item.domains?.join(", ")), lines(item.reason), item.actor,
+      lines(item.target, item.domains?.join(", ")), lines(item.reason), lines(item.actor),
       duration(item.until - now), operator && control(item),
     ],
   })));

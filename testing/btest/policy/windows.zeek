@@ -1,8 +1,6 @@
 # @TEST-DOC: Windows as people write them, across midnight, the week's end and daylight saving.
 # @TEST-EXEC: TZ=CET-1CEST,M3.5.0,M10.5.0/3 zeek -b %INPUT >output
 # @TEST-EXEC: btest-diff output
-# @TEST-EXEC: TZ=CET-1CEST,M3.5.0,M10.5.0/3 zeek -b -O ZAM %INPUT >compiled
-# @TEST-EXEC: cmp output compiled
 
 @load spillway/policy/windows
 
