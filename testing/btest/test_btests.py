@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -17,28 +18,30 @@ TESTS = sorted(
 )
 
 
-def check_btest(name, tmp_path, **environment):
+def check_btest(name, **environment):
     path = os.pathsep.join([str(Path(sys.executable).parent), search_path()])
-    done = subprocess.run(
-        ["btest", "--diagnostics", "--verbose", "--set", f"TmpDir={tmp_path}", name],
-        cwd=HERE,
-        env=os.environ | {"PATH": path} | environment,
-        capture_output=True,
-        text=True,
-    )
+    # btest names a socket there after its process id, and every sandbox has the same ids.
+    with TemporaryDirectory() as folder:
+        done = subprocess.run(
+            ["btest", "--diagnostics", "--verbose", name],
+            cwd=HERE,
+            env=os.environ | {"PATH": path, "TMPDIR": folder} | environment,
+            capture_output=True,
+            text=True,
+        )
     assert "all 1 tests successful" in done.stderr, done.stdout + done.stderr
 
 
 @pytest.mark.zeek
 @pytest.mark.parametrize("name", TESTS)
-def test_btest(name, tmp_path):
-    check_btest(name, tmp_path)
+def test_btest(name):
+    check_btest(name)
 
 
 @pytest.mark.zeek
-def test_windows_are_the_same_under_zeeks_script_compiler(tmp_path):
+def test_windows_are_the_same_under_zeeks_script_compiler():
     """No btest of its own: zkg runs those at install, which must not depend on the compiler."""
-    check_btest("policy/windows.zeek", tmp_path, ZEEK_ZAM="1")
+    check_btest("policy/windows.zeek", ZEEK_ZAM="1")
 
 
 def test_every_capture_has_a_btest():

@@ -173,7 +173,8 @@ def reported_load(lab):
 
 
 def test_zkg_test_passes(site):
-    assert "all tests passed" in site.run("zkg", "test", site.package)
+    # btest's socket is named after a process id, so it needs a folder of this sandbox's own.
+    assert "all tests passed" in site.run("env", "TMPDIR=/run", "zkg", "test", site.package)
 
 
 def test_the_bridge_is_installed_without_the_controllers_libraries(site):
