@@ -13,6 +13,8 @@ def create(path: Path, text: str, mode: int, undo: ExitStack) -> None:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         undo.callback(path.unlink)
         with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            # Whatever the umask: the service reads its config as another user.
+            os.fchmod(descriptor, mode)
             file.write(text)
     except FileExistsError:
         raise ConfigError(path, "it exists already; move it away, or write elsewhere") from None

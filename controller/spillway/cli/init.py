@@ -47,7 +47,9 @@ def init(folder: Path, dpid: int, store: Path | None, as_json: bool) -> None:
         store=tomli_w.dumps({"path": str(store.absolute()) if store else "spillway.db"}).strip(),
     )
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        for missing in reversed([each for each in (folder, *folder.parents) if not each.exists()]):
+            missing.mkdir(exist_ok=True)
+            missing.chmod(0o755)
         with ExitStack() as undo:
             create(config, text, 0o644, undo)
             for name, token in tokens.items():
