@@ -8,6 +8,7 @@ from spillway_lab.ovs import OpenVSwitch
 from spillway_lab.processes import on, run, wait_for
 from support.cables import Cables
 from support.clusters import COUNT, PORT, replicas
+from support.proxy import proxied
 from support.rig import Rig
 
 
@@ -33,6 +34,12 @@ async def cables(rig):
     rig.ports = made.ports
     yield made
     made.close()
+
+
+@pytest.fixture
+async def proxy():
+    async with proxied() as made:
+        yield made
 
 
 @pytest.fixture(scope="module")

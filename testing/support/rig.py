@@ -42,7 +42,7 @@ class Rig:
         self.admin, self.zeek, self.other, self.viewer = self.clients.values()
         self._running = AsyncExitStack()
 
-    async def start(self, toml=sites.TOML, settings=SETTINGS):
+    async def start(self, toml=sites.TOML, settings=SETTINGS, state="ready"):
         """Start the controller, and wait until it has programmed every switch."""
         site = load(sites.write_site(self.folder, settings + toml))
         self.daemon = await self._running.enter_async_context(daemon.serving(site))
@@ -58,7 +58,15 @@ class Rig:
                     "127.0.0.1:6653",
                     self.protocols,
                 )
-        await self.until_state("ready")
+        if state:
+            await self.until_state(state)
+
+    async def request_many(self, requests):
+        """As the operator, with the ids 0, 1 and so on."""
+        numbered = list(enumerate(requests))
+        for start in range(0, len(numbered), 50):
+            some = numbered[start : start + 50]
+            await asyncio.gather(*(self.admin.request(str(n), request) for n, request in some))
 
     async def reload(self, toml=sites.TOML, settings=SETTINGS):
         """Say whether the controller took this config."""

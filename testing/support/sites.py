@@ -85,6 +85,9 @@ def with_keys(toml, table, keys):
     return toml.replace(f"[{table}]\n", f"[{table}]\n{keys}\n")
 
 
+LARGE = with_keys(TOML, "switches.border", "max_entries = 100000")
+
+
 def config(toml=TOML):
     return Config.model_validate(tomllib.loads(toml))
 
