@@ -1,6 +1,8 @@
 # `make demo` and `make test` install all that they need, except Zeek.
 
-PYTHON ?= python3
+# The first that is new enough, or else python3, which then says what is needed.
+PYTHON ?= $(shell for each in python3 python3.14 python3.13 python3.12 python3.11 python3; do \
+	$$each -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break; done; echo $$each)
 BIN := .venv/bin
 # The lab makes namespaces, which takes root. PATH is kept so that it finds Zeek.
 ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK,FUZZ env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
@@ -53,10 +55,9 @@ $(BIN)/pip: | packages
 	@touch $@ .venv/installed
 
 # The tests that install Spillway run in the lab, which has no way out.
-.venv/wheels: pyproject.toml | $(BIN)/pip
-	@rm -rf $@ $@.new
-	$(BIN)/pip wheel --quiet --disable-pip-version-check --wheel-dir $@.new . hatchling
-	@rm $@.new/spillway-*.whl && mv $@.new $@
+.venv/wheels: pyproject.toml packaging/download-wheels | $(BIN)/pip
+	@rm -rf $@
+	SPILLWAY_PYTHON=$(BIN)/python sh packaging/download-wheels $@
 
 # It tests the example alerts. Installing its package would start a Prometheus server on this host.
 $(BIN)/promtool: | $(BIN)/pip

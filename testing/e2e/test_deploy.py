@@ -15,7 +15,7 @@ from spillway_lab.processes import run, wait_for
 from spillway_lab.requirements import find_zeek
 from spillway_lab.zeek_logs import read_log
 from support.certificates import turn_tls_on
-from support.installs import offline_pip, snapshot
+from support.installs import AS_NOBODY, NO_INDEX, download_wheels, snapshot
 from support.transfers import slow_download, wait_for_row
 
 pytestmark = [pytest.mark.lab, pytest.mark.zeek]
@@ -71,7 +71,6 @@ class Site:
         self.spool = folder / "spool"
         self.spool.mkdir()
         (folder / "logs").mkdir()
-        python = {"SPILLWAY_PYTHON": sys.executable}
         zkg = {
             "ZKG_DEFAULT_SOURCE": "",
             "ZKG_CONFIG_FILE": str(folder / "zkg.config"),
@@ -79,10 +78,12 @@ class Site:
         }
         # Meant for the operator's own commands. A bridge that heeded it would not start.
         stray = {"SPILLWAY_CA_FILE": "/no/such.pem"}
-        self.env = os.environ | offline_pip() | python | zkg | stray
+        self.env = os.environ | NO_INDEX | zkg | stray
 
     def run(self, *command, status=0):
-        done = subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=900)
+        done = subprocess.run(
+            command, env=self.env, umask=0o077, capture_output=True, text=True, timeout=900
+        )
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
 
@@ -137,7 +138,10 @@ class Site:
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """Zeek's own installation, under an overlay that only this sandbox sees."""
+    """Zeek's own installation, under an overlay that only this sandbox sees.
+
+    The site has no package index, and its umask is 077.
+    """
     site = Site(tmp_path_factory.mktemp("site"))
     layers = Path("/run/zeek-overlay")
     for name in ("upper", "work"):
@@ -147,10 +151,10 @@ def site(tmp_path_factory):
     try:
         plugins = run(find_zeek().with_name("zeek-config"), "--plugin_dir").strip()
         (site.folder / "zkg.config").write_text(
-            f"[paths]\nstate_dir = {site.folder}/zkg\nscript_dir = {site.site_dir}\n"
-            f"plugin_dir = {plugins}\n"
+            f"[paths]\nstate_dir = /run/zkg\nscript_dir = {site.site_dir}\nplugin_dir = {plugins}\n"
         )
         site.package = snapshot(site.folder / "some-checkout")
+        download_wheels(site.package)
         site.run("zkg", "install", "--force", "--skiptests", site.package)
         yield site
     finally:
@@ -182,6 +186,16 @@ def test_the_bridge_is_installed_without_the_controllers_libraries(site):
     assert "No module named 'os_ken'" in site.run(
         pointer.read_text().strip(), "-c", "import os_ken", status=1
     )
+
+
+def test_another_user_can_load_the_package_and_run_its_bridge(site):
+    [pointer] = site.prefix.rglob("bridge-python")
+    python = site.run(*AS_NOBODY, "cat", pointer, pointer.with_name("spillway_zeekctl.py")).split()[
+        0
+    ]
+    assert "Usage" in site.run(*AS_NOBODY, python, "-P", "-m", "spillway_bridge", "--help")
+    script = ("-e", "print |Spillway::policies|")
+    assert site.run(*AS_NOBODY, "env", "-C", "/", "zeek", "packages", *script) == "0\n"
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,6 +18,17 @@ def offline_pip():
     if not WHEELS.is_dir():
         pytest.fail(f"{WHEELS} is missing; `make test` fills it")
     return {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(WHEELS), "PIP_CONFIG_FILE": os.devnull}
+
+
+# What pip finds on a host that has no package index.
+NO_INDEX = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "", "PIP_CONFIG_FILE": os.devnull}
+AS_NOBODY = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
+
+
+def download_wheels(checkout):
+    """The offline site's first step, with the tests' own wheels for an index."""
+    environment = os.environ | offline_pip() | {"SPILLWAY_PYTHON": sys.executable}
+    subprocess.run(["sh", checkout / "packaging/download-wheels"], env=environment, check=True)
 
 
 def snapshot(folder):

@@ -47,7 +47,7 @@ def init(folder: Path, dpid: int, store: Path | None, as_json: bool) -> None:
         store=tomli_w.dumps({"path": str(store.absolute()) if store else "spillway.db"}).strip(),
     )
     try:
-        for missing in reversed([each for each in (folder, *folder.parents) if not each.exists()]):
+        for missing in reversed([each for each in (folder, *folder.parents) if not each.is_dir()]):
             missing.mkdir(exist_ok=True)
             missing.chmod(0o755)
         with ExitStack() as undo:

@@ -73,4 +73,5 @@ def find_zeek() -> Path:
 if __name__ == "__main__":
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Spillway needs Python 3.11 or later; name one as in `make PYTHON=python3.11`")
-    print(*missing_packages(), *[] if importlib.util.find_spec("ensurepip") else ["python3-venv"])
+    venv = f"python3.{sys.version_info.minor}-venv"
+    print(*missing_packages(), *[] if importlib.util.find_spec("ensurepip") else [venv])
