@@ -19,8 +19,9 @@ from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
 from spillway.core.shunts import Key, Shunt
 from spillway.core.table import Meter
-from spillway.store import history
+from spillway.store import history, quotas
 from spillway.store.database import Audit, Record, Store
+from support import sites
 from support.cables import conversation
 from support.commands import spillway
 from support.rig import SETTINGS, eventually
@@ -204,3 +205,37 @@ async def test_what_is_past_the_retention_goes_and_a_clock_step_takes_no_more(ri
         patch.setattr(time, "time", lambda: now + 400 * DAY)
         await rig.controller.journal.forget(7 * DAY)
     assert await only_the_long_one()
+
+
+async def test_no_flood_takes_away_a_clients_history_or_anyone_elses(rig, monkeypatch):
+    for limit in ("MAX_ENDED", "MAX_AUDIT_ROWS", "MAX_REFUSED_ROWS"):
+        monkeypatch.setattr(quotas, limit, 3)
+    await rig.start(
+        sites.TOML + sites.with_keys(sites.SECOND_DOMAIN, "domains.annex", "observe_only = true")
+    )
+    for client in (rig.zeek, rig.other):
+        await client.request("real", bypass(user="alice"))
+        await client.revoke("real")
+    await rig.admin.drain("campus", "a")
+    await rig.zeek.request("renewed", bypass())
+    for n in range(10):
+        await rig.zeek.revoke(f"unknown-{n}")
+        await rig.zeek.renew("renewed", 60)
+        for refused in (block(), bypass(flow(orig_h="203.0.113.7"))):
+            with pytest.raises(Refusal):
+                await rig.zeek.request(f"{refused.action}-{n}", refused)
+        await rig.admin.request(f"own-{n}", block(domain="campus"))
+        await rig.admin.revoke(f"own-{n}")
+    await rig.controller.journal.forget(DAY)
+
+    with pytest.raises(Refusal, match="real has ended"):
+        await rig.zeek.request("real", bypass(user="mallory"))
+    real = [(s.client, s.user) async for s in rig.admin.history(HistoryQuery(id="real"))]
+    assert real == [("other", "alice"), ("zeek", "alice")]
+    assert await ids("--client admin") == ["own-9", "own-8", "own-7"]
+    assert await ids("--domain annex") == ["bypass-9", "bypass-8", "bypass-7"]
+    trail = [(e.actor, e.event, e.id) async for e in rig.admin.audit(AuditQuery())]
+    assert ("admin", "drained", None) in trail
+    for client in ("zeek", "other"):
+        assert {(client, "installed", "real"), (client, "ended", "real")} <= set(trail)
+    assert trail.count(("zeek", "renewed", "renewed")) == 3

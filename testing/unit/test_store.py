@@ -9,7 +9,7 @@ import pytest
 from spillway.api.messages import Refusal
 from spillway.core.shunts import Key, Shunt
 from spillway.core.table import Meter
-from spillway.store import database, sieve
+from spillway.store import database, quotas, sieve
 from spillway.store.database import Audit, DomainRecord, Record, Store, StoreError
 from spillway.store.journal import Journal
 from support import sites
@@ -102,17 +102,48 @@ def test_two_controllers_cannot_share_a_store(path):
         Store(path)
 
 
-def test_pruning_forgets_only_the_oldest_ended(path, monkeypatch):
-    monkeypatch.setattr(database, "MAX_ENDED_PER_CLIENT", 2)
-    monkeypatch.setattr(database, "MAX_AUDIT_ROWS", 3)
+def test_an_ended_row_takes_its_last_bytes_and_nothing_else(path):
+    ended = record(ended_at=1010.0, end_reason="idle")
+    other = replace(record(), shunt=replace(record().shunt, requested_at=1020.0), meter=Meter())
     with closing(Store(path)) as store:
-        ends = [record(str(n), ended_at=2000.0 + n) for n in range(5)]
-        store.save((each, Audit(0.0, None, "ended", "")) for each in [record("live"), *ends])
-        store.prune("zeek")
-        kept = [name for name in ("live", *"01234") if store.find(Key("zeek", name))]
-    assert kept == ["live", "3", "4"]
-    with closing(sqlite3.connect(path)) as db:
-        assert db.execute("SELECT id FROM audit").fetchall() == [("2",), ("3",), ("4",)]
+        store.save([(ended, None)])
+        for intruder in (
+            record(),
+            other,
+            replace(other, ended_at=1010.0),
+            replace(ended, ended_at=1030.0, end_reason="again", meter=Meter()),
+            Record(ended.key, None, Meter(), 1010.0, "revoked"),
+        ):
+            store.save([(intruder, None)])
+            assert store.find(ended.key) == ended
+        with pytest.raises(StoreError, match="another shunt zeek/a"):
+            store.save([(other, Audit(1020.0, "zeek", "installed", ""))])
+        finished = replace(ended, meter=Meter(8, 9), warning="may stall")
+        store.save([(finished, None)])
+        assert store.find(ended.key) == finished
+
+
+def test_a_live_row_is_not_taken_over_by_another_shunt_with_its_id(path):
+    other = replace(record(), shunt=replace(record().shunt, requested_at=1020.0))
+    with closing(Store(path)) as store:
+        store.save([(record(), None), (other, None), (Record(other.key, None, Meter(), 1.0), None)])
+        assert store.live() == [record()]
+
+
+@pytest.mark.parametrize("step", [1, 0, -1], ids=["clock runs", "one batch", "clock goes back"])
+def test_pruning_keeps_exactly_the_last_to_end(path, monkeypatch, step):
+    monkeypatch.setattr(quotas, "MAX_ENDED", 2)
+    monkeypatch.setattr(quotas, "MAX_AUDIT_ROWS", 3)
+    monkeypatch.setattr(quotas, "DELETED_AT_ONCE", 2)
+    with closing(Store(path)) as store:
+        store.save([(record("live"), None), (record("6"), None)])
+        ends = [record(str(n), ended_at=2000.0 + n * step) for n in range(7)]
+        store.save((each, Audit(0.0, None, "ended", "")) for each in ends)
+    with closing(Store(path)) as store, closing(sqlite3.connect(path)) as db:
+        list(store.prune())
+        kept = [name for name in ("live", *"0123456") if store.find(Key("zeek", name))]
+        assert kept == ["live", "5", "6"]
+        assert db.execute("SELECT id FROM audit").fetchall() == [("4",), ("5",), ("6",)]
 
 
 def test_while_the_store_fails_grants_are_refused_and_ends_are_kept_for_later(path):

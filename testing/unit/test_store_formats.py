@@ -10,6 +10,7 @@ import pytest
 from spillway.core.holds import Hold
 from spillway.core.shunts import Key, Shunt, Uptime
 from spillway.core.table import Meter
+from spillway.store import quotas
 from spillway.store.database import (
     APPLICATION_ID,
     MIGRATIONS,
@@ -58,6 +59,7 @@ def write_old(path, version):
         db.execute("ATTACH ? AS today", (str(today),))
         for (table,) in db.execute("SELECT name FROM sqlite_master WHERE type='table'").fetchall():
             names = ", ".join(row[1] for row in db.execute(f"PRAGMA main.table_info({table})"))
+            db.execute(f"DELETE FROM main.{table}")
             db.execute(f"INSERT INTO main.{table} SELECT {names} FROM today.{table}")
         db.commit()
 
@@ -72,10 +74,40 @@ def test_it_keeps_what_it_had_and_takes_what_is_new(tmp_path, version):
         assert store.find_domain("campus") == (DOMAIN if version >= DOMAINS else None)
         assert store.find_cluster("campus") == (CLUSTER if version >= CLUSTERS else None)
         assert store.holds() == [HOLD] * (version >= HOLDS)
+        key = Key("zeek", "c")
+        newest[1] = replace(newest[1], key=key, shunt=replace(newest[1].shunt, key=key))
         store.save((record, None) for record in newest)
     with closing(Store(path)) as store, closing(sqlite3.connect(path)) as db:
         assert [store.find(record.key) for record in newest] == newest
         assert db.execute("SELECT count(*) FROM audit").fetchone() == (2,)
+
+
+def test_a_store_that_the_release_of_format_6_wrote_opens_whole(tmp_path, monkeypatch):
+    def rows(table, columns="*"):
+        return db.execute(f"SELECT {columns} FROM {table} ORDER BY rowid").fetchall()
+
+    path = tmp_path / "old.db"
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript((sites.REPOSITORY / "testing/unit/store-format-6.sql").read_text())
+        columns = {
+            table: ", ".join(row[1] for row in db.execute(f"PRAGMA table_info({table})"))
+            for table in ("shunts", "audit", "holds", "domains")
+        }
+        before = {table: rows(table) for table in columns}
+    with closing(Store(path)) as store, closing(sqlite3.connect(path)) as db:
+        list(store.prune())
+        assert {table: rows(table, names) for table, names in columns.items()} == before
+        assert [record.key.id for record in store.live()] == ["stop", "wide"]
+        assert [domains for (domains,) in rows("audit", "domains")] == [
+            *("campus", "campus", "campus", "annex", None, "annex"),
+            *("campus", "campus", "campus", None, "*", "annex"),
+        ]
+        monkeypatch.setattr(quotas, "MAX_ENDED", 2)
+        store.save([(records(len(MIGRATIONS))[0], None)])
+        store.save([(replace(store.find(Key("zeek", "a")), ended_at=1010.0), None)])
+        list(store.prune())
+        kept = {name for (name,) in rows("shunts", "id")}
+        assert kept == {"annex", "a", "early", "observed", "stop", "wide"}
 
 
 def test_no_released_step_has_been_edited():

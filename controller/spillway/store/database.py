@@ -2,6 +2,8 @@
 
 import fcntl
 import json
+import os
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -20,51 +22,48 @@ from spillway.core.assignment import Assignment, Coverage, Piece
 from spillway.core.holds import Hold
 from spillway.core.shunts import Key, Shunt, Uptime
 from spillway.core.table import Meter
-from spillway.store import check
+from spillway.store import check, quotas
 from spillway.store.check import APPLICATION_ID as APPLICATION_ID
 from spillway.store.check import StoreError as StoreError
+from spillway.store.formats import MIGRATIONS as MIGRATIONS
 from spillway.store.sieve import Sieve
 from spillway.store.spare import Spare
 from spillway.store.wal import Folder
 
-MAX_ENDED_PER_CLIENT = 100_000
-MAX_AUDIT_ROWS = 1_000_000
-_FORGET_AT_ONCE = 200
+# With less room, writes fail or soon will, though some still fit into the log's old pages.
+LEAST_FREE_BYTES = 256 * 1024
 
-# Step n takes a store from version n to n + 1. A released step is never edited.
-MIGRATIONS = (
-    """
-    CREATE TABLE shunts (
-        client TEXT NOT NULL, id TEXT NOT NULL,
-        request TEXT, domain TEXT, sensor_group TEXT,
-        requested_at REAL, installed_at REAL, lifetime REAL, idle_timeout REAL,
-        bytes_out INTEGER NOT NULL, bytes_in INTEGER NOT NULL,
-        bytes_complete INTEGER NOT NULL, readings TEXT NOT NULL,
-        ended_at REAL, end_reason TEXT,
-        PRIMARY KEY (client, id)
-    );
-    CREATE INDEX shunts_by_end ON shunts (client, ended_at);
-    CREATE TABLE audit (
-        seq INTEGER PRIMARY KEY, at REAL NOT NULL, actor TEXT, event TEXT NOT NULL,
-        client TEXT, id TEXT, detail TEXT NOT NULL
-    );
-    """,
-    """
-    ALTER TABLE shunts ADD COLUMN downgraded INTEGER NOT NULL DEFAULT 0;
-    CREATE TABLE domains (
-        name TEXT PRIMARY KEY, assignment TEXT NOT NULL, default_group TEXT NOT NULL,
-        moved_at REAL NOT NULL, drained TEXT NOT NULL, reporting TEXT NOT NULL
-    );
-    """,
-    "ALTER TABLE shunts ADD COLUMN warning TEXT NOT NULL DEFAULT '';",
-    "CREATE TABLE clusters (domain TEXT PRIMARY KEY, state TEXT NOT NULL);",
-    """
-    ALTER TABLE shunts ADD COLUMN observed INTEGER NOT NULL DEFAULT 0;
-    CREATE INDEX shunts_by_start ON shunts (requested_at, client, id);
-    CREATE TABLE holds (id TEXT PRIMARY KEY, state TEXT NOT NULL);
-    """,
-    "ALTER TABLE shunts ADD COLUMN boot TEXT; ALTER TABLE shunts ADD COLUMN uptime REAL;",
+# As an audit row's `domains`: the event concerns every domain.
+EVERY_DOMAIN = ("*",)
+
+_COLUMNS = (
+    *("client", "id", "request", "domain", "sensor_group", "requested_at", "installed_at"),
+    *("lifetime", "idle_timeout", "bytes_out", "bytes_in", "bytes_complete", "readings"),
+    *("ended_at", "end_reason", "downgraded", "warning", "observed", "boot", "uptime"),
 )
+# A live row follows its own shunt, and no other that has the same id.
+_SAVE_SHUNT = f"""
+    INSERT INTO shunts ({", ".join(_COLUMNS)}, kind, ordinal)
+    VALUES (
+        {", ".join(f":{name}" for name in _COLUMNS)}, :kind,
+        CASE WHEN :ended_at IS NOT NULL THEN {quotas.last_ordinal("shunts")} + 1 END
+    )
+    ON CONFLICT (client, id) DO UPDATE
+    SET {", ".join(f"{name} = excluded.{name}" for name in (*_COLUMNS[2:], "ordinal"))}
+    WHERE ended_at IS NULL AND requested_at = excluded.requested_at
+"""
+# All that an ended row ever takes: what is learned while its entries leave the switch.
+_FINISH_SHUNT = """
+    UPDATE shunts SET bytes_out = :bytes_out, bytes_in = :bytes_in,
+        bytes_complete = :bytes_complete, readings = :readings, warning = :warning
+    WHERE client = :client AND id = :id AND requested_at = :requested_at AND ended_at = :ended_at
+"""
+_SAVE_AUDIT = f"""
+    INSERT INTO audit VALUES (
+        NULL, :at, :actor, :kind, :client, :id, :detail, :domains, :owner,
+        {quotas.last_ordinal("audit")} + 1
+    )
+"""
 # The columns that a row lacks before it is migrated.
 _ADDED = {"downgraded": 0, "warning": "", "observed": 0, "boot": None}
 _HOLD = TypeAdapter(Hold)
@@ -109,6 +108,10 @@ class Audit:
     actor: str | None
     event: str
     detail: str
+    # Whose tokens may read it. With none, only tokens that have no `domains` may.
+    domains: tuple[str, ...] = ()
+    # The shunt that it is about, unless it is saved together with that.
+    key: Key | None = None
 
 
 class Store:
@@ -116,6 +119,8 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        # Why the last use failed, until `probe` succeeds.
+        self.problem: str | None = None
         self.spare = Spare(path)
         with ExitStack() as stack, self._errors():
             lock = stack.enter_context(path.with_name(f"{path.name}.lock").open("w"))
@@ -133,12 +138,26 @@ class Store:
             self._db.row_factory = sqlite3.Row
             _migrate(self._db)
             self._keys = Sieve(map(tuple, self._db.execute("SELECT client, id FROM shunts")))
+            # Those that may have been exceeded.
+            self._grown = quotas.all_quotas(self._db)
             self._log = Folder(path, self._db)
             stack.callback(self._log.close)
+            self._file = path.stat()
             self._close = stack.pop_all().close
 
     def close(self) -> None:
         self._close()
+
+    def probe(self) -> None:
+        """Raise `StoreError` unless a write would succeed now, and be found at the next start."""
+        with self._errors(), self._db:
+            if not (self._path.exists() and os.path.samestat(self._file, self._path.stat())):
+                raise OSError("its file has been deleted or replaced")
+            if (free := shutil.disk_usage(self._path).free) < LEAST_FREE_BYTES:
+                raise OSError(f"its disk is full, with {free} bytes left")
+            self._db.execute("UPDATE probe SET count = count + 1")
+        self._log.fold_if_due()
+        self.problem = None
 
     def live(self) -> list[Record]:
         """Oldest first."""
@@ -159,11 +178,11 @@ class Store:
         """Write all of these, or none."""
         with self._errors(), self._db:
             for record, audit in changes:
-                self._keys.add(record.key)
-                self._db.execute(
-                    f"REPLACE INTO shunts VALUES ({', '.join('?' * 20)})", _row(record)
-                )
-                self._audit(audit, *record.key)
+                is_new = self._save_shunt(record)
+                if audit is not None:
+                    if not is_new and record.ended_at is None:
+                        raise ValueError(f"it has another shunt {record.key}; choose a new id")
+                    self._audit(audit, record)
         self._log.fold_if_due()
 
     def find_domain(self, name: str) -> DomainRecord | None:
@@ -203,45 +222,65 @@ class Store:
             for audit in audits:
                 self._audit(audit)
 
-    def save_audit(self, audit: Audit) -> None:
+    def save_audits(self, audits: Iterable[Audit]) -> None:
         with self._errors(), self._db:
-            self._audit(audit)
+            for audit in audits:
+                self._audit(audit)
+        self._log.fold_if_due()
 
     def forget(self, before: float) -> bool:
         """Delete a few of the shunts and audit rows that are older, and say if there were any."""
         changes = self._db.total_changes
+        oldest = "SELECT seq FROM audit ORDER BY seq LIMIT 10 * :few"
         with self._errors(), self._db:
             for table, old in (
                 ("shunts", "requested_at < :before AND ended_at < :before"),
                 ("shunts", "requested_at IS NULL AND ended_at < :before"),
-                ("audit", "seq < (SELECT min(seq) FROM audit) + 10 * :few AND at < :before"),
+                ("audit", f"seq IN ({oldest}) AND at < :before"),
             ):
                 self._db.execute(
                     f"DELETE FROM {table} WHERE rowid IN"
                     f" (SELECT rowid FROM {table} WHERE {old} LIMIT :few)",
-                    {"before": before, "few": _FORGET_AT_ONCE},
+                    {"before": before, "few": quotas.DELETED_AT_ONCE},
                 )
         return self._db.total_changes > changes
 
-    def prune(self, client: str) -> None:
-        """Forget a client's oldest ended shunts, and the oldest audit rows, beyond the limits."""
-        with self._errors(), self._db:
-            self._db.execute(
-                "DELETE FROM shunts WHERE client = :client AND ended_at <= ("
-                " SELECT ended_at FROM shunts WHERE client = :client AND ended_at IS NOT NULL"
-                " ORDER BY ended_at DESC LIMIT 1 OFFSET :keep)",
-                {"client": client, "keep": MAX_ENDED_PER_CLIENT},
-            )
-            self._db.execute(
-                "DELETE FROM audit WHERE seq <= (SELECT max(seq) FROM audit) - ?", (MAX_AUDIT_ROWS,)
-            )
+    def prune(self) -> Iterator[None]:
+        """Delete the rows that are beyond a client's quota, a few at each step."""
+        for quota in list(self._grown):
+            more = True
+            while more:
+                with self._errors(), self._db:
+                    more = quotas.enforce(self._db, quota)
+                if not more:
+                    self._grown.discard(quota)
+                self._log.fold_if_due()
+                yield
 
-    def _audit(self, audit: Audit | None, client: str | None = None, id: str | None = None) -> None:
-        if audit is not None:
-            self._db.execute(
-                "INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?)",
-                (audit.at, audit.actor, audit.event, client, id, audit.detail),
-            )
+    def _save_shunt(self, record: Record) -> bool:
+        """Say if it made a new row or changed a live one."""
+        shunt, client = record.shunt, record.key.client
+        kind = "unrequested" if shunt is None else "observed" if shunt.observed else "installed"
+        row = _row(record) | {"owner": client, "kind": kind}
+        self._keys.add(record.key)
+        written = self._db.execute(_SAVE_SHUNT, row).rowcount > 0
+        if record.ended_at is not None:
+            self._grown.add(quotas.Quota("shunts", client, kind))
+            if not written:
+                self._db.execute(_FINISH_SHUNT, row)
+        return written
+
+    def _audit(self, audit: Audit | None, about: Record | None = None) -> None:
+        """A shunt's events count against its client, whoever brings them about."""
+        if audit is None:
+            return
+        client, shunt_id = (about.key if about else audit.key) or (None, None)
+        domains = (about.shunt.domain,) if about and about.shunt else audit.domains
+        owner = (client if about else audit.actor) or ""
+        row = {"at": audit.at, "actor": audit.actor, "kind": audit.event, "detail": audit.detail}
+        row |= {"client": client, "id": shunt_id, "domains": " ".join(domains) or None}
+        self._db.execute(_SAVE_AUDIT, row | {"owner": owner})
+        self._grown.add(quotas.Quota("audit", owner, audit.event))
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -249,6 +288,7 @@ class Store:
             yield
         except (sqlite3.Error, OSError, ValueError, OverflowError) as error:
             tally.STORE_ERRORS.inc()
+            self.problem = _in_words(error)
             raise StoreError(f"{self._path}: {_in_words(error)}") from error
 
 
@@ -280,7 +320,7 @@ def _migrate(db: sqlite3.Connection) -> None:
         )
 
 
-def _row(record: Record) -> tuple[object, ...]:
+def _row(record: Record) -> dict[str, object]:
     shunt, meter = record.shunt, record.meter
     asked: tuple[object, ...] = (None,) * 7
     if shunt is not None:
@@ -299,7 +339,8 @@ def _row(record: Record) -> tuple[object, ...]:
     ended = record.ended_at, record.end_reason
     observed = shunt is not None and shunt.observed
     uptime = (shunt and shunt.requested_uptime) or (None, None)
-    return (*record.key, *asked, *counted, *ended, downgraded, record.warning, observed, *uptime)
+    values = *record.key, *asked, *counted, *ended, downgraded, record.warning, observed, *uptime
+    return dict(zip(_COLUMNS, values, strict=True))
 
 
 def record_of(stored: sqlite3.Row) -> Record:

@@ -123,7 +123,11 @@ def _audit(db: sqlite3.Connection, query: AuditQuery) -> AuditPage:
     if newest is None:
         return AuditPage(events=[], next=None)
     top = newest + 1 if query.after is None else min(query.after, newest + 1)
-    bottom = top - MAX_SCANNED
+    # Pruning leaves gaps, so rows are counted and not numbers.
+    [bottom] = db.execute(
+        "SELECT seq FROM audit WHERE seq < ? ORDER BY seq DESC LIMIT 1 OFFSET ?",
+        (top, MAX_SCANNED - 1),
+    ).fetchone() or [oldest]
     where = "".join(f" AND {test}" for name, test in _AUDIT_FILTERS.items() if name in values)
     rows = db.execute(
         f"SELECT * FROM audit WHERE seq < :top AND seq >= :bottom{where}"

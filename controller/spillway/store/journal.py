@@ -12,7 +12,15 @@ from spillway.api.messages import Code, Refusal
 from spillway.core.holds import Hold
 from spillway.core.shunts import Key
 from spillway.store.audit import announce, announce_shunt
-from spillway.store.database import Audit, ClusterRecord, DomainRecord, Record, Store, StoreError
+from spillway.store.database import (
+    EVERY_DOMAIN,
+    Audit,
+    ClusterRecord,
+    DomainRecord,
+    Record,
+    Store,
+    StoreError,
+)
 from spillway.store.spare import End, HoldState
 
 log = logging.getLogger(__name__)
@@ -34,7 +42,6 @@ class Journal:
         self._unsaved_holds: dict[str, tuple[Hold | None, list[Audit]]] = {}
         # The last word that the spare file has of each hold.
         self._spare_holds: dict[str, Hold | None] = {}
-        self._grown: set[str] = set()
         self._clock_at_start = time.time() - time.monotonic()
         if notes := store.spare.open():
             self._take_up(notes)
@@ -70,8 +77,6 @@ class Journal:
         except StoreError as error:
             raise _unavailable(error) from None
         for record, audit in grants:
-            if record.ended_at is not None:
-                self._grown.add(record.key.client)
             announce_shunt(audit, record)
 
     def end(self, record: Record, actor: str | None) -> None:
@@ -109,19 +114,19 @@ class Journal:
         """Like an end, it goes ahead whatever the store does."""
         left = format_duration(hold.until - time.time())
         why = f": {hold.reason}" if hold.reason else ""
-        audit = Audit(time.time(), hold.actor, "held", f"{_named(hold)} for {left}{why}")
+        audit = _hold_audit(hold, hold.actor, "held", f" for {left}{why}")
         _announce_hold(audit, hold)
         hold = replace(hold, until_uptime=clock.uptime(hold.until - time.time()))
         self._save_hold_or_keep(hold.id, hold, [audit])
 
     def expire(self, hold: Hold) -> None:
-        audit = Audit(time.time(), None, "expired", _named(hold))
+        audit = _hold_audit(hold, None, "expired")
         _announce_hold(audit, hold)
         self._save_hold_or_keep(hold.id, None, [audit])
 
     def release(self, hold: Hold, actor: str) -> None:
         """Like a grant, it is refused unless stored."""
-        audit = Audit(time.time(), actor, "released", _named(hold))
+        audit = _hold_audit(hold, actor, "released")
         _, earlier = self._unsaved_holds.get(hold.id, (None, []))
         try:
             self._store.save_hold(hold.id, None, [*earlier, audit])
@@ -134,12 +139,14 @@ class Journal:
     def has_stored(self, hold: Hold) -> bool:
         return hold.id not in self._unsaved_holds
 
-    def note(self, actor: str | None, event: str, detail: str) -> None:
+    def note(
+        self, actor: str | None, event: str, detail: str, domains: Iterable[str] = EVERY_DOMAIN
+    ) -> None:
         """Something for the audit trail that changes nothing else in the store."""
-        audit = Audit(time.time(), actor, event, detail)
+        audit = Audit(time.time(), actor, event, detail, tuple(domains))
         announce(audit, f"{event} {detail}")
         try:
-            self._store.save_audit(audit)
+            self._store.save_audits([audit])
         except StoreError as error:
             log.error("that is in the log only: %s", error)
 
@@ -156,12 +163,32 @@ class Journal:
         """How many changes the store still lacks."""
         return len(self._unsaved) + len(self._unsaved_domains) + len(self._unsaved_holds)
 
+    @property
+    def problem(self) -> str | None:
+        """Why the store cannot be relied on, if it cannot."""
+        waiting = f"{self.unsaved} changes are waiting for it" if self.unsaved else None
+        return "; ".join(filter(None, (self._store.problem, waiting))) or None
+
+    def check(self) -> None:
+        """Try a write, so that a failure shows while no request comes, and a recovery too."""
+        before = self._store.problem
+        try:
+            self._store.probe()
+        except StoreError as error:
+            if before is None:
+                log.error("the store cannot be written: %s", error)
+            return
+        if before is not None:
+            log.info("the store can be written again")
+        if self.unsaved:
+            self.tidy()
+
     def order(
         self, record: DomainRecord | ClusterRecord, actor: str, event: str, what: str
     ) -> None:
         """An operator's word on sensors or firewalls. Like a grant, it is refused unless stored."""
         detail = f"{what} of domain {record.name}"
-        audit = Audit(time.time(), actor, event, detail)
+        audit = Audit(time.time(), actor, event, detail, (record.name,))
         try:
             self._store.save_domain(record, audit)
         except StoreError as error:
@@ -179,7 +206,7 @@ class Journal:
             self._unsaved_domains[type(record), record.name] = record
 
     def tidy(self) -> None:
-        """Store what could not be stored before, and keep the store within its limits."""
+        """Store what could not be stored before."""
         try:
             self._store.save(self._unsaved.values())
             self._unsaved.clear()
@@ -190,16 +217,16 @@ class Journal:
             if not self._unsaved_holds:
                 self._store.spare.clear()
                 self._spare_holds.clear()
-            while self._grown:
-                self._store.prune(self._grown.pop())
         except StoreError as error:
             log.error("cannot tidy the store: %s", error)
 
     async def forget(self, retention: float) -> None:
-        """Delete what ended longer ago than this, a little at a time."""
+        """Delete what ended longer ago than this or is beyond a quota, a little at a time."""
         # A clock that jumps ahead must not wipe the trail.
         now = min(time.time(), self._clock_at_start + time.monotonic())
         try:
+            for _ in self._store.prune():
+                await asyncio.sleep(0)
             more = True
             while more:
                 more = self._store.forget(now - retention)
@@ -219,7 +246,6 @@ class Journal:
                 self._unsaved_holds[hold_id] = hold, audits[-_MAX_UNSAVED_AUDITS:]
 
     def _save_or_keep(self, ends: list[tuple[Record, Audit | None]]) -> bool:
-        self._grown.update(record.key.client for record, _ in ends)
         try:
             self._store.save(ends)
         except StoreError as error:
@@ -269,8 +295,9 @@ def _risk(kept: bool) -> str:
     return "" if kept else "; a restart would undo it"
 
 
-def _named(hold: Hold) -> str:
-    return f"{hold.target} (hold {hold.id})"
+def _hold_audit(hold: Hold, actor: str | None, event: str, more: str = "") -> Audit:
+    domains = EVERY_DOMAIN if hold.domains is None else hold.domains
+    return Audit(time.time(), actor, event, f"{hold.target} (hold {hold.id}){more}", domains)
 
 
 def _announce_hold(audit: Audit, hold: Hold) -> None:
