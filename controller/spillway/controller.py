@@ -3,10 +3,9 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from copy import copy
 from importlib.metadata import version
-from typing import Any
 
 from spillway.api.messages import Code, Load, Outcome, Refusal
 from spillway.api.status import Status
@@ -18,6 +17,7 @@ from spillway.core import limits
 from spillway.core.sight import Sight
 from spillway.core.table import Table
 from spillway.domain_status import domain_status
+from spillway.faults import faults_of_loop
 from spillway.gate import Gate
 from spillway.holds.desk import HoldDesk
 from spillway.holds.register import Holds
@@ -30,10 +30,12 @@ from spillway.shunts.way_back import WayBack
 from spillway.store.database import Store
 from spillway.store.history import History
 from spillway.store.journal import Journal
+from spillway.tasks import Job
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_INTERVAL = 30.0
+STORE_CHECK_INTERVAL = 2.0
 
 
 class Controller:
@@ -47,6 +49,7 @@ class Controller:
         self.on_reconciled: set[Callable[[], None]] = set()
         # Why the last reload failed, if it did.
         self.reload_problem: str | None = None
+        self.faults = faults_of_loop()
         self.journal = Journal(store)
         self.history = History(site.store_path)
         self._holds = Holds(self.journal)
@@ -119,16 +122,21 @@ class Controller:
             log.info("the config is reloaded")
             self.journal.note(None, "reloaded", "the config")
 
-    def jobs(self) -> Iterator[Coroutine[Any, Any, None]]:
+    def jobs(self) -> Iterator[Job]:
         """What runs in the background, until a stop or a reload."""
-        yield self.keep_checkpoints()
-        yield from (balancer.run() for balancer in self.balancers.values())
-        yield from (cluster.run() for cluster in self.clusters.values())
+        yield Job("checkpoints", self.keep_checkpoints, CHECKPOINT_INTERVAL)
+        yield Job("store check", self.watch_store, STORE_CHECK_INTERVAL)
+        for name, balancer in self.balancers.items():
+            yield Job("balancer", balancer.run, balancer.domain.balancer.interval, name)
+        for name, cluster in self.clusters.items():
+            yield Job("cluster manager", cluster.run, cluster.config.heartbeat, name)
 
     def status(self) -> Status:
         return Status(
             version=self._version,
             reload_problem=self.reload_problem,
+            store_problem=self.journal.problem,
+            faults=self.faults.current(),
             switches=[switch.status() for switch in self.switches.values()],
             domains=[
                 domain_status(b, self.shunts.counts[n], self.ways_back[n], self.clusters.get(n))
@@ -165,6 +173,11 @@ class Controller:
             await asyncio.sleep(CHECKPOINT_INTERVAL)
             await self.shunts.checkpoint()
             await self.journal.forget(self.config.store.retention)
+
+    async def watch_store(self) -> None:
+        while True:
+            self.journal.check()
+            await asyncio.sleep(STORE_CHECK_INTERVAL)
 
     def abilities_changed(self, switch: Switch) -> None:
         upkeep.refit(self.shunts, switch)

@@ -13,6 +13,7 @@ from spillway.api.settings import ConfigError
 from spillway.config.load import Site, load
 from spillway.controller import Controller
 from spillway.doors import CannotListen, Doors
+from spillway.faults import Faults
 from spillway.openflow.listener import Listener
 from spillway.scipass.app import scipass_app
 from spillway.server.app import make_app
@@ -126,7 +127,7 @@ class Daemon:
     def _begin(self, fate_of_shunts: str) -> None:
         controller = self.controller
         for job in controller.jobs():
-            self._tasks.start(job)
+            self._tasks.keep(job)
         places = []
         for name, endpoint in controller.site.endpoints.items():
             places.append(f"{name} on {endpoint.address}{' with TLS' * bool(endpoint.context)}")
@@ -150,6 +151,7 @@ def _no_collections() -> Iterator[None]:
 @asynccontextmanager
 async def serving(site: Site) -> AsyncIterator[Daemon]:
     async with AsyncExitStack() as stack:
+        stack.enter_context(Faults().watching())
         store = Store(site.store_path)
         stack.callback(store.close)
         daemon = Daemon(site, store)

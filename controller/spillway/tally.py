@@ -28,6 +28,9 @@ INSTALL_SECONDS = Histogram(
 STORE_ERRORS = Counter(
     "spillway_store_errors", "Reads and writes of the store that failed.", registry=REGISTRY
 )
+TASK_FAILURES = Counter(
+    "spillway_task_failures", "Background tasks and callbacks that failed.", registry=REGISTRY
+)
 RELOADS = Counter("spillway_reloads", "Reloads, by outcome.", ["outcome"], registry=REGISTRY)
 for _outcome in ("done", "failed"):
     RELOADS.labels(_outcome)

@@ -16,6 +16,9 @@ tests:
       - { series: 'spillway_install_seconds_bucket{le="1.0"}', values: 0+10x61 }
       - { series: 'spillway_install_seconds_bucket{le="+Inf"}', values: 0+10x61 }
       - { series: spillway_store_errors_total, values: 3x30 3+1x30 }
+      - { series: spillway_store_failing, values: 0x30 1x30 }
+      - { series: spillway_failed_tasks, values: 0x30 1x30 }
+      - { series: spillway_task_failures_total, values: 2x61 }
       - { series: spillway_last_reload_failed, values: 0x30 1x30 }
       - { series: 'spillway_client_streams{client="zeek",role="client"}', values: 1x30 0x30 }
       - { series: 'spillway_client_streams{client="script",role="client"}', values: 0x61 }
@@ -31,7 +34,7 @@ tests:
       - { expr: ALERTS, eval_time: 30m, exp_samples: [] }
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 60m
-        exp_samples: [{ labels: "{}", value: 15 }]
+        exp_samples: [{ labels: "{}", value: 16 }]
       - expr: count(ALERTS{alertname="SpillwayLongHold",alertstate="firing"})
         eval_time: 25h
         exp_samples: [{ labels: "{}", value: 1 }]

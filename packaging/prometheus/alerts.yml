@@ -14,7 +14,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: Switch {{ $labels.switch }} is away, or refuses entries.
+          summary: Switch {{ $labels.switch }} is away or degraded, and spillway status says why.
 
       - alert: SpillwayRivalEntries
         expr: spillway_table_rival_entries > 0
@@ -45,10 +45,16 @@ groups:
           summary: One install in a hundred takes over 250 ms.
 
       - alert: SpillwayStoreFailing
-        expr: increase(spillway_store_errors_total[5m]) > 0 or spillway_store_unsaved_changes > 0
+        expr: spillway_store_failing == 1 or increase(spillway_store_errors_total[5m]) > 0
         labels: { severity: critical }
         annotations:
           summary: The store fails, so new shunts are refused. Is the disk full?
+
+      - alert: SpillwayTaskFailed
+        expr: spillway_failed_tasks > 0 or increase(spillway_task_failures_total[5m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: A background task of the controller has failed, which spillway status or the log names.
 
       - alert: SpillwayReloadFailed
         expr: spillway_last_reload_failed == 1

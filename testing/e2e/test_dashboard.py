@@ -8,6 +8,7 @@ from playwright.async_api import async_playwright, expect
 
 from spillway.api.client import DEFAULT_URL
 from spillway.api.messages import Refusal
+from spillway.balancer import Balancer
 from spillway.core.shunts import Key
 from spillway.shunts.live import Live
 from support import browser, sites
@@ -257,3 +258,13 @@ async def test_ten_thousand_shunts_are_searched_sorted_and_paged(rig, page):
     await search.fill("USER-777-x")
     await expect(rows(page)).to_have_count(1)
     await expect(search).to_be_focused()
+
+
+async def test_a_failing_store_and_a_dead_job_are_problems(rig, page, monkeypatch):
+    await rig.start()
+    (rig.folder / "spillway.db").rename(rig.folder / "elsewhere")
+    monkeypatch.setattr(Balancer, "_converge", lambda _: 1 / 0)
+    await sign_in(page)
+    problems = page.get_by_role("list", name="Problems")
+    await expect(problems).to_contain_text("The store cannot be written: its file has been deleted")
+    await expect(problems).to_contain_text("balancer of campus has failed: ZeroDivisionError")

@@ -2,39 +2,22 @@
 
 import re
 
-import aiohttp
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from spillway.api.client import DEFAULT_URL, read_token
+from spillway.api.client import read_token
 from spillway.api.messages import Code, Refusal
 from spillway.store.database import Store, StoreError
 from support import sites
 from support.commands import spillway
+from support.monitoring import get, scrape, total, unready
 from support.sites import REPOSITORY, block, bypass
 
 pytestmark = pytest.mark.lab
 
 
-async def get(path, client=None):
-    headers = {"Authorization": f"Bearer {sites.token_of(client)}"} if client else {}
-    async with aiohttp.request("GET", DEFAULT_URL + path, headers=headers) as response:
-        return response.status, await response.text()
-
-
-async def scrape():
-    families = text_string_to_metric_families((await get("/metrics", "viewer"))[1])
-    return [sample for family in families for sample in family.samples]
-
-
-def total(samples, name, **labels):
-    named = (s for s in samples if s.name == f"spillway_{name}")
-    return sum(s.value for s in named if labels.items() <= s.labels.items())
-
-
 async def test_health_and_readiness_need_no_token(rig, monkeypatch):
     await rig.start()
-    assert await get("/readyz") == (200, '{"ready":true,"switches":true,"store":true}')
+    assert await get("/readyz") == (200, '{"ready":true,"switches":true,"store":true,"tasks":true}')
     assert (await get("/metrics"))[0] == 401
 
     def fail(*_):
@@ -44,13 +27,13 @@ async def test_health_and_readiness_need_no_token(rig, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Store, "save", fail)
         await rig.zeek.revoke("a")
-    assert await get("/readyz") == (503, '{"ready":false,"switches":true,"store":false}')
-    assert total(await scrape(), "store_unsaved_changes") == 1
+        assert await unready() == {"store"}
+        assert total(await scrape(), "store_unsaved_changes") == 1
     await rig.controller.shunts.checkpoint()
     rig.point_switch_at(1)
     await rig.until_state("disconnected")
-    assert await get("/readyz") == (503, '{"ready":false,"switches":false,"store":true}')
-    assert await get("/healthz") == (200, '{"alive":true}')
+    assert await unready() == {"switches"}
+    assert await get("/healthz") == (200, '{"alive":true,"ready":false}')
     assert total(await scrape(), "switch_state", state="disconnected") == 1
 
 

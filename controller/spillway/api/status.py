@@ -129,10 +129,26 @@ class DomainStatus(Outbound):
     rates: PathRates | None = None
 
 
+class Fault(Outbound):
+    """Background work of the controller that has failed, and has not worked since."""
+
+    name: str
+    # None if it is not one domain's.
+    domain: str | None
+    error: str
+    since: float
+    failures: int
+    # Whether the controller keeps starting it again.
+    retried: bool
+
+
 class Status(Outbound):
     version: str
     # Why the last reload failed, if it did. The config from before it is still in force.
     reload_problem: str | None = None
+    # Why the store cannot be written, if it cannot.
+    store_problem: str | None = None
+    faults: list[Fault] = Field(default_factory=list)
     switches: list[SwitchStatus]
     domains: list[DomainStatus]
     streams: dict[str, int]

@@ -5,13 +5,14 @@ from rich.filesize import decimal
 
 from spillway.api.client import Client
 from spillway.api.messages import Action
-from spillway.api.status import PathRates
+from spillway.api.status import Fault, PathRates
 from spillway.api.values import printable
 from spillway.cli.common import json_option, print_json, print_table, with_client
 from spillway.cli.firewalls import print_members
 from spillway.cli.hold import print_holds
 from spillway.cli.sensors import print_groups
 from spillway.cli.standing import print_standing
+from spillway.cli.times import format_time
 from spillway.config.units import format_rate
 
 _PATHS = [name for name in PathRates.model_fields if name != "groups"]
@@ -26,6 +27,10 @@ async def status(client: Client, as_json: bool) -> None:
     if as_json:
         print_json(now.model_dump(mode="json"))
         return
+    if now.store_problem:
+        click.echo(f"FAULT: the store cannot be written: {printable(now.store_problem)}.")
+    for fault in now.faults:
+        click.echo(f"FAULT: {printable(_describe(fault))}")
     if now.reload_problem:
         click.echo("Warning: the last reload failed, and the old config is still in force:")
         click.echo("".join(f"  {printable(line)}\n" for line in now.reload_problem.splitlines()))
@@ -94,3 +99,13 @@ async def status(client: Client, as_json: bool) -> None:
         click.echo()
         print_members(now.domains)
     click.echo(f"\nConnected clients: {', '.join(now.streams) or 'none'}")
+
+
+def _describe(fault: Fault) -> str:
+    where = f" of {fault.domain}" if fault.domain else ""
+    times = "once, at" if fault.failures == 1 else f"{fault.failures} times since"
+    then = "It is being started again" if fault.retried else "Its work may be undone"
+    return (
+        f"background task {fault.name}{where} has failed {times} {format_time(fault.since)}: "
+        f"{fault.error}. {then}; the log has details."
+    )

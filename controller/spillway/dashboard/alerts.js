@@ -3,6 +3,11 @@
 import { h } from "./dom.js";
 
 function* problems(status) {
+  if (status.store_problem) yield `The store cannot be written: ${status.store_problem}`;
+  for (const { name, domain, error, retried } of status.faults) {
+    const then = retried ? "It is being started again" : "Its work may be undone";
+    yield `Background task ${name}${domain ? ` of ${domain}` : ""} has failed: ${error}. ${then}`;
+  }
   if (status.reload_problem) yield `The reload failed, and the old config holds: ${status.reload_problem}`;
   for (const { name, state, problem, rival_entries: rivals } of status.switches) {
     if (state !== "ready") yield `Switch ${name} is ${state}${problem ? `: ${problem}` : ""}`;

@@ -15,6 +15,7 @@ from spillway.core import holds as rules
 from spillway.core.holds import Hold
 from spillway.core.shunts import Shunt
 from spillway.store.journal import Journal
+from spillway.tasks import Job, Tasks
 
 MAX_HOLDS = 256
 MAX_REVOKES = 20_000
@@ -37,6 +38,7 @@ class Holds:
         self._journal = journal
         self._by_parties: dict[Hashable, dict[str, Hold]] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._tasks = Tasks()
 
     def restore(self) -> None:
         for hold in self._journal.holds():
@@ -48,6 +50,7 @@ class Holds:
     def stop(self) -> None:
         for timer in self._timers.values():
             timer.cancel()
+        self._tasks.abandon()
 
     def find(self, hold_id: str) -> Hold | None:
         return self.placed.get(hold_id) or self.revokes.get(hold_id)
@@ -116,7 +119,7 @@ class Holds:
     def _add(self, hold: Hold, seconds: float) -> None:
         if timer := self._timers.get(hold.id):
             timer.cancel()
-        self._timers[hold.id] = asyncio.get_running_loop().call_later(seconds, self._expire, hold)
+        self._timers[hold.id] = asyncio.get_running_loop().call_later(seconds, self._due, hold)
         if hold.revoked is None:
             self.placed[hold.id] = hold
             self._changed()
@@ -134,6 +137,16 @@ class Holds:
             del self.revokes[hold.id], self._by_parties[parties][hold.id]
             if not self._by_parties[parties]:
                 del self._by_parties[parties]
+
+    def _due(self, hold: Hold) -> None:
+        async def expire() -> None:
+            # It may have been released or moved since.
+            if self.find(hold.id) is hold:
+                self._expire(hold)
+            elif hold.revoked is None:
+                self._changed()
+
+        self._tasks.keep(Job("hold expiry", expire))
 
     def _expire(self, hold: Hold) -> None:
         self._journal.expire(hold)

@@ -17,6 +17,7 @@ from spillway.config.load import Site
 from spillway.server.context import CALLER, CONTROLLER, ITS_SHARE
 from spillway.server.reloading import terms
 from spillway.sparing_log import SparingLog
+from spillway.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,7 @@ class Channel:
         self._request = request
         self._transport = request.transport
         self._over = False
+        self._tasks = Tasks()
         self._outbox: asyncio.Queue[str] = asyncio.Queue(MAX_UNSENT_EVENTS)
 
     @asynccontextmanager
@@ -77,7 +79,7 @@ class Channel:
             await self.socket.prepare(self._request)
         except ValueError:
             raise Refusal(Code.INVALID, "the WebSocket's headers must be ASCII") from None
-        writer, channels = asyncio.create_task(self._write()), self._request.app[CHANNELS]
+        writer, channels = self._tasks.start(self._write()), self._request.app[CHANNELS]
         channels.add(self)
         try:
             yield
@@ -135,13 +137,18 @@ class Channel:
         del self._unsent[self]
 
     async def _write(self) -> None:
-        with suppress(ConnectionError):
+        try:
             for number in itertools.count(1):
                 text = await self._outbox.get()
                 self._unsent[self] -= len(text)
                 await self.socket.send_str(text)
                 if number % _EVENTS_AT_ONCE == 0:
                     await asyncio.sleep(0)
+        except ConnectionError:
+            pass
+        except Exception:
+            self.abort("the controller failed to write to it")
+            raise
 
 
 CHANNELS = web.AppKey("channels", set[Channel])

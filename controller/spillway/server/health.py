@@ -1,30 +1,41 @@
 """For a supervisor or a monitor. They need no token, so they name nothing of the site."""
 
 from spillway.api.base import Outbound
+from spillway.controller import Controller
 from spillway.server.declare import NO_TOKEN, Call, route
 
 
 class Health(Outbound):
     alive: bool
+    # As `/readyz` has it. It leaves the status at 200, since a restart would mend none of that.
+    ready: bool
 
 
 class Readiness(Outbound):
     ready: bool
-    # Every switch is connected and reconciled.
+    # Every switch is connected, reconciled and not degraded.
     switches: bool
-    # No change is waiting for a store that has failed.
+    # The store can be written, and lacks no change.
     store: bool
+    # No background work has failed.
+    tasks: bool
 
 
 @route("GET", "/healthz", roles=NO_TOKEN)
 async def get_health(call: Call) -> Health:
     """Answer, for as long as the controller's loop runs."""
-    return Health(alive=True)
+    return Health(alive=True, ready=_readiness(call.controller).ready)
 
 
 @route("GET", "/readyz", roles=NO_TOKEN, otherwise=(503, "ready"))
 async def get_readiness(call: Call) -> Readiness:
-    """Say whether shunts can be installed on every switch."""
-    switches = all(switch.ready for switch in call.controller.switches.values())
-    store = not call.controller.journal.unsaved
-    return Readiness(ready=switches and store, switches=switches, store=store)
+    """Say whether the switches, the store and the background tasks all work."""
+    return _readiness(call.controller)
+
+
+def _readiness(controller: Controller) -> Readiness:
+    switches = all(switch.status().state == "ready" for switch in controller.switches.values())
+    store, tasks = controller.journal.problem is None, not controller.faults.current()
+    return Readiness(
+        ready=switches and store and tasks, switches=switches, store=store, tasks=tasks
+    )

@@ -21,6 +21,8 @@ GAUGES = {
     "build_info": ("version", "Always 1."),
     "last_reload_failed": ("", "1 while the config in force is older than a reload that failed."),
     "store_unsaved_changes": ("", "Changes that are in force, but that the store still lacks."),
+    "store_failing": ("", "1 while the store cannot be written."),
+    "failed_tasks": ("", "Kinds of background work that have failed, and not worked since."),
     "holds": ("", "Operators' holds in force."),
     "client_streams": ("client role", "A client's open streams."),
     "switch_state": ("switch state", "1 for the state that a switch is in."),
@@ -69,6 +71,8 @@ def _of_controller(controller: Controller) -> Iterator[Sample]:
     yield "build_info", (status.version,), 1
     yield "last_reload_failed", (), status.reload_problem is not None
     yield "store_unsaved_changes", (), controller.journal.unsaved
+    yield "store_failing", (), status.store_problem is not None
+    yield "failed_tasks", (), len(status.faults)
     yield "holds", (), len(status.holds)
     for name, client in controller.config.clients.items():
         if client.role in (Role.CLIENT, Role.REPORTER):

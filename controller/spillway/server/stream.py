@@ -131,5 +131,9 @@ class Stream:
                         self._send(await shunts.renew(key, op.lifetime))
         except m.Refusal as refusal:
             self._send(m.Refused(op=op.op, id=op.id, code=refusal.code, reason=refusal.reason))
+        except Exception:
+            # Its client would wait for the outcome for ever; a lost stream makes it ask again.
+            self._channel.abort("the controller failed in one of its operations")
+            raise
         finally:
             self._room.release()

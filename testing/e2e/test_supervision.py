@@ -1,0 +1,157 @@
+"""Background work that fails, and a store that cannot be written, show until they work again."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+import pytest
+
+from spillway import controller, faults, tasks
+from spillway.api import messages as m
+from spillway.api.client import Unreachable
+from spillway.api.holds import HoldRequest
+from spillway.balancer import Balancer
+from spillway.cluster.traffic import Traffic
+from spillway.shunts.service import Shunts
+from spillway.store.journal import Journal
+from spillway_lab.processes import run
+from support import sites
+from support.commands import spillway
+from support.monitoring import scrape, total, unready
+from support.rig import eventually
+from support.sites import bypass
+
+pytestmark = pytest.mark.lab
+
+
+@pytest.fixture(autouse=True)
+def short_rounds(monkeypatch):
+    monkeypatch.setattr(controller, "CHECKPOINT_INTERVAL", 0.05)
+    monkeypatch.setattr(controller, "STORE_CHECK_INTERVAL", 0.05)
+    monkeypatch.setattr(tasks, "SETTLE_TIME", 0.1)
+
+
+def fail(*_, **__):
+    raise ZeroDivisionError("injected")
+
+
+async def is_ready():
+    return not await unready()
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "name"),
+    [
+        (Balancer, "take_round", "balancer"),
+        (Traffic, "read", "cluster manager"),
+        (Shunts, "checkpoint", "checkpoints"),
+        (Journal, "check", "store check"),
+    ],
+)
+async def test_a_job_that_dies_shows_and_is_started_again(rig, monkeypatch, owner, method, name):
+    await rig.start(sites.CLUSTER + '[domains.campus.balancer]\ninterval = "0.2s"\n')
+    before = total(await scrape(), "task_failures_total")
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, fail)
+        await eventually(lambda: any(f.failures > 1 for f in rig.controller.status().faults))
+        assert f"FAULT: background task {name}" in await spillway("status")
+        [fault] = json.loads(await spillway("status --json"))["faults"]
+        assert (fault["error"], fault["retried"]) == ("ZeroDivisionError('injected')", True)
+        assert await unready() == {"tasks"}
+        samples = await scrape()
+        assert total(samples, "failed_tasks") == 1
+        assert total(samples, "task_failures_total") >= before + 2
+    await eventually(is_ready)
+    assert "FAULT" not in await spillway("status")
+
+
+async def test_a_reload_does_not_pass_for_a_jobs_recovery(rig, monkeypatch):
+    await rig.start()
+    with monkeypatch.context() as patch:
+        patch.setattr(Shunts, "checkpoint", fail)
+        await eventually(lambda: rig.controller.status().faults)
+    monkeypatch.setattr(tasks, "SETTLE_TIME", 3600)
+    monkeypatch.setattr(controller, "CHECKPOINT_INTERVAL", 3600)
+    assert await rig.reload()
+    assert [fault.name for fault in (await rig.admin.status()).faults] == ["checkpoints"]
+
+
+async def test_a_hold_whose_expiry_fails_shows_and_still_expires(rig, monkeypatch):
+    await rig.start()
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "expire", fail)
+        await rig.admin.hold("h", HoldRequest(target="all", duration=0.05))
+        [fault] = await eventually(lambda: rig.controller.status().faults)
+        assert fault.name == "hold expiry"
+    await eventually(is_ready)
+    assert (await rig.admin.status()).holds == []
+
+
+async def test_a_timer_that_raises_shows_for_a_while(rig, monkeypatch):
+    await rig.start()
+    asyncio.get_running_loop().call_later(0, fail)
+    [fault] = await eventually(lambda: rig.controller.status().faults)
+    assert (fault.name, fault.retried, await unready()) == ("fail", False, {"tasks"})
+    monkeypatch.setattr(faults, "SHOWN_FOR", 0.05)
+    asyncio.get_running_loop().call_later(0, fail)
+    await eventually(is_ready)
+
+
+async def test_an_operation_that_dies_closes_its_stream_and_shows(rig, monkeypatch):
+    async def ask():
+        async with rig.zeek.stream() as stream, asyncio.timeout(20):
+            await stream.receive()
+            await stream.send(m.RequestOp(id="a", shunt=bypass()))
+            return await stream.receive()
+
+    await rig.start()
+    with monkeypatch.context() as patch:
+        patch.setattr(Shunts, "request", fail)
+        with pytest.raises(Unreachable):
+            await ask()
+    assert await unready() == {"tasks"}
+    assert (await ask()).status == "installed"
+    await eventually(is_ready)
+
+
+async def test_a_degraded_switch_is_not_ready(rig):
+    await rig.start()
+    table = "--id=@t create Flow_Table flow_limit=1 overflow_policy=refuse"
+    run("ovs-vsctl", "--", *table.split(), "--", "set", "Bridge", "border", "flow_tables:0=@t")
+    rig.ovs.ofctl("del-flows", "border")
+    await rig.until_state("degraded")
+    assert await unready() == {"switches"}
+
+
+@pytest.fixture
+def small_disk(rig):
+    rig.folder = rig.folder / "disk"
+    rig.folder.mkdir()
+    run("mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", rig.folder)
+    yield rig.folder
+    run("umount", "--lazy", rig.folder)
+
+
+async def test_a_full_disk_shows_although_no_request_comes(rig, small_disk):
+    await rig.start()
+    await rig.zeek.request("a", bypass())
+    with (small_disk / "filler").open("wb", buffering=0) as filler, suppress(OSError):
+        for _ in range(32):
+            filler.write(bytes(1 << 20))
+    await eventually(unready)
+    assert await unready() == {"store"}
+    assert "FAULT: the store cannot be written" in (shown := await spillway("status"))
+    assert "full" in shown
+    assert total(await scrape(), "store_failing") == 1
+    await rig.zeek.revoke("a")
+
+    (small_disk / "filler").unlink()
+    await eventually(is_ready)
+    assert json.loads(await spillway("status --json"))["store_problem"] is None
+    assert rig.controller.journal.live() == []
+
+
+async def test_a_store_whose_file_is_gone_shows(rig):
+    await rig.start()
+    (rig.folder / "spillway.db").unlink()
+    assert "deleted" in await eventually(lambda: rig.controller.status().store_problem)
