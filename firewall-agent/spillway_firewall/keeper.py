@@ -6,6 +6,8 @@ of it, as when the switch ends a bypass while the controller is dead.
 
 import asyncio
 import logging
+import math
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from time import monotonic
@@ -15,6 +17,7 @@ from spillway.api import firewall
 from spillway_firewall.connections import HALF_CLOSED, SEEN_REPLY, TCP, UDP, Entry, Key, State
 from spillway_firewall.conntrack import Conntrack
 from spillway_firewall.host import Timeouts
+from spillway_firewall.matches import Match, Standing, exact_key, in_order, match_of
 from spillway_firewall.tasks import in_turns
 from spillway_firewall.territory import Territory
 
@@ -23,6 +26,10 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 262_144
 # Under an open port, forged SYNs could otherwise fill the table with lasting entries.
 MAX_PER_MATCH = 4096
+# A standing bypass never ends and its closes are not seen, so its oldest connection makes room.
+MAX_PER_STANDING = 16_384
+# That one's entry then has this many seconds left, unless it has a packet.
+_EVICTED = 10
 # The timeout of an entry under a bypass, and so how long the agent may be down.
 KEEP = 3600
 _REFRESH_EVERY = 30.0
@@ -38,7 +45,9 @@ class _Cover:
     """The bypasses that have one match, and the connections that it covers."""
 
     deadlines: dict[str, float] = field(default_factory=dict)
-    connections: set[Key] = field(default_factory=set)
+    # The oldest first.
+    connections: OrderedDict[Key, None] = field(default_factory=OrderedDict)
+    standing: bool = False
     overflowed: bool = False
 
 
@@ -49,14 +58,15 @@ class Keeper:
         self._territory = territory
         self._conntrack = conntrack
         self._lingers = {TCP: min(int(linger), timeouts.tcp), UDP: min(int(linger), timeouts.udp)}
-        # By match, with the lower address first and 0 for an open port.
-        self._covers: dict[Key, _Cover] = {}
+        self._covers: dict[Match, _Cover] = {}
+        # Those of standing bypasses again, by host.
+        self._standing: dict[bytes, list[tuple[Standing, _Cover]]] = {}
         self._count = 0
-        self._unconfirmed: set[str] = set()
+        self._unconfirmed: dict[str, Match] = {}
         self._fresh: set[Key] = set()
         self._must_look_again = False
         # Matches with an open port whose connections have not been looked for yet.
-        self._unsearched: set[Key] = set()
+        self._unsearched: set[Match] = set()
         self._must_search, self._searching = asyncio.Event(), asyncio.Lock()
 
     def see(self, event: Entry, gone: bool) -> None:
@@ -68,29 +78,41 @@ class Keeper:
                 self._forget(cover, key)
             elif key not in cover.connections or event.state is not None:
                 self._adopt(cover, key)
+                if event.state == State.SYN_RECEIVED and key in cover.connections:
+                    # A new connection has taken over an old one's entry.
+                    cover.connections.move_to_end(key)
 
     def begin_session(self) -> None:
-        self._unconfirmed = {name for cover in self._covers.values() for name in cover.deadlines}
+        self._unconfirmed = {
+            name: match for match, cover in self._covers.items() for name in cover.deadlines
+        }
 
     def keep(self, bypass: firewall.Bypass) -> None:
-        match = _in_order(Key.of(bypass.match))
-        self._unconfirmed.discard(bypass.key)
-        new = match not in self._covers
-        cover = self._covers.setdefault(match, _Cover())
-        cover.deadlines[bypass.key] = monotonic() + bypass.seconds_left
-        if new:
+        match, left = match_of(bypass.match), bypass.seconds_left
+        if self._unconfirmed.get(bypass.key) == match:
+            del self._unconfirmed[bypass.key]
+        if (cover := self._covers.get(match)) is None:
+            cover = self._covers[match] = _Cover(standing=isinstance(match, Standing))
+            if isinstance(match, Standing):
+                self._standing.setdefault(match.host, []).append((match, cover))
             self._look_for(match)
+        cover.deadlines[bypass.key] = math.inf if left is None else monotonic() + left
 
     async def in_step(self) -> None:
         """What the controller has not named again has ended."""
-        async for match, cover in in_turns(self._covers.items()):
-            self._release(match, cover.deadlines.keys() & self._unconfirmed)
+        ended, self._unconfirmed = self._unconfirmed, {}
+        async for name, match in in_turns(ended.items()):
+            if isinstance(match, Key):
+                self._release(match, [name])
+            elif cover := self._covers.get(match):
+                # The controller has started without it, and may have yet to reach the switch.
+                cover.deadlines[name] = min(cover.deadlines[name], monotonic() + KEEP)
 
     async def take_back(self, event: firewall.Return) -> None:
         # The agent may have been away for the whole of the bypass.
         self.keep(firewall.Bypass(key=event.key, match=event.match, seconds_left=KEEP))
-        match = _in_order(Key.of(event.match))
-        if not _is_exact(match):
+        match = match_of(event.match)
+        if exact_key(match) is None:
             await self._search()
         self._release(match, [event.key])
 
@@ -119,21 +141,24 @@ class Keeper:
                 keys.update(*(cover.connections for cover in self._covers.values()))
             async for key in in_turns(keys):
                 for cover in self._covers_of(key):
-                    self._adopt(cover, key)
+                    if key in cover.connections:
+                        self._adopt(cover, key)
 
     def _covers_of(self, key: Key) -> Iterator[_Cover]:
-        proto, src, src_port, dst, dst_port = _in_order(key)
+        proto, src, src_port, dst, dst_port = in_order(key)
         covers = cast("dict[tuple[object, ...], _Cover]", self._covers)
         for ports in ((src_port, dst_port), (src_port, 0), (0, dst_port), (0, 0)):
             # A plain tuple equals a `Key`, and is made much faster.
             if cover := covers.get((proto, src, ports[0], dst, ports[1])):
                 yield cover
+        for host in (src, dst):
+            yield from (cover for match, cover in self._standing.get(host, ()) if match.covers(key))
 
-    def _look_for(self, match: Key) -> None:
-        if match not in self._territory:
+    def _look_for(self, match: Match) -> None:
+        if isinstance(match, Key) and match not in self._territory:
             return
-        if _is_exact(match):
-            self._adopt(self._covers[match], match)
+        if key := exact_key(match):
+            self._adopt(self._covers[match], key)
         else:
             self._unsearched.add(match)
             self._must_search.set()
@@ -147,8 +172,9 @@ class Keeper:
             matches, self._unsearched = self._unsearched, set()
             try:
                 # A match does not say which end opened a connection.
-                likes = [like for match in matches for like in (match, match.reverse)]
-                if len(likes) > _MOST_SEARCHES:
+                keys = [match for match in matches if isinstance(match, Key)]
+                likes = [like for key in keys for like in (key, key.reverse)]
+                if len(likes) > _MOST_SEARCHES or len(keys) < len(matches):
                     found = await self._conntrack.all(covered)
                 else:
                     found = [e for like in likes for e in await self._conntrack.find(like, covered)]
@@ -160,32 +186,45 @@ class Keeper:
                 self.see(entry, gone=False)
 
     def _adopt(self, cover: _Cover, key: Key) -> None:
-        full = self._count >= MAX_CONNECTIONS or len(cover.connections) >= MAX_PER_MATCH
-        if full and not {key, key.reverse} & cover.connections:
+        full = self._count >= MAX_CONNECTIONS or (
+            not cover.standing and len(cover.connections) >= MAX_PER_MATCH
+        )
+        if full and key not in cover.connections and key.reverse not in cover.connections:
             if not cover.overflowed:
                 log.warning("too many connections to keep: %s and others may stall on return", key)
             cover.overflowed = True
         elif (entry := self._loosen(key, KEEP)) is None:
             self._forget(cover, key)
         elif entry.key not in cover.connections:
-            cover.connections.add(entry.key)
+            cover.connections[entry.key] = None
             self._fresh.add(entry.key)
             self._count += 1
+            if len(cover.connections) > MAX_PER_STANDING:
+                self._evict(cover)
+
+    def _evict(self, cover: _Cover) -> None:
+        self._forget(cover, oldest := next(iter(cover.connections)))
+        if not any(oldest in other.connections for other in self._covers_of(oldest)):
+            self._loosen(oldest, _EVICTED)
 
     def _forget(self, cover: _Cover, key: Key) -> None:
         self._count -= key in cover.connections
-        cover.connections.discard(key)
+        cover.connections.pop(key, None)
 
-    def _release(self, match: Key, names: Iterable[str]) -> None:
+    def _release(self, match: Match, names: Iterable[str]) -> None:
         if (cover := self._covers.get(match)) is None:
             return
         for name in names:
             cover.deadlines.pop(name, None)
         if not cover.deadlines:
             del self._covers[match]
+            if isinstance(match, Standing):
+                self._standing[match.host].remove((match, cover))
+                if not self._standing[match.host]:
+                    del self._standing[match.host]
             self._count -= len(cover.connections)
             # An exact match is looked up once more, in case its event is still in the queue.
-            for key in cover.connections or [match] * _is_exact(match):
+            for key in cover.connections or filter(None, [exact_key(match)]):
                 # The firewall has not seen the close, if there was one.
                 self._loosen(key, KEEP if any(self._covers_of(key)) else self._lingers[key.proto])
 
@@ -199,11 +238,3 @@ class Keeper:
             return None
         self._conntrack.loosen(entry, timeout)
         return entry
-
-
-def _in_order(key: Key) -> Key:
-    return key if key.src < key.dst else key.reverse
-
-
-def _is_exact(match: Key) -> bool:
-    return bool(match.src_port and match.dst_port)

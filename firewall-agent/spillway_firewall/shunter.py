@@ -7,7 +7,7 @@ queue or a controller that is away, the remedy is the same: list the marked entr
 import asyncio
 import hashlib
 import logging
-from collections import Counter
+from collections import Counter, OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -75,7 +75,8 @@ class Shunter:
         self._connections: dict[Key, _Connection] = {}
         # By shunt id. There are at most two for each connection.
         self._keys: dict[str, Key] = {}
-        self._outbox: dict[str, m.RequestOp | m.RevokeOp] = {}
+        # A plain dict takes ever longer to find its first key while it is emptied from the front.
+        self._outbox = OrderedDict[str, m.RequestOp | m.RevokeOp]()
         self._in_flight: Counter[str] = Counter()
         self._name = ""
         # The longest that the controller allows. None while it is away.
@@ -108,9 +109,9 @@ class Shunter:
         finally:
             self._lifetime = None
             revokes = (m.RevokeOp(id=i) for i in self._in_flight if i not in self._keys)
-            self._outbox = {
-                op.id: op for op in (*revokes, *self._outbox.values()) if op.op == "revoke"
-            }
+            self._outbox = OrderedDict(
+                (op.id, op) for op in (*revokes, *self._outbox.values()) if op.op == "revoke"
+            )
             self._in_flight.clear()
 
     def _is_premature(self, event: Entry) -> bool:
@@ -205,7 +206,7 @@ class Shunter:
     async def _send(self, stream: Stream) -> NoReturn:
         while True:
             while self._outbox and len(self._in_flight) < MAX_IN_FLIGHT:
-                op = self._outbox.pop(next(iter(self._outbox)))
+                _, op = self._outbox.popitem(last=False)
                 self._in_flight[op.id] += 1
                 await stream.send(op)
             self._can_send.clear()

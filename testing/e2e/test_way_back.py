@@ -1,10 +1,7 @@
 """Connections that come back from a bypass to a strict firewall, with the agent and without."""
 
-import socket
-import struct
 import subprocess
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -17,6 +14,7 @@ from spillway_lab.processes import run, wait_for
 from support.certificates import reload
 from support.firewalls import (
     MIB,
+    abort,
     add,
     agent_stopped,
     controller_stopped,
@@ -24,21 +22,20 @@ from support.firewalls import (
     entry_of,
     flow_of,
     frozen,
-    stream,
+    go_far,
+    survives,
     sysctls,
     tcp_pair,
     timeout_of,
     udp_pair,
 )
-from support.hosts import make_socket, pour
+from support.hosts import make_socket
 from support.sites import bypass, flow
 from support.transfers import slow_download
 
 pytestmark = pytest.mark.lab
 
 with_and_without = pytest.mark.parametrize("agent", [True, False], ids=["agent", "control"])
-# More than any window.
-FAR = 40
 
 
 @pytest.fixture(scope="module")
@@ -49,56 +46,12 @@ def running_lab():
         yield lab
 
 
-def survives(lab, first, second):
-    """Whether data now gets through the firewall, both ways, or is dropped by it as invalid."""
-    run("ovs-appctl", "revalidator/wait")
-    ports = f"{{ {first.getsockname()[1]}, {second.getsockname()[1]} }}"
-    ours = f"ct state invalid tcp sport {ports} tcp dport {ports} counter"
-    chain = f"chain c {{ type filter hook forward priority -1; {ours}; }};"
-    table = f"add table inet t; delete table inet t; table inet t {{ {chain} }}"
-    run("nft", table, host=FIREWALL)
-    seen = lab.network.firewall_bytes()
-
-    def exchange():
-        pour(first, second, MIB)
-        pour(second, first, MIB)
-
-    def dropped():
-        return "packets 0" not in run("nft", "list table inet t", host=FIREWALL)
-
-    with ThreadPoolExecutor() as pool:
-        exchanged = pool.submit(exchange)
-        wait_for("the data's fate", lambda: exchanged.done() or dropped())
-        # A drop need not be a stall, so TCP gets the time for a few retransmissions.
-        if wait([exchanged], timeout=3).not_done:
-            first.shutdown(socket.SHUT_RDWR)
-            second.shutdown(socket.SHUT_RDWR)
-            wait([exchanged])
-            abort(first, second)
-            return False
-    exchanged.result()
-    assert lab.network.firewall_bytes() - seen > 2 * MIB
-    return True
-
-
-def abort(*ends):
-    for end in ends:
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        end.close()
-
-
 def revoke(lab, name):
     return lab.api(lambda api: api.revoke(name))
 
 
 def until_ended(lab, name):
     return wait_for("its end", lambda: lab.api(lambda api: api.get(name)).reason)
-
-
-def go_far(lab, source, sink, mebibytes=FAR):
-    before = lab.network.firewall_bytes()
-    stream(source, sink, mebibytes)
-    assert lab.network.firewall_bytes() - before < MIB
 
 
 @with_and_without

@@ -3,17 +3,22 @@
 import hashlib
 import os
 import re
+import select
 import signal
 import socket
+import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.processes import run, wait_for
-from support.hosts import connect, fresh_port, make_socket
+from support.hosts import connect, fresh_port, make_socket, pour
 from support.sites import flow
 
 MIB = 1 << 20
+# More than any window, in MiB.
+FAR = 40
 
 
 def flow_of(client, proto="tcp"):
@@ -133,3 +138,94 @@ def sysctls(host=FIREWALL, **settings):
         yield
     finally:
         run("sysctl", *before, host=host)
+
+
+def survives(lab, first, second):
+    """Whether data now gets through the firewall, both ways, or is dropped by it as invalid."""
+    run("ovs-appctl", "revalidator/wait")
+    ports = f"{{ {first.getsockname()[1]}, {second.getsockname()[1]} }}"
+    ours = f"ct state invalid tcp sport {ports} tcp dport {ports} counter"
+    chain = f"chain c {{ type filter hook forward priority -1; {ours}; }};"
+    table = f"add table inet t; delete table inet t; table inet t {{ {chain} }}"
+    run("nft", table, host=FIREWALL)
+    seen = lab.network.firewall_bytes()
+
+    def exchange():
+        pour(first, second, MIB)
+        pour(second, first, MIB)
+
+    def dropped():
+        return "packets 0" not in run("nft", "list table inet t", host=FIREWALL)
+
+    with ThreadPoolExecutor() as pool:
+        exchanged = pool.submit(exchange)
+        wait_for("the data's fate", lambda: exchanged.done() or dropped())
+        # A drop need not be a stall, so TCP gets the time for a few retransmissions.
+        if wait([exchanged], timeout=3).not_done:
+            first.shutdown(socket.SHUT_RDWR)
+            second.shutdown(socket.SHUT_RDWR)
+            wait([exchanged])
+            abort(first, second)
+            return False
+    exchanged.result()
+    assert lab.network.firewall_bytes() - seen > 2 * MIB
+    return True
+
+
+def abort(*ends):
+    for end in ends:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        end.close()
+
+
+def go_far(lab, source, sink, mebibytes=FAR):
+    before = lab.network.firewall_bytes()
+    stream(source, sink, mebibytes)
+    assert lab.network.firewall_bytes() - before < MIB
+
+
+def inbound_pair(client_port, port, family="ipv4"):
+    """A connection that the remote host opens, from a port of the test's choice."""
+    with make_socket(DTN, getattr(DTN, family), port) as listener:
+        listener.listen()
+        client = make_socket(REMOTE, getattr(REMOTE, family), client_port)
+        client.connect(listener.getsockname())
+        server, _ = listener.accept()
+    server.settimeout(client.gettimeout())
+    return client, server
+
+
+@contextmanager
+def banned(host):
+    """The firewall refuses new connections from the remote host, as a site's rule would."""
+    sources = f"ip saddr {REMOTE.ipv4}", f"ip6 saddr {REMOTE.ipv6}"
+    rules = "".join(f"ct state new meta l4proto tcp {s} counter drop; " for s in sources)
+    chain = f"chain c {{ type filter hook forward priority filter; {rules}}};"
+    run("nft", f"table inet ban {{ {chain} }}", host=host)
+    try:
+        yield
+    finally:
+        run("nft", "delete table inet ban", host=host)
+
+
+def refusals(host):
+    """How many packets the ban has dropped."""
+    return sum(map(int, re.findall(r"packets (\d+)", run("nft", "list table inet ban", host=host))))
+
+
+def is_admitted(host, client_port, port, family="ipv4"):
+    """Whether the banned host's connection opens, or the ban refuses it."""
+    with (
+        make_socket(DTN, getattr(DTN, family), port) as listener,
+        make_socket(REMOTE, getattr(REMOTE, family), client_port) as client,
+    ):
+        listener.listen()
+        client.setblocking(False)
+        client.connect_ex(listener.getsockname())
+
+        def opened():
+            return bool(select.select([listener], [], [], 0)[0])
+
+        # After a refusal, the client tries again.
+        wait_for("the firewall's verdict", lambda: opened() or refusals(host) > 1)
+        return opened()

@@ -16,11 +16,23 @@ Level = Literal["none", "established", "full"]
 Hold = Literal["none", "received", "written"]
 
 
+class StandingMatch(Outbound):
+    """The connections of a standing bypass: between one host and any peer, on some ports."""
+
+    host: Address
+    proto: Literal["tcp", "udp"]
+    # The first and the last port of each range, and whose ports they are.
+    ports: tuple[tuple[int, int], ...]
+    side: Literal["host", "peer", "either"]
+    except_peers: tuple[Network, ...]
+
+
 class Bypass(Outbound):
-    # The shunt's client and id.
+    # A shunt's client and id, or a digest of a standing bypass's match.
     key: str
-    match: Flow
-    seconds_left: float
+    match: Flow | StandingMatch
+    # None for a standing bypass.
+    seconds_left: float | None
 
 
 class Keep(Outbound):
@@ -41,7 +53,7 @@ class Return(Outbound):
 
     type: Literal["return"] = "return"
     key: str
-    match: Flow
+    match: Flow | StandingMatch
 
 
 class ReadyOp(Inbound):

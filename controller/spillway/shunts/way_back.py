@@ -2,11 +2,11 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 
-from spillway.api.firewall import Bypass, Event, InStep, Keep, Return
+from spillway.api.firewall import Bypass, Event, InStep, Keep, Return, StandingMatch, digest_of
 from spillway.api.messages import Action, Flow
 from spillway.config.network import Domain
 from spillway.shunts.live import Live
@@ -33,6 +33,13 @@ class _Agent:
     unanswered: dict[str, tuple[Return, float]] = field(default_factory=dict)
     awaited: dict[str, asyncio.Future[None]] = field(default_factory=dict)
 
+    def tell(self, event: Return) -> None:
+        self.unanswered[event.key] = event, monotonic()
+        if len(self.unanswered) > MAX_UNANSWERED:
+            del self.unanswered[next(iter(self.unanswered))]
+        if self.send is not None:
+            self.send(event)
+
 
 class WayBack:
     def __init__(self, domain: Domain, agents: Collection[str], serving: Serving | None) -> None:
@@ -41,10 +48,26 @@ class WayBack:
         self._domain = domain
         self._agents = {name: _Agent() for name in agents}
         self._bypasses: dict[str, Live] = {}
+        # These are kept even while a hold suspends them, since a release takes their
+        # connections away again. So no hold has to wait for an agent.
+        self._standing = {bypass.key: bypass for bypass in _standing_bypasses(domain)}
+        # Those that a reload has removed. The switch may have them until it is reconciled.
+        self._retiring: dict[str, Bypass] = {}
 
     def succeed(self, old: "WayBack") -> None:
         """After a reload, the agents that stay are connected, and know what they knew."""
         self._agents |= {name: old._agents[name] for name in self._agents if name in old._agents}
+        before = old._retiring | old._standing
+        self._retiring = {key: each for key, each in before.items() if key not in self._standing}
+        for key in self._standing.keys() - before.keys():
+            self._announce(self._standing[key])
+
+    def reconciled(self) -> None:
+        """The switch no longer has the standing bypasses that a reload removed."""
+        for bypass in self._retiring.values():
+            for agent in self._agents.values():
+                agent.tell(Return(key=bypass.key, match=bypass.match))
+        self._retiring.clear()
 
     def agents(self) -> dict[str, bool]:
         return {name: agent.send is not None for name, agent in self._agents.items()}
@@ -62,7 +85,8 @@ class WayBack:
     def join(self, name: str, send: Callable[[Event], None]) -> None:
         agent = self._agents[name]
         agent.send, agent.lagging = send, False
-        bypasses = [_bypass(live) for live in self._bypasses.values()]
+        bypasses = [*self._standing.values(), *self._retiring.values()]
+        bypasses += map(_bypass, self._bypasses.values())
         for start in range(0, len(bypasses), _PAGE):
             send(Keep(bypasses=bypasses[start : start + _PAGE]))
         send(InStep())
@@ -87,12 +111,7 @@ class WayBack:
         """A bypass is about to begin, or has a new deadline. Nothing waits for the agents."""
         if self._agents and live.shunt.action is Action.BYPASS:
             self._bypasses[str(live.shunt.key)] = live
-            event = Keep(bypasses=[_bypass(live)])
-            for agent in self._agents.values():
-                # A request that was refused may be made again under its id.
-                agent.unanswered.pop(str(live.shunt.key), None)
-                if agent.send is not None:
-                    agent.send(event)
+            self._announce(_bypass(live))
 
     async def prepare(self, *lives: Live) -> list[str]:
         """These are about to end. Return a warning for each whose connections may stall."""
@@ -111,19 +130,23 @@ class WayBack:
                         self._agents[name].lagging = True
         return [self._warning_of(told[live]) if live in told else "" for live in lives]
 
+    def _announce(self, bypass: Bypass) -> None:
+        event = Keep(bypasses=[bypass])
+        for agent in self._agents.values():
+            # A request that was refused may be made again under its id.
+            agent.unanswered.pop(bypass.key, None)
+            if agent.send is not None:
+                agent.send(event)
+
     def _tell(self, live: Live) -> _Answers:
         key, match = str(live.shunt.key), _flow(live)
         self._bypasses.pop(key, None)
         event = Return(key=key, match=match)
         answers: _Answers = dict.fromkeys(self._serving(match))
         for name, agent in self._agents.items():
-            agent.unanswered[key] = event, monotonic()
-            if len(agent.unanswered) > MAX_UNANSWERED:
-                del agent.unanswered[next(iter(agent.unanswered))]
-            if agent.send is not None:
-                agent.send(event)
-                if name in answers and not agent.lagging:
-                    answers[name] = agent.awaited[key] = asyncio.get_running_loop().create_future()
+            agent.tell(event)
+            if agent.send is not None and name in answers and not agent.lagging:
+                answers[name] = agent.awaited[key] = asyncio.get_running_loop().create_future()
         return answers
 
     async def _await_answers(self, owed: list[set[asyncio.Future[None]]]) -> None:
@@ -148,6 +171,18 @@ def _bypass(live: Live) -> Bypass:
     assert live.claim.deadline is not None
     left = live.claim.deadline - monotonic()
     return Bypass(key=str(live.shunt.key), match=_flow(live), seconds_left=left)
+
+
+def _standing_bypasses(domain: Domain) -> Iterator[Bypass]:
+    for bypass in () if domain.observe_only else domain.standing_bypasses.values():
+        match = StandingMatch(
+            host=bypass.host,
+            proto=bypass.proto,
+            ports=tuple((ports[0], ports[-1]) for ports in bypass.ranges),
+            side=bypass.side,
+            except_peers=tuple(domain.never_bypass),
+        )
+        yield Bypass(key=digest_of(match.model_dump_json()), match=match, seconds_left=None)
 
 
 def _unready(agents: list[str]) -> str | None:
