@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from contextlib import closing, suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from spillway.api import firewall
 from spillway.api.client import Client, FirewallStream, Unreachable
@@ -15,6 +15,7 @@ from spillway_firewall.cluster.member import Member
 from spillway_firewall.config import Config
 from spillway_firewall.conntrack import Conntrack, Events, Overflow
 from spillway_firewall.keeper import Keeper
+from spillway_firewall.protection import Protection
 from spillway_firewall.shunter import Shunter
 from spillway_firewall.territory import Territory
 
@@ -28,6 +29,19 @@ async def run(config: Config, client: Client) -> NoReturn:
         # It subscribes first and lists afterwards, so that no connection falls between the two.
         with closing(Events()) as events, closing(Conntrack()) as conntrack, suppress(_Alone):
             await Agent(config, client, conntrack, events).run()
+
+
+async def _fail_with_callbacks() -> NoReturn:
+    """asyncio would only log a callback's fault, and the agent would go on as if it were well."""
+    loop, faults = asyncio.get_running_loop(), asyncio.Queue[BaseException]()
+
+    def handle(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if "handle" in context and "exception" in context:
+            faults.put_nowait(context["exception"])
+        loop.default_exception_handler(context)
+
+    loop.set_exception_handler(handle)
+    raise await faults.get()
 
 
 class _Alone(Exception):
@@ -44,15 +58,22 @@ class Agent:
         self._territory = territory = Territory()
         self._shunter = Shunter(config, conntrack, territory)
         self._keeper = Keeper(conntrack, territory, host.timeouts(), config.linger)
-        self._member = Member(config.cluster, conntrack, territory)
+        self._protection = Protection(config.cluster, may_close=config.cluster.is_member)
+        self._member = Member(config.cluster, conntrack, territory, self._protection)
         self._complaint = ""
 
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
         loop.add_reader(self._events.fileno(), self._read_events)
         try:
-            keeper = self._keeper
-            await race(self._hold_sessions(), keeper.search(), keeper.refresh(), self._member.run())
+            await race(
+                _fail_with_callbacks(),
+                self._protection.run(self._member.rules_changed),
+                self._hold_sessions(),
+                self._keeper.search(),
+                self._keeper.refresh(),
+                self._member.run(),
+            )
         finally:
             loop.remove_reader(self._events.fileno())
 
@@ -104,6 +125,7 @@ class Agent:
                     if self._member.has_orders and not ordered:
                         raise _Alone
                     await self._keeper.in_step()
+                    await self._protection.tried.wait()
                     in_step.set()
                     self._complaint = ""
                     log.info("the firewall and the controller are in step")

@@ -1,11 +1,10 @@
 """The `spillway-firewall` command."""
 
 import json
-import logging
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
@@ -15,11 +14,11 @@ from spillway.api.client import DEFAULT_URL
 from spillway.api.logs import log_option, start_logging
 from spillway.api.settings import ConfigError, read_settings
 from spillway.api.values import parse_dpid, parse_network, printable
-from spillway_firewall import agent, host, nfshunt
+from spillway_firewall import agent, host, nfshunt, reopening
 from spillway_firewall import rules as plumbing
-from spillway_firewall.config import Config
-
-log = logging.getLogger(__name__)
+from spillway_firewall.config import ClusterConfig, Config
+from spillway_firewall.coverage import Ruleset
+from spillway_firewall.protection import Protection
 
 _FILE = click.Path(path_type=Path)
 _config_option = click.option(
@@ -76,21 +75,47 @@ def run(
     with _plain_errors():
         config = _load(path)
         url = url or config.url or os.environ.get("SPILLWAY_URL", DEFAULT_URL)
+        if config.cluster.is_member:
+            # Even if it cannot go on. The running agent reports what fails here.
+            with suppress(host.HostError):
+                Protection(config.cluster, may_close=True).apply()
         access = Access(url, token_file or config.token_file, ca_file or config.ca_file)
-        for warning in host.check():
-            log.warning("%s", warning)
+        host.check()
         access.serve(lambda client: agent.run(config, client))
+
+
+@main.command()
+@_config_option
+@log_option
+def boot(path: Path | None, log_format: str) -> None:
+    """Load the agent's rules, and close the bridge if nothing filters it.
+
+    Run this before the network comes up. The agent opens the bridge once there are rules.
+    """
+    start_logging(log_format)
+    with _plain_errors():
+        cluster = ClusterConfig()
+        try:
+            cluster = _load(path).cluster
+        finally:
+            # A mistake in the config must not leave the bridge open.
+            Protection(cluster, may_close=True).apply()
 
 
 @main.command()
 @_config_option
 @_json_option
 def check(path: Path | None, as_json: bool) -> None:
-    """Check the config and this host, and change nothing."""
+    """Check the config, and name what crosses this firewall unfiltered. Change nothing."""
     errors, warnings = [], []
     try:
-        _load(path)
-        warnings = host.check()
+        config = _load(path)
+        host.check()
+        host.nft("--check", "-f", "-", stdin=reopening.RULES)
+        ruleset = Ruleset.read()
+        if config.cluster.take_ruleset and not ruleset.filters():
+            warnings = ["it has no rules yet; check again once it has the controller's"]
+        errors = host.faults() + ([] if warnings else ruleset.gaps())
     except (ConfigError, host.HostError) as error:
         errors = str(error).splitlines()
     if as_json:
@@ -125,7 +150,7 @@ def rules(kind: str, path: Path | None, lan: str | None, wan: str | None, apply:
         elif missing := {lan, wan} - {name for _, name in socket.if_nameindex()}:
             raise host.HostError(f"this host has no interface {min(missing)}")
         elif kind == "nftables":
-            host.run(host.find_program("nft", "nftables"), "-f", "-", stdin=text)
+            host.nft("-f", "-", stdin=text)
         else:
             host.find_program("iptables", "iptables")
             host.run("/bin/sh", stdin=text)

@@ -33,7 +33,13 @@ class ClusterConfig(Section):
     take_ruleset: StrictBool = False
     # A socket's path in it must fit into 108 bytes.
     run_dir: Annotated[str, Field(pattern=r"^/[A-Za-z0-9/._-]{1,80}$")] = "/run/spillway-firewall"
+    # For the controller's last good ruleset.
+    state_dir: Annotated[str, Field(pattern=r"^/[^\x00]*$")] = "/var/lib/spillway-firewall"
     refresh: Annotated[Duration, Field(ge=1)] = 20.0
+
+    @property
+    def is_member(self) -> bool:
+        return self.take_ruleset or self.interface is not None
 
 
 class Config(Section):

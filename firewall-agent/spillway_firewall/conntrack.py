@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
-from spillway_firewall import netlink
+from spillway_firewall import netlink, reopening
 from spillway_firewall.connections import (
     ASSURED,
     CONFIRMED,
@@ -135,7 +135,9 @@ def _liberal(state: State | None) -> bytes:
 
 def _dump(family: int, query: bytes) -> Iterator[Entry]:
     with closing(netlink.Socket()) as own:
-        yield from (Entry(m.attributes) for m in own.ask(_GET, netlink.DUMP, family, query))
+        entries = (Entry(m.attributes) for m in own.ask(_GET, netlink.DUMP, family, query))
+        # One of those has the same key as a real entry, and served only to judge a SYN.
+        yield from (entry for entry in entries if entry.zone != reopening.ZONE)
 
 
 async def _listed(family: int, query: bytes, wanted: Callable[[Entry], bool]) -> list[Entry]:

@@ -11,6 +11,10 @@ from spillway.api.values import printable
 from spillway_firewall.conntrack import Events
 
 _SYSCTL = Path("/proc/sys")
+_EVENTS = "net.netfilter.nf_conntrack_events"
+_MEND_EVENTS = f"run `sysctl {_EVENTS}=1`"
+# By IP version, what the bridge's settings call its rules.
+IP_TABLES = {"IPv4": "iptables", "IPv6": "ip6tables"}
 
 
 class HostError(Exception):
@@ -26,13 +30,12 @@ class Timeouts(NamedTuple):
 
 def timeouts() -> Timeouts:
     names = "tcp_timeout_established", "udp_timeout_stream"
-    return Timeouts(*(_sysctl(f"net.netfilter.nf_conntrack_{name}") or 1 for name in names))
+    return Timeouts(*(sysctl(f"net.netfilter.nf_conntrack_{name}") or 1 for name in names))
 
 
-def check() -> list[str]:
-    """Raise `HostError` if the agent cannot work here. Return what is only worth a warning."""
-    events, warnings = _sysctl("net.netfilter.nf_conntrack_events"), []
-    if events is None:
+def check() -> None:
+    """Raise `HostError` if the agent cannot work here."""
+    if (events := sysctl(_EVENTS)) is None:
         raise HostError("the kernel has no conntrack events; run `modprobe nf_conntrack_netlink`")
     try:
         with closing(Events()):
@@ -45,21 +48,35 @@ def check() -> list[str]:
         raise HostError(
             f"cannot reach conntrack ({error}); run `modprobe nf_conntrack_netlink`"
         ) from None
-    mend = "run `sysctl net.netfilter.nf_conntrack_events=1`"
     if events == 0:
-        raise HostError(f"conntrack events are off; {mend}")
-    if events == 2:
-        warnings.append(f"connections that open while the agent is down raise no events; {mend}")
-    unseen = [table for table in ("iptables", "ip6tables") if not _bridges_call(table)]
-    if unseen:
-        settings = " ".join(f"net.bridge.bridge-nf-call-{table}=1" for table in unseen)
-        what = "traffic" if len(unseen) == 2 else "IPv6" if unseen == ["ip6tables"] else "IPv4"
-        mend = f"run `modprobe br_netfilter` and `sysctl {settings}`"
-        fault = f"bridged {what} does not reach Netfilter; {mend}"
-        if len(unseen) == 2:
-            raise HostError(fault)
-        warnings.append(fault)
-    return warnings
+        raise HostError(f"conntrack events are off; {_MEND_EVENTS}")
+    if not any(map(bridges_call, IP_TABLES)):
+        raise HostError(_unbridged("traffic", *IP_TABLES.values()))
+
+
+def faults() -> list[str]:
+    """The settings that are wrong, though the agent can run with them."""
+    found = [_unbridged(v, table) for v, table in IP_TABLES.items() if not bridges_call(v)]
+    if sysctl(_EVENTS) == 2:
+        found.append(
+            "connections that open while the agent is down raise no events, "
+            f"and are not replicated; {_MEND_EVENTS}"
+        )
+    return found
+
+
+def settings() -> list[int | None]:
+    """Those that decide what is filtered, to tell when one changes."""
+    tagged = (sysctl(f"net.bridge.bridge-nf-filter-{kind}-tagged") for kind in ("vlan", "pppoe"))
+    return [sysctl(_EVENTS), *tagged, *map(bridges_call, IP_TABLES)]
+
+
+def _unbridged(what: str, *tables: str) -> str:
+    wanted = " ".join(f"net.bridge.bridge-nf-call-{table}=1" for table in tables)
+    return (
+        f"bridged {what} does not reach Netfilter, and crosses the firewall unfiltered; "
+        f"run `modprobe br_netfilter` and `sysctl {wanted}`"
+    )
 
 
 def find_program(name: str, package: str) -> str:
@@ -89,14 +106,19 @@ def run(program: str, *arguments: str, stdin: str = "", timeout: float = 30.0) -
     return done.stdout
 
 
-def _bridges_call(table: str) -> bool:
-    if (everywhere := _sysctl(f"net.bridge.bridge-nf-call-{table}")) is None:
+def nft(*arguments: str, stdin: str = "") -> str:
+    return run(find_program("nft", "nftables"), *arguments, stdin=stdin)
+
+
+def bridges_call(version: str) -> bool:
+    table = IP_TABLES[version]
+    if (everywhere := sysctl(f"net.bridge.bridge-nf-call-{table}")) is None:
         return False
     own_settings = Path("/sys/class/net").glob(f"*/bridge/nf_call_{table}")
     return bool(everywhere) or any(int(path.read_text()) for path in own_settings)
 
 
-def _sysctl(name: str) -> int | None:
+def sysctl(name: str) -> int | None:
     try:
         return int((_SYSCTL / name.replace(".", "/")).read_text())
     except FileNotFoundError:

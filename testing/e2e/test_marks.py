@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from spillway_firewall import reopening
 from spillway_lab import gridftp
 from spillway_lab.crowd import repeating
 from spillway_lab.firewall import ALONE
@@ -384,13 +385,12 @@ def refusal_of(*prefix):
     return done.stderr
 
 
-def test_what_the_host_lacks_is_named_with_its_remedy():
+def test_what_the_host_lacks_is_named_with_its_remedy(lab):
     assert "needs CAP_NET_ADMIN" in refusal_of("setpriv", "--bounding-set=-all", "--inh-caps=-all")
     with sysctls(events=0):
         assert "run `sysctl net.netfilter.nf_conntrack_events=1`" in refusal_of()
     with sysctls(events=2):
-        [warning] = json.loads(run(*AGENT, "check", "--json", host=FIREWALL))["warnings"]
-        assert "raise no events" in warning
+        logged(lab, "raise no events")
     calls = [f"net.bridge.bridge-nf-call-{tables}" for tables in ("iptables", "ip6tables")]
     run("sysctl", *(f"{call}=0" for call in calls), host=FIREWALL)
     try:
@@ -399,12 +399,16 @@ def test_what_the_host_lacks_is_named_with_its_remedy():
         run("sysctl", *(f"{call}=1" for call in calls), host=FIREWALL)
 
 
-def test_the_agent_changes_no_rule_unless_it_is_told_to(lab):
-    before = run("nft", "--stateless", "list", "ruleset", host=FIREWALL)
+def test_the_agent_changes_none_of_the_sites_rules_unless_it_is_told_to(lab):
+    def tables():
+        listing = run("nft", "--stateless", "list", "ruleset", host=FIREWALL)
+        return [t for t in listing.split("table ") if not t.startswith(f"inet {reopening.TABLE}")]
+
+    before = tables()
     with agent_stopped(lab):
         assert "NFSHUNT_POLICY" in run(*PLUMBING[:-1], "iptables", host=FIREWALL)
     catch_up(lab)
-    assert run("nft", "--stateless", "list", "ruleset", host=FIREWALL) == before
+    assert tables() == before
 
 
 def test_the_demo_runs_with_netfilter_as_its_detector():
@@ -418,3 +422,21 @@ def test_the_benchmark_runs():
     result = json.loads(run("spillway", "bench", "netfilter", "--quick", "--json"))
     assert 0 < result["p50_ms"] <= result["p99_ms"]
     assert (result["missed"], result["events"] > 12_000) == (0, True)
+
+
+def test_a_fault_in_a_callback_ends_the_agent_so_that_it_is_started_again(lab):
+    script = (
+        "from spillway_firewall import cli, keeper;"
+        "keeper.Keeper.see = lambda *_: 1 / 0;"
+        "cli.main(['run', '-c', '/run/lab/firewall.toml'])"
+    )
+    with agent_stopped(lab):
+        faulty = lab.spawn("faulty", AGENT[0], "-c", script, host=FIREWALL)
+
+        def has_ended():
+            for end in tcp_pair():
+                end.close()
+            return faulty.process.poll() is not None
+
+        wait_for("its end", has_ended)
+        assert (faulty.process.returncode, faulty.has_said("ZeroDivisionError")) == (1, True)

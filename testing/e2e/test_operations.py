@@ -60,6 +60,7 @@ def running_lab():
                 f'url = "https://{CONTROLLER_ADDRESS}:8653"\n'
                 f'token_file = "{name}.token"\nca_file = "ca.pem"\n[cluster]\n'
                 f'interface = "sync"\nrun_dir = "{FOLDER / name}"\ntake_ruleset = true\n'
+                f'state_dir = "{FOLDER / name}-state"\n'
             )
             command = *as_its_unit(), *AGENT, "run", "-c", FOLDER / f"{name}.toml"
             lab.agents[name] = lab.spawn(name, *command, host=name)

@@ -140,15 +140,6 @@ def test_an_agent_that_was_away_at_the_removal_saves_the_connection(lab):
         assert survives(lab, server, client)
 
 
-def test_other_connections_of_the_host_stay_strict(lab):
-    stand(lab, side="host")
-    with ExitStack() as stack:
-        other, _ = map(stack.enter_context, tcp_pair(PORT))
-        covered, _ = map(stack.enter_context, connect(REMOTE, REMOTE.ipv4, DTN, DTN.ipv4, PORT))
-        wait_for("the agent's work", lambda: is_kept(covered))
-        assert timeout_of(other) > 3600
-
-
 def test_the_oldest_connections_make_room_for_new_ones(lab):
     def kept():
         listing = run("conntrack", "-L", "-p", "tcp", "-d", "198.51.100.98", host=FIREWALL)

@@ -14,7 +14,7 @@ from spillway_firewall.cli import main as agent
 from support.sites import REPOSITORY
 
 PACKAGING = REPOSITORY / "packaging"
-UNITS = ["spillway", "spillway-bridge", "spillway-dtn", "spillway-firewall"]
+UNITS = sorted(path.stem for path in PACKAGING.glob("systemd/*.service"))
 COMMANDS = {"spillway": main, "spillway-bridge": bridge, "spillway-firewall": agent}
 
 
@@ -41,8 +41,9 @@ def test_a_unit_is_valid_and_hardened(unit, tmp_path):
 
 @pytest.mark.parametrize("unit", UNITS)
 def test_a_unit_has_its_user_and_real_commands(unit):
-    assert f"\nu {unit} " in (PACKAGING / "systemd/spillway.sysusers").read_text()
-    assert f"\nUser={unit}\n" in text_of(unit)
+    user = unit.removesuffix("-boot")
+    assert f"\nu {user} " in (PACKAGING / "systemd/spillway.sysusers").read_text()
+    assert f"\nUser={user}\n" in text_of(unit)
     lines = re.findall(r"^Exec\w+=/opt/spillway/bin/(.*)", text_of(unit), re.MULTILINE)
     assert lines
     for program, *arguments in map(shlex.split, lines):

@@ -16,12 +16,13 @@ from spillway_firewall.cluster.replicator import Replicator
 from spillway_firewall.cluster.rulesets import Rulesets
 from spillway_firewall.config import ClusterConfig
 from spillway_firewall.conntrack import Conntrack
+from spillway_firewall.protection import Protection
 from spillway_firewall.tasks import Latest
 from spillway_firewall.territory import Territory
 
 log = logging.getLogger(__name__)
 
-# How often it looks whether its rules are still there.
+# How often it tries again what has failed. A change of the rules does not wait for this.
 _ENFORCE_EVERY = 5.0
 # A change does not wait for the next heartbeat.
 _TELL_WITHIN = 0.05
@@ -30,8 +31,15 @@ _TELL_WITHIN = 0.05
 class Member:
     """Until its first orders it does nothing, so a firewall that is alone has one too."""
 
-    def __init__(self, config: ClusterConfig, conntrack: Conntrack, territory: Territory) -> None:
+    def __init__(
+        self,
+        config: ClusterConfig,
+        conntrack: Conntrack,
+        territory: Territory,
+        protection: Protection,
+    ) -> None:
         self._config = config
+        self._protection = protection
         self._conntrack = conntrack
         self._replicator = Replicator(config, conntrack, territory)
         self._rulesets = Rulesets(config)
@@ -45,6 +53,10 @@ class Member:
     @property
     def has_orders(self) -> bool:
         return self._orders is not None
+
+    def rules_changed(self) -> None:
+        if self.has_orders:
+            self._must_enforce.set()
 
     def take(
         self, event: firewall.Ruleset | firewall.Orders | firewall.Resend | firewall.Census
@@ -81,13 +93,14 @@ class Member:
         while True:
             assert self._orders is not None
             replicator, rulesets = self._replicator, self._rulesets
+            gaps = "; ".join(self._protection.problems) or None
             beat = firewall.BeatOp(
-                filtering=rulesets.filtering,
+                filtering=self._protection.filters,
                 ruleset=rulesets.running,
                 epoch=replicator.epoch,
                 synced=replicator.synced,
                 hears_peers=replicator.hears_peers,
-                problem=self._problem or rulesets.problem or replicator.problem,
+                problem=self._problem or rulesets.problem or replicator.problem or gaps,
             )
             if beat != last or monotonic() >= due:
                 last, due = beat, monotonic() + self._orders.heartbeat
@@ -106,13 +119,15 @@ class Member:
 
     async def _enforce(self) -> NoReturn:
         await self._must_enforce.wait()
+        await self._protection.tried.wait()
         while True:
             self._must_enforce.clear()
             assert self._orders is not None
             try:
-                loaded = await asyncio.to_thread(
-                    self._rulesets.enforce, self._orders, self._ruleset
-                )
+                async with self._protection.lock:
+                    loaded = await asyncio.to_thread(
+                        self._rulesets.enforce, self._orders, self._ruleset
+                    )
                 # conntrackd starts only behind its guard.
                 self._replicator.follow(self._orders)
                 await self._arrange_hold(self._orders, reload=loaded)

@@ -1,4 +1,4 @@
-"""The lab's firewalls: transparent bridges, strict about TCP state, and perhaps slow."""
+"""The lab's firewalls: transparent bridges, set up as in the guide, and perhaps slow."""
 
 import json
 from pathlib import Path
@@ -12,23 +12,10 @@ from spillway_lab.requirements import LabError
 SIDE_NETWORKS = {"mgmt": "10.255.0", "sync": "10.255.1"}
 CONTROLLER_ADDRESS = "10.255.0.254"
 
-RULES = """
-table inet lab {
-    counter seen {}
-    counter denied {}
-    chain forward {
-        type filter hook forward priority filter; policy drop;
-        counter name seen
-        ct state established,related accept
-        icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert, mld2-listener-report } accept
-        ct state new ip saddr 192.0.2.0/24 accept
-        ct state new ip6 saddr 2001:db8:1::/48 accept
-        ct state new meta l4proto { icmp, icmpv6 } accept
-        ct state new meta l4proto { tcp, udp } th dport { 2811, 5201, 50000-51000 } accept
-        counter name denied
-    }
-}
-"""
+# The guide's files: inside a wheel, or in the checkout.
+_BUNDLED = Path(__file__).parent / "firewall-files"
+FILES = _BUNDLED if _BUNDLED.is_dir() else Path(__file__).parents[3] / "packaging/firewall"
+RULES = (FILES / "ruleset.nft").read_text()
 # Every link-local group address but that of pause frames, so LACP and LLDP get through.
 _FORWARD_LINK_PROTOCOLS = 0xFFFD
 
@@ -55,7 +42,7 @@ class Firewall(NamedTuple):
 
     def counted(self, counter: str = "seen") -> int:
         """The bytes in one of its own counters: `seen` or `denied`."""
-        listing = run("nft", "--json", "list", "counter", "inet", "lab", counter, host=self.name)
+        listing = run("nft", "--json", f"list counter inet firewall {counter}", host=self.name)
         return int(json.loads(listing)["nftables"][-1]["counter"]["bytes"])
 
     def build(self, mbps: float | None) -> None:
@@ -78,19 +65,10 @@ class Firewall(NamedTuple):
             cable(f"{self.stem}-{side}", side, name)
             ip(None, f"link set {self.stem}-{side} master {side}")
             ip(name, f"address add {self.address_on(side)}/24 dev {side}")
-        run("nft", "-f", "-", host=name, stdin=RULES)
         if not Path("/proc/sys/net/bridge").exists():
             raise LabError("the lab's firewall needs a kernel module: run `modprobe br_netfilter`")
-        sysctl(
-            name,
-            {
-                "net.bridge.bridge-nf-call-iptables": 1,
-                "net.bridge.bridge-nf-call-ip6tables": 1,
-                "net.bridge.bridge-nf-filter-vlan-tagged": 1,
-                "net.netfilter.nf_conntrack_tcp_loose": 0,
-                "net.netfilter.nf_conntrack_events": 1,
-            },
-        )
+        run("nft", "-f", FILES / "ruleset.nft", host=name)
+        run("sysctl", "-q", "-p", FILES / "sysctl.conf", host=name)
 
 
 ALONE = Firewall("firewall", "fw", 4, 5, 1)

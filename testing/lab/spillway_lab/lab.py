@@ -170,6 +170,7 @@ class Lab:
         name, url = firewall.name, f"http://{CONTROLLER_ADDRESS}:{DEFAULT_PORT}"
         if self.settings.members:
             config += f'\ncluster.interface = "sync"\ncluster.run_dir = "{FOLDER / name}"\n'
+            config += f'cluster.state_dir = "{FOLDER / name}-state"\n'
         (FOLDER / f"{name}.toml").write_text(
             f'url = "{url}"\ntoken_file = "{name}.token"\n{config}'
         )

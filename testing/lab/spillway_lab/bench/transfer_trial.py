@@ -25,8 +25,8 @@ _DATA_BYTES = 8000
 _SAMPLE_SECONDS = 0.05
 _START_TIMEOUT = 30.0
 _DATA_COUNTER = """
-add counter inet lab data
-insert rule inet lab forward meta length > 1500 counter name data
+add counter inet firewall data
+insert rule inet firewall forward meta length > 1500 counter name data
 """
 
 

@@ -1,0 +1,138 @@
+"""What crosses this firewall's bridge unfiltered, by its settings and its loaded rules."""
+
+import json
+from collections import defaultdict
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from spillway_firewall import host
+
+# The agent's own tables, none of which holds the site's policy.
+_OURS = "spillway"
+_BASELINE = "load table `bridge frames` from packaging/firewall/ruleset.nft"
+_IPV4, _IPV6, _DOT1Q, _DOT1AD, _PPPOE, _MPLS = 0x0800, 0x86DD, 0x8100, 0x88A8, 0x8864, 0x8847
+_TYPE_NAMES = {"ip": _IPV4, "ip6": _IPV6, "vlan": _DOT1Q, "8021q": _DOT1Q, "8021ad": _DOT1AD}
+
+# A frame's EtherTypes, the outermost first.
+_Frame = tuple[int, ...]
+# What the bridge does not hand to the forward hook.
+_UNSEEN: dict[str, list[_Frame]] = {
+    "double-tagged frames (802.1Q or 802.1ad)": list(product((_DOT1Q, _DOT1AD), repeat=2)),
+    "PPPoE frames": [(_PPPOE,), (_DOT1Q, _PPPOE)],
+    "MPLS frames": [(_MPLS,), (_DOT1Q, _MPLS)],
+}
+# One statement of a rule, in nft's JSON.
+_Statement = dict[str, Any]
+
+
+class Chain(NamedTuple):
+    family: str
+    table: str
+    hook: str | None
+    policy: str | None
+    rules: list[list[_Statement]]
+
+
+class Ruleset(NamedTuple):
+    tables: list[str]
+    chains: list[Chain]
+
+    @classmethod
+    def read(cls) -> "Ruleset":
+        try:
+            listed = json.loads(host.nft("--json", "--terse", "list", "ruleset"))["nftables"]
+        except ValueError as error:
+            raise host.HostError(f"cannot read nft's listing of the ruleset: {error}") from None
+        rules = defaultdict(list)
+        for rule in (each["rule"] for each in listed if "rule" in each):
+            rules[rule["family"], rule["table"], rule["chain"]].append(rule["expr"])
+        chains = [
+            Chain(*place[:2], chain.get("hook"), chain.get("policy"), rules[place])
+            for chain in (each["chain"] for each in listed if "chain" in each)
+            for place in [(chain["family"], chain["table"], chain["name"])]
+        ]
+        return cls([each["table"]["name"] for each in listed if "table" in each], chains)
+
+    def filters(self) -> bool:
+        """Whether the site's rules judge any bridged traffic at all."""
+        return any(self._judges(v) and host.bridges_call(v) for v in host.IP_TABLES)
+
+    def gaps(self) -> list[str]:
+        """Each kind of traffic that crosses unfiltered, with its remedy."""
+        gaps = [
+            f"{version} crosses the firewall unfiltered: no rule on the forward hook judges it"
+            for version in host.IP_TABLES
+            if not self._judges(version)
+        ]
+        if not host.sysctl("net.bridge.bridge-nf-filter-vlan-tagged"):
+            gaps.append(
+                "VLAN-tagged frames cross the firewall unfiltered; "
+                "run `sysctl net.bridge.bridge-nf-filter-vlan-tagged=1`"
+            )
+        pppoe_is_seen = host.sysctl("net.bridge.bridge-nf-filter-pppoe-tagged")
+        lists = [chain for chain in self._site_chains("bridge") if chain.policy == "drop"]
+        for kind, frames in _UNSEEN.items():
+            passing = any(all(_may_accept(chain, each) for chain in lists) for each in frames)
+            if passing and not (pppoe_is_seen and kind.startswith("PPPoE")):
+                gaps.append(f"{kind} cross the firewall unfiltered; {_BASELINE}")
+        return gaps
+
+    def _site_chains(self, *families: str) -> list[Chain]:
+        return [
+            chain
+            for chain in self.chains
+            if chain.family in families
+            and chain.hook == "forward"
+            and not chain.table.startswith(_OURS)
+        ]
+
+    def _judges(self, version: str) -> bool:
+        """An empty chain that accepts, which is what a distribution installs, does not."""
+        family = "ip" if version == "IPv4" else "ip6"
+        chains = self._site_chains("inet", family)
+        return any(c.policy == "drop" or c.rules for c in chains) or _has_legacy_rules(family)
+
+
+def _may_accept(chain: Chain, frame: _Frame) -> bool:
+    """Whether some rule that accepts, or leaves the chain, is not just for other EtherTypes."""
+    return any(
+        any(statement.keys() & {"accept", "jump", "goto", "vmap"} for statement in rule)
+        and not any(_excludes(statement, frame) for statement in rule)
+        for rule in chain.rules
+    )
+
+
+def _excludes(statement: _Statement, frame: _Frame) -> bool:
+    match statement.get("match", {}).get("left"):
+        case {"payload": {"protocol": "ether", "field": "type"}}:
+            types = {frame[0]}
+        case {"payload": {"protocol": "vlan", "field": "type"}}:
+            types = set(frame[1:2])
+        case {"payload": {"base": "ll", "offset": 128, "len": 16}} if frame[1:]:
+            types = {frame[1]}
+        case {"meta": {"key": "protocol"}}:
+            # Newer kernels look behind a second tag and PPPoE.
+            types = {frame[-1]} if _MPLS in frame else {frame[-1], _IPV4, _IPV6}
+        case _:
+            return False
+    match statement["match"]:
+        case {"op": "==", "right": {"set": values}}:
+            pass
+        case {"op": "==", "right": value}:
+            values = [value]
+        case _:
+            return False
+    # A range or a named set may hold anything.
+    plain = all(isinstance(v, int | str) and not str(v).startswith("@") for v in values)
+    return plain and types.isdisjoint(_TYPE_NAMES.get(value, value) for value in values)
+
+
+def _has_legacy_rules(family: str) -> bool:
+    """iptables-legacy's rules cannot be read with CAP_NET_ADMIN, so its table is trusted."""
+    try:
+        return "filter" in Path(f"/proc/net/{family}_tables_names").read_text().split()
+    except FileNotFoundError:
+        return False
+    except PermissionError:
+        return Path(f"/sys/module/{family}table_filter/initstate").exists()
