@@ -18,11 +18,13 @@ from spillway.core.readings import Meters
 from spillway.core.sight import Sight
 from spillway.openflow.connection import Disconnected
 from spillway.openflow.switch import Switch
+from spillway.openflow.writer import BLOCKS_FIRST
 from spillway.shunts import upkeep
 from spillway.shunts.service import Shunts
 from spillway.shunts.standing import Standing
 from spillway.store.database import DomainRecord
 from spillway.store.journal import Journal
+from spillway.tasks import report
 
 log = logging.getLogger(__name__)
 
@@ -167,9 +169,9 @@ class Balancer:
         reading = rounds.Reading(rates, fixed, loads, self._pinned())
         try:
             self.balance = rounds.next_round(self.balance, reading, self.domain)
-        except Exception:
+        except Exception as error:
             # Whatever went wrong with the arithmetic, failed sensors must still be left.
-            log.exception("domain %s: a round of balancing failed", self.name)
+            report(f"a round of balancing in domain {self.name}", error)
 
     def _rehome(self) -> None:
         upkeep.rehome(self._shunts, self.name, self.sight.coverage.assignment, self.balance.warmth)
@@ -182,8 +184,9 @@ class Balancer:
 
     async def _converge(self) -> bool:
         """Step by step, since a port may go down between any two. Say if it got all the way."""
-        while self.switch.ready:
-            self.sight.confirm(monotonic())
+        while self.switch.steerable:
+            if self.switch.ready:
+                self.sight.confirm(monotonic())
             left = self._review_groups()
             if monotonic() < self._retry_at and not left:
                 return False
@@ -195,7 +198,7 @@ class Balancer:
                 if left:
                     # It had no prefix, but may have had shunts.
                     self._rehome()
-                return True
+                return self.switch.ready
             if not await self._take(step or Step([], []), default_group):
                 return False
             self._rehome()
@@ -250,12 +253,15 @@ class Balancer:
         cookies += self.standing.follow()
         self._journal.note_domain(self._record())
         try:
-            errors = await self.switch.sync(cookies)
+            refused = await self.switch.sync(cookies)
         except Disconnected:
             table.drop_defaults(old)
             raise
-        if errors and not undo:
-            return str(min(errors.values()))
+        # A standing bypass that waits for the blocks is added by a later reconciliation.
+        if (
+            errors := [error for error in refused.values() if error is not BLOCKS_FIRST]
+        ) and not undo:
+            return str(min(errors))
         table.drop_defaults(old)
         await self.switch.sync(list(old))
         return None

@@ -29,6 +29,7 @@ from spillway.shunts.service import Shunts
 from spillway.shunts.way_back import WayBack
 from spillway.store.database import Store
 from spillway.store.history import History
+from spillway.store.identity import Identity
 from spillway.store.journal import Journal
 from spillway.tasks import Job
 
@@ -54,21 +55,22 @@ class Controller:
         self.history = History(site.store_path)
         self._holds = Holds(self.journal)
         self._version = version("spillway")
+        self._identity = Identity(site.store_path)
+        self.switches: dict[str, Switch] = {}
         self._build(site)
 
     def _build(self, site: Site) -> None:
         self.site = site
         self._holds.on_change = []
         self.config = config = site.config
-        self.switches = {
-            name: Switch(
-                name,
-                switch,
-                Table(switch, site.default_entry_counts[name]),
-                max((p for d in config.domains_on(name).values() for _, p in d.ports()), default=0),
-            )
-            for name, switch in config.switches.items()
-        }
+        known = {switch.config.dpid: switch for switch in self.switches.values()}
+        self.switches = {}
+        for name, each in config.switches.items():
+            # One more entry names the switch's controller.
+            table = Table(each, site.default_entry_counts[name] + 1)
+            self.switches[name] = switch = Switch(name, config, table, self._identity)
+            if before := known.get(each.dpid):
+                switch.assume(before.dialect, before.found)
         journal, sights = self.journal, {name: Sight() for name in config.domains}
         self.clusters = {
             name: Manager(
@@ -148,7 +150,7 @@ class Controller:
         )
 
     def allows_early(self, client: str) -> bool:
-        flagless = [name for name, switch in self.switches.items() if not switch.tcp_flags]
+        flagless = [name for name, switch in self.switches.items() if not switch.able.tcp_flags]
         known = self.config.clients.get(client)
         return known is not None and limits.allows_early(self.config, known, flagless)
 
@@ -183,6 +185,8 @@ class Controller:
         upkeep.refit(self.shunts, switch)
         for cluster in self._clusters_on(switch):
             cluster.refit()
+        for name in self.config.domains_on(switch.name):
+            self.balancers[name].standing.refit()
 
     def ports_changed(self, switch: Switch) -> None:
         for cluster in self._clusters_on(switch):

@@ -84,6 +84,10 @@ class Daemon:
         controller, before = self.controller, self.controller.site
         if site.store_path.resolve() != before.store_path.resolve():
             raise StoreError("store.path: only a restart can change this")
+        tables = {switch.dpid: switch.table for switch in before.config.switches.values()}
+        for name, switch in site.config.switches.items():
+            if tables.get(switch.dpid, switch.table) != switch.table:
+                raise StoreError(f"switches.{name}.table: only a restart can change this")
         drafts = await draft_all(controller.shunts.live.values(), site.config)
         async with controller.gate.shut():
             try:
@@ -94,7 +98,7 @@ class Daemon:
                 raise StoreError(
                     f"changes were still under way after {QUIET_TIMEOUT:g} s; reload again"
                 ) from None
-            succession.check_config(controller.shunts, site.config)
+            succession.check_config(controller.shunts, before, site, drafts)
             self._doors.open(site.endpoints)
             try:
                 await succession.end_forbidden(controller.shunts, site.config, drafts)

@@ -32,7 +32,7 @@ def domain_status(
         mode=domain.mode,
         problem=_cut_links(balancer) or _sensor_problem(balancer, groups),
         observe_only=domain.observe_only,
-        early_bypass=domain.early_bypass and balancer.switch.tcp_flags,
+        early_bypass=domain.early_bypass and balancer.switch.able.tcp_flags,
         assignment=prefixes,
         max_prefixes=domain.budget,
         groups=groups,

@@ -4,7 +4,7 @@ from ipaddress import ip_address
 
 from spillway.api.messages import Action, Flow, ShuntRequest
 from spillway.config.schema import Config
-from spillway.core.shunts import Key, Shunt, shunt_entries
+from spillway.core.shunts import Key, Shunt, guard_of, shunt_entries
 from spillway.openflow.v1_3 import OpenFlow13
 
 # Nothing is sent, and a template serves every address. These cannot be local.
@@ -20,7 +20,7 @@ def warm_up(config: Config) -> None:
             # Its entries have outputs that only the table knows.
             continue
         group = min(domain.enabled_groups, default=None)
-        tcp_flags = config.switches[domain.switch].tcp_flags
+        tcp_flags = config.switches[domain.switch].tcp_flags is not False
         for version, prefix in {prefix.version: prefix for prefix in domain.prefixes}.items():
             near, far = prefix.network_address, _REMOTE[version]
             for orig_p, resp_p in _PORTS:
@@ -28,4 +28,6 @@ def warm_up(config: Config) -> None:
                 request = ShuntRequest(action=Action.BYPASS, match=flow)
                 shunt = Shunt(Key("", ""), request, name, group, 0.0, None, None)
                 for entry in shunt_entries(shunt, domain, tcp_flags=tcp_flags):
-                    dialect.add(1, entry, 0)
+                    for each in (entry, guard_of(entry) or entry):
+                        dialect.add(1, each, 0)
+                        dialect.delete(1, each.cookie, each.place)

@@ -19,7 +19,7 @@ from spillway.api import messages as m
 from spillway.api.history import AuditPage, AuditQuery, AuditView, HistoryQuery
 from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView
 from spillway.api.inspection import Probe, TableView, Trace, TraceQuery
-from spillway.api.status import Status
+from spillway.api.status import Status, SwitchStatus
 
 DEFAULT_URL = f"http://127.0.0.1:{m.DEFAULT_PORT}"
 TIMEOUT = 15.0
@@ -254,6 +254,9 @@ class Client:
 
     async def probe(self, switch: str) -> Probe:
         return await self._call(Probe, "POST", f"switches/{quote(switch, safe='')}/probe")
+
+    async def adopt(self, switch: str) -> SwitchStatus:
+        return await self._call(SwitchStatus, "POST", f"switches/{quote(switch, safe='')}/adopt")
 
     def stream(self) -> AbstractAsyncContextManager[Stream]:
         return self._open("stream", m.EVENT)

@@ -11,8 +11,10 @@ class SwitchStatus(Outbound):
     dpid: str
     state: str
     problem: str | None
-    # The version in use, once it has connected, and what does not work with that.
+    # The version in use, once it has connected.
     openflow: str | None
+    # The optional features that it turned out not to have, and in words what does not work.
+    lacks: list[str] = Field(default_factory=list)
     lost: list[str]
     entries: int
     foreign_entries: int

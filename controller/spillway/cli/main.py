@@ -4,6 +4,7 @@ from importlib.metadata import entry_points
 
 import click
 
+from spillway.cli.adopt import adopt
 from spillway.cli.check import check
 from spillway.cli.controller import controller
 from spillway.cli.firewalls import firewalls
@@ -47,7 +48,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(init, token, import_site, check, controller),
-        *(status, trace, shunts, hold, audit, sensors, firewalls),
+        *(status, trace, shunts, hold, audit, sensors, firewalls, adopt),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

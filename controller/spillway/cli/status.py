@@ -55,7 +55,7 @@ async def status(client: Client, as_json: bool) -> None:
                 "1000 or more, and can take packets from Spillway's, blocks included."
             )
         if switch.lost:
-            click.echo(f"{switch.name} speaks only OpenFlow {switch.openflow}, and so loses:")
+            click.echo(f"{switch.name} speaks OpenFlow {switch.openflow}, and goes without:")
             click.echo("\n".join(f"  {loss}" for loss in switch.lost))
     click.echo()
     print_table(

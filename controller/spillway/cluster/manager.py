@@ -99,7 +99,7 @@ class Manager:
 
     def refit(self) -> list[int]:
         """Make the table follow the seating, and return the cookies of the entries that change."""
-        table, groups = self.switch.table, self.switch.groups
+        table, groups = self.switch.table, self.switch.able.groups
         if groups:
             for place, port in seating.ports(self.seating, self.domain).items():
                 table.groups[seating.group_of(self.domain, *place).id] = port
@@ -157,7 +157,7 @@ class Manager:
 
     def review(self) -> None:
         """Nothing changes while the switch is away, since it would go on as before."""
-        if not self.switch.ready:
+        if not self.switch.steerable:
             return
         now = monotonic()
         usable = self.membership.usable(self.seated, now)
@@ -166,7 +166,7 @@ class Manager:
         after = seating.reseat(self.seating, usable, wanted, self.domain)
         if after != self.seating:
             self._change(after, now)
-        if (ordered := (after, sorted(usable), self.switch.ipv6)) != self._ordered:
+        if (ordered := (after, sorted(usable), self.switch.able.ipv6)) != self._ordered:
             self._ordered = ordered
             for name, send in self.agents.items():
                 send(self._orders(name, usable))
@@ -204,7 +204,7 @@ class Manager:
         """Reconciliation mends and reports whatever does not get through."""
         self._confirmed = False
         with suppress(Disconnected):
-            errors = await self.switch.sync(cookies)
+            errors = await self.switch.sync(cookies, failover=True)
             self._confirmed = not errors and not (groups and (await groups.reply()).errors)
 
     async def _settled(self) -> bool:
@@ -251,7 +251,9 @@ class Manager:
         slots = [
             prefix
             for slot, prefix in enumerate(self.domain.slots)
-            if self.seating.member_for(slot if prefix.version == 4 or self.switch.ipv6 else None)
+            if self.seating.member_for(
+                slot if prefix.version == 4 or self.switch.able.ipv6 else None
+            )
             in members
         ]
         outside = self.seating.member_for(None) in members

@@ -39,9 +39,13 @@ class SwitchConfig(Section):
     dpid: Annotated[int, PlainValidator(parse_dpid)]
     address: Address | None = None
     certificate_sha256: Digests | None = None
-    tcp_flags: StrictBool = False
-    groups: StrictBool = False
-    port_masks: StrictBool = False
+    # With None, each is used if the switch has it.
+    tcp_flags: StrictBool | None = None
+    groups: StrictBool | None = None
+    port_masks: StrictBool | None = None
+    # Whether to install exact TCP bypasses although their SYNs cannot be kept out.
+    allow_syn: StrictBool = False
+    table: Annotated[StrictInt, Field(ge=0, le=254)] = 0
     max_entries: Annotated[StrictInt, Field(ge=1, le=500_000)] = 2000
     block_reserve: Annotated[float, Field(ge=0, lt=1, strict=True)] = 0.1
 

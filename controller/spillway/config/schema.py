@@ -89,11 +89,11 @@ class Config(Section):
             if domain.switch not in self.switches:
                 known = ", ".join(self.switches)
                 raise BadKey(f"domains.{name}.switch", f"no such switch; use one of {known}")
-            if domain.early_bypass and not self.switches[domain.switch].tcp_flags:
+            if domain.early_bypass and self.switches[domain.switch].tcp_flags is False:
                 raise BadKey(
                     f"domains.{name}.early_bypass",
                     "needs a switch that matches TCP flags; if this one does, "
-                    f"set switches.{domain.switch}.tcp_flags = true",
+                    f"delete switches.{domain.switch}.tcp_flags",
                 )
             if domain.takes_any_port and len(self.domains_on(domain.switch)) > 1:
                 raise BadKey(
@@ -109,14 +109,14 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_standing(self) -> Self:
         for name, domain in self.domains.items():
-            if not domain.firewalls or self.switches[domain.switch].tcp_flags:
+            if not domain.firewalls or self.switches[domain.switch].tcp_flags is not False:
                 continue
             for each, bypass in domain.standing_bypasses.items():
                 if bypass.proto == "tcp" and not bypass.allow_syn:
                     raise BadKey(
                         f"domains.{name}.standing_bypasses.{each}",
                         "any peer could open connections past the firewall; if the switch matches "
-                        f"TCP flags, set switches.{domain.switch}.tcp_flags = true, or else accept "
+                        f"TCP flags, delete switches.{domain.switch}.tcp_flags, or else accept "
                         "that with allow_syn = true",
                     )
         return self

@@ -1,7 +1,7 @@
 """Entries of a flow table, in no particular OpenFlow version."""
 
 import hashlib
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum, IntEnum
 from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Network
@@ -18,6 +18,8 @@ FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 # The top 16 bits of a cookie, "SP", tell our entries from other programs'.
 COOKIE_MARK = 0x5350 << 48
 COOKIE_MARK_MASK = 0xFFFF << 48
+# The priority of entries that are not meant for packets. They lie under every catch-all.
+UNREACHED = 1
 
 
 class Band(IntEnum):
@@ -113,6 +115,14 @@ def host_prefix(host: IPAddress) -> IPNetwork:
     return IPv4Network(int(host)) if host.version == 4 else IPv6Network(int(host))
 
 
+class Place(NamedTuple):
+    """What tells one entry of a switch's table from all others, and so names it in a delete."""
+
+    priority: int
+    # Ours, or in the switch's own encoding.
+    match: Match | bytes
+
+
 @dataclass(frozen=True, slots=True)
 class Entry:
     priority: int
@@ -121,6 +131,8 @@ class Entry:
     outputs: tuple[Output, ...]
     # Which of a shunt's byte counts this entry adds to, if any.
     counts_as: Direction | None = None
+    # For a bypass or a whitelist: the outputs that its packets have without it.
+    default_path: tuple[Output, ...] | None = None
     cookie: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -129,6 +141,26 @@ class Entry:
         digest = hashlib.blake2b(f"{self.priority} {self.match}".encode(), digest_size=6).digest()
         object.__setattr__(self, "cookie", COOKIE_MARK | int.from_bytes(digest))
 
+    @property
+    def place(self) -> Place:
+        return Place(self.priority, self.match)
+
+
+def with_cookie(entry: Entry, cookie: int) -> Entry:
+    """A copy that does not bear our mark, and which reconciliation therefore leaves alone."""
+    copy = replace(entry)
+    object.__setattr__(copy, "cookie", cookie)
+    return copy
+
 
 def is_ours(cookie: int) -> bool:
     return cookie & COOKIE_MARK_MASK == COOKIE_MARK
+
+
+def is_our_priority(priority: int) -> bool:
+    return priority == UNREACHED or Band.CATCH_ALL <= priority < Band.BLOCK + 1000
+
+
+def is_bypass(entry: Entry) -> bool:
+    """Whether it takes packets around the firewall, for a shunt or for a standing bypass."""
+    return entry.counts_as is not None and entry.priority < Band.WHITELIST

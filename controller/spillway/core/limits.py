@@ -68,16 +68,6 @@ def readmit(config: Config, shunt: Shunt) -> None:
         check_lifetime(client, shunt.lifetime)
 
 
-def check_switch(shunt: Shunt, *, ipv6: bool, tcp_flags: bool) -> None:
-    """Refuse what a switch that speaks only OpenFlow 1.0 cannot do."""
-    match = shunt.request.match
-    if not ipv6 and _networks(match)[0].version == 6:
-        raise Refusal(Code.FORBIDDEN, "the switch speaks OpenFlow 1.0, which cannot match IPv6")
-    early = isinstance(match, Flow) and match.proto == "tcp" and match.open_ports
-    if shunt.action is Action.BYPASS and early and not tcp_flags:
-        raise Refusal(Code.TOO_WIDE, "the switch cannot match TCP flags; name both ports")
-
-
 def check_domain(client: ClientConfig, domain: str) -> None:
     if client.domains is not None and domain not in client.domains:
         raise Refusal(Code.FORBIDDEN, f"domain {domain} is not one of this token's")

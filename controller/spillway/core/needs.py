@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from spillway.api.inspection import Probe
 from spillway.config.schema import Config
 
-_ALWAYS = ("prefixes", "tcp_ports", "udp_ports", "outputs", "timeouts", "counters")
+_ALWAYS = ("prefixes", "tcp_ports", "udp_ports", "outputs", "timeouts")
 # Those that are keys of a switch.
 _CLAIMED = ("tcp_flags", "port_masks", "groups")
 
@@ -13,7 +13,10 @@ _CLAIMED = ("tcp_flags", "port_masks", "groups")
 def needs(config: Config, name: str) -> dict[str, str]:
     """Each capability that is needed, and by what."""
     needed = dict.fromkeys(_ALWAYS, "Spillway")
-    needed |= {k: f"switches.{name}.{k}" for k in _CLAIMED if getattr(config.switches[name], k)}
+    switch = config.switches[name]
+    if not switch.allow_syn and any(d.firewalls for d in config.domains_on(name).values()):
+        needed["tcp_flags"] = "TCP bypasses"
+    needed |= {key: f"switches.{name}.{key}" for key in _CLAIMED if getattr(switch, key)}
     for each, domain in config.domains_on(name).items():
         if any(prefix.version == 6 for prefix in domain.prefixes):
             needed["ipv6"] = f"the IPv6 prefixes of domain {each}"
@@ -33,10 +36,10 @@ def faults(config: Config, name: str, probe: Probe) -> Iterator[str]:
 
 
 def hints(config: Config, name: str, probe: Probe) -> Iterator[str]:
-    unused = {*_CLAIMED} - needs(config, name).keys()
+    unused = {key for key in _CLAIMED if getattr(config.switches[name], key) is False}
     for finding in probe.findings:
         if finding.works and finding.capability in unused:
-            yield f"you may set switches.{name}.{finding.capability} = true"
+            yield f"the switch has what switches.{name}.{finding.capability} = false turns off"
     for key, port in _ports(config, name):
         if port in probe.ports_down:
             yield f"port {port}, which is {key}, is down"

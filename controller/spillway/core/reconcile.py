@@ -2,16 +2,18 @@
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from spillway.core.entries import Band, Output, is_ours
+from spillway.core.entries import Band, Output, Place, is_bypass, is_our_priority, is_ours
+from spillway.core.ownership import is_marker
 from spillway.core.table import Table, Wanted
 
 MAX_TIMEOUT = 0xFFFF
 # A switch counts whole seconds, and its answer takes a moment to arrive.
-_SLACK = 2
+SLACK = 2
+_SORTED_AT_ONCE = 1000
 
 
 class Row(NamedTuple):
@@ -22,12 +24,18 @@ class Row(NamedTuple):
     outputs: tuple[Output, ...] | None
     # Seconds until the switch removes it; None if it never will.
     time_left: int | None
-    byte_count: int
+    # None if the switch has no such counter.
+    byte_count: int | None
     priority: int = 0
     # Seconds since it was added.
     age: float = 0.0
     # In the switch's own encoding.
     match: bytes = b""
+    packet_count: int | None = None
+
+    @property
+    def place(self) -> Place:
+        return Place(self.priority, self.match)
 
 
 def hard_timeout(wanted: Wanted, now: float) -> int:
@@ -50,7 +58,7 @@ def is_current(row: Row, wanted: Wanted, now: float) -> bool:
         return timeout == 0 and row.time_left is None
     if timeout == MAX_TIMEOUT:
         return row.time_left > MAX_TIMEOUT // 2
-    return abs(row.time_left - timeout) <= _SLACK
+    return abs(row.time_left - timeout) <= SLACK
 
 
 def _same_outputs(these: tuple[Output, ...], those: tuple[Output, ...]) -> bool:
@@ -80,6 +88,27 @@ def to_make_room(table: Table, refused: Collection[int], freed: int) -> list[int
     return [cookie for _, cookie in heapq.nsmallest(needed - freed, expendable)]
 
 
+def blocks_to_evict(table: Table, refused: Collection[int], freed: int) -> list[int]:
+    """The entries of blocks that must give way to the default paths that a full table refused."""
+    needed = sum(
+        cookie in table.default_cookies() and _is_path(table, cookie) for cookie in refused
+    )
+    held = (table.wanted(cookie) for cookie in table.cookies() if cookie not in refused)
+    blocks = (w.entry.cookie for w in held if w and w.entry.priority >= Band.BLOCK)
+    return list(deque(blocks, maxlen=needed - freed)) if needed > freed else []
+
+
+def _is_path(table: Table, cookie: int) -> bool:
+    return (wanted := table.wanted(cookie)) is not None and not is_bypass(wanted.entry)
+
+
+class Repairs(NamedTuple):
+    """Entries of shunts and standing bypasses that must be sent. The blocks go first."""
+
+    blocks: list[int]
+    others: list[int]
+
+
 class Survey:
     """One reading of a switch's table, taken in part by part.
 
@@ -87,53 +116,102 @@ class Survey:
     what the reading says of them is out of date.
     """
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, *, counting: bool = True) -> None:
+        """Without `counting`, the switch's counters are not taken for the shunts'."""
         self.changed: set[int] = set()
         # Cookies of ours on an entry with another match or priority, which no addition replaces.
         self.misplaced: set[int] = set()
+        self.counts_bytes = True
+        self._counting = counting
         self._matches: dict[int, int] = {}
         self._table = table
+        # Entries that are not known to be right, and whether the switch has each at all.
         # Not a set, which the garbage collector would walk while requests wait.
-        self._unseen = dict.fromkeys(table.cookies())
-        # With the priority that each has in the switch.
-        self._wrong: dict[int, int] = {}
+        self._suspects = dict.fromkeys(table.cookies(), False)
+        self._strays: dict[int, Place] = {}
+        self._gone = dict(table.unwanted)
         self._foreign = 0
         self._rivals = 0
 
     def take(self, rows: Iterable[Row], now: float) -> None:
         for row in rows:
-            if not is_ours(row.cookie):
+            if row.cookie in self.changed:
+                continue
+            if wanted := self._table.wanted(row.cookie):
+                self._take_wanted(row, wanted, now)
+            elif is_ours(row.cookie) and is_our_priority(row.priority):
+                self._strays[row.cookie] = row.place
+            elif not is_marker(row.cookie):
                 self._foreign += 1
                 self._rivals += row.priority >= Band.CATCH_ALL
-            elif row.cookie not in self.changed:
-                wanted = self._table.wanted(row.cookie)
-                if wanted is not None:
-                    self._check_place(row, wanted)
-                self._unseen.pop(row.cookie, None)
-                if wanted is None or not is_current(row, wanted, now):
-                    self._wrong[row.cookie] = row.priority
-                elif _is_copied(row.priority):
-                    self._table.rates.observe(row.cookie, row.age, row.byte_count)
-                if wanted is not None:
-                    self._table.traffic.observe(wanted.entry, row.byte_count)
-                for claim in self._table.claims_on(row.cookie):
-                    claim.observe(row.cookie, row.byte_count, now)
-                    claim.gauge(row.cookie, row.age, row.byte_count)
 
     def finish(self, now: float) -> list[int]:
-        """The cookies to add or delete, in a safe order."""
-        self._table.foreign_entries = self._foreign
-        self._table.rival_entries = self._rivals
+        """End the reading, and return the entries of default paths that must be sent."""
+        table = self._table
+        table.foreign_entries, table.rival_entries = self._foreign, self._rivals
         for cookie in self.misplaced:
             del self._matches[cookie]
-        self._table.matches = self._matches
+        table.matches = self._matches
         self.misplaced -= self.changed
-        self._table.traffic.end_reading(now, self.changed)
-        missing = {c for c in self._unseen if c not in self.changed and self._table.wanted(c)}
-        for cookie in missing:
-            for claim in self._table.claims_on(cookie):
-                claim.observe(cookie, None, now)
-        return sorted((missing | self._wrong.keys()) - self.changed, key=self._urgency)
+        self._suspects |= dict.fromkeys(self.misplaced, True)
+        for cookie, place in self._gone.items():
+            if cookie not in self.changed and table.unwanted.get(cookie) is place:
+                del table.unwanted[cookie]
+        table.unwanted |= {c: place for c, place in self._strays.items() if c not in self.changed}
+        if self._counting and self.counts_bytes:
+            table.traffic.end_reading(now, self.changed)
+        paths = [c for c in table.default_cookies() if c in self._suspects and _is_path(table, c)]
+        for cookie in paths:
+            del self._suspects[cookie]
+        return self.highest_first(cookie for cookie in paths if cookie not in self.changed)
+
+    def repairs(self, now: float) -> Iterator[Repairs]:
+        """What else must be sent, a few entries at a time. An overdue entry is not added back."""
+        suspects = list(self._suspects)
+        for start in range(0, len(suspects), _SORTED_AT_ONCE):
+            found = Repairs([], [])
+            for cookie in suspects[start : start + _SORTED_AT_ONCE]:
+                if cookie in self.changed or (wanted := self._table.wanted(cookie)) is None:
+                    continue
+                if not self._suspects[cookie]:
+                    if wanted.is_overdue(now):
+                        continue
+                    for claim in self._table.claims_on(cookie) if self._counting else ():
+                        claim.observe(cookie, None, now)
+                (found.blocks if wanted.entry.priority >= Band.BLOCK else found.others).append(
+                    cookie
+                )
+            yield found
+
+    def deletions(self) -> list[int]:
+        """Lowest first, or a bypass would for a moment outlast the exceptions above it."""
+        strays = (cookie for cookie in self._strays if cookie not in self.changed)
+        return sorted(strays, key=lambda cookie: self._strays[cookie].priority)
+
+    def highest_first(self, cookies: Iterable[int]) -> list[int]:
+        priorities = {c: w.entry.priority for c in cookies if (w := self._table.wanted(c))}
+        return sorted(priorities, key=priorities.__getitem__, reverse=True)
+
+    def _take_wanted(self, row: Row, wanted: Wanted, now: float) -> None:
+        self._check_place(row, wanted)
+        if current := is_current(row, wanted, now):
+            self._suspects.pop(row.cookie, None)
+        else:
+            self._suspects[row.cookie] = True
+        if not self._counting:
+            return
+        claims = self._table.claims_on(row.cookie)
+        if row.byte_count is None:
+            self.counts_bytes = False
+            for claim in claims:
+                claim.observe_packets(row.cookie, row.packet_count, now)
+            return
+        if current and _is_copied(row.priority):
+            self._table.rates.observe(row.cookie, row.age, row.byte_count)
+        self._table.traffic.observe(wanted.entry, row.byte_count)
+        for claim in claims:
+            claim.observe(row.cookie, row.byte_count, now)
+            claim.gauge(row.cookie, row.age, row.byte_count)
 
     def _check_place(self, row: Row, wanted: Wanted) -> None:
         """Switches word a match as they like, so it is compared with their own last word."""
@@ -142,12 +220,3 @@ class Survey:
         known = self._matches.setdefault(row.cookie, self._table.matches.pop(row.cookie, match))
         if match != known or row.priority != wanted.entry.priority:
             self.misplaced.add(row.cookie)
-
-    def _urgency(self, cookie: int) -> tuple[int, int]:
-        """Blocks before anything forwards, then the default paths, other shunts, and deletions."""
-        wanted = self._table.wanted(cookie)
-        if wanted is None:
-            # Lowest first, or a bypass would for a moment outlast the exceptions above it.
-            return 3, self._wrong.get(cookie, 0)
-        priority = wanted.entry.priority
-        return 0 if priority >= Band.BLOCK else 1 if priority < Band.BYPASS else 2, -priority

@@ -4,7 +4,7 @@ Slots belong to seats, and a member sits in a seat. So a standby takes over with
 and slots move only when the number of seats does.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -97,6 +97,23 @@ def group_of(domain: Domain, seat: int, direction: Direction) -> Group:
     return Group(
         _GROUP_MARK << 24 | (domain.wan_port or 0) << 8 | seat << 1 | (direction is Direction.IN)
     )
+
+
+def group_conflict(
+    domains: Collection[Domain], groups: Mapping[int, int | None], ports: Collection[int]
+) -> str | None:
+    """Why these domains cannot use groups on a switch that has `groups`, each with its port.
+
+    A group with one of our ids is another program's, unless it leads to one of our `ports`.
+    """
+    for domain in (each for each in domains if each.cluster):
+        if (domain.wan_port or 0) > 0xFFFF:
+            return f"port {domain.wan_port} is too high to be part of a group's id"
+        first = group_of(domain, 0, Direction.OUT).id
+        for group, port in groups.items():
+            if first <= group <= first | 0xFF and port not in ports:
+                return f"group {group} seems to be another program's; delete it if it is not"
+    return None
 
 
 def ports(seating: Seating, domain: Domain) -> dict[tuple[int, Direction], int]:

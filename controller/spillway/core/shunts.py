@@ -27,6 +27,8 @@ DATA = Flags(ACK, ACK | SYN | FIN | RST)
 NO_SYN = Flags(0, SYN)
 _ABOVE_EVERY_PREFIX = 200
 _ABOVE_EVERY_FLOW = 100
+# A guard ranks this far above the entries that it covers, and below the fragments' entries.
+_GUARD = 50
 _BLOCKED_FRAGMENTS = _ABOVE_EVERY_PREFIX + _ABOVE_EVERY_FLOW
 
 
@@ -103,6 +105,17 @@ def shunt_entries(shunt: Shunt, domain: Domain, *, tcp_flags: bool) -> tuple[Ent
     return tuple(_pass(shunt, match, domain, tcp_flags))
 
 
+def guard_of(entry: Entry) -> Entry | None:
+    """The entry that keeps a bypass's or a whitelist's packets on the default path.
+
+    The two entries for one direction of a TCP connection have the same guard.
+    """
+    if entry.default_path is None:
+        return None
+    match = entry.match if entry.match.tcp_flags is None else replace(entry.match, tcp_flags=None)
+    return Entry(entry.priority - entry.priority % 2 + _GUARD, match, entry.default_path)
+
+
 def _one_way(
     in_port: int | None, flow: Flow, src: End, dst: End, flags: Flags | None = None
 ) -> Match:
@@ -151,14 +164,14 @@ def _pass(shunt: Shunt, flow: Flow, domain: Domain, tcp_flags: bool) -> Iterator
     for port, direction, onward, direct in inlets_of_host(domain, local.host):
         src, dst = (local, remote) if direction is Direction.OUT else (remote, local)
         match, hop = partial(_one_way, port, flow, src, dst), onward if whitelist else direct
-        data = (*hop, *copies) if mirror else hop
+        data, usual = (*hop, *copies) if mirror else hop, (*onward, *copies)
         if flow.proto == "tcp" and tcp_flags:
             # A SYN matches neither entry: it takes the default path, where it can be refused.
-            yield Entry(priority + 1, match(DATA), data, direction)
-            yield Entry(priority, match(NO_SYN), (*hop, *copies), direction)
+            yield Entry(priority + 1, match(DATA), data, direction, usual)
+            yield Entry(priority, match(NO_SYN), (*hop, *copies), direction, usual)
         else:
-            yield Entry(priority, match(), data, direction)
+            yield Entry(priority, match(), data, direction, usual)
         if flow.open_ports == 2:
             # Fragments read as port 0 with no flags, and would otherwise match the above.
             fragments = replace(match(), src_port=0, dst_port=0)
-            yield Entry(band + _ABOVE_EVERY_FLOW, fragments, (*onward, *copies))
+            yield Entry(band + _ABOVE_EVERY_FLOW, fragments, usual)

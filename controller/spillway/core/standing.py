@@ -12,6 +12,7 @@ from typing import NamedTuple
 from spillway.api.values import IPAddress, IPNetwork
 from spillway.config.network import Domain, SwitchConfig
 from spillway.config.standing import StandingBypass
+from spillway.core.capabilities import Capabilities
 from spillway.core.entries import PROTOCOLS, Band, Direction, Entry, Match
 from spillway.core.inlets import inlets_of_host
 from spillway.core.limits import NOT_ROUTED
@@ -36,9 +37,17 @@ def cover(ranges: Iterable[range], *, masks: bool) -> Iterator[Ports]:
             port += size
 
 
+def lets_syns_in(bypass: StandingBypass, domain: Domain, switch: Capabilities) -> bool:
+    """Whether SYNs would skip the firewall although the config does not allow that."""
+    filtered = bypass.proto == "tcp" and bool(domain.firewalls) and not bypass.allow_syn
+    return filtered and not switch.tcp_flags
+
+
 def pass_entries(
-    bypass: StandingBypass, domain: Domain, switch: SwitchConfig, group: str | None
+    bypass: StandingBypass, domain: Domain, switch: Capabilities, group: str | None
 ) -> Iterator[Entry]:
+    if lets_syns_in(bypass, domain, switch):
+        return
     for ports in cover(bypass.ranges, masks=switch.port_masks):
         yield from _pass(bypass, ports, domain, switch, domain.sensor_ports(group))
 
@@ -54,12 +63,12 @@ def guard_entries(host: IPAddress, domain: Domain, group: str | None) -> Iterato
 
 def count_standing(domain: Domain, switch: SwitchConfig) -> int:
     """Without making them: a mistaken range may need hundreds of thousands."""
-    bypasses = domain.standing_bypasses.values()
+    bypasses, able = domain.standing_bypasses.values(), Capabilities().allowed_by(switch)
     count = sum(len([*guard_entries(host, domain, None)]) for host in {b.host for b in bypasses})
     for bypass in bypasses:
         masked = len([*cover(bypass.ranges, masks=True)])
         matches = masked if switch.port_masks else sum(map(len, bypass.ranges))
-        count += matches * len([*_pass(bypass, Ports(1, None), domain, switch, ())])
+        count += matches * len([*_pass(bypass, Ports(1, None), domain, able, ())])
     return count
 
 
@@ -73,7 +82,7 @@ def _pass(
     bypass: StandingBypass,
     ports: Ports,
     domain: Domain,
-    switch: SwitchConfig,
+    switch: Capabilities,
     copies: tuple[int, ...],
 ) -> Iterator[Entry]:
     own, proto = ip_network(bypass.host), PROTOCOLS[bypass.proto]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from spillway.api.messages import Code, Refusal
 from spillway.config.network import SwitchConfig
-from spillway.core.entries import Band, Direction, Entry, Output, Via
+from spillway.core.entries import Band, Direction, Entry, Output, Place, Via
 from spillway.core.gauge import Gauge
 from spillway.core.rates import Rates
-from spillway.core.shunts import Key
+from spillway.core.shunts import Key, guard_of
 from spillway.core.traffic import Traffic
 
 
@@ -33,6 +33,8 @@ class Claim:
     active_at: float
     meter: Meter = field(default_factory=Meter)
     gauges: dict[int, Gauge] = field(default_factory=dict)
+    # Each entry's packet counter, on a switch that counts no bytes.
+    packets: dict[int, int | None] | None = None
 
     @property
     def rate(self) -> float | None:
@@ -68,10 +70,20 @@ class Claim:
             else:
                 meter.bytes_in += count - before
 
+    def observe_packets(self, cookie: int, count: int | None, now: float) -> None:
+        """Take in an entry that has no byte counter. With no packet counter, it never idles."""
+        self.meter.complete, self.packets = False, self.packets or {}
+        if count is None or count != self.packets.get(cookie, 0):
+            self.active_at = now
+        self.packets[cookie] = count
+
 
 class Wanted(NamedTuple):
     entry: Entry
     deadline: float | None
+
+    def is_overdue(self, now: float) -> bool:
+        return self.deadline is not None and self.deadline <= now
 
 
 class Table:
@@ -89,9 +101,12 @@ class Table:
         self.matches: dict[int, int] = {}
         # Whether the switch has no room for a block or a default path, whatever the config says.
         self.crowded = False
+        # Entries that are no longer wanted, until the switch confirms that it has deleted them.
+        self.unwanted: dict[int, Place] = {}
         self._switch = switch
         self._default_room = default_room
         self._wanted: dict[int, Wanted] = {}
+        self._defaults: set[int] = set()
         # The port of each group, by its id.
         self.groups: dict[int, int] = {}
         self._routes: dict[Output, tuple[Output, ...]] = {}
@@ -112,17 +127,27 @@ class Table:
         wanted = self._wanted.get(cookie)
         return None if wanted and self.can_hold and not self.can_hold(wanted.entry) else wanted
 
+    def default_cookies(self) -> Set[int]:
+        """Those of the default paths and the standing bypasses."""
+        return self._defaults
+
+    def guard_of(self, entry: Entry) -> Entry | None:
+        guard = guard_of(entry)
+        return guard and self._resolve(guard)
+
     def put_defaults(self, entries: Iterable[Entry]) -> list[int]:
         """Return the cookies of those that are new, or now act otherwise."""
         changed = {e.cookie: Wanted(self._route(e), None) for e in entries}
         changed = {c: wanted for c, wanted in changed.items() if self._wanted.get(c) != wanted}
         self._wanted |= changed
+        self._defaults.update(changed)
         return list(changed)
 
     def drop_defaults(self, cookies: Iterable[int]) -> None:
         for cookie in cookies:
-            self._wanted.pop(cookie, None)
-            self._routed.pop(cookie, None)
+            if cookie in self._defaults:
+                self._defaults.remove(cookie)
+                self._drop(cookie)
 
     def reroute(self, routes: Mapping[Via, tuple[Output, ...]]) -> list[int]:
         """Say what each `Via` stands for, and return the cookies of the entries that change."""
@@ -195,16 +220,26 @@ class Table:
         """An entry acts as its oldest claim says, and lasts as long as its longest."""
         claims = self._claims[cookie]
         if not claims:
-            del self._claims[cookie], self._wanted[cookie]
-            self._routed.pop(cookie, None)
+            del self._claims[cookie]
+            self._drop(cookie)
             return
         deadlines = [claim.deadline for claim in claims if claim.deadline is not None]
         deadline = max(deadlines) if len(deadlines) == len(claims) else None
         self._wanted[cookie] = Wanted(self._route(claims[0].entries[cookie]), deadline)
 
+    def _drop(self, cookie: int) -> None:
+        if wanted := self.wanted(cookie):
+            self.unwanted[cookie] = wanted.entry.place
+        del self._wanted[cookie]
+        self._routed.pop(cookie, None)
+
     def _route(self, entry: Entry) -> Entry:
+        if (resolved := self._resolve(entry)) is not entry:
+            self._routed[entry.cookie] = entry
+        return resolved
+
+    def _resolve(self, entry: Entry) -> Entry:
         if Via not in map(type, entry.outputs):
             return entry
-        self._routed[entry.cookie] = entry
         hops = (self._routes.get(o, ()) if isinstance(o, Via) else (o,) for o in entry.outputs)
         return replace(entry, outputs=tuple(output for hop in hops for output in hop))

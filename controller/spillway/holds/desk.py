@@ -109,8 +109,8 @@ class HoldDesk:
     def _view(self, hold: Hold) -> HoldView:
         ends = self._sweeps.get(hold.id)
         swept = ends is None or (ends.done() and not any(ends.result()))
-        # A switch that is away keeps its entries until it is reconciled.
-        ready = all(switch.ready for name, switch in self._switches.items() if hold.reaches(name))
+        # A switch that is away, or refuses to delete, keeps its entries until it is reconciled.
+        ready = all(switch.settled for name, switch in self._switches.items() if hold.reaches(name))
         return HoldView(
             id=hold.id,
             target=hold.target,

@@ -6,13 +6,16 @@ from typing import NamedTuple
 from spillway.api.base import Outbound
 from spillway.api.client import Client
 from spillway.api.inspection import EntryView, TableView
-from spillway.api.messages import ShuntView
+from spillway.api.messages import Action, ShuntView
+from spillway.api.status import SwitchStatus
 from spillway.config.load import Site
 from spillway.controller import Controller
 from spillway.core.shunts import Key
 from spillway.inspection import tracer
 from spillway.inspection.rehearsal import rehearse
 from spillway.shunts import views
+from spillway.shunts.readmission import check_room
+from spillway.shunts.succession import block_entries
 
 
 class Change(EntryView):
@@ -42,7 +45,7 @@ class Present(NamedTuple):
 
     names: dict[str, str]
     tables: dict[str, TableView]
-    versions: dict[str, str | None]
+    switches: dict[str, SwitchStatus]
     shunts: list[ShuntView]
 
 
@@ -51,7 +54,7 @@ async def present_of_controller(client: Client) -> Present:
     return Present(
         {switch.dpid: switch.name for switch in switches},
         {switch.dpid: await client.table(switch.name) for switch in switches},
-        {switch.dpid: switch.openflow for switch in switches},
+        {switch.dpid: switch for switch in switches},
         await client.shunts(),
     )
 
@@ -64,8 +67,10 @@ async def present_of_store(site: Site) -> Present:
 
 async def preview(site: Site, present: Present) -> Preview:
     names = _names(site)
-    versions = {name: present.versions.get(dpid) for dpid, name in names.items()}
-    async with rehearse(site, versions) as (controller, store, found):
+    known = {name: present.switches[d] for d, name in names.items() if d in present.switches}
+    async with rehearse(site, known) as (controller, store, found):
+        blocks = (lv for lv in controller.shunts.live.values() if lv.shunt.action is Action.BLOCK)
+        check_room(site, block_entries((lv.switch.name, lv.claim.entries) for lv in blocks), {})
         tables, ending = await _tables(controller), []
         # Shunts come and go between the readings. Only those that all of them show are compared.
         steady = {key for view in present.tables.values() for e in view.entries for key in e.shunts}

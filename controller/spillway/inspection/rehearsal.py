@@ -12,8 +12,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from spillway.api.status import SwitchStatus
 from spillway.config.load import Site
 from spillway.controller import Controller
+from spillway.core.capabilities import Capabilities
 from spillway.core.shunts import Key
 from spillway.openflow.connection import DIALECTS
 from spillway.store.check import open_to_read
@@ -29,9 +31,9 @@ class Rehearsal(NamedTuple):
 
 @asynccontextmanager
 async def rehearse(
-    site: Site, versions: Mapping[str, str | None] | None = None
+    site: Site, switches: Mapping[str, SwitchStatus] | None = None
 ) -> AsyncIterator[Rehearsal]:
-    """`versions` has the OpenFlow version of each switch, where that is known."""
+    """`switches` has what the running controller knows of each switch, if there is one."""
     with TemporaryDirectory(prefix="spillway-") as folder:
         copy = Path(folder) / site.store_path.name
         with closing(_open_copy(site.store_path, copy)) as store:
@@ -39,7 +41,7 @@ async def rehearse(
             controller = Controller(replace(site, store_path=copy), store)
             try:
                 controller.restore()
-                _meet_switches(controller, versions or {})
+                _meet_switches(controller, switches or {})
                 yield Rehearsal(controller, store, found)
             finally:
                 await controller.shunts.stop()
@@ -76,10 +78,10 @@ def _take_as_reloaded(store: Store) -> set[Key]:
     return {record.key for record in records}
 
 
-def _meet_switches(controller: Controller, versions: Mapping[str, str | None]) -> None:
-    for name, switch in controller.switches.items():
-        for dialect in DIALECTS.values():
-            if dialect.name == versions.get(name) and not dialect.modern:
-                switch.dialect = dialect()
-                switch.table.can_hold = switch.dialect.can_hold
-                controller.abilities_changed(switch)
+def _meet_switches(controller: Controller, switches: Mapping[str, SwitchStatus]) -> None:
+    dialects = {dialect.name: dialect() for dialect in DIALECTS.values()}
+    for name, status in switches.items():
+        switch = controller.switches[name]
+        found = Capabilities(**dict.fromkeys(status.lacks, False))
+        switch.assume(dialects.get(status.openflow or ""), found)
+        controller.abilities_changed(switch)

@@ -36,7 +36,7 @@ async def table_view(controller: Controller, switch: Switch) -> TableView:
     confirmed = set(live)
     found = [
         EntryView(match=group_text(group), actions=f"output:{port}", purpose="group", shunts=[])
-        for group, port in (table.groups.items() if switch.groups else ())
+        for group, port in (table.groups.items() if switch.able.groups else ())
     ]
     for start in range(0, len(claimed), _BATCH):
         for entry, claims in claimed[start : start + _BATCH]:

@@ -6,16 +6,24 @@ order in which they were made, whoever awaits them.
 
 import asyncio
 import ipaddress
-from collections.abc import AsyncIterator, Callable, Container, Iterable, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Container,
+    Generator,
+    Iterable,
+    Mapping,
+)
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import cast
+from typing import NamedTuple, cast
 
 from spillway.api.values import IPAddress
-from spillway.core.entries import Entry
+from spillway.core.entries import Entry, Place
 from spillway.core.reconcile import Row
 from spillway.openflow import wire
-from spillway.openflow.dialect import Dialect, Port, SwitchError
+from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, SwitchError
 from spillway.openflow.v1_0 import OpenFlow10
 from spillway.openflow.v1_3 import OpenFlow13
 from spillway.openflow.wire import Garbled, Message
@@ -27,8 +35,8 @@ MAX_UNSENT_BYTES = 16 * 1024 * 1024
 # A request takes several rounds of the loop, and meets this many rows in each.
 _ROWS_AT_ONCE = 32
 
-# For each cookie, the entry to add and its hard timeout, or None to delete it.
-Changes = Mapping[int, tuple[Entry, int] | None]
+# For each cookie, the entry to add and its hard timeout, or the place to delete it from.
+Changes = Mapping[int, tuple[Entry, int] | Place]
 
 
 class Disconnected(Exception):
@@ -53,6 +61,8 @@ class _Exchange:
     cookies: dict[int, int] = field(default_factory=dict)
     reply: Reply = field(default_factory=Reply)
     size: int = 0
+    # Whether a switch may refuse the request. The reply then has no bodies.
+    optional: bool = False
 
 
 class Pending:
@@ -62,14 +72,24 @@ class Pending:
         self._connection = connection
         self._done = done
 
-    def share(self) -> "Pending":
-        """For one more to await. If that one is cancelled, the others still get the reply."""
-        return Pending(self._connection, asyncio.shield(self._done))
-
     async def reply(self) -> Reply:
         if (reply := await self._done) is None:
             raise Disconnected(self._connection.closed.result())
         return reply
+
+
+class _Rows(NamedTuple):
+    """The rows that a request will bring. Unlike a coroutine, it need not be awaited."""
+
+    sent: Pending
+    dialect: Dialect
+    bits: int
+    mask: int
+
+    def __await__(self) -> Generator[object, None, list[Row]]:
+        reply = yield from self.sent.reply().__await__()
+        rows = (row for body in reply.bodies for row in self.dialect.parse_rows(body))
+        return [row for row in rows if row.cookie & self.mask == self.bits]
 
 
 class Connection(asyncio.Protocol):
@@ -90,8 +110,6 @@ class Connection(asyncio.Protocol):
         # None for a port that has been removed.
         self.ports: dict[int, Port | None] = {}
         self.on_port_change: Callable[[], None] = lambda: None
-        # A last word to a switch that has gone silent, about the changes that it has not confirmed.
-        self.on_silence: Callable[[set[int]], None] = lambda _cookies: None
         # Resolves to the reason.
         self.closed: asyncio.Future[str] = self._loop.create_future()
 
@@ -137,10 +155,16 @@ class Connection(asyncio.Protocol):
             if port.number not in self.ports:
                 self._note_port(port.number, port)
 
-    def read(self, cookie: int) -> Pending:
-        """Read one entry; `dialect.parse_rows` reads the reply's bodies."""
+    def read(self, entry: Entry, mask: int = EVERY_BIT) -> Awaitable[list[Row]]:
+        """Ask at once for the rows that agree with an entry in these bits of its cookie."""
         dialect = self.dialect
-        return self._ask(lambda xid: dialect.read_request(xid, cookie), dialect.read_reply)
+        sent = self._ask(lambda xid: dialect.read_request(xid, entry, mask), dialect.read_reply)
+        return _Rows(sent, dialect, entry.cookie & mask, mask)
+
+    async def read_config(self) -> tuple[int, int] | None:
+        """The switch's flags and its length of a packet-in, if it tells them."""
+        reply = await self._ask(self.dialect.config_request, wire.CONFIG_REPLY, True).reply()
+        return wire.unpack(wire.TLV, reply.bodies[0]) if reply.bodies else None
 
     async def read_table(self, entries: int) -> AsyncIterator[list[Row]]:
         """Every row of a table of about this size, in steps that hold up neither end for long."""
@@ -157,16 +181,19 @@ class Connection(asyncio.Protocol):
         """Send changes and a barrier."""
         dialect, messages = self.dialect, []
         exchange = self._begin(dialect.barrier_reply)
-        for cookie, added in changes.items():
+        for cookie, change in changes.items():
             xid = self._next_xid(exchange)
             exchange.cookies[xid] = cookie
-            messages.append(dialect.add(xid, *added) if added else dialect.delete(xid, cookie))
+            if isinstance(change, Place):
+                messages.append(dialect.delete(xid, cookie, change))
+            else:
+                messages.append(dialect.add(xid, *change))
         return self._send(exchange, [*messages, dialect.barrier(self._next_xid(exchange))])
 
     async def read_groups(self) -> dict[int, int | None]:
         dialect = self.dialect
         assert isinstance(dialect, OpenFlow13)
-        reply = await self._ask(dialect.groups_request, dialect.read_reply).reply()
+        reply = await self._ask(dialect.groups_request, dialect.read_reply, True).reply()
         return dict(group for body in reply.bodies for group in dialect.parse_groups(body))
 
     def change_groups(self, ports: Mapping[int, int], existing: Container[int]) -> Pending:
@@ -188,8 +215,11 @@ class Connection(asyncio.Protocol):
             messages.append(request(xid))
         return self._send(exchange, [*messages, self.dialect.barrier(self._next_xid(exchange))])
 
-    def _ask(self, request: Callable[[int], bytes], ends_with: int) -> Pending:
+    def _ask(
+        self, request: Callable[[int], bytes], ends_with: int, optional: bool = False
+    ) -> Pending:
         exchange = self._begin(ends_with)
+        exchange.optional = optional
         return self._send(exchange, [request(self._next_xid(exchange))])
 
     def _begin(self, ends_with: int) -> _Exchange:
@@ -240,9 +270,12 @@ class Connection(asyncio.Protocol):
     def _answer(self, exchange: _Exchange, message: Message) -> None:
         if message.kind == wire.ERROR:
             error = self.dialect.parse_error(message.body)
-            if message.xid not in exchange.cookies:
+            if message.xid in exchange.cookies:
+                exchange.reply.errors[exchange.cookies[message.xid]] = error
+            elif exchange.optional:
+                self._finish(exchange, Reply())
+            else:
                 raise Garbled(f"the switch refused a request that all must support: {error}")
-            exchange.reply.errors[exchange.cookies[message.xid]] = error
         elif message.kind == exchange.ends_with and message.xid == exchange.xids[-1]:
             exchange.size += len(message.body)
             if exchange.size > MAX_REPLY_BYTES:
@@ -268,6 +301,4 @@ class Connection(asyncio.Protocol):
             self._watchdog = self._loop.call_later(self._timeout, self._give_up)
 
     def _give_up(self) -> None:
-        exchanges = self._exchanges.items()
-        self.on_silence({each.cookies[xid] for xid, each in exchanges if xid in each.cookies})
         self.close(f"no reply for {self._timeout:g} s")

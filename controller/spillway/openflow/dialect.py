@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from os_ken.ofproto import ofproto_protocol
 
-from spillway.core.entries import Entry
+from spillway.core.entries import Entry, Place
 from spillway.core.reconcile import Row
 from spillway.openflow.wire import TLV, unpack
 
@@ -19,6 +19,10 @@ from spillway.openflow.wire import TLV, unpack
 EVERY_BIT = 2**64 - 1
 _PORT_DELETED = 1
 _MORE_PARTS = 1
+
+
+def counter(value: int) -> int | None:
+    return None if value == EVERY_BIT else value
 
 
 class SwitchError(NamedTuple):
@@ -73,6 +77,8 @@ class Dialect(ABC):
     _port: ClassVar[struct.Struct]
 
     def __init__(self) -> None:
+        # The table to use. OpenFlow 1.0 leaves that to the switch.
+        self.table = 0
         self._datapath = ofproto_protocol.ProtocolDesc(self.version)
         self._parser = self._datapath.ofproto_parser
         self._barrier = self.encode_barrier(0)[:4]
@@ -83,6 +89,12 @@ class Dialect(ABC):
     def echo_reply(self, xid: int, data: bytes) -> bytes:
         return self._encode(self._parser.OFPEchoReply(self._datapath, data), xid)
 
+    def config_request(self, xid: int) -> bytes:
+        return self._encode(self._parser.OFPGetConfigRequest(self._datapath), xid)
+
+    def set_config(self, xid: int, flags: int, packet_in_length: int) -> bytes:
+        return self._encode(self._parser.OFPSetConfig(self._datapath, flags, packet_in_length), xid)
+
     def barrier(self, xid: int) -> bytes:
         """It is only a header, which ends with the transaction id."""
         return self._barrier + xid.to_bytes(4)
@@ -92,10 +104,6 @@ class Dialect(ABC):
 
     def can_hold(self, entry: Entry) -> bool:
         return True
-
-    def slices(self, entries: int) -> list[Slice]:
-        """Requests that between them read a table of about this size."""
-        return [Slice(lambda xid: self.read_request(xid, None), 0, 0)]
 
     def has_more_parts(self, kind: int, body: bytes) -> bool:
         return kind == self.read_reply and bool(unpack(TLV, body)[1] & _MORE_PARTS)
@@ -113,11 +121,16 @@ class Dialect(ABC):
         """
 
     @abstractmethod
-    def delete(self, xid: int, cookie: int) -> bytes: ...
+    def delete(self, xid: int, cookie: int, place: Place) -> bytes:
+        """Strictly, so that it takes one entry at most, even if the switch ignores the cookie."""
 
     @abstractmethod
-    def read_request(self, xid: int, cookie: int | None) -> bytes:
-        """Ask for one entry, or with None for the whole table. The reply may hold others too."""
+    def read_request(self, xid: int, entry: Entry, mask: int = EVERY_BIT) -> bytes:
+        """Ask for one entry, by these bits of its cookie. The reply may hold others too."""
+
+    @abstractmethod
+    def slices(self, entries: int) -> list[Slice]:
+        """Requests that between them read a table of about this size."""
 
     @abstractmethod
     def ports_request(self, xid: int) -> bytes: ...

@@ -64,7 +64,7 @@ class Listener:
         """After a reload, a connection goes on if the new config would have let it in."""
         same = _terms(site) == _terms(self._site)
         for switch in self._switches.values():
-            switch.connection = None
+            switch.detach()
         self._site, self._switches = site, {switch.config.dpid: switch for switch in switches}
         served, self._served = self._served, {}
         for peer, (dpid, task) in served.items():
@@ -97,7 +97,7 @@ class Listener:
         try:
             if dpid is None:
                 dpid = await peer.identify()
-                await self._check_vacant(self._switch_for(peer, dpid))
+                await self._check_vacant(self._switch_for(peer, dpid), peer)
             async with self._turns.take(dpid):
                 # A reload may have come meanwhile.
                 switch = self._switch_for(peer, dpid)
@@ -128,14 +128,22 @@ class Listener:
             )
         if (dialect := peer.dialect).highest_port < switch.highest_port:
             raise Disconnected(f"OpenFlow {dialect.name} cannot name port {switch.highest_port}")
+        if switch.config.table and not dialect.modern:
+            raise Disconnected(f"OpenFlow {dialect.name} cannot name table {switch.config.table}")
         return switch
 
-    async def _check_vacant(self, switch: Switch) -> None:
+    async def _check_vacant(self, switch: Switch, peer: _Peer) -> None:
+        if switch.ownership.stranger:
+            await peer.list_ports()
+            if switch.connection is not None and switch.ownership.recognises(peer):
+                switch.connection.close("the switch that it stood in for is back")
+                return
         if switch.connection is not None:
             # Either the switch has rebooted and its old connection is dead, or this peer is
             # not the switch. Asking the old connection tells which.
             with suppress(Disconnected):
                 await switch.connection.change({}).reply()
+                switch.ownership.note_twin(peer.address)
                 raise Garbled(f"switch {switch.name} is already connected")
 
 

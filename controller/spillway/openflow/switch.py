@@ -1,36 +1,40 @@
-"""Keep one switch's table equal to the one it should hold."""
+"""One switch of the config: its connection, what it can do, and the changes that it confirms."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import asdict, replace
 from time import monotonic
 from typing import Protocol
 
 from spillway.api.messages import Code, Refusal
 from spillway.api.status import SwitchStatus
-from spillway.config.network import SwitchConfig
-from spillway.core.reconcile import Survey, hard_timeout, is_expendable, to_make_room
+from spillway.config.schema import Config
+from spillway.core.capabilities import Capabilities
+from spillway.core.entries import Entry
+from spillway.core.seating import group_conflict
 from spillway.core.table import Claim, Table
 from spillway.openflow.connection import Connection, Disconnected, Pending
-from spillway.openflow.convoy import Convoy
 from spillway.openflow.dialect import Dialect, SwitchError
+from spillway.openflow.ownership import Ownership
+from spillway.openflow.reconciler import Reconciler
+from spillway.openflow.trials import Trials
 from spillway.openflow.wire import Garbled
+from spillway.openflow.writer import OVERDUE, Errors, Lane
+from spillway.store.identity import Identity
 
 log = logging.getLogger(__name__)
 
-# Encoding this many entries holds the loop for up to 10 ms.
-_BATCH = 50
 # Reading a large table is hard work for a switch; it gets at most this share of the time.
 _READING_SHARE = 0.2
 # A switch's counters trail its traffic, so only those that have stood still this long are whole.
 _COUNTER_LAG = 1.0
-_GIVES_WAY = SwitchError("its table is full, and blocks and default paths come first", True)
 
 
 class Follower(Protocol):
     def abilities_changed(self, switch: "Switch") -> None:
-        """It has connected with another dialect. Nothing has been sent yet."""
+        """It can do more or less than was thought. Nothing has been sent yet."""
 
     def ports_changed(self, switch: "Switch") -> None: ...
 
@@ -41,36 +45,52 @@ class Follower(Protocol):
 
 
 class Switch:
-    def __init__(self, name: str, config: SwitchConfig, table: Table, highest_port: int) -> None:
+    def __init__(self, name: str, config: Config, table: Table, identity: Identity) -> None:
         self.name = name
-        self.config = config
+        self.config = config.switches[name]
         self.table = table
-        self.highest_port = highest_port
-        # That of its last connection.
-        self.dialect: Dialect | None = None
+        self._domains = config.domains_on(name).values()
+        self._ports = {port for domain in self._domains for _, port in domain.ports()}
+        self.highest_port = max(self._ports, default=0)
+        self.ownership = Ownership(name, self.config.dpid, self._ports, identity)
         self.connection: Connection | None = None
+        # As of its last connection: its version, what it can do, and which of that is used.
+        self.dialect: Dialect | None = None
+        self.found = Capabilities()
+        self.able = self.found.allowed_by(self.config)
+        self._group_conflict: str | None = None
+        # None unless the controller may write to it.
+        self._reconciler: Reconciler | None = None
         self._reconciled = False
         self._problem: str | None = "has not connected yet"
-        self._survey: Survey | None = None
-        self._convoy = Convoy(self._push)
         # The switch's groups as far as is known, and how often they have been changed.
         self._groups: dict[int, int | None] = {}
         self._group_changes = 0
+        self._pass_lock = asyncio.Lock()
+
+    def assume(self, dialect: Dialect | None, found: Capabilities) -> None:
+        self.dialect, self.found, self.able = dialect, found, found.allowed_by(self.config)
+        self.table.can_hold = dialect.can_hold if dialect and not dialect.modern else None
 
     def status(self) -> SwitchStatus:
+        problem = self._problem
         if self.connection is None:
             state = "disconnected"
+        elif dispute := self.ownership.dispute:
+            state, problem = "disputed", dispute
         elif not self._reconciled:
             state = "reconciling"
         else:
-            state = "degraded" if self._problem else "ready"
+            problem = problem or self.ownership.warning
+            state = "degraded" if problem else "ready"
         return SwitchStatus(
             name=self.name,
             dpid=f"{self.config.dpid:016x}",
             state=state,
-            problem=self._problem,
+            problem=problem,
             openflow=self.dialect.name if self.dialect else None,
-            lost=list(self.dialect.lost) if self.dialect else [],
+            lacks=[name for name, has in asdict(self.found).items() if not has],
+            lost=list(self._losses()),
             entries=len(self.table.cookies()),
             foreign_entries=self.table.foreign_entries,
             rival_entries=self.table.rival_entries,
@@ -78,20 +98,32 @@ class Switch:
         )
 
     @property
+    def steerable(self) -> bool:
+        """Whether default paths can be changed, as for a failover. It comes before `ready`."""
+        return self._reconciler is not None and not self.ownership.dispute
+
+    @property
     def ready(self) -> bool:
-        return self.connection is not None and self._reconciled
+        return self.steerable and self._reconciled
 
     @property
-    def ipv6(self) -> bool:
-        return self.dialect is None or self.dialect.modern
+    def settled(self) -> bool:
+        """Whether it is ready, and has not refused to delete something."""
+        return (
+            self.ready and self._reconciler is not None and not self._reconciler.writer.not_deleted
+        )
 
     @property
-    def tcp_flags(self) -> bool:
-        return self.config.tcp_flags and (self.dialect is None or self.dialect.modern)
+    def counts_bytes(self) -> bool:
+        return self._reconciler is None or self._reconciler.counts_bytes
 
-    @property
-    def groups(self) -> bool:
-        return self.config.groups and (self.dialect is None or self.dialect.modern)
+    def holds(self, claim: Claim) -> bool:
+        """Whether it has all of a claim's entries, as far as is known."""
+        if not self.ready or self._reconciler is None:
+            return False
+        now, refused = monotonic(), self._reconciler.refused
+        wanted = ((c, self.table.wanted(c)) for c in claim.entries)
+        return all(w and not w.is_overdue(now) and cookie not in refused for cookie, w in wanted)
 
     def port_is_up(self, number: int) -> bool:
         port = self.connection.ports.get(number) if self.connection else None
@@ -104,51 +136,52 @@ class Switch:
 
     def check_ready(self) -> None:
         if not self.ready:
-            raise Refusal(Code.UNAVAILABLE, f"switch {self.name} is {self.status().state}")
+            status = self.status()
+            why = f": {status.problem}" if status.state == "disputed" else ""
+            raise Refusal(Code.UNAVAILABLE, f"switch {self.name} is {status.state}{why}")
 
     async def confirm(self, claim: Claim, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Send a claim's entries; return once the switch has taken them all, or raise `Refusal`."""
         try:
-            pending = await self._convoy.send(claim.entries)
+            sent = self._send(claim.entries, Lane.REQUESTS)
             meanwhile()
-            errors = (await pending.reply()).errors
+            errors = await sent
         except Disconnected as error:
             raise Refusal(Code.UNAVAILABLE, f"lost switch {self.name}: {error}") from None
-        for refused in (error for cookie, error in errors.items() if cookie in claim.entries):
+        for refused in errors.values():
             code = Code.TABLE_FULL if refused.table_full else Code.SWITCH_ERROR
             raise Refusal(code, f"switch {self.name} refused an entry: {refused}")
 
     def resend(self, claim: Claim) -> None:
         """Send a claim's entries and do not wait. Failing that, the next reconciliation does."""
         with suppress(Disconnected):
-            self._push(claim.entries)
+            self._send(claim.entries, Lane.REQUESTS)
 
     async def withdraw(self, *claims: Claim, read: bool = True) -> bool:
         """Read the claims' counters a last time and release them; say if the switch confirmed that.
 
         If it did not, the next reconciliation removes what is left.
         """
-        connection, readings = self.connection, {}
+        table, connection = self.table, self.connection
         entries = {cookie: entry for claim in claims for cookie, entry in claim.entries.items()}
-        if connection is not None and read:
-            readings = {cookie: connection.read(cookie) for cookie in entries}
+        readings, counts = {}, dict[int, int | None]()
+        if read := read and connection is not None and self.steerable:
+            assert connection is not None
+            readings = {cookie: connection.read(entry) for cookie, entry in entries.items()}
             # Without a barrier, a switch may delete first and read afterwards.
             connection.change({})
+        before = list(map(table.wanted, entries))
         for claim in claims:
-            self.table.release(claim)
-        counts: dict[int, int | None] = {}
+            table.release(claim)
+        # An entry that another shunt needs just as it is stays untouched.
+        changed = [c for c, was in zip(entries, before, strict=True) if table.wanted(c) != was]
         try:
-            removal = self._push(entries)
+            removal = self._send(changed, Lane.ENDS)
             for cookie, reading in readings.items():
-                assert connection is not None
-                bodies = (await reading.reply()).bodies
-                rows = (row for body in bodies for row in connection.dialect.parse_rows(body))
-                count = next((row.byte_count for row in rows if row.cookie == cookie), None)
-                counts[cookie] = count
-                if count is not None:
-                    gone = not self.table.wanted(cookie)
-                    self.table.traffic.observe(entries[cookie], count, gone=gone)
-            now, confirmed = monotonic(), not (await removal.reply()).errors
+                counts[cookie] = count = next((row.byte_count for row in await reading), None)
+                self._count_traffic(entries[cookie], count)
+            now = monotonic()
+            confirmed = all(error is OVERDUE for error in (await removal).values()) and self.ready
         except (Disconnected, Garbled):
             now, confirmed, read = monotonic(), False, False
         for claim in claims:
@@ -157,89 +190,109 @@ class Switch:
             claim.meter.complete &= read and now - claim.active_at >= _COUNTER_LAG
         return confirmed
 
-    async def sync(self, cookies: Sequence[int]) -> dict[int, SwitchError]:
-        """Send what the table now says of these entries, and return those that were refused."""
-        errors: dict[int, SwitchError] = {}
-        for start in range(0, len(cookies), _BATCH):
-            errors |= (await self._push(cookies[start : start + _BATCH]).reply()).errors
-        return errors
+    async def sync(self, cookies: Collection[int], *, failover: bool = False) -> Errors:
+        """Send what the table now says of these entries, and return those that were refused.
+
+        In a failover the default paths among them overtake all other work.
+        """
+        paths = self.table.default_cookies() if failover else ()
+        urgent = self._send([cookie for cookie in cookies if cookie in paths], Lane.FORWARDING)
+        rest = self._send([cookie for cookie in cookies if cookie not in paths], Lane.BULK)
+        errors = await urgent | await rest
+        return {cookie: error for cookie, error in errors.items() if error is not OVERDUE}
 
     def push_groups(self) -> Pending | None:
         """Send the groups that differ. None is ever deleted: that would take entries with it."""
         changes = {g: port for g, port in self.table.groups.items() if self._groups.get(g) != port}
-        if not changes or not self.groups or self.connection is None:
+        if not changes or not self.able.groups or not self._reconciler or not self.connection:
             return None
         pending = self.connection.change_groups(changes, self._groups)
         self._groups |= changes
         self._group_changes += 1
         return pending
 
+    async def adopt(self) -> None:
+        """Settle a dispute in favour of the connected device and of this controller."""
+        if (connection := self.connection) is None:
+            raise Refusal(Code.UNAVAILABLE, f"switch {self.name} is not connected")
+        try:
+            async with self._pass_lock:
+                disputed = self.ownership.dispute
+                await self.ownership.adopt(connection)
+                if disputed:
+                    self._stop_writing()
+        except Disconnected as error:
+            raise Refusal(Code.UNAVAILABLE, f"lost switch {self.name}: {error}") from None
+
     async def serve(self, connection: Connection, interval: float, follower: Follower) -> None:
         """Reconcile now, and again every `interval`, until the connection closes."""
-        self.connection, self._reconciled, self._problem = connection, False, None
-        could, dialect = (self.ipv6, self.tcp_flags), connection.dialect
-        self.dialect = dialect
-        log.info(
-            "switch %s connected from %s, OpenFlow %s", self.name, connection.address, dialect.name
-        )
-        self.table.can_hold = None if dialect.modern else dialect.can_hold
-        self.table.rates.clear()
-        self.table.matches.clear()
-        connection.on_silence = self._take_back
-        self.table.traffic.clear()
-        if (self.ipv6, self.tcp_flags) != could:
-            follower.abilities_changed(self)
+        connection.dialect.table, version = self.config.table, connection.dialect.name
+        log.info("switch %s connected from %s, OpenFlow %s", self.name, connection.address, version)
+        self.connection, self._problem = connection, None
         try:
             await connection.list_ports()
-            connection.on_port_change = lambda: follower.ports_changed(self)
-            follower.ports_changed(self)
+            self.ownership.meet(connection)
+            connection.on_port_change = lambda: self._tell_of_ports(follower)
             while True:
-                began = monotonic()
-                follower.reconciled(self, began, await self._reconcile(connection))
+                began, before = monotonic(), self.status().problem
+                async with self._pass_lock:
+                    await self._run_pass(connection, follower, began)
+                if (problem := self.status().problem) not in (None, before):
+                    log.error("switch %s: %s", self.name, problem)
                 pause = max(interval, (monotonic() - began) * (1 / _READING_SHARE - 1))
                 await asyncio.wait([connection.closed], timeout=min(pause, 10 * interval))
         except (Disconnected, Garbled) as error:
             self._problem = str(error)
             log.warning("lost switch %s: %s", self.name, error)
         finally:
-            self.connection = self._survey = None
+            self.detach()
 
-    async def _reconcile(self, connection: Connection) -> dict[int, SwitchError]:
-        refused_groups = await self._reconcile_groups(connection) if self.groups else []
-        self._survey = survey = Survey(self.table)
-        async for rows in connection.read_table(len(self.table) + self.table.foreign_entries):
-            survey.take(rows, monotonic())
-        cookies = survey.finish(monotonic())
-        self._survey = None
-        if survey.misplaced and connection.dialect.modern:
-            connection.change(dict.fromkeys(survey.misplaced))
-            cookies = [*survey.misplaced, *(c for c in cookies if c not in survey.misplaced)]
+    def detach(self) -> None:
+        self.connection, self.ownership.stranger = None, False
+        self._stop_writing()
 
-        # Batches of their own put a barrier between the additions and the deletions.
-        additions = [cookie for cookie in cookies if self.table.wanted(cookie)]
-        deletions = [cookie for cookie in cookies if not self.table.wanted(cookie)]
-        errors = await self.sync(additions) | await self.sync(deletions)
-        no_room = {cookie for cookie, error in errors.items() if error.table_full}
-        giving_way = to_make_room(self.table, no_room, len(deletions))
-        self.table.crowded = giving_way is not None
-
-        problem = f"refuses {len(errors)} entries: {min(errors.values())}" if errors else None
+    async def _run_pass(self, connection: Connection, follower: Follower, began: float) -> None:
+        if not await self.ownership.claim(connection):
+            self._stop_writing()
+            return
+        reconciler = self._reconciler or await self._start_writing(connection, follower)
+        refused_groups = await self._reconcile_groups(connection) if self.able.groups else []
+        refused = await reconciler.run_pass(trusted=self.steerable)
+        self._problem, self._reconciled = reconciler.problem, True
         if refused_groups:
-            problem = f"refuses groups: {min(refused_groups)}; if it has none, set groups = false"
-        if problem and problem != self._problem:
-            log.error("switch %s %s", self.name, problem)
-        elif not problem and (cookies or not self._reconciled):
-            log.info(
-                "switch %s: added %d entries, deleted %d", self.name, len(additions), len(deletions)
-            )
-        self._problem, self._reconciled = problem, True
-        return dict.fromkeys(giving_way or (), _GIVES_WAY) | errors
+            self._problem = f"refuses groups: {min(refused_groups)}; set groups = false"
+        if self.steerable:
+            follower.reconciled(self, began, refused)
 
-    def _take_back(self, cookies: set[int]) -> None:
-        """A switch that wakes would add these late, each with its whole timeout still to run."""
-        late = [c for c in cookies if (wanted := self.table.wanted(c)) and is_expendable(wanted)]
-        if late and self.connection is not None:
-            self.connection.change(dict.fromkeys(late))
+    async def _start_writing(self, connection: Connection, follower: Follower) -> Reconciler:
+        """Ask what the switch can do. What a full table leaves open stays as it was thought."""
+        modern, before = connection.dialect.modern, self.able
+        findings = await Trials(self.table, connection).optional_features()
+        answers = {each.capability: each.works for each in findings if each.works is not None}
+        found = replace(self.found, ipv6=modern, **answers)
+        self._groups = await connection.read_groups() if found.groups else {}
+        self._group_conflict = group_conflict(self._domains, self._groups, self._ports)
+        self.assume(
+            connection.dialect, replace(found, groups=False) if self._group_conflict else found
+        )
+        self.table.rates.clear()
+        self.table.matches.clear()
+        self.table.traffic.clear()
+        if self.able != before:
+            follower.abilities_changed(self)
+        self._reconciler = Reconciler(self.name, self.table, connection)
+        self._tell_of_ports(follower)
+        return self._reconciler
+
+    def _stop_writing(self) -> None:
+        if self._reconciler is not None:
+            self._reconciler.writer.stop()
+        self._reconciler, self._reconciled = None, False
+
+    def _tell_of_ports(self, follower: Follower) -> None:
+        """A spare's ports say nothing of the firewalls and sensors."""
+        if self.steerable:
+            follower.ports_changed(self)
 
     async def _reconcile_groups(self, connection: Connection) -> list[SwitchError]:
         changes, found = self._group_changes, await connection.read_groups()
@@ -248,21 +301,21 @@ class Switch:
         pending = self.push_groups()
         return list((await pending.reply()).errors.values()) if pending else []
 
-    def _push(self, cookies: Collection[int]) -> Pending:
-        """Make these entries what the table says now, whether that adds or deletes them."""
-        if self.connection is None:
+    def _send(self, cookies: Collection[int], lane: Lane) -> Awaitable[Errors]:
+        if self._reconciler is None:
             raise Disconnected("it is not connected")
-        if self._survey is not None:
-            self._survey.changed.update(cookies)
-        self.table.rates.forget(cookies)
-        now = monotonic()
-        if not self.connection.dialect.modern:
-            for cookie in cookies:
-                for claim in self.table.claims_on(cookie):
-                    if cookie in claim.meter.readings:
-                        # The counter is about to start again.
-                        claim.observe(cookie, None, now)
-        wanted = {cookie: self.table.wanted(cookie) for cookie in cookies}
-        return self.connection.change(
-            {cookie: (w.entry, hard_timeout(w, now)) if w else None for cookie, w in wanted.items()}
-        )
+        return self._reconciler.writer.send(cookies, lane)
+
+    def _count_traffic(self, entry: Entry, count: int | None) -> None:
+        if count is not None:
+            self.table.traffic.observe(entry, count, gone=not self.table.wanted(entry.cookie))
+
+    def _losses(self) -> Iterator[str]:
+        yield from self.dialect.lost if self.dialect else ()
+        if not self.able.tcp_flags:
+            which = "early bypasses" if self.config.allow_syn else "TCP bypasses"
+            yield f"TCP flags: no {which}, and sensors do not see a shunted connection close"
+        if self._group_conflict and self.config.groups is not False:
+            yield f"groups, and so the fastest failover: {self._group_conflict}"
+        if not self.counts_bytes:
+            yield "byte counts and rates, and balancing by traffic"

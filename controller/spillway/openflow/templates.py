@@ -9,7 +9,8 @@ from typing import ClassVar, NamedTuple
 
 from os_ken.ofproto import ofproto_v1_3 as ofp
 
-from spillway.core.entries import Entry, Group
+from spillway.core.entries import Entry, Group, Match, Output
+from spillway.openflow.dialect import EVERY_BIT
 from spillway.openflow.wire import padded
 
 MAX_SHAPES = 4096
@@ -17,6 +18,9 @@ MAX_SHAPES = 4096
 # The transaction id and the cookie; the hard timeout and the priority; the match's length.
 _IDS, _IDS_AT = struct.Struct("!IQ"), 4
 _TERMS, _TERMS_AT = struct.Struct("!HH"), 28
+# The cookie's mask, the table and the command; and a deletion's filters by port and group.
+_KIND, _KIND_AT = struct.Struct("!QBB"), 16
+_FILTERS_AT, _NO_FILTERS = 36, struct.pack("!II", ofp.OFPP_ANY, ofp.OFPG_ANY)
 _MATCH_AT = 48
 _FIELD = struct.Struct("!HBB")
 _NUMBERS = {
@@ -57,38 +61,52 @@ class _Template(NamedTuple):
 
 
 class Templates:
-    """For additions. They depend on no switch, so all connections share them."""
+    """For additions and deletions. They depend on no switch, so all connections share them."""
 
     _templates: ClassVar[dict[object, _Template]] = {}
 
     def __init__(self, encode: Callable[[int, Entry, int], bytes]) -> None:
         self._encode = encode
 
-    def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
-        if (template := self._templates.get(shape := _shape(entry))) is None:
+    def add(self, xid: int, table: int, entry: Entry, hard_timeout: int) -> bytes:
+        message = self._fill(entry.match, entry.outputs)
+        _IDS.pack_into(message, _IDS_AT, xid, entry.cookie)
+        _KIND.pack_into(message, _KIND_AT, 0, table, ofp.OFPFC_ADD)
+        _TERMS.pack_into(message, _TERMS_AT, hard_timeout, entry.priority)
+        return bytes(message)
+
+    def delete(self, xid: int, table: int, cookie: int, priority: int, match: Match) -> bytes:
+        message = self._fill(match, ())
+        _IDS.pack_into(message, _IDS_AT, xid, cookie)
+        _KIND.pack_into(message, _KIND_AT, EVERY_BIT, table, ofp.OFPFC_DELETE_STRICT)
+        _TERMS.pack_into(message, _TERMS_AT, 0, priority)
+        message[_FILTERS_AT : _FILTERS_AT + len(_NO_FILTERS)] = _NO_FILTERS
+        return bytes(message)
+
+    def _fill(self, match: Match, outputs: tuple[Output, ...]) -> bytearray:
+        if (template := self._templates.get(shape := _shape(match, outputs))) is None:
             if len(self._templates) >= MAX_SHAPES:
                 self._templates.clear()
-            self._templates[shape] = template = _template_of(self._encode(xid, entry, hard_timeout))
-        message, match = bytearray(template.message), entry.match
-        _IDS.pack_into(message, _IDS_AT, xid, entry.cookie)
-        _TERMS.pack_into(message, _TERMS_AT, hard_timeout, entry.priority)
+            sample = self._encode(0, Entry(0, match, outputs), 0)
+            self._templates[shape] = template = _template_of(sample)
+        message = bytearray(template.message)
         for name, at, size in template.numbers:
             message[at : at + size] = getattr(match, name).to_bytes(size)
         for name, at, masked in template.prefixes:
             prefix = getattr(match, name)
             packed = prefix.network_address.packed + (prefix.netmask.packed if masked else b"")
             message[at : at + len(packed)] = packed
-        for at, to in zip(template.outputs, entry.outputs, strict=True):
+        for at, to in zip(template.outputs, outputs, strict=True):
             number = to.id if isinstance(to, Group) else to
             assert isinstance(number, int)
             message[at : at + 4] = number.to_bytes(4)
-        return bytes(message)
+        return message
 
 
-def _shape(entry: Entry) -> object:
-    match, src, dst = entry.match, entry.match.src, entry.match.dst
+def _shape(match: Match, outputs: tuple[Output, ...]) -> object:
+    src, dst = match.src, match.dst
     return (
-        tuple(map(type, entry.outputs)),
+        tuple(map(type, outputs)),
         (match.multicast, match.eth_type, match.proto),
         (match.icmpv6_type, match.tcp_flags, match.src_port_mask, match.dst_port_mask),
         (src and src.prefixlen < src.max_prefixlen, dst and dst.prefixlen < dst.max_prefixlen),

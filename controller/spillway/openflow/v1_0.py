@@ -7,24 +7,21 @@ from typing import Any
 from os_ken.ofproto import ofproto_v1_0 as ofp
 from os_ken.ofproto import ofproto_v1_0_parser as parser
 
-from spillway.core.entries import ETH_IP, Entry, Match, is_ours
+from spillway.core.entries import ETH_IP, Entry, Match, Place
 from spillway.core.reconcile import Row
-from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, SwitchError
+from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, Slice, SwitchError, counter
 from spillway.openflow.wire import TLV, Garbled, tlvs, unpack
 
 _ALL_TABLES = 0xFF
 _BROADCAST = "ff:ff:ff:ff:ff:ff"
-# Length, match, age in s and ns, priority, idle and hard timeout, cookie, and bytes.
-_FLOW_STATS = struct.Struct("!H2x40sIIHHH6xQ8xQ")
+# Length, match, age in s and ns, priority, idle and hard timeout, cookie, packets and bytes.
+_FLOW_STATS = struct.Struct("!H2x40sIIHHH6xQQQ")
 _STATS_HEADER = 4
 _FEATURES_HEADER = 24
 
-# An entry's priority, and its match as we made it or as the switch reported it.
-_Place = tuple[int, Match | bytes]
-
 
 class OpenFlow10(Dialect):
-    """It cannot name an entry by its cookie, so this remembers where each of ours is."""
+    """It cannot name an entry by its cookie, so requests go by the match."""
 
     version = ofp.OFP_VERSION
     name = "1.0"
@@ -33,7 +30,6 @@ class OpenFlow10(Dialect):
         "IPv6 shunts, blocks included",
         "IPv6 balancing: all of it goes to the default group, and counts as outside",
         "IPv6 between LAN ports",
-        "TCP flags: no early bypass, and sensors do not see a shunted connection close",
         "exact byte counts of a shunt that is renewed or shared",
     )
     highest_port = ofp.OFPP_MAX
@@ -42,19 +38,12 @@ class OpenFlow10(Dialect):
     ports_reply = ofp.OFPT_FEATURES_REPLY
     _port = struct.Struct("!H6s16s6I")
 
-    def __init__(self) -> None:
-        super().__init__()
-        # What two readings of the table in a row do not show is forgotten.
-        self._places: dict[int, _Place] = {}
-        self._older_places: dict[int, _Place] = {}
-
     def can_hold(self, entry: Entry) -> bool:
         match = entry.match
         inside_ipv6 = match.eth_type == ETH_IP[6] and (match.src or match.dst or match.proto)
         return not (inside_ipv6 or match.tcp_flags or match.src_port_mask or match.dst_port_mask)
 
     def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
-        self._places[entry.cookie] = entry.priority, entry.match
         message = parser.OFPFlowMod(
             self._datapath,
             _match(entry.match),
@@ -65,19 +54,18 @@ class OpenFlow10(Dialect):
         )
         return self._encode(message, xid)
 
-    def delete(self, xid: int, cookie: int) -> bytes:
-        if (place := self._place_of(cookie)) is None:
-            return b""
-        message = parser.OFPFlowMod(
-            self._datapath, _match(place[1]), command=ofp.OFPFC_DELETE_STRICT, priority=place[0]
-        )
+    def delete(self, xid: int, cookie: int, place: Place) -> bytes:
+        match, strict = _match(place.match), ofp.OFPFC_DELETE_STRICT
+        message = parser.OFPFlowMod(self._datapath, match, command=strict, priority=place.priority)
         return self._encode(message, xid)
 
-    def read_request(self, xid: int, cookie: int | None) -> bytes:
-        if cookie is None:
-            self._older_places, self._places = self._places, {}
-        place = None if cookie is None else self._place_of(cookie)
-        match = _match(place[1]) if place else parser.OFPMatch()
+    def read_request(self, xid: int, entry: Entry, mask: int = EVERY_BIT) -> bytes:
+        return self._encode_reading(xid, _match(entry.match))
+
+    def slices(self, entries: int) -> list[Slice]:
+        return [Slice(lambda xid: self._encode_reading(xid, parser.OFPMatch()), 0, 0)]
+
+    def _encode_reading(self, xid: int, match: Any) -> bytes:
         message = parser.OFPFlowStatsRequest(self._datapath, 0, match, _ALL_TABLES, ofp.OFPP_NONE)
         return self._encode(message, xid)
 
@@ -88,14 +76,13 @@ class OpenFlow10(Dialect):
         offset = _STATS_HEADER
         while offset < len(body):
             fields = unpack(_FLOW_STATS, body, offset)
-            length, match, age, nanos, priority, idle, hard, cookie, count = fields
+            length, match, age, nanos, priority, idle, hard, cookie, packets, count = fields
             if not _FLOW_STATS.size <= length <= len(body) - offset:
                 raise Garbled("a flow entry has an impossible length")
-            if is_ours(cookie):
-                self._places[cookie] = priority, match
             outputs = None if idle else _outputs(body[offset + _FLOW_STATS.size : offset + length])
             left = hard - age if hard else None
-            yield Row(cookie, outputs, left, count % EVERY_BIT, priority, age + nanos / 1e9)
+            age += nanos / 1e9
+            yield Row(cookie, outputs, left, counter(count), priority, age, match, counter(packets))
             offset += length
 
     def parse_ports(self, body: bytes) -> list[Port]:
@@ -105,9 +92,6 @@ class OpenFlow10(Dialect):
         kind, code = unpack(TLV, body)
         full = (kind, code) == (ofp.OFPET_FLOW_MOD_FAILED, ofp.OFPFMFC_ALL_TABLES_FULL)
         return SwitchError(str(ofp.ofp_error_code_to_str(kind, code)), full)
-
-    def _place_of(self, cookie: int) -> _Place | None:
-        return self._places.get(cookie) or self._older_places.get(cookie)
 
 
 def _match(match: Match | bytes) -> Any:

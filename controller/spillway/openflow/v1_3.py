@@ -8,16 +8,15 @@ from typing import Any
 from os_ken.ofproto import ofproto_v1_3 as ofp
 from os_ken.ofproto import ofproto_v1_3_parser as parser
 
-from spillway.core.entries import PROTOCOLS, Entry, Group, Match, Output
+from spillway.core.entries import PROTOCOLS, Entry, Group, Match, Output, Place
 from spillway.core.reconcile import Row
-from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, Slice, SwitchError
+from spillway.openflow.dialect import EVERY_BIT, Dialect, Port, Slice, SwitchError, counter
 from spillway.openflow.templates import Stencil, Templates
 from spillway.openflow.wire import TLV, Garbled, padded, tlvs, unpack
 
-_TABLE = 0
 _GROUP_BIT = "01:00:00:00:00:00"
-# Length, age in s and ns, priority, idle and hard timeout, cookie, bytes, and the match's length.
-_FLOW_STATS = struct.Struct("!H2xIIHHH6xQ8xQ2xH")
+# Length, age in s and ns, priority, idle and hard timeout, cookie, packets, bytes, match's length.
+_FLOW_STATS = struct.Struct("!H2xIIHHH6xQQQ2xH")
 _MATCH_OFFSET = 48
 _MULTIPART_HEADER = 8
 # A switch answers nothing else while it lists entries. But it searches all of them for each slice.
@@ -38,17 +37,23 @@ class OpenFlow13(Dialect):
     def __init__(self) -> None:
         super().__init__()
         self._templates = Templates(self.encode_addition)
-        self._deletion = Stencil(self.encode_deletion)
-        self._reading = Stencil(self.encode_reading)
+        # By table.
+        self._readings: dict[int, Stencil] = {}
 
     def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
-        return self._templates.add(xid, entry, hard_timeout)
+        return self._templates.add(xid, self.table, entry, hard_timeout)
 
-    def delete(self, xid: int, cookie: int) -> bytes:
-        return self._deletion.fill(xid, cookie)
+    def delete(self, xid: int, cookie: int, place: Place) -> bytes:
+        if isinstance(place.match, bytes):
+            return self.encode_deletion(xid, cookie, place)
+        return self._templates.delete(xid, self.table, cookie, place.priority, place.match)
 
-    def read_request(self, xid: int, cookie: int | None) -> bytes:
-        return self._reading.fill(xid, cookie) if cookie else self.encode_reading(xid, 0, 0)
+    def read_request(self, xid: int, entry: Entry, mask: int = EVERY_BIT) -> bytes:
+        if mask != EVERY_BIT:
+            return self.encode_reading(xid, entry.cookie & mask, mask)
+        if self.table not in self._readings:
+            self._readings[self.table] = Stencil(self.encode_reading)
+        return self._readings[self.table].fill(xid, entry.cookie)
 
     def slices(self, entries: int) -> list[Slice]:
         """By the lowest bits of the cookies, which in ours are a hash."""
@@ -67,7 +72,7 @@ class OpenFlow13(Dialect):
         message = parser.OFPFlowMod(
             self._datapath,
             cookie=entry.cookie,
-            table_id=_TABLE,
+            table_id=self.table,
             hard_timeout=hard_timeout,
             priority=entry.priority,
             match=_match(entry.match),
@@ -75,22 +80,24 @@ class OpenFlow13(Dialect):
         )
         return self._encode(message, xid)
 
-    def encode_deletion(self, xid: int, cookie: int) -> bytes:
-        """By cookie, which cannot hit another program's entry."""
+    def encode_deletion(self, xid: int, cookie: int, place: Place) -> bytes:
+        """The cookie spares another program's entry that has taken the place of ours."""
         message = parser.OFPFlowMod(
             self._datapath,
             cookie=cookie,
             cookie_mask=EVERY_BIT,
-            table_id=_TABLE,
-            command=ofp.OFPFC_DELETE,
+            table_id=self.table,
+            command=ofp.OFPFC_DELETE_STRICT,
+            priority=place.priority,
             out_port=ofp.OFPP_ANY,
             out_group=ofp.OFPG_ANY,
+            match=_Reported(place.match) if isinstance(place.match, bytes) else _match(place.match),
         )
         return self._encode(message, xid)
 
     def encode_reading(self, xid: int, cookie: int, mask: int = EVERY_BIT) -> bytes:
         message = parser.OFPFlowStatsRequest(
-            self._datapath, table_id=_TABLE, cookie=cookie, cookie_mask=mask
+            self._datapath, table_id=self.table, cookie=cookie, cookie_mask=mask
         )
         return self._encode(message, xid)
 
@@ -124,14 +131,15 @@ class OpenFlow13(Dialect):
         offset = _MULTIPART_HEADER
         while offset < len(body):
             fields = unpack(_FLOW_STATS, body, offset)
-            length, age, nanos, priority, idle, hard, cookie, count, match_length = fields
+            length, age, nanos, priority, idle, hard, cookie, packets, count, match_length = fields
             instructions = _MATCH_OFFSET + padded(match_length)
             if not instructions <= length <= len(body) - offset:
                 raise Garbled("a flow entry has an impossible length")
             outputs = None if idle else _outputs(body[offset + instructions : offset + length])
             left = hard - age if hard else None
             match = body[offset + _MATCH_OFFSET : offset + _MATCH_OFFSET + match_length]
-            yield Row(cookie, outputs, left, count % EVERY_BIT, priority, age + nanos / 1e9, match)
+            age += nanos / 1e9
+            yield Row(cookie, outputs, left, counter(count), priority, age, match, counter(packets))
             offset += length
 
     def parse_ports(self, body: bytes) -> list[Port]:
@@ -141,6 +149,18 @@ class OpenFlow13(Dialect):
         error = unpack(TLV, body)
         full = error == (ofp.OFPET_FLOW_MOD_FAILED, ofp.OFPFMFC_TABLE_FULL)
         return SwitchError(str(ofp.ofp_error_code_to_str(*error)), full)
+
+
+class _Reported(parser.OFPMatch):  # type: ignore[misc]
+    """A match that goes back to the switch as it came, with any fields that os-ken lacks."""
+
+    def __init__(self, encoded: bytes) -> None:
+        super().__init__()
+        self._encoded = encoded.ljust(padded(len(encoded)), b"\0")
+
+    def serialize(self, buf: bytearray, offset: int) -> int:
+        buf[offset:] = self._encoded
+        return len(self._encoded)
 
 
 def _match(match: Match) -> Any:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-HELLO, ERROR, ECHO_REQUEST, FEATURES_REPLY, PORT_STATUS = 0, 1, 2, 6, 12
+HELLO, ERROR, ECHO_REQUEST, FEATURES_REPLY, CONFIG_REPLY, PORT_STATUS = 0, 1, 2, 6, 8, 12
 TLV = struct.Struct("!HH")
 
 _HEADER = struct.Struct("!BBHI")

@@ -1,7 +1,8 @@
-"""The routes behind `spillway trace` and `spillway check`."""
+"""The routes behind `spillway trace`, `spillway check` and `spillway adopt`."""
 
 from spillway.api.inspection import Probe, TableView, Trace, TraceQuery
 from spillway.api.messages import Code, Refusal
+from spillway.api.status import SwitchStatus
 from spillway.api.values import Id
 from spillway.inspection import tracer
 from spillway.openflow.probe import probe
@@ -46,6 +47,17 @@ async def probe_switch(call: Call, params: _Switch) -> Probe:
     switch.check_ready()
     call.controller.journal.note(call.name, "probed", f"switch {switch.name}")
     return await probe(switch)
+
+
+@route("POST", "/api/v1/switches/{switch}/adopt", roles=OPERATORS, refusals=[Code.UNAVAILABLE])
+async def adopt_switch(call: Call, params: _Switch) -> SwitchStatus:
+    """Settle a disputed switch in favour of the connected device and of this controller."""
+    switch, config = _switch(call, params.switch), call.controller.config
+    if not config.domains_on(switch.name).keys() <= config.domains_of(call.client).keys():
+        raise Refusal(Code.FORBIDDEN, f"switch {switch.name} has domains that this token lacks")
+    await switch.adopt()
+    call.controller.journal.note(call.name, "adopted", f"switch {switch.name}")
+    return switch.status()
 
 
 def _switch(call: Call, name: str) -> Switch:

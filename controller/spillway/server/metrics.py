@@ -14,7 +14,7 @@ from spillway.controller import Controller
 from spillway.core import health, membership
 from spillway.server.declare import READERS, Call, route
 
-_SWITCH_STATES = ("disconnected", "reconciling", "degraded", "ready")
+_SWITCH_STATES = ("disconnected", "disputed", "reconciling", "degraded", "ready")
 
 # By name, less `spillway_`: the labels, and the help.
 GAUGES = {

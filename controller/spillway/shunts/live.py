@@ -7,8 +7,8 @@ from time import monotonic
 from spillway.api.holds import Target
 from spillway.api.messages import Action, Flow, ShuntRequest
 from spillway.config.network import Domain
-from spillway.core import limits
 from spillway.core.assignment import Assignment
+from spillway.core.capabilities import check_switch
 from spillway.core.entries import Entry
 from spillway.core.holds import covers
 from spillway.core.shunts import Shunt, action_in, ends_of, shunt_entries
@@ -60,7 +60,7 @@ class Live:
         return covers(target, self.shunt.request) or covers(target, self.as_last_asked.request)
 
     def check_switch(self) -> None:
-        limits.check_switch(self.shunt, ipv6=self.switch.ipv6, tcp_flags=self.switch.tcp_flags)
+        check_switch(self.shunt, self.switch.config, self.switch.found)
 
     def rewire(self) -> list[int]:
         """Make its entries anew, and return the cookies of those that the switch must be sent."""
@@ -69,7 +69,7 @@ class Live:
         return [cookie for cookie in before | entries if before.get(cookie) != entries.get(cookie)]
 
     def _entries(self) -> dict[int, Entry]:
-        entries = shunt_entries(self.shunt, self.domain, tcp_flags=self.switch.tcp_flags)
+        entries = shunt_entries(self.shunt, self.domain, tcp_flags=self.switch.able.tcp_flags)
         return {entry.cookie: entry for entry in entries}
 
 

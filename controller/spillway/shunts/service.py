@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from time import monotonic
 from typing import NoReturn
@@ -21,6 +22,7 @@ from spillway.core.table import Meter
 from spillway.holds.register import Holds
 from spillway.openflow.switch import Switch
 from spillway.shunts import views
+from spillway.shunts.endings import Due, Endings
 from spillway.shunts.feeds import Feeds
 from spillway.shunts.grants import Grants
 from spillway.shunts.live import Live, home_of, homed
@@ -34,8 +36,7 @@ from spillway.tasks import Tasks, Turns
 # The controller ends a shunt this long before the switch would, to read its counters first.
 _HEAD_START = 0.1
 _CHECKPOINT_BATCH = 25
-# Thousands of shunts may end at once. They queue, so that requests get through meanwhile.
-_ENDS_AT_ONCE = 8
+_DEADLINE = "reached its deadline"
 OUT_OF_SIGHT = "its control channel has moved to another sensor, or to none"
 
 
@@ -74,9 +75,9 @@ class Shunts:
             for name, client in config.clients.items()
             for blocks in (False, True)
         }
-        self._ending = asyncio.Semaphore(_ENDS_AT_ONCE)
         self._turns = Turns()
         self.tasks = Tasks()
+        self._endings = {name: Endings(self.tasks, self._end_due) for name in config.domains}
 
     def take_up(
         self, shunt: Shunt, began: float, meter: Meter, entries: dict[int, Entry] | None = None
@@ -96,11 +97,12 @@ class Shunts:
 
     def find(self, key: Key) -> Outcome:
         if live := self.live.get(key):
-            return views.outcome(live.record, rate=live.rate)
+            confirmed = live.switch.holds(live.claim)
+            return views.outcome(live.record, confirmed=confirmed, rate=live.rate)
         if record := self._journal.ended(key):
             domain = self._config.domains.get(record.shunt.domain) if record.shunt else None
-            unsure = domain is not None and not self._switches[domain.switch].ready
-            return views.outcome(record, confirmed=not unsure)
+            unsure = domain is not None and not self._switches[domain.switch].settled
+            return views.outcome(record, confirmed=not unsure and key not in self._leaving)
         raise Refusal(Code.NOT_FOUND, f"there is no shunt {key}")
 
     async def request(self, key: Key, request: ShuntRequest, stream: Hashable = None) -> Outcome:
@@ -110,7 +112,7 @@ class Shunts:
                 Code.INVALID, "watched: needs a stream, which shows that the client lives"
             )
         async with self._turns.take(key):
-            if live := self.live.get(key):
+            if live := await self._unless_overdue(key):
                 if _effect(live.shunt.request) != _effect(request):
                     raise Refusal(Code.CONFLICT, f"{key} is another shunt; choose a new id")
                 if request.policy != live.as_last_asked.request.policy:
@@ -128,7 +130,7 @@ class Shunts:
         """Set the deadline to `lifetime` seconds from now."""
         client = self._config.clients[key.client]
         async with self._turns.take(key):
-            if (live := self.live.get(key)) is None:
+            if (live := await self._unless_overdue(key)) is None:
                 return self.find(key)
             if live.shunt.lifetime is None:
                 raise Refusal(Code.CONFLICT, f"{key} is permanent, and has no deadline to move")
@@ -176,11 +178,9 @@ class Shunts:
         self, reasons: Mapping[Live, str], actor: str | None, *, read: bool
     ) -> None:
         """End some shunts of one domain, or see that whatever is under way has ended them."""
-        # Two such calls would otherwise each wait for a turn that the other has.
-        async with self._turns.take_all(sorted(live.shunt.key for live in reasons)):
+        async with self._turns_of(live.shunt.key for live in reasons):
             left = {lv: why for lv, why in reasons.items() if self.live.get(lv.shunt.key) is lv}
-            if left:
-                await self._end_each(left, actor, read=read)
+            await self._end_each(left, actor, read=read)
 
     async def checkpoint(self) -> None:
         """Store the byte counts that have changed."""
@@ -287,18 +287,33 @@ class Shunts:
         if (deadline := live.claim.deadline) is not None:
             live.timer = asyncio.get_running_loop().call_later(
                 deadline - _HEAD_START - monotonic(),
-                lambda: self.end_soon(live.shunt.key, "reached its deadline", deadline),
+                lambda: self.end_soon(live.shunt.key, _DEADLINE, deadline),
             )
 
     def end_soon(self, key: Key, reason: str, deadline: float | None = None) -> None:
         """With `deadline`, only if no renewal has moved it meanwhile."""
+        if live := self.live.get(key):
+            self._endings[live.shunt.domain].add(key, Due(reason, deadline))
 
-        async def end() -> None:
-            async with self._ending, self._turns.take(key):
-                if (live := self.live.get(key)) and deadline in (None, live.claim.deadline):
-                    await self._end(live, reason)
+    async def _end_due(self, batch: Mapping[Key, Due], read: bool) -> None:
+        async with self._turns_of(batch):
+            reasons = {
+                live: due.reason
+                for key, due in batch.items()
+                if (live := self.live.get(key)) and due.deadline in (None, live.claim.deadline)
+            }
+            await self._end_each(reasons, None, read=read)
 
-        self.tasks.start(end())
+    async def _unless_overdue(self, key: Key) -> Live | None:
+        """The live shunt. One that is past its deadline, and only queued to end, ends now."""
+        live = self.live.get(key)
+        if live and live.claim.deadline is not None and live.claim.deadline <= monotonic():
+            await self._end(live, _DEADLINE)
+        return self.live.get(key)
+
+    def _turns_of(self, keys: Iterable[Key]) -> AbstractAsyncContextManager[None]:
+        """In order, or two callers could each wait for a turn that the other has."""
+        return self._turns.take_all(sorted(keys))
 
     async def _end(
         self, live: Live, reason: str, actor: str | None = None, stream: Hashable = None
@@ -315,16 +330,23 @@ class Shunts:
         read: bool = True,
     ) -> list[Outcome]:
         """They are of one domain, and share each write to the store and each barrier."""
+        if not reasons:
+            return []
         lives, now = list(reasons), time.time()
         switch, way_back = lives[0].switch, self._ways_back[lives[0].shunt.domain]
         for live in lives:
             self._take_off(live)
         records = [Record(lv.shunt.key, lv.shunt, lv.meter, now, reasons[lv]) for lv in lives]
+        claims = [live.claim for live in lives]
         try:
-            # The store comes first: after a crash, reconciliation then finishes the job.
-            self._journal.begin_ends(records, actor)
-            warnings = await way_back.prepare(*lives)
-            confirmed = await switch.withdraw(*(live.claim for live in lives), read=read)
+            try:
+                # The store comes first: after a crash, reconciliation then finishes the job.
+                self._journal.begin_ends(records, actor)
+                warnings = await way_back.prepare(*lives)
+            except Exception:
+                await switch.withdraw(*claims, read=False)
+                raise
+            confirmed = await switch.withdraw(*claims, read=read)
         finally:
             for live in lives:
                 del self._leaving[live.shunt.key]

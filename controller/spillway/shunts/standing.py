@@ -8,7 +8,7 @@ from spillway.config.network import Domain
 from spillway.config.standing import StandingBypass
 from spillway.core.entries import Direction, Entry
 from spillway.core.sight import Sight
-from spillway.core.standing import guard_entries, pass_entries
+from spillway.core.standing import guard_entries, lets_syns_in, pass_entries
 from spillway.openflow.switch import Switch
 
 # A switch's counters move in steps of up to half a second.
@@ -52,7 +52,7 @@ class Standing:
             # The guards act as the default path does, so they need not go with a suspension.
             changed += table.put_defaults(guard_entries(bypass.host, domain, group))
             if state.suspended is None:
-                state.entries = list(pass_entries(bypass, domain, self._switch.config, group))
+                state.entries = list(pass_entries(bypass, domain, self._switch.able, group))
                 changed += table.put_defaults(state.entries)
             else:
                 cookies = [entry.cookie for entry in state.entries or ()]
@@ -60,6 +60,13 @@ class Standing:
                 changed += cookies
                 self._states[name] = _State(state.suspended, group, [])
         return changed
+
+    def refit(self) -> None:
+        """Make the entries anew for a switch that can do more or less than was thought."""
+        for state in self._states.values():
+            self._switch.table.drop_defaults(entry.cookie for entry in state.entries or ())
+            state.entries = None
+        self.follow()
 
     def name_of(self, cookie: int) -> str | None:
         for name, state in self._states.items():
@@ -86,7 +93,9 @@ class Standing:
         bypass, entries = self._domain.standing_bypasses[name], state.entries or []
         lacking = sum(self._switch.table.wanted(entry.cookie) is None for entry in entries)
         problem = None
-        if lacking:
+        if lets_syns_in(bypass, self._domain, self._switch.able):
+            problem = "it is left out: the switch does not match TCP flags, and allow_syn is off"
+        elif lacking:
             problem = f"OpenFlow 1.0 cannot match {lacking} of its {len(entries)} entries"
         elif entries and (switch := self._switch.status()).state != "ready":
             problem = f"switch {switch.name} is {switch.state}, and may not hold its entries"

@@ -4,13 +4,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 
+from spillway.shunts.endings import BATCH, MOST_READ
 from spillway.shunts.live import Live
 from spillway.shunts.service import Shunts
-
-# A batch takes about 50 ms of processor time, and requests get their turn between its steps.
-_BATCH = 200
-# In each domain. A last reading of a shunt's counters costs more than its removal.
-_MOST_READ = 1000
 
 
 def end_all(
@@ -24,9 +20,9 @@ def end_all(
 
     async def sweep(reasons: dict[Live, str]) -> None:
         lives = sorted(reasons, key=lambda live: live.rate or 0.0, reverse=True)
-        for start in range(0, len(lives), _BATCH):
-            batch = {live: reasons[live] for live in lives[start : start + _BATCH]}
-            await shunts.end_together(batch, actor, read=start < _MOST_READ)
+        for start in range(0, len(lives), BATCH):
+            batch = {live: reasons[live] for live in lives[start : start + BATCH]}
+            await shunts.end_together(batch, actor, read=start < MOST_READ)
             # With the switch away, nothing above has to wait.
             await asyncio.sleep(0)
 

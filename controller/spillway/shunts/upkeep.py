@@ -53,15 +53,19 @@ def rehome(shunts: Shunts, domain: str, assignment: Assignment, serving: Collect
 def refit(shunts: Shunts, switch: Switch) -> None:
     """Fit the shunts to a switch that can do more, or less, than was thought."""
     for key, live in shunts.live.items():
-        if live.switch is switch:
-            try:
-                live.check_switch()
+        if live.switch is not switch:
+            continue
+        blocks = live.shunt.action is Action.BLOCK
+        try:
+            live.check_switch()
+            if not blocks:
                 live.rewire()
-            except Refusal as refusal:
-                if live.shunt.action is Action.BLOCK:
-                    log.error("block %s is not in force: %s", key, refusal.reason)
-                else:
-                    shunts.end_soon(key, refusal.reason)
+        except Refusal as refusal:
+            if blocks:
+                log.error("block %s is not in force: %s", key, refusal.reason)
+            else:
+                switch.table.rewire(live.claim, {})
+                shunts.end_soon(key, refusal.reason)
 
 
 def reconciled(

@@ -1,0 +1,102 @@
+"""A bypass ends on time, also among thousands, and also if the switch gets its entries late."""
+
+import asyncio
+import time
+
+import pytest
+
+from support import sites
+from support.cables import conversation
+from support.proxy import ADD, BARRIER, flow_mod, reconnect
+from support.rig import SETTINGS, eventually
+from support.sites import bypass, flow, whitelist
+
+pytestmark = pytest.mark.lab
+
+OUT, IN = conversation("192.0.2.10")
+
+
+async def test_no_entry_is_added_after_its_deadline(rig, proxy, monkeypatch):
+    await rig.start(sites.LARGE)
+    await reconnect(rig)
+    await rig.request_many(bypass(flow(1000 + n), lifetime=600) for n in range(300))
+    # As if thousands were ahead of them: the switch's own timeouts end them first.
+    shunts = rig.controller.shunts
+    turn = asyncio.Event()
+
+    async def in_turn(*arguments, **options):
+        await turn.wait()
+        return await end_each(*arguments, **options)
+
+    end_each = shunts._end_each
+    monkeypatch.setattr(shunts, "_end_each", in_turn)
+    await asyncio.gather(*(rig.admin.renew(str(n), 4) for n in range(300)))
+    deadline = max(live.claim.deadline for live in shunts.live.values())
+    await eventually(lambda: time.monotonic() > deadline + 1 and not rig.shunt_flows())
+    readings = []
+    rig.controller.on_reconciled.add(lambda: readings.append(None))
+    await eventually(lambda: len(readings) >= 3)
+    assert not any(mod.command == ADD and mod.at > deadline + 1 for mod in proxy.flow_mods)
+    assert not (await rig.admin.get("299")).confirmed
+    turn.set()
+    await eventually(lambda: not shunts.in_table())
+    assert (await rig.admin.get("299")).reason == "reached its deadline"
+
+
+async def test_bypasses_that_end_together_share_barriers(rig, proxy):
+    await rig.start(sites.LARGE, '[openflow]\npoll_interval = "1h"\n')
+    await reconnect(rig)
+    await rig.request_many(bypass(flow(1000 + n)) for n in range(400))
+    kinds = []
+    proxy.to_switch = lambda message: kinds.append(message[1]) or message
+    for key in rig.controller.shunts.live:
+        rig.controller.shunts.end_soon(key, "a test")
+    await eventually(lambda: not rig.controller.shunts.in_table())
+    assert not rig.shunt_flows()
+    assert kinds.count(BARRIER) < 40
+
+
+@pytest.mark.parametrize("asking", [bypass, whitelist])
+@pytest.mark.parametrize("renewal", [False, True], ids=["new", "renewed"])
+async def test_an_entry_that_arrives_late_skips_nothing(rig, cables, proxy, asking, renewal):
+    await rig.start()
+    await reconnect(rig)
+    usual = await cables.fate(OUT), await cables.fate(IN)
+    if renewal:
+        await rig.zeek.request("a", asking(lifetime=600))
+
+    def stall(message):
+        if (mod := flow_mod(message)) and mod.priority >= 4000:
+            proxy.flowing.clear()
+        return message
+
+    proxy.to_switch = stall
+    call = rig.zeek.renew("a", 900) if renewal else rig.zeek.request("a", asking(lifetime=900))
+    asked = asyncio.create_task(call)
+    await eventually(lambda: not proxy.flowing.is_set())
+    # The controller has no last word, as if it were killed.
+    rig.controller.switches["border"].connection.close("killed")
+    await asyncio.gather(asked, rig.stop(), return_exceptions=True)
+    proxy.to_switch = lambda message: message
+    proxy.flowing.set()
+    await eventually(lambda: 900 in rig.timeouts())
+    rig.ovs.empty_cache()
+    assert (await cables.fate(OUT), await cables.fate(IN)) == usual
+    assert 0 not in rig.timeouts()
+
+    await rig.start()
+    assert len(rig.shunt_flows()) == 4 * renewal
+    assert max(rig.timeouts(), default=0) <= 600
+
+
+async def test_an_entry_that_is_confirmed_late_is_sent_again_with_the_time_left(rig, proxy):
+    await rig.start(settings=SETTINGS.replace("0.1s", "1h") + 'timeout = "30s"\n')
+    await reconnect(rig)
+    proxy.flowing.clear()
+    asked = asyncio.create_task(rig.zeek.request("a", bypass(lifetime=600)))
+    await eventually(lambda: any(mod.priority >= 4000 for mod in proxy.flow_mods))
+    await asyncio.sleep(3)
+    proxy.flowing.set()
+    assert (await asked).status == "installed"
+    assert len(rig.shunt_flows()) == 4
+    assert max(rig.timeouts()) <= 597

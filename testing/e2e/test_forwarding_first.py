@@ -1,0 +1,121 @@
+"""However many blocks there are, the default paths have their room and go first."""
+
+import pytest
+
+from spillway.api.messages import Refusal
+from spillway_lab.processes import run
+from support import sites
+from support.commands import spillway
+from support.proxy import ADD, GROUP_MOD, flow_mod, reconnect
+from support.rig import eventually
+from support.seats import CLUSTER, seat_members
+from support.sites import block, bypass, with_keys, with_standing
+
+pytestmark = pytest.mark.lab
+
+SMALL = with_keys(sites.TOML, "switches.border", "max_entries = 700")
+SMALL = with_keys(SMALL, "domains.campus", "balancer.max_prefixes = 8")
+WIDER = SMALL.replace("lan = [\n", 'lan = [\n{ port = 9, prefixes = ["203.0.113.0/24"] },\n')
+
+
+def blocks(count):
+    return (block(f"100.64.{n // 256}.{n % 256}", permanent=True) for n in range(count))
+
+
+def defaults(rig):
+    return {e for e in rig.flows() if "cookie=0x5350" in e} - set(rig.shunt_flows())
+
+
+async def fill_with_blocks(rig):
+    await rig.start(SMALL)
+    with pytest.raises(Refusal, match="table is full"):  # noqa: PT012
+        for n, request in enumerate(blocks(200)):
+            await rig.admin.request(str(n), request)
+    limit = "--id=@t create Flow_Table flow_limit=700 overflow_policy=refuse"
+    run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
+
+
+async def test_a_config_whose_blocks_and_default_paths_cannot_fit_is_refused(rig):
+    await fill_with_blocks(rig)
+    before = rig.flows()
+    assert not await rig.reload(WIDER)
+    assert "switches.border.max_entries: 700 is too few" in rig.controller.reload_problem
+    assert rig.flows() == before
+    assert "700 is too few" in await spillway(
+        f"check {rig.folder}/spillway.toml --preview", status=1
+    )
+    assert await rig.reload(SMALL)
+    assert await rig.reload(WIDER.replace("700", "1200"))
+
+
+@pytest.mark.parametrize("empty", [False, True], ids=["table kept", "table lost"])
+async def test_a_controller_that_starts_with_it_still_gives_default_paths_their_room(rig, empty):
+    await rig.start(WIDER)
+    needed = {entry.partition(" actions")[0] for entry in defaults(rig)}
+    await rig.stop()
+    await fill_with_blocks(rig)
+    others = (f"priority=2,udp,tp_dst={n},actions=drop" for n in range(700 - len(rig.flows())))
+    rig.ovs.ofctl("add-flows", "border", "-", stdin="\n".join(others))
+    await rig.stop()
+    if empty:
+        rig.ovs.ofctl("del-flows", "border")
+    await rig.start(WIDER, state="degraded")
+    await eventually(lambda: sum("in_port=9" in e for e in defaults(rig)) > 5)
+    await eventually(lambda: {e for e in needed if "priority=2" not in e} <= places(rig))
+    assert len(rig.shunt_flows()) > 500
+
+
+def places(rig):
+    return {entry.partition(" actions")[0] for entry in defaults(rig)}
+
+
+async def test_an_empty_switch_gets_default_paths_then_blocks_then_bypasses(rig, proxy):
+    await rig.start(with_standing(sites.LARGE))
+    await rig.request_many(blocks(100))
+    await rig.zeek.request("pass", bypass())
+    await reconnect(rig, empty=True)
+
+    def stage(priority):
+        return 1 if priority >= 7000 else 2 if priority >= 4000 or 2500 <= priority < 2600 else 0
+
+    added = [mod.priority for mod in proxy.flow_mods if mod.command == ADD and mod.priority >= 1000]
+    stages = list(map(stage, added))
+    assert stages == sorted(stages)
+    assert stages.count(1) == 600
+    assert {0, 2} <= set(stages)
+
+
+@pytest.mark.parametrize("groups", ["true", "false"])
+async def test_a_failover_overtakes_the_blocks_of_a_reload(rig, cables, proxy, groups):
+    toml = with_keys(CLUSTER, "switches.border", f"max_entries = 100000\ngroups = {groups}")
+    seat_members(rig)
+    await rig.start(toml)
+    await reconnect(rig)
+    await rig.request_many(blocks(1000))
+    cluster = rig.controller.clusters["campus"]
+    failed = cluster.config.members[cluster.seated[0]].lan_port
+    sent = []
+
+    def watch(message):
+        mod = flow_mod(message)
+        if mod and mod.priority >= 7000:
+            if "block" not in sent:
+                cables.plug(failed, "down")
+                proxy.flowing.clear()
+            sent.append("block")
+        elif sent and (message[1] == GROUP_MOD or (mod and mod.priority >= 1000)):
+            sent.append("failover")
+        return message
+
+    proxy.to_switch = watch
+    switch = rig.controller.switches["border"]
+    connection = switch.connection
+    assert await rig.reload(
+        toml.replace("lan = [\n", 'lan = [\n{ port = 19, prefixes = ["203.0.113.0/24"] },\n')
+    )
+    await eventually(lambda: sent and not connection.ports[failed].up)
+    proxy.flowing.set()
+    await rig.until_state("ready")
+    await eventually(lambda: "failover" in sent)
+    assert sent.count("block") == 2000
+    assert sent.index("failover") < 1000
