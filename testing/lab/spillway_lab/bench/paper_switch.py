@@ -8,6 +8,7 @@ from time import process_time
 
 from os_ken.ofproto import ofproto_v1_3 as ofp
 
+from spillway.core.entries import COOKIE_MARK_MASK
 from spillway.openflow import wire
 from spillway.openflow.connection import Connection
 
@@ -16,6 +17,7 @@ _FLOW_MOD = struct.Struct("!Q8xxB4xH16x")
 # Length, age, priority, cookie and bytes. The same follow.
 _FLOW_STATS = struct.Struct("!H2xI4xH10xQ8xQ")
 _ROWS_IN_A_PART = 400
+_UNKNOWN_REQUEST = struct.pack("!HH", ofp.OFPET_BAD_REQUEST, ofp.OFPBRC_BAD_TYPE)
 
 
 @dataclass
@@ -55,10 +57,17 @@ class PaperSwitch(asyncio.Transport):
                 self._send(kind, xid, body)
             elif kind == ofp.OFPT_FEATURES_REQUEST:
                 self._send(ofp.OFPT_FEATURES_REPLY, xid, bytes(24))
+            elif kind != ofp.OFPT_MULTIPART_REQUEST:
+                self._send(ofp.OFPT_ERROR, xid, _UNKNOWN_REQUEST)
             elif wire.unpack("!H", body)[0] == ofp.OFPMP_PORT_DESC:
                 self._send(ofp.OFPT_MULTIPART_REPLY, xid, body + self._ports)
+            elif wire.unpack("!H", body)[0] != ofp.OFPMP_FLOW:
+                self._send(ofp.OFPT_ERROR, xid, _UNKNOWN_REQUEST)
+            elif (asked := wire.unpack("!24xQQ", body))[1] & COOKIE_MARK_MASK:
+                # It names an entry or two, and is no part of a reading.
+                self._send(ofp.OFPT_MULTIPART_REPLY, xid, next(self._parts(*asked)))
             else:
-                self._reading = xid, *wire.unpack("!24xQQ", body)
+                self._reading = xid, *asked
                 self._asked.set()
         self.seconds += process_time() - began
 

@@ -170,7 +170,7 @@ class _Floor:
     def __init__(self) -> None:
         dialect, entry = OpenFlow13(), Entry(1, Match(in_port=999), ())
         self._add = dialect.add(1, entry, 0) + dialect.barrier(2)
-        self._delete = dialect.delete(3, entry.cookie) + dialect.barrier(4)
+        self._delete = dialect.delete(3, entry.cookie, entry.place) + dialect.barrier(4)
         self._framer = wire.Framer()
         self._framer.version = dialect.version
         self._socket = socket.socket(socket.AF_UNIX)
