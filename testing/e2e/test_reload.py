@@ -28,7 +28,7 @@ CHANGES = {
     "a group less": TOML.replace("sensor_groups.b.sensors = { zeek-2 = 7 }", ""),
     "other ports": TOML.replace("wan_port = 3", "wan_port = 10").replace("-1 = 6", "-1 = 16"),
     "a prefix less": TOML.replace('{ port = 2, prefixes = ["192.0.2.128/25"] },', ""),
-    "no flags": TOML.replace("tcp_flags = true", "").replace("early_bypass = true", ""),
+    "no flags": with_keys(sites.without_flags(TOML), "switches.border", "allow_syn = true"),
     "inline": sites.INLINE,
     "a domain more": TOML + sites.SECOND_DOMAIN,
     "narrower limits": with_keys(

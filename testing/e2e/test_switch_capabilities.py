@@ -27,7 +27,7 @@ from support.sites import block, bypass, flow, whitelist, with_keys, with_standi
 
 pytestmark = pytest.mark.lab
 
-DEFAULTS = sites.TOML.replace("tcp_flags = true", "").replace("early_bypass = true", "")
+DEFAULTS = sites.TOML.replace("early_bypass = true", "")
 OUT, IN = conversation("192.0.2.10")
 FIREWALL_OUTSIDE = 5
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 from spillway.core import matching
 from spillway.core.assignment import Coverage, even_split
+from spillway.core.capabilities import Capabilities
 from spillway.core.default_paths import default_entries
 from spillway.core.shunts import Key, Shunt, action_in, shunt_entries
-from spillway.core.standing import guard_entries, pass_entries
+from spillway.core.standing import exception_entries, pass_entries
 from spillway.shunts.live import homed
 
 TCP, UDP, ICMPV6 = 6, 17, 58
@@ -77,13 +78,14 @@ def table_of(config, requests=(), domain_name="campus"):
     """The entries of every domain, and those of some shunts in one."""
     entries = [e for d in config.domains.values() for e in default_entries(d, first_coverage(d))]
     domain = config.domains[domain_name]
+    able = Capabilities(port_masks=False).allowed_by(config.switches[domain.switch])
     for bypass in domain.standing_bypasses.values():
         group = even_split(domain).group_of(bypass.host)
-        entries += guard_entries(bypass.host, domain, group)
-        entries += pass_entries(bypass, domain, config.switches[domain.switch], group)
+        entries += exception_entries(bypass.host, domain, group)
+        entries += pass_entries(bypass, domain, able, group)
     for request in requests:
         downgraded = action_in(domain, request.action) is not request.action
         shunt = Shunt(Key("c", "1"), request, domain_name, None, 0, 1, 1, downgraded=downgraded)
-        flags = config.switches[domain.switch].tcp_flags
-        entries += shunt_entries(homed(shunt, domain, even_split(domain)), domain, tcp_flags=flags)
+        shunt = homed(shunt, domain, even_split(domain))
+        entries += shunt_entries(shunt, domain, tcp_flags=able.tcp_flags)
     return entries

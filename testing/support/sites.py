@@ -13,7 +13,6 @@ CLIENTS = ("admin", "zeek", "other", "viewer")
 TOML = """
 [switches.border]
 dpid = "01"
-tcp_flags = true
 
 [domains.campus]
 switch = "border"
@@ -83,6 +82,12 @@ def with_keys(toml, table, keys):
     """The TOML with more keys in one of its tables."""
     assert f"[{table}]\n" in toml
     return toml.replace(f"[{table}]\n", f"[{table}]\n{keys}\n")
+
+
+def without_flags(toml=TOML):
+    return with_keys(
+        toml.replace("early_bypass = true", ""), "switches.border", "tcp_flags = false"
+    )
 
 
 LARGE = with_keys(TOML, "switches.border", "max_entries = 100000")

@@ -78,10 +78,10 @@ def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
             "campus.switch: no such switch; use one of border",
         ),
         ('dpid = "01"', 'dpid = "switch-1"', "border.dpid: expected a datapath id"),
-        ("tcp_flags = true", "", "set switches.border.tcp_flags = true"),
+        ('dpid = "01"', 'dpid = "01"\ntcp_flags = false', "delete switches.border.tcp_flags"),
         (
-            "tcp_flags = true",
-            "tcp_flags = true\nmax_entries = 20",
+            'dpid = "01"',
+            'dpid = "01"\nmax_entries = 20',
             "the default paths need 408 entries",
         ),
         ('"other.token"', '"zeek.token"', "clients.other: has the same token as zeek"),

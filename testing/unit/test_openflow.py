@@ -115,9 +115,12 @@ def test_a_template_serves_any_ports_groups_and_prefix_lengths(entries):
         assert DIALECT.add(1, entry, 0) == DIALECT.encode_addition(1, entry, 0)
 
 
-@given(st.integers(1, 2**32 - 1), st.integers(1, 2**64 - 1))
-def test_so_do_the_stencils_of_the_other_requests(xid, cookie):
-    assert DIALECT.delete(xid, cookie) == DIALECT.encode_deletion(xid, cookie)
-    assert DIALECT.read_request(xid, cookie) == DIALECT.encode_reading(xid, cookie)
+@given(st.integers(1, 2**32 - 1), any_entries(), st.integers(0, 254))
+def test_the_other_requests_are_what_os_ken_makes_too(xid, entry, table):
+    codec, cookie = OpenFlow13(), entry.cookie
+    codec.table = table
+    assert codec.add(xid, entry, 9) == codec.encode_addition(xid, entry, 9)
+    assert codec.delete(xid, cookie, entry.place) == codec.encode_deletion(xid, cookie, entry.place)
+    assert codec.read_request(xid, entry) == codec.encode_reading(xid, cookie)
     for dialect in (each() for each in DIALECTS.values()):
         assert dialect.barrier(xid) == dialect.encode_barrier(xid)

@@ -22,7 +22,7 @@ from support.model import TCP, UDP, Packet, fate, table_of
 from support.sites import with_keys, with_standing
 
 MASKS = with_keys(sites.TOML, "switches.border", "port_masks = true")
-NO_FLAGS = sites.TOML.replace("tcp_flags = true", "").replace("early_bypass = true", "")
+NO_FLAGS = sites.without_flags()
 HOST, PEER = ip_address("192.0.2.10"), ip_address("198.51.100.20")
 INBOUND = Packet(3, src=PEER, dst=HOST, dst_port=5201)
 
@@ -94,7 +94,9 @@ def test_it_is_deleted_before_its_exceptions():
     survey = Survey(Table(config.switches["border"]))
     survey.take((Row(e.cookie, e.outputs, None, 0, e.priority) for e in entries.values()), 0)
     forged = replace(INBOUND, src=ip_address("192.0.2.200")).as_read()
-    for cookie in survey.finish(0):
+    survey.finish(0)
+    assert set(survey.deletions()) == entries.keys()
+    for cookie in survey.deletions():
         del entries[cookie]
         hits = [entry for entry in entries.values() if matches(entry.match, forged)]
         assert not hits or max(hits, key=lambda entry: entry.priority).outputs != (1,)
@@ -108,7 +110,7 @@ def test_a_syn_passes_only_when_asked_for_by_name():
 
 @pytest.mark.parametrize(("base", "exits"), [(sites.INLINE, {1}), (sites.PASSIVE, set())])
 def test_without_a_firewall_it_skips_the_sensors(base, exits):
-    base = base.replace("tcp_flags = true", "").replace("early_bypass = true", "")
+    base = sites.without_flags(base)
     found = fate_in(with_standing(base), INBOUND)
     assert (found.exits, found.sensors) == (exits, set())
     assert fate_in(with_standing(base), replace(INBOUND, dst_port=22)).sensors

@@ -40,6 +40,7 @@ def rows_of(table, now=0.0, counts=None):
             table.wanted(c).entry.outputs,
             hard_timeout(table.wanted(c), now) or None,
             (counts or {}).get(c, 0),
+            table.wanted(c).entry.priority,
         )
         for c in table.cookies()
     ]
@@ -48,7 +49,13 @@ def rows_of(table, now=0.0, counts=None):
 def repairs(table, rows, now=0.0):
     survey = Survey(table)
     survey.take(rows, now)
-    return survey.finish(now)
+    return to_send(survey, now)
+
+
+def to_send(survey, now):
+    paths, found = survey.finish(now), list(survey.repairs(now))
+    shunts = [cookie for kind in zip(*found, strict=True) for some in kind for cookie in some]
+    return [*paths, *shunts, *survey.deletions()]
 
 
 def test_an_entry_lasts_as_long_as_its_last_claim():
@@ -131,9 +138,8 @@ def test_a_lifetime_of_days_holds_throughout_and_ends_on_time(request_):
     expires, additions = {}, 0
     for now in range(0, deadline, 600):
         assert all(at is None or at > now for at in expires.values())
-        rows = [
-            Row(c, table.wanted(c).entry.outputs, at and at - now, 0) for c, at in expires.items()
-        ]
+        held = ((table.wanted(cookie).entry, at) for cookie, at in expires.items())
+        rows = [Row(e.cookie, e.outputs, at and at - now, 0, e.priority) for e, at in held]
         for cookie in repairs(table, rows, now):
             timeout = hard_timeout(table.wanted(cookie), now)
             expires[cookie] = now + timeout if timeout else None
@@ -142,14 +148,14 @@ def test_a_lifetime_of_days_holds_throughout_and_ends_on_time(request_):
     assert additions <= 10 * len(shunt.entries)
 
 
-def test_reconciling_adds_blocks_first_deletes_last_and_spares_other_programs():
+def test_reconciling_adds_paths_then_blocks_deletes_last_and_spares_other_programs():
     table = make_table()
     passing = admit(table, claim("zeek/a", sites.bypass()))
     blocking = admit(table, claim("admin/b", sites.block()))
     stale = claim("zeek/gone", sites.bypass(sites.flow(9)))
-    rows = [Row(cookie, (3,), 50, 0) for cookie in (*stale.entries, 0, 0x1234)]
+    rows = [Row(cookie, (3,), 50, 0, 4006) for cookie in (*stale.entries, 0, 0x1234)]
     order = repairs(table, rows)
-    groups = [blocking.entries, [e.cookie for e in DEFAULTS], passing.entries, stale.entries]
+    groups = [[e.cookie for e in DEFAULTS], blocking.entries, passing.entries, stale.entries]
     for group in groups:
         assert set(order[: len(group)]) == set(group)
         order = order[len(group) :]
@@ -167,6 +173,15 @@ def test_an_entry_that_was_altered_is_put_right(damage):
     assert repairs(table, [*sound, last._replace(**damage)]) == [last.cookie]
 
 
+@pytest.mark.parametrize("request_", [sites.bypass(), sites.block()])
+def test_an_entry_that_the_switch_has_timed_out_is_not_added_back(request_):
+    table = make_table()
+    rows = rows_of(table)
+    shunt = admit(table, claim("zeek/a", request_, 100.0))
+    assert set(repairs(table, rows, 99.9)) == shunt.entries.keys()
+    assert repairs(table, rows, 100.0) == []
+
+
 def test_what_changes_during_a_reading_is_left_alone():
     table = make_table()
     old = admit(table, claim("zeek/old", sites.bypass()))
@@ -175,7 +190,7 @@ def test_what_changes_during_a_reading_is_left_alone():
     new = admit(table, claim("zeek/new", sites.bypass(sites.flow(2))))
     survey.changed |= {*old.entries, *new.entries}
     survey.take(rows, 0.0)
-    assert survey.finish(0.0) == []
+    assert to_send(survey, 0.0) == []
     assert new.meter.complete
 
 

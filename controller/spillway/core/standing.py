@@ -18,7 +18,7 @@ from spillway.core.inlets import inlets_of_host
 from spillway.core.limits import NOT_ROUTED
 from spillway.core.shunts import DATA, NO_SYN
 
-_GUARD = Band.STANDING + 100
+_EXCEPTIONS = Band.STANDING + 100
 
 
 class Ports(NamedTuple):
@@ -52,19 +52,21 @@ def pass_entries(
         yield from _pass(bypass, ports, domain, switch, domain.sensor_ports(group))
 
 
-def guard_entries(host: IPAddress, domain: Domain, group: str | None) -> Iterator[Entry]:
+def exception_entries(host: IPAddress, domain: Domain, group: str | None) -> Iterator[Entry]:
     """Keep on the default path what "any peer" must not take in: a forged local source, say."""
     copies, own, peers = domain.sensor_ports(group), ip_network(host), _never_peers(host, domain)
     for port, direction, onward, _ in inlets_of_host(domain, host):
         for peer in peers:
             src, dst = (own, peer) if direction is Direction.OUT else (peer, own)
-            yield Entry(_GUARD, Match(port, src=src, dst=dst), (*onward, *copies))
+            yield Entry(_EXCEPTIONS, Match(port, src=src, dst=dst), (*onward, *copies))
 
 
 def count_standing(domain: Domain, switch: SwitchConfig) -> int:
     """Without making them: a mistaken range may need hundreds of thousands."""
     bypasses, able = domain.standing_bypasses.values(), Capabilities().allowed_by(switch)
-    count = sum(len([*guard_entries(host, domain, None)]) for host in {b.host for b in bypasses})
+    count = sum(
+        len([*exception_entries(host, domain, None)]) for host in {b.host for b in bypasses}
+    )
     for bypass in bypasses:
         masked = len([*cover(bypass.ranges, masks=True)])
         matches = masked if switch.port_masks else sum(map(len, bypass.ranges))

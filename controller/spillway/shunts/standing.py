@@ -8,7 +8,7 @@ from spillway.config.network import Domain
 from spillway.config.standing import StandingBypass
 from spillway.core.entries import Direction, Entry
 from spillway.core.sight import Sight
-from spillway.core.standing import guard_entries, lets_syns_in, pass_entries
+from spillway.core.standing import exception_entries, lets_syns_in, pass_entries
 from spillway.openflow.switch import Switch
 
 # A switch's counters move in steps of up to half a second.
@@ -49,8 +49,8 @@ class Standing:
             state.group, state.suspended = group, why(bypass) if why else state.suspended
             if state.entries is not None and before == (group, state.suspended is None):
                 continue
-            # The guards act as the default path does, so they need not go with a suspension.
-            changed += table.put_defaults(guard_entries(bypass.host, domain, group))
+            # The exceptions act as the default path does, so they need not go with a suspension.
+            changed += table.put_defaults(exception_entries(bypass.host, domain, group))
             if state.suspended is None:
                 state.entries = list(pass_entries(bypass, domain, self._switch.able, group))
                 changed += table.put_defaults(state.entries)
