@@ -12,7 +12,7 @@ from spillway.api.messages import Refusal
 from spillway_lab.processes import Daemon, run
 from support import sites
 from support.commands import spillway
-from support.proxy import ADD, NOT_PERMITTED, reconnect
+from support.proxy import ADD, NOT_PERMITTED, flow_mod, reconnect
 from support.rig import SETTINGS, eventually
 from support.sites import block, bypass, flow, with_standing
 
@@ -59,6 +59,17 @@ async def test_nor_is_a_hold_even_after_a_restart(rig, proxy, standing):
     proxy.refuse(NOT_PERMITTED, lambda _: False)
     await eventually(lambda: hold_is_confirmed(rig))
     assert not any("tp_src=40000" in entry or "tp_dst=520" in entry for entry in rig.flows())
+
+
+async def test_a_hold_is_not_confirmed_once_the_switch_is_seen_to_ignore_deletes(rig, proxy):
+    await rig.start()
+    await reconnect(rig)
+    await rig.zeek.request("a", bypass())
+    proxy.to_switch = lambda m: b"" if (mod := flow_mod(m)) and mod.command != ADD else m
+    await rig.admin.hold("h", ALL)
+    await rig.until_state("degraded")
+    assert "told to delete" in border(rig).problem
+    assert not await hold_is_confirmed(rig)
 
 
 async def test_a_bypass_is_not_installed_while_its_guard_cannot_be_deleted(rig, proxy):

@@ -49,7 +49,7 @@ def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
             "wan_port = 1\n",
             "wan_port: port 1 is already domains.campus.lan[0].port",
         ),
-        ("wan_port = 3\n", "wan_port = \n", "not valid TOML: Invalid value (at line 12"),
+        ("wan_port = 3\n", "wan_port = \n", "not valid TOML: Invalid value (at line 11"),
         (
             "192.0.2.128/25",
             "192.0.2.130/25",

@@ -19,6 +19,7 @@ from spillway.openflow.writer import OVERDUE, Errors, Lane, Writer
 log = logging.getLogger(__name__)
 
 _GIVES_WAY = SwitchError("its table is full, and blocks and default paths come first", True)
+_NOT_DELETED = SwitchError("it keeps entries that it was told to delete; clear its table", False)
 _FRAGMENT_MODE, _NORMAL = 0b11, 0
 
 
@@ -35,7 +36,15 @@ class Reconciler:
         self._table = table
         self._connection = connection
         self._survey: Survey | None = None
+        # What the last pass deleted, and which of those the pass before it had deleted too.
+        self._deleted: set[int] = set()
+        self._lasting: set[int] = set()
         self._passes = 0
+
+    @property
+    def has_leftovers(self) -> bool:
+        """Whether the switch has entries that it was told to delete."""
+        return bool(self.writer.not_deleted or self._lasting)
 
     async def run_pass(self, *, trusted: bool) -> Errors:
         """Return the entries that were refused, and those that must give way to make room.
@@ -63,8 +72,7 @@ class Reconciler:
         writer.blocks_in_place = trusted
         errors |= await writer.send(survey.highest_first(others), Lane.BULK)
         deletions, self._survey = survey.deletions(), None
-        errors |= await writer.send(deletions, Lane.BULK)
-        writer.not_deleted = {c for c in writer.not_deleted if c in table.unwanted or c in errors}
+        errors |= await self._delete(deletions)
 
         self.refused = errors = {c: error for c, error in errors.items() if error is not OVERDUE}
         giving_way = await self._make_room(len(deletions))
@@ -74,6 +82,15 @@ class Reconciler:
             log.info("switch %s: added %d entries, deleted %d", self._name, added, len(deletions))
         self._passes += 1
         return dict.fromkeys(giving_way, _GIVES_WAY) | errors
+
+    async def _delete(self, cookies: list[int]) -> Errors:
+        """An entry that the last pass deleted too counts as refused, whatever the switch says."""
+        writer, unwanted = self.writer, self._table.unwanted
+        self._lasting = self._deleted.intersection(cookies)
+        errors = await writer.send(cookies, Lane.BULK)
+        self._deleted = set(cookies) - errors.keys()
+        writer.not_deleted.intersection_update(unwanted)
+        return dict.fromkeys(self._lasting, _NOT_DELETED) | errors
 
     async def _delete_misplaced(self, cookies: Collection[int]) -> None:
         """Delete every entry that has one of these cookies. The right one is then added again."""

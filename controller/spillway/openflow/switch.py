@@ -108,10 +108,8 @@ class Switch:
 
     @property
     def settled(self) -> bool:
-        """Whether it is ready, and has not refused to delete something."""
-        return (
-            self.ready and self._reconciler is not None and not self._reconciler.writer.not_deleted
-        )
+        """Whether it is ready, and has deleted all that it was told to."""
+        return self.ready and self._reconciler is not None and not self._reconciler.has_leftovers
 
     @property
     def counts_bytes(self) -> bool:
