@@ -104,6 +104,8 @@ class ShuntRequest(Inbound):
     domain: Id | None = None
     lifetime: Seconds | None = None
     permanent: bool = False
+    # An operator means this block to cut off much of the site or of the Internet.
+    wide: bool = False
     idle_timeout: Seconds | None = None
     mirror: bool = False
     watched: bool = False
@@ -133,6 +135,8 @@ class ShuntRequest(Inbound):
             raise ValueError("a permanent block takes no lifetime or idle_timeout")
         if not self.watched and (self.watched_hosts or self.watched_for or self.feed):
             raise ValueError("watched_hosts and watched_for need watched, and so does feed")
+        if self.wide and not isinstance(self.match, Prefix):
+            raise ValueError("only a block of an address or a prefix can be wide")
         if self.mirror and self.action is not Action.BYPASS:
             raise ValueError("only a bypass can be mirrored")
         return self

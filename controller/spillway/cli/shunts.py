@@ -50,6 +50,7 @@ async def list_(client: Client, action: str | None, domain: str, owner: str, as_
 @click.option("--proto", type=click.Choice(["tcp", "udp"]), help="Default: tcp, but see above.")
 @click.option("--for", "lifetime", type=_DURATION, help="How long it lasts.  [default: 1h]")
 @click.option("--permanent", is_flag=True, help="A block that never ends.")
+@click.option("--wide", is_flag=True, help="A block meant to cut off much of the site or Internet.")
 @click.option(
     "--idle", type=_DURATION, help="End it when idle this long.  [default: 5m; blocks never]"
 )
@@ -67,6 +68,7 @@ async def add(
     proto: Literal["tcp", "udp"] | None,
     lifetime: float | None,
     permanent: bool,
+    wide: bool,
     idle: float | None,
     mirror: bool,
     domain: str | None,
@@ -90,6 +92,7 @@ async def add(
         domain=domain,
         lifetime=lifetime,
         permanent=permanent,
+        wide=wide,
         idle_timeout=idle,
         mirror=mirror,
         note=note,

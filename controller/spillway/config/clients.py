@@ -76,6 +76,10 @@ class ClientConfig(Section):
         """Only the client that `scipass.client` names may have none."""
         return self.token_file is not None or self.token_sha256 is not None
 
+    def reaches(self, domain: str) -> bool:
+        """Whether it may read and change what is in this domain."""
+        return self.domains is None or domain in self.domains
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in_by_role(cls, table: object) -> object:

@@ -32,6 +32,8 @@ def admit(config: Config, client: ClientConfig, request: ShuntRequest) -> str:
         raise Refusal(
             Code.FORBIDDEN, f"this client may not {request.action}; its actions: {allowed}"
         )
+    if request.wide and client.role is not Role.OPERATOR:
+        raise Refusal(Code.FORBIDDEN, "wide: this takes an operator's token")
     name = _find_domain(config, client, request)
     domain = config.domains[name]
     _check_local_nets(client, domain, request.match)
@@ -69,7 +71,7 @@ def readmit(config: Config, shunt: Shunt) -> None:
 
 
 def check_domain(client: ClientConfig, domain: str) -> None:
-    if client.domains is not None and domain not in client.domains:
+    if not client.reaches(domain):
         raise Refusal(Code.FORBIDDEN, f"domain {domain} is not one of this token's")
 
 
@@ -237,7 +239,11 @@ def _check_block(client: ClientConfig, domain: Domain, match: Flow | Prefix) -> 
     if isinstance(match, Prefix):
         widest = client.widest_block_ipv4 if match.prefix.version == 4 else client.widest_block_ipv6
         if match.prefix.prefixlen < widest:
-            raise Refusal(Code.TOO_WIDE, f"this client may block nothing wider than a /{widest}")
+            raise Refusal(
+                Code.TOO_WIDE,
+                f"this client may block nothing wider than a /{widest}; "
+                f"the config sets that, as its widest_block_ipv{match.prefix.version}",
+            )
 
 
 def _check_pass(client: ClientConfig, domain: Domain, action: Action, flow: Flow) -> None:

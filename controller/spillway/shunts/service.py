@@ -15,6 +15,7 @@ from spillway.api.messages import Action, Code, Outcome, Refusal, ShuntRequest
 from spillway.config.clients import Role
 from spillway.config.schema import Config
 from spillway.core import limits
+from spillway.core.block_width import BlockWidths
 from spillway.core.entries import Entry
 from spillway.core.shunts import Key, Shunt
 from spillway.core.sight import Sight
@@ -57,6 +58,7 @@ class Shunts:
         # Of those, by domain.
         self.counts: dict[str, Counter[Action]] = defaultdict(Counter)
         self.pins = Pins()
+        self._widths = BlockWidths()
         self.watches = Watches(config.api.watch_grace, self.end_soon)
         self.feeds = Feeds(config, self.end_unreported)
         self.holds = holds
@@ -212,6 +214,7 @@ class Shunts:
         )
         self._check_holds(shunt)
         self._spend(shunt)
+        self._widths.check(shunt, self._config.domains[domain])
         live = self._prepare(shunt, monotonic(), Meter())
         live.switch.check_ready()
         live.check_switch()
@@ -221,6 +224,7 @@ class Shunts:
             self._observe(live.shunt)
         live.switch.table.add(live.claim)
         self._installing[key] = live
+        self._widths.add(shunt, live.domain)
         try:
             await live.switch.confirm(live.claim, lambda: self._ways_back[domain].keep(live))
             live.shunt = replace(live.shunt, installed_at=time.time())
@@ -232,6 +236,8 @@ class Shunts:
             raise
         finally:
             self._installing.pop(key, None)
+            if key not in self.live:
+                self._widths.remove(key)
         return live
 
     def _check_again(self, live: Live) -> None:
@@ -280,6 +286,7 @@ class Shunts:
         if live.shunt.key not in self.live:
             self._installing.pop(live.shunt.key, None)
             self.pins.add(live)
+            self._widths.add(live.shunt, live.domain)
             self.counts[live.shunt.domain][live.shunt.action] += 1
         self.live[live.shunt.key] = live
         if live.timer is not None:
@@ -364,6 +371,7 @@ class Shunts:
         self._leaving[key] = self.live.pop(key)
         self.counts[live.shunt.domain][live.shunt.action] -= 1
         self.pins.remove(live)
+        self._widths.remove(key)
         self.watches.forget(key)
         if live.timer is not None:
             live.timer.cancel()
