@@ -37,7 +37,7 @@ _AUDIT_COLUMNS = ("time", "actor", "event", "client", "id", "detail")
 # A misspelt one would find nothing, which reads as "it never happened".
 _EVENTS = (
     *("installed", "renewed", "ended", "observed", "held", "released", "expired"),
-    *("drained", "restored", "resized", "probed", "adopted", "reloaded"),
+    *("drained", "restored", "resized", "probed", "adopted", "reloaded", "refused"),
 )
 
 

@@ -186,4 +186,10 @@ class Config(Section):
                         f"clients.{name}.addresses",
                         f"{address} is outside the client's domains; a reporter's node is local",
                     )
+                listener = self.clients[client.report_to or name]
+                if not any(d.is_local(address) for d in self.domains_of(listener).values()):
+                    raise BadKey(
+                        f"clients.{name}.report_to",
+                        f"{address} is outside that client's domains; name one that may see it",
+                    )
         return self

@@ -37,8 +37,10 @@ class HoldDesk:
     def placed(self) -> list[HoldView]:
         return [self._view(hold) for hold in self._holds.placed.values()]
 
-    def listing(self, revokes: int) -> HoldList:
-        newest = islice(reversed(self._holds.revokes.values()), revokes)
+    def listing(self, client: ClientConfig, revokes: int) -> HoldList:
+        """Every hold, and the newest revokes in the client's domains."""
+        standing = reversed(self._holds.revokes.values())
+        newest = islice((h for h in standing if any(map(client.reaches, h.domains or ()))), revokes)
         return HoldList(holds=self.placed(), revokes=[self._view(hold) for hold in newest])
 
     def preview(self, client: ClientConfig, target: Target) -> HoldPreview:

@@ -1,6 +1,6 @@
 """Switches, entries, domains and sensors, in the shapes and under the names that SciPass gave."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from time import monotonic
 
 from spillway.api.values import IPNetwork
@@ -19,7 +19,7 @@ def dpid_of(switch: Switch) -> str:
     return f"{switch.config.dpid:016x}"
 
 
-def switch(switch: Switch, connection: Connection) -> Json:
+def switch(switch: Switch, connection: Connection, hidden_ports: Container[int]) -> Json:
     ports = [
         {
             "port_no": port.number,
@@ -33,6 +33,7 @@ def switch(switch: Switch, connection: Connection) -> Json:
             "peer": port.peer,
         }
         for port in sorted(filter(None, connection.ports.values()))
+        if port.number not in hidden_ports
     ]
     address = str(connection.address)
     return {"dpid": dpid_of(switch), "address": address, "is_active": switch.ready, "ports": ports}

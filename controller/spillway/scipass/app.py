@@ -12,7 +12,7 @@ from spillway.api.values import printable
 from spillway.controller import Controller
 from spillway.scipass import routes
 from spillway.scipass.flows import Flows
-from spillway.server.app import refusals, token_owner
+from spillway.server.app import known_token, refusals, token_owner
 from spillway.server.context import CALLER, CONTROLLER
 from spillway.server.fairness import fairness
 from spillway.server.reloading import between_reloads
@@ -28,7 +28,7 @@ class _Failure(Refused):
 
 
 def scipass_app(controller: Controller) -> web.Application:
-    middlewares = [fairness(_caller, answer=_Failure), _failures, _callers, between_reloads]
+    middlewares = [fairness(_sender, answer=_Failure), _failures, _callers, between_reloads]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_MESSAGE_BYTES)
     app[CONTROLLER] = controller
     app[routes.FLOWS] = Flows(controller)
@@ -43,6 +43,11 @@ async def _callers(request: web.Request, handler: Handler) -> web.StreamResponse
         raise Refusal(Code.NOT_FOUND, "a reload has turned these routes off")
     request[CALLER] = _caller(request)
     return await handler(request)
+
+
+def _sender(request: web.Request) -> str:
+    """Whose request it is, whatever that client's role."""
+    return known_token(request) if "Authorization" in request.headers else _open_client(request)
 
 
 def _caller(request: web.Request) -> str:

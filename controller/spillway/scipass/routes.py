@@ -21,6 +21,7 @@ from spillway.scipass import answers
 from spillway.scipass.bodies import FlowBody, LoadBody, parse
 from spillway.scipass.flows import Flows
 from spillway.server.context import CALLER, CONTROLLER, read_body
+from spillway.server.scope import Scope
 from spillway.shunts.live import Live
 
 FLOWS = web.AppKey("flows", Flows)
@@ -71,8 +72,15 @@ async def put_load(request: web.Request) -> web.Response:
 
 @table.get("/scipass/switches")
 async def get_switches(request: web.Request) -> web.Response:
-    switches = request.app[CONTROLLER].switches.values()
-    return web.json_response([answers.switch(s, s.connection) for s in switches if s.connection])
+    scope = _scope(request)
+    switches = (request.app[CONTROLLER].switches[name] for name in scope.switches)
+    return web.json_response(
+        [
+            answers.switch(s, s.connection, scope.hidden_ports(s.name))
+            for s in switches
+            if s.connection
+        ]
+    )
 
 
 @table.get(_SWITCH + "/domains")
@@ -128,10 +136,19 @@ def _client(request: web.Request) -> ClientConfig:
     return request.app[CONTROLLER].config.clients[request[CALLER]]
 
 
+def _scope(request: web.Request) -> Scope:
+    return Scope(request.app[CONTROLLER].config, request[CALLER])
+
+
 def _shunts(request: web.Request) -> list[Live]:
     """Those that the caller may see."""
-    live, own_only = request.app[CONTROLLER].shunts.live, not _client(request).role.sees_all
-    return [each for key, each in live.items() if not own_only or key.client == request[CALLER]]
+    client, caller = _client(request), request[CALLER]
+    sees_all = client.role.sees_all
+    return [
+        live
+        for key, live in request.app[CONTROLLER].shunts.live.items()
+        if (sees_all or key.client == caller) and client.reaches(live.shunt.domain)
+    ]
 
 
 def _matching(aliases: Mapping[str, str], wanted: str) -> list[str]:
@@ -159,8 +176,8 @@ def _domains(request: web.Request) -> dict[str, str]:
         dpid = parse_dpid(request.match_info["dpid"])
     except ValueError as error:
         raise Refusal(Code.NOT_FOUND, str(error)) from None
-    if all(switch.dpid != dpid for switch in config.switches.values()):
-        raise Refusal(Code.NOT_FOUND, f"there is no switch {dpid:016x} in the config")
+    if all(config.switches[name].dpid != dpid for name in _scope(request).switches):
+        raise Refusal(Code.NOT_FOUND, f"there is no switch {dpid:016x} in this client's domains")
     return {
         name: config.scipass.domain_name(name)
         for name, domain in config.domains_of(_client(request)).items()

@@ -10,7 +10,7 @@ from spillway.api.values import explain
 from spillway.config.clients import Role
 from spillway.controller import Controller
 from spillway.server import channel, firewall
-from spillway.server.context import CALLER, CONTROLLER, HTTP_STATUS, respond
+from spillway.server.context import CALLER, CONTROLLER, HTTP_STATUS, REFUSED, respond
 from spillway.server.declare import ROUTES, Route, declared_routes
 from spillway.server.fairness import Line, fairness
 from spillway.server.reloading import between_reloads
@@ -91,7 +91,8 @@ async def refusals(
     except web.HTTPClientError as error:
         code = Code.NOT_FOUND if error.status == 404 else Code.INVALID
         reason, status = error.text or error.reason, error.status
-    response = respond(answer(code=code, reason=reason), status or HTTP_STATUS[code])
+    refused = request[REFUSED] = answer(code=code, reason=reason)
+    response = respond(refused, status or HTTP_STATUS[code])
     if code == Code.UNAUTHORIZED:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -12,9 +12,10 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from pydantic import BaseModel
 
 from spillway.api.client import HEARTBEAT
-from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal
+from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal, Refused
 from spillway.config.load import Site
 from spillway.server.context import CALLER, CONTROLLER, ITS_SHARE
+from spillway.server.refused import audit_refusal
 from spillway.server.reloading import terms
 from spillway.sparing_log import SparingLog
 from spillway.tasks import Tasks
@@ -111,6 +112,14 @@ class Channel:
     def pay_toll(self) -> None:
         """For a message that asks for no work, so that a flood of them is slowed."""
         self._request[ITS_SHARE].pay_toll()
+
+    def refuse(self, refused: Refused, asked: BaseModel | None = None) -> None:
+        self.audit(refused, asked)
+        self.send(refused)
+
+    def audit(self, refused: Refused, asked: BaseModel | None = None) -> None:
+        shunt_id = refused.id if refused.op in ("request", "renew", "revoke") else None
+        audit_refusal(self._request, self.client, refused, shunt_id=shunt_id, asked=asked)
 
     def send(self, event: BaseModel) -> None:
         if self._over:

@@ -5,7 +5,7 @@ import asyncio
 from aiohttp import web
 from pydantic import BaseModel
 
-from spillway.api.messages import Code
+from spillway.api.messages import Code, Refused
 from spillway.controller import Controller
 from spillway.server.share import Share
 
@@ -31,6 +31,9 @@ HTTP_STATUS: dict[str, int] = {
 CONTROLLER = web.AppKey("controller", Controller)
 # The name of the token that made the request.
 CALLER = web.RequestKey("caller", str)
+# Its body, once that is read, and the refusal that it got.
+BODY = web.RequestKey("body", BaseModel)
+REFUSED = web.RequestKey("refused", Refused)
 ITS_SHARE = web.RequestKey("share", Share)
 
 

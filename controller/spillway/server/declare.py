@@ -26,7 +26,8 @@ from spillway.api.messages import Code, Refusal
 from spillway.api.values import printable
 from spillway.config.clients import ClientConfig, Role
 from spillway.controller import Controller
-from spillway.server.context import CALLER, CONTROLLER, read_body, respond
+from spillway.server.context import BODY, CALLER, CONTROLLER, read_body, respond
+from spillway.server.scope import Scope
 
 # For a route that needs no token. Only health and the dashboard's own files may be so.
 NO_TOKEN = None
@@ -61,6 +62,10 @@ class Call:
     @property
     def client(self) -> ClientConfig:
         return self.controller.config.clients[self.name]
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.controller.config, self.name)
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,7 @@ class Route:
         if self.params is not None:
             given["params"] = self.params.model_validate(_fields(request))
         if self.body is not None:
-            given["body"] = self.body.model_validate_json(await read_body(request))
+            given["body"] = request[BODY] = self.body.model_validate_json(await read_body(request))
         answer = await self.handler(Call(request), **given)
         if not isinstance(answer, BaseModel):
             return answer

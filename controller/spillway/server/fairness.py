@@ -11,7 +11,8 @@ from aiohttp.typedefs import Handler, Middleware
 from spillway.api.messages import Code, Refusal, Refused
 from spillway.server import runner
 from spillway.server.connection import Connection
-from spillway.server.context import HTTP_STATUS, ITS_SHARE, respond
+from spillway.server.context import HTTP_STATUS, ITS_SHARE, REFUSED, respond
+from spillway.server.refused import audit_call
 from spillway.server.share import Share
 
 
@@ -54,8 +55,10 @@ def fairness(
                 share.pay_toll()
         else:
             reason = f"a client has at most {runner.MAX_PER_CLIENT} connections in use"
-            refused = answer(code=Code.RATE_LIMITED, reason=reason)
+            refused = request[REFUSED] = answer(code=Code.RATE_LIMITED, reason=reason)
             response = respond(refused, HTTP_STATUS[Code.RATE_LIMITED])
+        if REFUSED in request:
+            audit_call(request, caller)
         if not has_room:
             response.force_close()
         return response

@@ -1,9 +1,12 @@
 """The routes for past shunts and for the audit trail."""
 
+from contextlib import suppress
+
 from spillway.api.history import AuditPage, AuditQuery, HistoryQuery
 from spillway.api.messages import Code, Refusal, ShuntPage
 from spillway.server.declare import OVERSEERS, READERS, Call, Params, route
 from spillway.shunts.views import live_view, view
+from spillway.store.database import StoreError
 
 
 class _History(HistoryQuery, Params):
@@ -21,11 +24,11 @@ async def get_history(call: Call, params: _History) -> ShuntPage:
         if params.client not in (None, call.name):
             raise Refusal(Code.FORBIDDEN, "this token reaches only its own shunts")
         params = params.model_copy(update={"client": call.name})
-    records, after = await call.controller.history.shunts(params)
+    records, after = await call.controller.history.shunts(params, call.client.domains)
     shunts = []
     for record in records:
         # The stored counts of a live one are only as new as the last checkpoint.
-        if live := call.controller.shunts.live.get(record.key):
+        if record.ended_at is None and (live := call.controller.shunts.live.get(record.key)):
             shunts.append(live_view(live))
             continue
         if record.ended_at is None:
@@ -38,4 +41,6 @@ async def get_history(call: Call, params: _History) -> ShuntPage:
 @route("GET", "/api/v1/audit", roles=OVERSEERS, refusals=[Code.UNAVAILABLE])
 async def get_audit(call: Call, params: _Audit) -> AuditPage:
     """Read the audit trail, newest first. Only a null `next` ends it."""
-    return await call.controller.history.audit(params)
+    with suppress(StoreError):
+        call.controller.journal.refusals.save()
+    return await call.controller.history.audit(params, call.client.domains, call.name)

@@ -35,7 +35,9 @@ class _Listing(Params):
 async def list_holds(call: Call, params: _Listing) -> HoldList:
     """List the holds, and the operators' revokes that still stand."""
     # A revoke names a shunt, which may be another client's.
-    return call.controller.holds.listing(params.revokes if call.client.role.sees_all else 0)
+    revokes = params.revokes if call.client.role.sees_all else 0
+    found = call.controller.holds.listing(call.client, revokes)
+    return HoldList(holds=call.scope.holds(found.holds), revokes=found.revokes)
 
 
 @route("GET", "/api/v1/holds/preview", roles=OVERSEERS, urgent=OPERATORS)

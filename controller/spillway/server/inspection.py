@@ -28,7 +28,7 @@ async def trace_packet(call: Call, params: TraceQuery) -> Trace:
 @route("GET", "/api/v1/switches/{switch}/table", roles=OVERSEERS)
 async def get_table(call: Call, params: _Switch) -> TableView:
     """List the entries and groups that the controller keeps in a switch."""
-    return await tracer.table_view(call.controller, _switch(call, params.switch))
+    return await tracer.table_view(call.controller, _whole_switch(call, params.switch))
 
 
 @route(
@@ -40,29 +40,38 @@ async def get_table(call: Call, params: _Switch) -> TableView:
 async def probe_switch(call: Call, params: _Switch) -> Probe:
     """Try what a switch can do, with entries that no packet reaches. It takes a few seconds."""
     switch = _switch(call, params.switch)
-    if switch.name not in {
-        d.switch for d in call.controller.config.domains_of(call.client).values()
-    }:
-        raise Refusal(Code.FORBIDDEN, f"this token has no domain on switch {switch.name}")
     switch.check_ready()
-    call.controller.journal.note(call.name, "probed", f"switch {switch.name}")
-    return await probe(switch)
+    _note(call, "probed", switch)
+    hidden = call.scope.hidden_ports(switch.name)
+    found = await probe(switch)
+    up, down = ([p for p in each if p not in hidden] for each in (found.ports_up, found.ports_down))
+    return found.model_copy(update={"ports_up": up, "ports_down": down})
 
 
 @route("POST", "/api/v1/switches/{switch}/adopt", roles=OPERATORS, refusals=[Code.UNAVAILABLE])
 async def adopt_switch(call: Call, params: _Switch) -> SwitchStatus:
     """Settle a disputed switch in favour of the connected device and of this controller."""
-    switch, config = _switch(call, params.switch), call.controller.config
-    if not config.domains_on(switch.name).keys() <= config.domains_of(call.client).keys():
-        raise Refusal(Code.FORBIDDEN, f"switch {switch.name} has domains that this token lacks")
+    switch = _whole_switch(call, params.switch)
     await switch.adopt()
-    call.controller.journal.note(call.name, "adopted", f"switch {switch.name}")
+    _note(call, "adopted", switch)
     return switch.status()
 
 
 def _switch(call: Call, name: str) -> Switch:
-    if name not in (switches := call.controller.switches):
+    if name not in (switches := call.scope.switches):
         raise Refusal(
             Code.NOT_FOUND, f"there is no switch {name}; there are: {', '.join(switches)}"
         )
-    return switches[name]
+    return call.controller.switches[name]
+
+
+def _whole_switch(call: Call, name: str) -> Switch:
+    switch = _switch(call, name)
+    if not call.scope.has_all_of_switch(name):
+        raise Refusal(Code.FORBIDDEN, f"switch {name} has domains that this token lacks")
+    return switch
+
+
+def _note(call: Call, event: str, switch: Switch) -> None:
+    domains = call.controller.config.domains_on(switch.name)
+    call.controller.journal.note(call.name, event, f"switch {switch.name}", domains)

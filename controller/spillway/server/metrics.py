@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from spillway import tally
@@ -13,6 +13,7 @@ from spillway.config.clients import Role
 from spillway.controller import Controller
 from spillway.core import health, membership
 from spillway.server.declare import READERS, Call, route
+from spillway.server.scope import Scope
 
 _SWITCH_STATES = ("disconnected", "disputed", "reconciling", "degraded", "ready")
 
@@ -52,22 +53,33 @@ Sample = tuple[str, tuple[str, ...], float | None]
 
 
 class _Snapshot(Collector):
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Controller, scope: Scope) -> None:
         self._controller = controller
+        self._scope = scope
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         gauges = {
             name: GaugeMetricFamily(f"spillway_{name}", meaning, labels=labels.split())
             for name, (labels, meaning) in GAUGES.items()
         }
-        for name, labels, value in _of_controller(self._controller):
+        for name, labels, value in _of_controller(self._controller, self._scope):
             if value is not None:
                 gauges[name].add_metric(labels, value)
         yield from gauges.values()
+        for counted in tally.REGISTRY.collect():
+            if not self._scope.is_whole:
+                # A client's counts are of all its domains together.
+                counted.samples = [
+                    sample
+                    for sample in counted.samples
+                    if "client" not in sample.labels
+                    or self._scope.has_all_of_client(sample.labels["client"])
+                ]
+            yield counted
 
 
-def _of_controller(controller: Controller) -> Iterator[Sample]:
-    status = controller.status()
+def _of_controller(controller: Controller, scope: Scope) -> Iterator[Sample]:
+    status = scope.status(controller.status())
     yield "build_info", (status.version,), 1
     yield "last_reload_failed", (), status.reload_problem is not None
     yield "store_unsaved_changes", (), controller.journal.unsaved
@@ -75,7 +87,7 @@ def _of_controller(controller: Controller) -> Iterator[Sample]:
     yield "failed_tasks", (), len(status.faults)
     yield "holds", (), len(status.holds)
     for name, client in controller.config.clients.items():
-        if client.role in (Role.CLIENT, Role.REPORTER):
+        if client.role in (Role.CLIENT, Role.REPORTER) and scope.meets(name):
             yield "client_streams", (name, client.role), status.streams.get(name, 0)
     for switch in status.switches:
         yield from _of_switch(switch)
@@ -124,5 +136,5 @@ def _of_cluster(domain: str, cluster: ClusterStatus) -> Iterator[Sample]:
 @route("GET", "/metrics", roles=READERS, media=["text/plain"])
 async def get_metrics(call: Call) -> web.Response:
     """Give the metrics, for Prometheus."""
-    body = generate_latest(_Snapshot(call.controller)) + generate_latest(tally.REGISTRY)
+    body = generate_latest(_Snapshot(call.controller, call.scope))
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -30,6 +30,7 @@ async def open_feed(call: Call) -> web.WebSocketResponse:
                 await _take(feeds, channel, patience)
         except Refusal as refusal:
             last_word = Refused(code=refusal.code, reason=refusal.reason)
+            channel.audit(last_word)
             with suppress(ConnectionError):
                 await channel.socket.send_str(last_word.model_dump_json())
         except TimeoutError:
@@ -56,4 +57,4 @@ def _relay(feeds: Feeds, feed: Feed, channel: Channel, report: reports.Report) -
         feeds.relay(feed, report)
     except Refusal as refusal:
         session = None if isinstance(report, reports.Alive) else report.session
-        channel.send(Refused(op=report.op, id=session, code=refusal.code, reason=refusal.reason))
+        channel.refuse(Refused(op=report.op, id=session, code=refusal.code, reason=refusal.reason))

@@ -71,14 +71,14 @@ class _Filters(Params):
 @route("GET", "/api/v1/status", roles=READERS)
 async def get_status(call: Call) -> Status:
     """Tell how the switches, domains and connected clients stand."""
-    return call.controller.status()
+    return call.scope.status(call.controller.status())
 
 
 @route("GET", "/api/v1/shunts", roles=READERS)
 async def list_shunts(call: Call, params: _Filters) -> m.ShuntPage:
     """List live shunts. Pass an answer's `next` as `after` for more."""
     client = params.client if call.client.role.sees_all else _owner(call, params.client)
-    live = call.controller.shunts.live
+    live, reaches = call.controller.shunts.live, call.client.reaches
     after = tuple(params.after.split("/"))
     keys = heapq.nsmallest(
         params.limit + 1,
@@ -87,6 +87,7 @@ async def list_shunts(call: Call, params: _Filters) -> m.ShuntPage:
             for key, found in live.items()
             if key > after
             and client in (None, key.client)
+            and reaches(found.shunt.domain)
             and params.id in (None, key.id)
             and params.domain in (None, found.shunt.domain)
             and params.action in (None, found.shunt.action)
@@ -100,7 +101,8 @@ async def list_shunts(call: Call, params: _Filters) -> m.ShuntPage:
 @route("GET", _SHUNT, roles=READERS, refusals=[Code.UNAVAILABLE], urgent=OPERATORS)
 async def get_shunt(call: Call, params: _Anyones) -> m.Outcome:
     """Find a shunt, live or ended. `client` names another client's."""
-    return call.controller.shunts.find(Key(_owner(call, params.client), params.id))
+    key = Key(_owner(call, params.client), params.id)
+    return _if_seen(call, key, call.controller.shunts.find(key))
 
 
 @route("PUT", _SHUNT, roles=WRITERS, refusals=_NOT_GRANTED)
@@ -126,7 +128,8 @@ async def renew_shunt(call: Call, params: _Own, body: m.Renewal) -> m.Outcome:
 async def revoke_shunt(call: Call, params: _Revoke) -> m.Outcome:
     """Revoke a shunt. An operator's `client` names another client's."""
     key = Key(_owner(call, params.client), params.id)
-    return await call.controller.shunts.revoke(key, call.name, params.reason)
+    outcome = await call.controller.shunts.revoke(key, call.name, params.reason)
+    return outcome if key.client == call.name else _if_seen(call, key, outcome)
 
 
 @route("PUT", "/api/v1/sensors/{sensor}/load", roles=WRITERS, refusals=[Code.RATE_LIMITED])
@@ -181,6 +184,12 @@ def _owner(call: Call, named: str | None) -> str:
     if named not in (None, call.name) and not call.client.role.sees_all:
         raise m.Refusal(Code.FORBIDDEN, "this token reaches only its own shunts")
     return named or call.name
+
+
+def _if_seen(call: Call, key: Key, outcome: m.Outcome) -> m.Outcome:
+    if not call.scope.sees(outcome, key.client):
+        raise m.Refusal(Code.NOT_FOUND, f"there is no shunt {key}")
+    return outcome
 
 
 def _if_live(outcome: m.Outcome) -> m.Outcome:

@@ -96,7 +96,7 @@ class Stream:
             about: dict[str, str] = {}
             with suppress(ValidationError):
                 about = _Envelope.model_validate_json(data).model_dump()
-            self._send(m.Refused(code=m.Code.INVALID, reason=explain(error), **about))
+            self._channel.refuse(m.Refused(code=m.Code.INVALID, reason=explain(error), **about))
             return
         if isinstance(op, m.SyncOp):
             await self._operations.wait()
@@ -107,15 +107,20 @@ class Stream:
             try:
                 self._feeds.listen(self._client, self, self._send)
             except m.Refusal as refusal:
-                self._send(m.Refused(op=op.op, code=refusal.code, reason=refusal.reason))
+                self._refuse(op, refusal)
         elif isinstance(op, m.LoadOp):
             try:
                 self._controller.report_load(self._client, op.id, op)
             except m.Refusal as refusal:
-                self._send(m.Refused(op=op.op, id=op.id, code=refusal.code, reason=refusal.reason))
+                self._refuse(op, refusal)
         else:
             await self._room.acquire()
             self._operations.start(self._perform(op))
+
+    def _refuse(self, op: m.Op, refusal: m.Refusal) -> None:
+        about = None if isinstance(op, m.ListenOp | m.SyncOp) else op.id
+        refused = m.Refused(op=op.op, id=about, code=refusal.code, reason=refusal.reason)
+        self._channel.refuse(refused, op.shunt if isinstance(op, m.RequestOp) else None)
 
     async def _perform(self, op: m.RequestOp | m.RenewOp | m.RevokeOp) -> None:
         key = Key(self._client, op.id)
@@ -130,7 +135,7 @@ class Stream:
                     case m.RenewOp() if not self._channel.dismissed:
                         self._send(await shunts.renew(key, op.lifetime))
         except m.Refusal as refusal:
-            self._send(m.Refused(op=op.op, id=op.id, code=refusal.code, reason=refusal.reason))
+            self._refuse(op, refusal)
         except Exception:
             # Its client would wait for the outcome for ever; a lost stream makes it ask again.
             self._channel.abort("the controller failed in one of its operations")

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from spillway.api.messages import Action, Prefix
 from spillway.api.search import Found, PolicyTotal, Search
 from spillway.api.values import IPNetwork, parse_network
+from spillway.config.clients import ClientConfig
 from spillway.core.shunts import Key
 from spillway.shunts.live import Live
 from spillway.shunts.views import live_view
@@ -28,8 +29,12 @@ _SORTS: dict[str, Callable[[Live], float]] = {
 _spelled: WeakKeyDictionary[Live, str] = WeakKeyDictionary()
 
 
-async def search(shunts: Mapping[Key, Live], query: Search) -> Found:
-    everything, terms = list(shunts.values()), [_term(word) for word in query.q.split()]
+async def search(shunts: Mapping[Key, Live], query: Search, client: ClientConfig) -> Found:
+    """Among the shunts of the client's domains."""
+    everything = list(shunts.values())
+    if client.domains is not None:
+        everything = [live for live in everything if live.shunt.domain in client.domains]
+    terms = [_term(word) for word in query.q.split()]
     value_of, sign = _SORTS[query.sort], -1 if query.descending else 1
     counts: Counter[str] = Counter()
     rates: dict[str, float] = defaultdict(float)
@@ -63,7 +68,11 @@ async def search(shunts: Mapping[Key, Live], query: Search) -> Found:
         matching=matching,
         # Some may have ended meanwhile.
         shunts=[live_view(live) for live in page if live.shunt.key in shunts],
-        followed=[live_view(shunts[key]) for key in followed if key in shunts],
+        followed=[
+            live_view(shunts[key])
+            for key in followed
+            if key in shunts and client.reaches(shunts[key].shunt.domain)
+        ],
         policies=[
             PolicyTotal(policy=p, shunts=counts[p], rate=rates[p] if p in measured else None)
             for p in busiest

@@ -5,6 +5,7 @@ number of rows, so a page may be short, or empty, and still have a next one.
 """
 
 import asyncio
+import json
 import logging
 import sqlite3
 from collections.abc import Callable
@@ -16,14 +17,15 @@ from spillway.api.history import AuditPage, AuditQuery, AuditView, HistoryQuery
 from spillway.api.messages import Code, Refusal
 from spillway.api.values import IPNetwork, parse_network
 from spillway.store.check import open_to_read
-from spillway.store.database import Record, record_of
+from spillway.store.database import EVERY_DOMAIN, Record, record_of
 
 log = logging.getLogger(__name__)
 
 MAX_SCANNED = 20_000
 
-Q = TypeVar("Q")
 T = TypeVar("T")
+# Those of the token that reads. None is for all.
+Domains = tuple[str, ...] | None
 
 _PLACE = "(requested_at, client, id)"
 _NEWEST_FIRST = "ORDER BY requested_at DESC, client DESC, id DESC"
@@ -45,6 +47,11 @@ _AUDIT_FILTERS = {
     "until": "at < :until",
     **{name: f"{name} = :{name}" for name in ("client", "id", "actor", "event")},
 }
+_AUDIT_IN_DOMAINS = """(
+    (event = 'refused' AND actor = :reader) OR EXISTS (
+        SELECT 1 FROM json_each(:domains) WHERE instr(' ' || domains || ' ', ' ' || value || ' ')
+    )
+)"""
 
 
 class History:
@@ -53,17 +60,19 @@ class History:
         # More threads would only compete with the loop for the interpreter.
         self._turn = asyncio.Lock()
 
-    async def shunts(self, query: HistoryQuery) -> tuple[list[Record], str | None]:
+    async def shunts(
+        self, query: HistoryQuery, domains: Domains
+    ) -> tuple[list[Record], str | None]:
         """A page, and where the next begins."""
-        return await self._ask(_shunts, query)
+        return await self._ask(lambda db: _shunts(db, query, domains))
 
-    async def audit(self, query: AuditQuery) -> AuditPage:
-        return await self._ask(_audit, query)
+    async def audit(self, query: AuditQuery, domains: Domains, reader: str) -> AuditPage:
+        return await self._ask(lambda db: _audit(db, query, domains, reader))
 
-    async def _ask(self, read: Callable[[sqlite3.Connection, Q], T], query: Q) -> T:
+    async def _ask(self, read: Callable[[sqlite3.Connection], T]) -> T:
         def work() -> T:
             with closing(open_to_read(self._path)) as db:
-                return read(db, query)
+                return read(db)
 
         try:
             async with self._turn:
@@ -73,7 +82,9 @@ class History:
             raise Refusal(Code.UNAVAILABLE, f"the store cannot be read: {error}") from None
 
 
-def _shunts(db: sqlite3.Connection, query: HistoryQuery) -> tuple[list[Record], str | None]:
+def _shunts(
+    db: sqlite3.Connection, query: HistoryQuery, domains: Domains
+) -> tuple[list[Record], str | None]:
     values = query.model_dump(mode="json", exclude_none=True)
     start = float("inf") if query.until is None else query.until, "", ""
     if query.after is not None:
@@ -92,6 +103,9 @@ def _shunts(db: sqlite3.Connection, query: HistoryQuery) -> tuple[list[Record], 
     if query.host is not None:
         db.create_function("touches", 3, _toucher(query.host))
     where = span + [test for name, test in _SHUNT_FILTERS.items() if name in values]
+    if domains is not None:
+        values["domains"] = json.dumps(domains)
+        where.append("domain IN (SELECT value FROM json_each(:domains))")
     rows = db.execute(
         f"SELECT * FROM shunts INDEXED BY shunts_by_start WHERE {' AND '.join(where)}"
         f" {_NEWEST_FIRST} LIMIT :limit + 1",
@@ -115,7 +129,7 @@ def _toucher(prefix: IPNetwork) -> Callable[..., bool]:
     return touches
 
 
-def _audit(db: sqlite3.Connection, query: AuditQuery) -> AuditPage:
+def _audit(db: sqlite3.Connection, query: AuditQuery, domains: Domains, reader: str) -> AuditPage:
     values = query.model_dump(exclude_none=True)
     oldest, newest = db.execute(
         "SELECT (SELECT min(seq) FROM audit), (SELECT max(seq) FROM audit)"
@@ -129,6 +143,9 @@ def _audit(db: sqlite3.Connection, query: AuditQuery) -> AuditPage:
         (top, MAX_SCANNED - 1),
     ).fetchone() or [oldest]
     where = "".join(f" AND {test}" for name, test in _AUDIT_FILTERS.items() if name in values)
+    if domains is not None:
+        values |= {"domains": json.dumps([*domains, *EVERY_DOMAIN]), "reader": reader}
+        where += f" AND {_AUDIT_IN_DOMAINS}"
     rows = db.execute(
         f"SELECT * FROM audit WHERE seq < :top AND seq >= :bottom{where}"
         " ORDER BY seq DESC LIMIT :limit + 1",

@@ -21,6 +21,7 @@ from spillway.store.database import (
     Store,
     StoreError,
 )
+from spillway.store.refusals import Refusals
 from spillway.store.spare import End, HoldState
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Journal:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.refusals = Refusals(store)
         self._unsaved: dict[Key, tuple[Record, Audit | None]] = {}
         self._unsaved_domains: dict[tuple[type, str], DomainRecord | ClusterRecord] = {}
         # None for a hold that has expired.
@@ -172,7 +174,9 @@ class Journal:
     def check(self) -> None:
         """Try a write, so that a failure shows while no request comes, and a recovery too."""
         before = self._store.problem
+        self.refusals.summarise()
         try:
+            self.refusals.save()
             self._store.probe()
         except StoreError as error:
             if before is None:
@@ -217,6 +221,8 @@ class Journal:
             if not self._unsaved_holds:
                 self._store.spare.clear()
                 self._spare_holds.clear()
+            self.refusals.summarise()
+            self.refusals.save()
         except StoreError as error:
             log.error("cannot tidy the store: %s", error)
 
