@@ -29,6 +29,8 @@ HOSTS = {"nw_src": f"{LOCAL}/32", "nw_dst": f"{REMOTE}/32"}
 FLOW = HOSTS | {"tp_src": "40000", "tp_dst": "50000"}
 LAN, WAN, INSIDE, OUTSIDE, SENSORS = 1, 3, 4, 5, {6, 7}
 PORTS = range(1, 10)
+# The entry that names the switch's controller belongs to no domain.
+MARK = 1
 OTHER_CLIENTS = sites.TOML[sites.TOML.index("[clients.admin]") :]
 
 
@@ -64,6 +66,7 @@ def outputs(port=LAN, proto="tcp", local_port=40000):
     local, remote = (LOCAL, local_port), (REMOTE, 50000)
     src, dst = (remote, local) if port == WAN else (local, remote)
     packet = f"nw_src={src[0]},nw_dst={dst[0]},{proto}_src={src[1]},{proto}_dst={dst[1]}"
+    packet += ",tcp_flags=ack" * (proto == "tcp")
     trace = run("ovs-appctl", "ofproto/trace", "border", f"in_port={port},{proto},{packet}")
     return {int(n) for n in re.findall(r"^ +output:(\d+)$", trace, re.MULTILINE)}
 
@@ -113,7 +116,8 @@ async def test_the_bro_scripts_own_request_takes_frames_around_the_firewall(cabl
     [shunt] = await cabled.admin.shunts()
     assert (shunt.client, shunt.match, shunt.idle_timeout) == ("scipass", sites.flow(), 120)
     assert shunt.deadline - shunt.installed_at == pytest.approx(86400, abs=20)
-    out, back = await call("/flows/get_good_flows")
+    # In each direction, one entry is for data and one for the close.
+    out, _, back, _ = await call("/flows/get_good_flows")
     assert (out["dpid"], out["domain"]) == ("00000000000000a1", "R&E")
     assert out["actions"] == [{"type": "output", "port": "3"}]
     assert out["header"].items() >= (HOSTS | {"phys_port": 1, "tp_src": 40000}).items()
@@ -145,9 +149,9 @@ async def test_only_listed_sources_go_without_a_token(rig):
 
     await call(GOOD, FLOW, client="zeek", **away)
     assert [shunt.client for shunt in await rig.admin.shunts()] == ["zeek"]
-    assert len(await call("/flows/get_good_flows", client="viewer")) == 2
+    assert len(await call("/flows/get_good_flows", client="viewer")) == 4
     assert await call("/flows/get_good_flows") == []
-    assert len(await call(SWITCH + "/flows")) == len(rig.flows()) - 2
+    assert len(await call(SWITCH + "/flows")) == len(rig.flows()) - 4 - MARK
 
 
 async def test_bad_bodies_are_refused_by_name_and_never_run(rig, caplog):
@@ -247,8 +251,8 @@ async def test_the_clients_limits_hold(rig):
 
 async def test_max_flow_count_holds(rig):
     await start(rig, edited('max_flow_count="400"', 'max_flow_count="60"'))
-    room = 54 - rig.controller.site.default_entry_counts["border"]
-    for port in range(1, room // 2 + 1):
+    room = 54 - MARK - rig.controller.site.default_entry_counts["border"]
+    for port in range(1, room // 4 + 1):
         await call(GOOD, FLOW | {"tp_src": port})
     assert "the table is full: 60 entries" in await refused(GOOD, FLOW, 409)
     assert len(rig.flows()) <= 60
@@ -296,7 +300,7 @@ async def test_a_flow_goes_into_every_domain_that_it_touches_or_into_none(rig):
     own, other = await call(DOMAIN + "/flows"), await call(SWITCH + "/domain/annex/flows")
     assert {row["header"]["phys_port"] for row in other} == {11, 12, 13, 14}
     assert await call(SWITCH + "/flows") == own + other
-    assert len(own + other) == len(rig.flows())
+    assert len(own + other) == len(rig.flows()) - MARK
 
 
 async def test_the_entries_of_a_cluster_are_listed_as_the_switch_has_them(rig):
