@@ -273,7 +273,10 @@ async def test_a_watched_shunt_ends_when_the_last_sensor_loses_its_port(rig, cab
 @BOTH_VERSIONS
 async def test_a_mirrored_bypass_follows_when_its_group_leaves(rig, cables, protocols):
     rig.protocols = protocols
-    await rig.start(site().replace('interval = "1s"', 'interval = "1h"'))
+    toml = sites.with_keys(
+        site(), "switches.border", f"allow_syn = {str('10' in protocols).lower()}"
+    )
+    await rig.start(toml.replace('interval = "1s"', 'interval = "1h"'))
     await rig.zeek.request("a", bypass(mirror=True))
     await cables.until_it_reaches(OUT, {WAN, 6, 8})
     cables.plug(6, "down")
@@ -290,7 +293,9 @@ async def test_a_step_that_the_switch_refuses_is_undone_reported_and_tried_again
     run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
     async with cables.flowing(traffic) as numbers:
         await eventually(lambda: "switch refused a change" in (status(rig).problem or ""), 60)
-        await eventually(lambda: len(rig.flows()) == rig.controller.status().switches[0].entries)
+        await eventually(
+            lambda: len(rig.packet_flows()) == len(rig.controller.switches["border"].table)
+        )
         # Leaving a group takes no room.
         await rig.admin.drain("campus", "c")
         await eventually(lambda: not any("output:9" in entry for entry in rig.flows()))

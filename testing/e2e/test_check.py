@@ -20,7 +20,7 @@ from support import sites
 from support.cables import conversation
 from support.commands import spillway
 from support.rig import SETTINGS, eventually
-from support.seats import CLUSTER, GROUPS, seat_members
+from support.seats import CLUSTER, NO_GROUPS, seat_members
 from support.sites import block, bypass, flow, with_keys, with_standing
 
 pytestmark = pytest.mark.lab
@@ -41,7 +41,7 @@ def write(rig, toml, name="new.toml"):
 
 def table(rig):
     """The switch's entries: the actions of each match, as it prints them."""
-    lines = (re.search(r"(priority=\S+) actions=(.*)", line) for line in rig.flows())
+    lines = (re.search(r"(priority=\S+) actions=(.*)", line) for line in rig.packet_flows())
     return {line[1]: line[2] for line in lines if line}
 
 
@@ -60,14 +60,14 @@ def groups(rig):
 async def test_the_preview_is_what_then_happens(rig, cables, protocol):
     rig.protocols = protocol
     await rig.start()
-    await rig.zeek.request("stays", bypass())
-    await rig.zeek.request("ends", bypass(flow(resp_h="198.51.100.21")))
+    await rig.zeek.request("stays", bypass(flow(proto="udp")))
+    await rig.zeek.request("ends", bypass(flow(resp_h="198.51.100.21", proto="udp")))
     await rig.admin.request("block", block(permanent=True))
     before, new = table(rig), write(rig, NEW)
 
     found = json.loads(await spillway(f"check {new} --preview --json", sites.token_of("viewer")))
     text = await spillway(f"check {new} --preview")
-    assert "bypass zeek/ends, tcp 192.0.2.10:40000 198.51.100.21:50000: the config no" in text
+    assert "bypass zeek/ends, udp 192.0.2.10:40000 198.51.100.21:50000: the config no" in text
     assert table(rig) == before
     assert len(await rig.admin.shunts()) == 3
     same = await spillway(f"check {rig.folder}/spillway.toml --preview")
@@ -100,11 +100,11 @@ async def test_the_preview_is_what_then_happens(rig, cables, protocol):
 
 async def test_the_preview_of_a_cluster_that_takes_to_groups(rig, cables):
     seat_members(rig)
-    await rig.start(CLUSTER)
+    await rig.start(NO_GROUPS)
     before = table(rig)
-    found = json.loads(await spillway(f"check {write(rig, GROUPS)} --preview --json"))
+    found = json.loads(await spillway(f"check {write(rig, CLUSTER)} --preview --json"))
     changes = found["switches"]["border"]
-    assert await rig.reload(GROUPS)
+    assert await rig.reload(CLUSTER)
     await rig.until_state("ready")
     assert [f"{g['match']},bucket=actions={g['actions']}" for g in changes["added"]] == groups(rig)
     assert changes["changed"]
@@ -138,7 +138,7 @@ async def probed(rig, toml, status):
 
 async def test_a_probe_touches_no_traffic_and_leaves_nothing(rig, cables):
     seat_members(rig)
-    await rig.start(GROUPS)
+    await rig.start(CLUSTER)
     before, connection = (rig.flows(), groups(rig)), rig.controller.switches["border"].connection
     # The second has the address that the probe's entries name.
     packets = [OUT, replace(OUT, dst=ip_address("240.0.0.1"), src_port=9, dst_port=9), IN]
@@ -146,7 +146,7 @@ async def test_a_probe_touches_no_traffic_and_leaves_nothing(rig, cables):
     async with cables.flowing([(packet, 200) for packet in packets]) as numbers:
         rates = rig.controller.switches["border"].table.rates
         await eventually(lambda: any(map(rates.count, rates.cookies())))
-        works, report = await probed(rig, GROUPS, status=1)
+        works, report = await probed(rig, NO_GROUPS, status=1)
     await cables.fate(OUT)
     assert all(cables.arrivals[n] == fates[cables.sent[n]] for n in numbers)
     assert set(works.values()) == {True}
@@ -154,7 +154,7 @@ async def test_a_probe_touches_no_traffic_and_leaves_nothing(rig, cables):
     # Only the two spare members, which are not cabled.
     assert [re.search(r"no port (\d+)", e)[1] for e in report["errors"]] == ["22", "32", "23", "33"]
     assert report["switches"]["border"]["hints"] == [
-        "you may set switches.border.port_masks = true"
+        "the switch has what switches.border.groups = false turns off"
     ]
     assert (rig.flows(), groups(rig)) == before
     assert rig.controller.switches["border"].connection is connection
@@ -172,7 +172,7 @@ async def test_a_probe_finds_what_openflow_1_0_lacks(rig, cables):
     assert works["counters"] is None
     assert report["errors"] == [
         "switch border lacks ipv6, needed by the IPv6 prefixes of domain campus",
-        "switch border lacks tcp_flags, needed by switches.border.tcp_flags",
+        "switch border lacks tcp_flags, needed by TCP bypasses",
     ]
     assert rig.flows() == before
 
@@ -188,7 +188,7 @@ async def test_a_probe_sees_through_a_switch_that_ignores_things(rig, cables, mo
         return add(self, xid, unmasked, 0)
 
     monkeypatch.setattr(v1_3.OpenFlow13, "add", carelessly)
-    monkeypatch.setattr("spillway.openflow.probe._EXPIRY_PATIENCE", 2.0)
+    monkeypatch.setattr("spillway.openflow.trials._EXPIRY_PATIENCE", 2.0)
     text = await spillway(f"check {rig.folder}/spillway.toml --probe", status=1)
     assert re.search("port_masks +no +it takes such entries, but does not keep them", text)
     assert "lacks timeouts, needed by Spillway" in text
@@ -202,7 +202,7 @@ async def test_who_may_probe_and_when(rig, cables):
     both = await asyncio.gather(*(rig.admin.probe("border") for _ in "12"), return_exceptions=True)
     assert [each.code for each in both if isinstance(each, Refusal)] == ["conflict"]
 
-    limit = f"flow_limit={len(table(rig))} overflow_policy=refuse"
+    limit = f"flow_limit={len(rig.flows())} overflow_policy=refuse"
     run(
         "ovs-vsctl",
         *f"-- --id=@t create Flow_Table {limit} -- set bridge border flow_tables=0=@t".split(),
@@ -226,13 +226,13 @@ async def boot(rig, path):
     run(*command.replace("BRIDGE", "border").replace("FILE", str(path)).split())
 
 
-@pytest.mark.parametrize("toml", [sites.TOML, CLUSTER, GROUPS], ids=["one", "cluster", "groups"])
+@pytest.mark.parametrize("toml", [sites.TOML, NO_GROUPS, CLUSTER], ids=["one", "cluster", "groups"])
 async def test_a_switch_boots_from_the_file(rig, cables, toml, caplog):
     seat_members(rig)
     await rig.start(toml)
     await rig.admin.request("for-good", block(permanent=True))
     await rig.admin.request("a-port", block(flow(22, None, "192.0.2.200"), permanent=True))
-    wanted = rig.flows(), groups(rig)
+    wanted = rig.packet_flows(), groups(rig)
     back = [replace(OUT, in_port=5), replace(IN, in_port=4)]
     fates = {packet: await cables.fate(packet) for packet in (OUT, IN, *back)}
     assert all(fates.values())
@@ -271,7 +271,7 @@ async def test_a_boot_file_lacks_a_block_that_was_lifted_on_a_full_disk(rig):
 
 
 async def test_a_boot_file_before_the_first_start(rig):
-    toml = with_standing(with_keys(GROUPS, "domains.campus.cluster", 'when_all_fail = "open"'))
+    toml = with_standing(with_keys(CLUSTER, "domains.campus.cluster", 'when_all_fail = "open"'))
     path = sites.write_site(rig.folder, toml + '[switches.more]\ndpid = "02"\n')
     assert "name one of border, more" in await spillway(f"check {path} --boot-file", status=2)
     made = json.loads(await spillway(f"check {path} --boot-file --switch border --json"))

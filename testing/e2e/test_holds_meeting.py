@@ -48,7 +48,7 @@ async def test_many_ends_share_their_writes_and_each_is_recorded(rig, monkeypatc
     await rig.start()
     await install(rig, 50)
     writes, save = [], Store.save
-    monkeypatch.setattr(sweep, "_BATCH", 30)
+    monkeypatch.setattr(sweep, "BATCH", 30)
     monkeypatch.setattr(Store, "save", lambda s, ends: (writes.append(len(ends)), save(s, ends)))
     if by == "hold":
         assert (await rig.admin.hold("h", ALL)).confirmed
@@ -61,7 +61,7 @@ async def test_many_ends_share_their_writes_and_each_is_recorded(rig, monkeypatc
 
 
 async def test_holds_and_revokes_at_once_end_each_shunt_once(rig, monkeypatch, caplog):
-    monkeypatch.setattr(sweep, "_BATCH", 7)
+    monkeypatch.setattr(sweep, "BATCH", 7)
     await rig.start()
     await install(rig, 30)
     caplog.set_level("INFO", "spillway.audit")

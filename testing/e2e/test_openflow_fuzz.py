@@ -22,10 +22,10 @@ pytestmark = [pytest.mark.lab, pytest.mark.timeout(600 * EFFORT)]
 OPENFLOW = 6653
 SITE = (
     sites.TOML
-    + '[switches.spare]\ndpid = "02"\ngroups = true\n'
+    + '[switches.spare]\ndpid = "02"\n'
     + sites.SECOND_DOMAIN.replace('"border"', '"spare"')
 )
-ON_SPARE = sites.bypass(sites.flow(orig_h="203.0.113.9"))
+ON_SPARE = sites.bypass(sites.flow(orig_h="203.0.113.9", proto="udp"))
 HEADER = struct.Struct("!BBHI")
 ODD = st.binary(min_size=1, max_size=4) | st.sampled_from(
     [b"\0" * 8, b"\xff" * 8, b"\0\1", b"\xff"]
@@ -109,9 +109,12 @@ async def spare(rig, caplog, request):
     run("ovs-vsctl", "del-controller", "spare")
     await eventually(lambda: spare.connection is None)
     yield spare
-    assert (await rig.admin.request("after", sites.bypass())).status == "installed"
+    assert (await rig.admin.request("after", sites.block(domain="campus"))).status == "installed"
     assert border.connection is served
     relay = asyncio.create_task(Relay().run())
+    await eventually(lambda: spare.status().state in ("ready", "disputed"))
+    # Damage may have taught the controller a wrong MAC address.
+    await rig.admin.adopt("spare")
     await rig.until_state("ready")
     await eventually(lambda: rig.flows("spare") == table)
     relay.cancel()
@@ -145,7 +148,11 @@ async def test_damage_at_any_stage_harms_only_that_connection(rig, spare, caplog
             await asyncio.sleep(0.001)
         assert_no_crash(caplog)
 
-    await fuzz(st.tuples(st.integers(0, 11), DAMAGES, st.integers(1, 60)), check, 60)
+    await fuzz(
+        st.tuples(st.integers(0, 32 if spare.dialect.modern else 13), DAMAGES, st.integers(1, 60)),
+        check,
+        60,
+    )
     dialect = spare.dialect
     assert {wire.HELLO, wire.FEATURES_REPLY, dialect.read_reply, dialect.barrier_reply} <= set(
         kinds

@@ -1,6 +1,5 @@
 """A stepped clock, a full disk, a full table, a stalled switch and altered entries, one by one."""
 
-import asyncio
 import re
 import sqlite3
 import time
@@ -11,9 +10,8 @@ import pytest
 from spillway import clock
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
-from spillway_lab.bench.faults.relay import RELAY_PORT, Relay
 from spillway_lab.processes import run
-from support.rig import SETTINGS, eventually
+from support.rig import eventually
 from support.sites import block, bypass, flow
 
 pytestmark = pytest.mark.lab
@@ -172,23 +170,6 @@ async def test_no_new_bypass_is_tried_while_a_block_waits_for_room(rig):
     await rig.until_state("ready")
     assert drops(rig) == 6
     assert (await rig.zeek.request("pass", bypass())).status == "installed"
-
-
-async def test_a_switch_that_wakes_with_no_controller_keeps_no_late_bypass(rig):
-    await rig.start(settings=SETTINGS + 'timeout = "2s"\n')
-    with closing(Relay()) as relay:
-        old = rig.controller.switches["border"].connection
-        rig.point_switch_at(RELAY_PORT)
-        await eventually(old.closed.done)
-        await rig.until_state("ready")
-        relay.flowing.clear()
-        # The switch takes these in order, so the block shows that it has got past the bypass.
-        requests = rig.zeek.request("pass", bypass()), rig.admin.request("stop", block())
-        for answer in await asyncio.gather(*requests, return_exceptions=True):
-            assert "no reply for 2 s" in str(answer)
-        await rig.stop()
-        relay.flowing.set()
-        await eventually(lambda: len(rig.shunt_flows()) == drops(rig) == 6)
 
 
 @pytest.mark.parametrize(

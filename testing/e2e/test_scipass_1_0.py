@@ -14,7 +14,10 @@ IPV6 = FLOW | {"nw_src": "2001:db8:1::10", "nw_dst": "2001:db8:2::20"}
 
 async def test_flows_are_installed_and_listed_as_the_switch_has_them(rig):
     rig.protocols = "OpenFlow10"
-    await rig.start(sites.TOML + "[scipass]\nenabled = true\n")
+    await rig.start(
+        sites.with_keys(sites.TOML, "switches.border", "allow_syn = true")
+        + "[scipass]\nenabled = true\n"
+    )
     url = "http://127.0.0.1:8080/scipass/"
     async with aiohttp.ClientSession(url, headers=bearer("admin")) as session:
 
@@ -38,7 +41,7 @@ async def test_flows_are_installed_and_listed_as_the_switch_has_them(rig):
         assert await call("flows/bad_flow", FLOW | {"tp_src": 1}) == {"success": 1}
         dropping = [flow for flow in rig.shunt_flows() if flow.endswith("actions=drop")]
         assert len(await call("flows/get_bad_flows")) == len(dropping) > 0
-        assert len(await call("switch/1/flows")) == len(rig.flows())
+        assert len(await call("switch/1/flows")) == len(rig.packet_flows())
         [switch] = await call("switches")
         assert (switch["is_active"], [port["name"] for port in switch["ports"]]) == (
             True,

@@ -122,9 +122,9 @@ async def test_lifetimes_beyond_16_bits(rig, request_, timeout):
 
 
 async def test_a_full_table_refuses_a_bypass_and_still_takes_a_block(rig):
-    # The default paths keep room for 408 entries, which leaves 4 for a bypass and 6 for blocks.
+    # The default paths and the marker take 409 entries, which leaves 4 for a bypass and 6 for blocks.
     await rig.start(
-        with_keys(sites.TOML, "switches.border", "max_entries = 418\nblock_reserve = 0.015")
+        with_keys(sites.TOML, "switches.border", "max_entries = 419\nblock_reserve = 0.015")
     )
     await rig.admin.request("a", bypass())
     before = rig.flows()
@@ -136,7 +136,7 @@ async def test_a_full_table_refuses_a_bypass_and_still_takes_a_block(rig):
 async def test_a_switchs_error_reaches_the_caller_and_no_half_stays_behind(rig):
     await rig.start()
     before = rig.flows()
-    limit = f"--id=@t create Flow_Table flow_limit={len(before) + 2} overflow_policy=refuse"
+    limit = f"--id=@t create Flow_Table flow_limit={len(before) + 4} overflow_policy=refuse"
     run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
     refusal = await refusal_of(rig.zeek.request("a", bypass()))
     assert (refusal.code, "OFPFMFC_TABLE_FULL" in refusal.reason) == ("table_full", True)
@@ -147,7 +147,7 @@ async def test_a_switchs_error_reaches_the_caller_and_no_half_stays_behind(rig):
 
 async def test_shunts_that_share_a_barrier_each_meet_their_own_fate(rig, monkeypatch):
     await rig.start()
-    limit = f"--id=@t create Flow_Table flow_limit={len(rig.flows()) + 14} overflow_policy=refuse"
+    limit = f"--id=@t create Flow_Table flow_limit={len(rig.flows()) + 24} overflow_policy=refuse"
     run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
     connection, sizes = rig.controller.switches["border"].connection, []
     change = connection.change
@@ -157,7 +157,8 @@ async def test_shunts_that_share_a_barrier_each_meet_their_own_fate(rig, monkeyp
         for n in range(5)
     )
     fates = await asyncio.gather(*requests, return_exceptions=True)
-    assert sizes[:2] == [4, 16]
+    # Ten guards and twenty entries, and then the guards' deletion.
+    assert sizes[:2] == [30, 10]
     assert [fate.status for fate in fates[:3]] == ["installed"] * 3
     assert [fate.code for fate in fates[3:]] == ["table_full"] * 2
     assert len(rig.shunt_flows()) == 12
@@ -219,7 +220,8 @@ async def test_several_switches_and_domains(rig):
         .replace("border", "edge")
         .replace("203.0.113", "10.9.0")
     )
-    await rig.start(sites.TOML + sites.SECOND_DOMAIN + third + '[switches.edge]\ndpid = "02"\n')
+    edge = '[switches.edge]\ndpid = "02"\ntcp_flags = false\nallow_syn = true\n'
+    await rig.start(sites.TOML + sites.SECOND_DOMAIN + third + edge)
     for name, host in {"campus": "192.0.2.10", "annex": "203.0.113.5", "far": "10.9.0.5"}.items():
         assert (await rig.zeek.request(name, bypass(flow(orig_h=host)))).shunt.domain == name
     assert len(rig.shunt_flows("border")) == 8

@@ -77,7 +77,7 @@ async def test_it_ends_when_the_config_drops_it(rig):
     plain = rig.flows()
     await rig.stop()
     await rig.start(with_standing())
-    assert len(rig.flows()) == len(plain) + 48
+    assert len(rig.flows()) == len(plain) + 28
     await rig.stop()
     await rig.start()
     assert rig.flows() == plain
@@ -86,6 +86,6 @@ async def test_it_ends_when_the_config_drops_it(rig):
 async def test_openflow_1_0_keeps_tcp_on_the_default_path(rig, cables):
     rig.protocols = "OpenFlow10"
     await rig.start(with_standing(with_standing(), "owamp", proto="udp"))
-    assert (await standing(rig)).problem == "OpenFlow 1.0 cannot match 40 of its 40 entries"
+    assert "does not match TCP flags" in (await standing(rig)).problem
     await cables.until_it_reaches(replace(IN, proto=17), {1})
     assert await cables.fate(IN) == {5, *SENSORS[group_of_host(rig)]}

@@ -14,7 +14,7 @@ from support import sites
 from support.commands import spillway
 from support.frames import frame_of
 from support.model import Packet
-from support.seats import GROUPS, seat_members
+from support.seats import CLUSTER, seat_members
 from support.sites import block, bypass, flow, whitelist, with_keys, with_standing
 
 pytestmark = pytest.mark.lab
@@ -28,7 +28,7 @@ PAIRS = [
     ("2001:db8:1::a", "2001:db8:2::20"),
     ("198.51.100.1", "224.0.0.5"),
 ]
-SITES = {"firewall": sites.TOML, "cluster": GROUPS, "inline": sites.INLINE, "tap": sites.PASSIVE}
+SITES = {"firewall": sites.TOML, "cluster": CLUSTER, "inline": sites.INLINE, "tap": sites.PASSIVE}
 
 
 def ovs_trace(packet, in_port):

@@ -92,6 +92,10 @@ class Rig:
         """The switch's own account of its table."""
         return sorted(self.ovs.ofctl("--no-stats", "dump-flows", bridge).splitlines())
 
+    def packet_flows(self, bridge="border"):
+        """Those without the controller's marker."""
+        return [flow for flow in self.flows(bridge) if "cookie=0x5352" not in flow]
+
     def shunt_flows(self, bridge="border"):
         return [flow for flow in self.flows(bridge) if re.search(r"priority=[4-7]\d{3}\b", flow)]
 

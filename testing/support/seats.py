@@ -13,7 +13,7 @@ CLUSTER = (
     .replace("lan_port = 21, wan_port = 31", "lan_port = 8, wan_port = 9")
     .replace("cluster]\n", 'cluster]\nactive = 2\nslots = 4\nsilence = "1h"\n')
 )
-GROUPS = sites.with_keys(CLUSTER, "switches.border", "groups = true")
+NO_GROUPS = sites.with_keys(CLUSTER, "switches.border", "groups = false")
 
 
 def seat_members(rig):
