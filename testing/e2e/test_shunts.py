@@ -122,7 +122,7 @@ async def test_lifetimes_beyond_16_bits(rig, request_, timeout):
 
 
 async def test_a_full_table_refuses_a_bypass_and_still_takes_a_block(rig):
-    # The default paths and the marker take 409 entries, which leaves 4 for a bypass and 6 for blocks.
+    # The default paths and the marker take 409 entries. That leaves 4 for a bypass, 6 for blocks.
     await rig.start(
         with_keys(sites.TOML, "switches.border", "max_entries = 419\nblock_reserve = 0.015")
     )
