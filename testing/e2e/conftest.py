@@ -7,6 +7,7 @@ from spillway_lab.lab import Settings, running
 from spillway_lab.ovs import OpenVSwitch
 from spillway_lab.processes import on, run, wait_for
 from support.cables import Cables
+from support.certificates import reload
 from support.clusters import COUNT, PORT, replicas
 from support.proxy import proxied
 from support.rig import Rig
@@ -56,6 +57,17 @@ def lab(running_lab):
         running_lab.api(lambda api, shunt=shunt: api.revoke(shunt.id, client=shunt.client))
     for revoke in running_lab.api(lambda api: api.holds()).revokes:
         running_lab.api(lambda api, revoke=revoke: api.release_hold(revoke.id))
+
+
+@pytest.fixture
+def early_bypass(lab):
+    def allow(on):
+        reload(lab, lambda config: config["domains"]["campus"].update(early_bypass=on))
+        lab.wait_for_switch()
+
+    allow(True)
+    yield
+    allow(False)
 
 
 @pytest.fixture

@@ -99,7 +99,7 @@ async def test_a_stream_gets_its_limits_its_outcomes_and_the_ends_of_its_shunts(
     await rig.start()
     async with rig.zeek.stream() as stream:
         assert await stream.receive() == m.Welcome(
-            client="zeek", early_bypass=True, max_lifetime=86400
+            client="zeek", early_bypass=False, max_lifetime=86400
         )
         assert (await ask(stream, m.RequestOp(id="a", shunt=bypass()))).status == "installed"
         refused = await ask(stream, m.RequestOp(id="b", shunt=sites.block()))

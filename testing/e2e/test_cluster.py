@@ -255,7 +255,9 @@ def test_under_openflow_1_0_one_member_has_all_of_ipv6_and_keeps_its_replicas_al
 
 
 @pytest.mark.parametrize("early", [False, True], ids=["exact", "early"])
-def test_a_bypass_is_untouched_by_a_failover_and_can_still_return(lab, early):
+def test_a_bypass_is_untouched_by_a_failover_and_can_still_return(lab, early, request):
+    if early:
+        request.getfixturevalue("early_bypass")
     name = early and add(lab, bypass(flow(None, 50902)))
     client, server = tcp_pair(50902)
     with client, server:

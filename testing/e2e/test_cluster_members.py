@@ -58,7 +58,10 @@ pytestmark = pytest.mark.lab
 
 @pytest.fixture(scope="module")
 def running_lab():
-    with running(replace(settings(), agent_keys='cluster.refresh = "2s"')) as lab:
+    # One test moves the node to another sensor.
+    with running(
+        replace(settings(), second_sensor=True, agent_keys='cluster.refresh = "2s"')
+    ) as lab:
         yield lab
 
 

@@ -53,7 +53,7 @@ def test_a_running_transfer_loses_no_packet_and_every_shunt_is_back(lab):
 
 
 def test_with_the_controller_dead_traffic_flows_and_a_bypass_still_ends(lab):
-    lab.api(lambda api: api.request("brief", bypass(flow(None, 50003), lifetime=4)))
+    lab.api(lambda api: api.request("brief", bypass(flow(40003, 50003), lifetime=4)))
     lab.controller.stop()
     assert "hard_timeout=4," in lab.ovs.ofctl("dump-flows", "border")
     wait_for("the bypass to end", lambda: "50003" not in lab.ovs.ofctl("dump-flows", "border"))

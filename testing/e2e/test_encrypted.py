@@ -39,7 +39,8 @@ def test_the_demo_shows_it():
 
 @pytest.fixture(scope="module")
 def site():
-    with running(Settings(policy=POLICY)) as lab:
+    # One test moves the node to another sensor.
+    with running(Settings(policy=POLICY, second_sensor=True)) as lab:
         yield Encrypted(lab)
 
 

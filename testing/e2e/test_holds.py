@@ -237,11 +237,11 @@ async def test_a_terminal_is_asked_first(rig, answer, status):
 
 
 async def test_an_operators_revoke_stands_until_it_is_released(rig):
-    await rig.start()
+    await rig.start(sites.EARLY)
     labels = {"policy": "genomics", "user": "alice", "path": "/data/a"}
     await rig.zeek.request("early", bypass(flow(None), **labels))
     await rig.admin.revoke("early", client="zeek", reason="wrong directory")
-    await restart(rig)
+    await restart(rig, sites.EARLY)
     for client, request in (
         (rig.zeek, bypass(flow(None), **labels)),
         (rig.zeek, whitelist(flow(), policy="another")),

@@ -131,9 +131,10 @@ def test_zeek_cannot_undo_a_revoke_with_a_further_file_or_after_restarts(lab):
         pass
     is_refused("after-zeek")
     with restarting(lab, lab.controller):
-        lab.write_config(Settings(early_bypass=False))
-    is_refused("exact")
-    assert wait_for_row(lab.log, "refused", path=str(ALLOWED / "exact"))["orig_p"]
+        lab.write_config(Settings(early_bypass=True))
+    is_refused("early")
+    assert wait_for_row(lab.log, "refused", path=str(ALLOWED / "further"))["orig_p"]
+    assert "orig_p" not in wait_for_row(lab.log, "refused", path=str(ALLOWED / "early"))
 
 
 def test_observe_only_is_plain_in_every_log(lab):

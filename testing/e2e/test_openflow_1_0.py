@@ -8,6 +8,7 @@ import pytest
 from spillway.api.client import Unreachable
 from spillway.api.messages import Refusal
 from spillway_lab.processes import run
+from support import sites
 from support.cables import conversation
 from support.commands import spillway
 from support.rig import eventually
@@ -89,7 +90,7 @@ async def test_a_restart_touches_nothing_and_can_remove_what_it_did_not_add(rig,
 
 
 async def test_what_it_cannot_do_is_refused_and_named_in_status(rig):
-    await rig.start()
+    await rig.start(sites.EARLY)
     for request, message in (
         (bypass(IPV6_FLOW), "cannot match IPv6"),
         (block("2001:db8:2::66"), "cannot match IPv6"),
@@ -106,7 +107,7 @@ async def test_what_it_cannot_do_is_refused_and_named_in_status(rig):
 
 async def test_a_switch_that_falls_back_to_1_0_loses_only_the_shunts_that_it_cannot_hold(rig):
     rig.protocols = "OpenFlow13"
-    await rig.start()
+    await rig.start(sites.EARLY)
     for name, match in (("exact", flow()), ("early", flow(None, 50001)), ("six", IPV6_FLOW)):
         await rig.zeek.request(name, bypass(match))
     await asyncio.to_thread(run, "ovs-vsctl", "set", "bridge", "border", "protocols=OpenFlow10")
@@ -122,7 +123,7 @@ async def test_a_switch_that_falls_back_to_1_0_loses_only_the_shunts_that_it_can
 
 async def test_clients_are_told_that_no_bypass_can_be_early(rig):
     rig.protocols = "OpenFlow13"
-    await rig.start()
+    await rig.start(sites.EARLY)
     async with asyncio.timeout(30):
         async with rig.zeek.stream() as stream:
             assert (await stream.receive()).early_bypass

@@ -23,7 +23,8 @@ from support.sites import TOML, block, bypass, flow, whitelist, with_keys
 pytestmark = pytest.mark.lab
 
 CHANGES = {
-    "nothing": TOML,
+    "nothing": sites.EARLY,
+    "no early bypass": TOML,
     "a group more": with_keys(TOML, "domains.campus", "sensor_groups.c.sensors = { z3 = 9 }"),
     "a group less": TOML.replace("sensor_groups.b.sensors = { zeek-2 = 7 }", ""),
     "other ports": TOML.replace("wan_port = 3", "wan_port = 10").replace("-1 = 6", "-1 = 16"),
@@ -76,7 +77,7 @@ async def test_a_reload_gives_the_table_of_a_restart(rig):
     await rig.start()
     store, reloaded = rig.folder / "spillway.db", {}
     for n, (name, toml) in enumerate(CHANGES.items()):
-        assert await rig.reload()
+        assert await rig.reload(sites.EARLY)
         await rig.zeek.request(f"exact-{n}", bypass(flow(41000 + n)))
         await rig.zeek.request(f"early-{n}", bypass(flow(None, 50100 + n)))
         await rig.zeek.request(f"far-{n}", bypass(flow(42000 + n, 1, "192.0.2.200"), mirror=True))

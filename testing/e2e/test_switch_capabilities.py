@@ -27,7 +27,6 @@ from support.sites import block, bypass, flow, whitelist, with_keys, with_standi
 
 pytestmark = pytest.mark.lab
 
-DEFAULTS = sites.TOML.replace("early_bypass = true", "")
 OUT, IN = conversation("192.0.2.10")
 FIREWALL_OUTSIDE = 5
 
@@ -37,7 +36,7 @@ def border(rig):
 
 
 async def test_by_default_a_syn_on_a_bypass_takes_the_firewall(rig, cables):
-    await rig.start(DEFAULTS)
+    await rig.start(sites.TOML)
     await rig.zeek.request("a", bypass())
     await cables.until_it_reaches(IN, {1})
     assert FIREWALL_OUTSIDE in await cables.fate(replace(IN, flags=SYN))
@@ -48,7 +47,7 @@ async def test_without_flags_a_tcp_bypass_is_refused(rig, proxy, how):
     if how == "OpenFlow 1.0":
         rig.protocols = "OpenFlow10"
     off = how == "turned off"
-    await rig.start(with_keys(DEFAULTS, "switches.border", "tcp_flags = false" * off))
+    await rig.start(with_keys(sites.TOML, "switches.border", "tcp_flags = false" * off))
     if how == "refuses flags":
         await rig.zeek.request("before", bypass(flow(9)))
         proxy.refuse(BAD_FIELD, lambda mod: mod.matches_flags)
@@ -65,10 +64,10 @@ async def test_without_flags_a_tcp_bypass_is_refused(rig, proxy, how):
 
 async def test_a_site_may_accept_syns_on_such_a_switch(rig):
     rig.protocols = "OpenFlow10"
-    await rig.start(with_keys(DEFAULTS, "switches.border", "allow_syn = true"))
+    await rig.start(with_keys(sites.TOML, "switches.border", "allow_syn = true"))
     await rig.zeek.request("a", bypass())
     assert len(rig.shunt_flows()) == 2
-    assert await rig.reload(DEFAULTS)
+    assert await rig.reload(sites.TOML)
     assert "TCP flags" in (await rig.ended("zeek", "a")).reason
     await eventually(lambda: not rig.shunt_flows())
 
@@ -77,7 +76,7 @@ async def test_a_standing_bypass_follows_what_the_switch_can_do(rig, proxy):
     def standing():
         return [entry for entry in rig.flows() if "priority=250" in entry]
 
-    await rig.start(with_standing(DEFAULTS, ports=["5200-5207"]))
+    await rig.start(with_standing(sites.TOML, ports=["5200-5207"]))
     assert len(standing()) == 4
     assert all("tcp_flags" in entry for entry in standing())
     proxy.refuse(BAD_FIELD, lambda mod: mod.matches_flags)
@@ -135,7 +134,7 @@ async def test_a_switch_that_ignores_a_deletes_cookie_loses_no_other_entry(rig, 
 @pytest.mark.parametrize("protocols", ["OpenFlow13", "OpenFlow10"])
 async def test_the_fragment_mode_is_kept_normal(rig, cables, protocols):
     rig.protocols = protocols
-    await rig.start(DEFAULTS)
+    await rig.start(sites.TOML)
     await rig.zeek.request("a", bypass(flow(proto="udp")))
     rig.ovs.ofctl("set-frags", "border", "drop")
     await eventually(lambda: rig.ovs.ofctl("get-frags", "border").strip() == "normal")

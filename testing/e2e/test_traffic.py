@@ -77,16 +77,6 @@ def test_tagged_traffic_takes_the_same_paths_and_keeps_its_tag(lab):
 
 
 @both_families
-def test_each_sensor_group_gets_both_directions_of_its_hosts(lab, family):
-    with Tap("sensor-a") as a, Tap("sensor-b") as b:
-        for host, expected in ((DTN, (True, False)), (CAMPUS, (False, True))):
-            near, far = udp_pair(family, host)
-            with near, far:
-                for marker in (crosses(near, far), crosses(far, near)):
-                    assert (a.has(marker), b.has(marker)) == expected
-
-
-@both_families
 def test_local_hosts_reach_each_other_without_the_firewall(lab, family):
     near, far = udp_pair(family, DTN, CAMPUS)
     with near, far, Tap("sensor-a") as sensor, Tap("fw-lan") as firewall:
@@ -167,6 +157,7 @@ def test_a_shunt_reports_its_bytes_in_each_direction_and_one_way_traffic_keeps_i
 
 
 @both_families
+@pytest.mark.usefixtures("early_bypass")
 def test_a_connection_that_the_firewall_denies_stays_denied_under_an_early_bypass(lab, family):
     near, far = getattr(DTN, family), getattr(REMOTE, family)
     for port in (8000, 50002):

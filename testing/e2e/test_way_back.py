@@ -83,6 +83,7 @@ def test_a_connection_carries_on_however_its_bypass_ends(lab, agent, ending, fam
 
 @with_and_without
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])
+@pytest.mark.usefixtures("early_bypass")
 def test_also_when_the_handshakes_last_packet_was_bypassed(lab, agent, family):
     early = bypass(flow(None, 50902, getattr(DTN, family), getattr(REMOTE, family)))
     with agent_stopped(lab, not agent), sysctls(tcp_timeout_syn_recv=4):
@@ -112,6 +113,7 @@ def test_also_when_the_handshakes_last_packet_was_bypassed(lab, agent, family):
 
 
 @with_and_without
+@pytest.mark.usefixtures("early_bypass")
 def test_an_early_bypass_also_covers_the_connections_that_were_there_before(lab, agent):
     client, server = tcp_pair(50904)
     with agent_stopped(lab, not agent), client, server:
@@ -158,6 +160,7 @@ def test_a_udp_flow_is_kept_alive_for_the_side_that_could_not_open_it(lab, agent
 
 
 @with_and_without
+@pytest.mark.usefixtures("early_bypass")
 def test_a_gridftp_transfer_that_is_revoked_midway_arrives_whole(lab, agent):
     with agent_stopped(lab, not agent), slow_download(ALLOWED / "long", 100_000_000) as download:
         name = add(lab, bypass(flow(None, download.port)))
@@ -172,6 +175,7 @@ def test_a_gridftp_transfer_that_is_revoked_midway_arrives_whole(lab, agent):
             assert len(download.received) < 100_000_000
 
 
+@pytest.mark.usefixtures("early_bypass")
 def test_parallel_globus_streams_come_back_too(lab):
     source = gridftp.make_file(ALLOWED / "parallel", 400_000_000)
     name = add(lab, bypass(flow(None, 50700)))
@@ -264,6 +268,7 @@ def test_the_agent_makes_no_state_for_what_the_firewall_has_not_admitted(lab):
         assert "dport=8000" not in run("conntrack", "-L", host=FIREWALL)
 
 
+@pytest.mark.usefixtures("early_bypass")
 def test_an_unanswered_syn_does_not_become_a_connection(lab):
     with make_socket(DTN, DTN.ipv4) as client:
         # No host has this address, but its neighbour is known, so the SYN crosses the firewall.

@@ -2,7 +2,7 @@
 
 import ftplib
 import random
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -148,35 +148,3 @@ def test_a_watched_bypass_ends_when_zeek_does_and_the_next_zeek_carries_on(lab):
     with slow_download(ALLOWED / "next") as download:
         wait_for_row(lab.log, "installed", resp_p=download.port)
         assert download.finish()
-
-
-def test_a_watched_bypass_does_not_outlast_a_move_to_another_sensor(lab):
-    def assignment():
-        return lab.api(lambda api: api.status()).domains[0].assignment
-
-    before = assignment()
-    with on_host(REMOTE.name):
-        early = ftplib.FTP(timeout=20)
-        early.connect(DTN.ipv4, gridftp.PORT)
-    with closing(early), slow_download(ALLOWED / "moved") as download:
-        early.login()
-        early.sendport(REMOTE.ipv4, 50000)
-        installed = wait_for_row(lab.log, "installed", resp_p=download.port)
-        lab.api(lambda api: api.drain("campus", "a"))
-        assert "sensor" in wait_for_row(lab.log, "ended", shunt_id=installed["shunt_id"])["reason"]
-        lab.api(lambda api: api.restore("campus", "a"))
-        wait_for("the prefixes to return", lambda: assignment() == before, timeout=120)
-
-        def a_new_session_is_bypassed():
-            with slow_download(ALLOWED / "back", 1_000_000) as fresh:
-
-                def answers():
-                    statuses = {r["status"] for r in lab.log() if r["resp_p"] == fresh.port}
-                    return statuses & {"installed", "refused"}
-
-                return "installed" in wait_for("the controller's answer", answers)
-
-        wait_for("the sensor to be trusted again", a_new_session_is_bypassed)
-        # Zeek has missed nothing of this session, but it might have.
-        early.putcmd(f"RETR {download.source}")
-        assert "sensor" in wait_for_row(lab.log, "refused", resp_p=50000)["reason"]

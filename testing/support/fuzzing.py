@@ -28,9 +28,9 @@ def _digest(client):
 
 
 SITE = (
-    sites.CLUSTER.replace("1" * 64, _digest("fw1")).replace(
-        'role = "firewall"', 'role = "firewall"\ndomains = ["campus"]'
-    )
+    sites.with_early_bypass(sites.CLUSTER)
+    .replace("1" * 64, _digest("fw1"))
+    .replace('role = "firewall"', 'role = "firewall"\ndomains = ["campus"]')
     + sites.SECOND_DOMAIN
     + f"""
 [clients.node]

@@ -24,7 +24,6 @@ wan_port = 3
 firewall = { lan_port = 4, wan_port = 5 }
 sensor_groups.a.sensors = { zeek-1 = 6, suricata-1 = 8 }
 sensor_groups.b.sensors = { zeek-2 = 7 }
-early_bypass = true
 
 [clients.admin]
 role = "operator"
@@ -85,11 +84,14 @@ def with_keys(toml, table, keys):
 
 
 def without_flags(toml=TOML):
-    return with_keys(
-        toml.replace("early_bypass = true", ""), "switches.border", "tcp_flags = false"
-    )
+    return with_keys(toml, "switches.border", "tcp_flags = false")
 
 
+def with_early_bypass(toml=TOML):
+    return with_keys(toml, "domains.campus", "early_bypass = true")
+
+
+EARLY = with_early_bypass()
 LARGE = with_keys(TOML, "switches.border", "max_entries = 100000")
 
 

@@ -33,6 +33,9 @@ def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
     )
 
 
+LAST_KEY = "{ zeek-2 = 7 }\n"
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -58,16 +61,16 @@ def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
         ("192.0.2.128/25", "192.0.2.0/24", "campus.lan: 192.0.2.0/24 overlaps 192.0.2.0/25"),
         ("zeek-2 = 7", "zeek-2 = 6", "zeek-2: port 6 is already domains.campus.sensor_groups.a"),
         ("zeek-2 = 7", "zeek-1 = 7", "b.sensors.zeek-1: group a has a sensor of this name"),
-        ("early_bypass = true", "balancer.max_prefixes = 3", "max_prefixes: 3 is too few"),
-        ("early_bypass = true", "balancer.tolerance = nan", "balancer.tolerance: expected"),
-        ("early_bypass = true", "balancer.interval = 0", "interval: a duration must be above"),
-        ("early_bypass = true", 'default_group = "c"', "default_group: no such sensor group"),
-        ("early_bypass = true", 'sensor_groups.a.capacity = "1GB"', "expected bits a second"),
-        ("early_bypass = true", "sensor_groups.a.capacity = 10", "did you leave out the M or G"),
-        ("early_bypass = true", 'mode = "tap"', "mode: expected 'science-dmz', 'inline' or"),
-        ("early_bypass = true", 'mode = "inline"', 'firewall: mode "inline" has none'),
-        ("early_bypass = true", 'mode = "passive"', 'lan: mode "passive" has none'),
-        ("early_bypass = true", "tap_ports = [9]", 'tap_ports: mode "science-dmz" has none'),
+        (LAST_KEY, LAST_KEY + "balancer.max_prefixes = 3", "max_prefixes: 3 is too few"),
+        (LAST_KEY, LAST_KEY + "balancer.tolerance = nan", "balancer.tolerance: expected"),
+        (LAST_KEY, LAST_KEY + "balancer.interval = 0", "interval: a duration must be above"),
+        (LAST_KEY, LAST_KEY + 'default_group = "c"', "default_group: no such sensor group"),
+        (LAST_KEY, LAST_KEY + 'sensor_groups.a.capacity = "1GB"', "expected bits a second"),
+        (LAST_KEY, LAST_KEY + "sensor_groups.a.capacity = 10", "did you leave out the M or G"),
+        (LAST_KEY, LAST_KEY + 'mode = "tap"', "mode: expected 'science-dmz', 'inline' or"),
+        (LAST_KEY, LAST_KEY + 'mode = "inline"', 'firewall: mode "inline" has none'),
+        (LAST_KEY, LAST_KEY + 'mode = "passive"', 'lan: mode "passive" has none'),
+        (LAST_KEY, LAST_KEY + "tap_ports = [9]", 'tap_ports: mode "science-dmz" has none'),
         ("192.0.2.128/25", "campus", "expected a prefix such as 192.0.2.0/24"),
         ("192.0.2.128/25", "::/0", "::/0 cannot be local"),
         ('["192.0.2.128/25"]', '"192.0.2.128/25"', "prefixes: expected a list in square brackets"),
@@ -78,7 +81,11 @@ def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
             "campus.switch: no such switch; use one of border",
         ),
         ('dpid = "01"', 'dpid = "switch-1"', "border.dpid: expected a datapath id"),
-        ('dpid = "01"', 'dpid = "01"\ntcp_flags = false', "delete switches.border.tcp_flags"),
+        (
+            "[domains.campus]",
+            "tcp_flags = false\n[domains.campus]\nearly_bypass = true",
+            "delete switches.border.tcp_flags",
+        ),
         (
             'dpid = "01"',
             'dpid = "01"\nmax_entries = 20',
@@ -127,6 +134,9 @@ def test_a_fault_names_the_file_the_key_and_what_would_be_right(tmp_path, old, n
     assert line.startswith(f"Error: {path}: ")
     assert message in line
     assert json.loads(check(path, "--json").output) == {"ok": False, "errors": [line[7:]]}
+
+
+LAST_KEY = "{ zeek-2 = 7 }\n"
 
 
 @pytest.mark.parametrize(

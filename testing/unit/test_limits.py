@@ -6,9 +6,8 @@ from spillway.api.messages import Refusal
 from spillway.core import limits
 from spillway.core.shunts import Key, Shunt
 from support import sites
-from support.sites import TOML, block, bypass, flow, whitelist, with_keys
+from support.sites import EARLY, TOML, block, bypass, flow, whitelist, with_keys
 
-NO_EARLY = TOML.replace("early_bypass = true", "")
 TWO_DOMAINS = TOML + sites.SECOND_DOMAIN
 
 
@@ -39,8 +38,8 @@ def admit(toml, name, request):
         (TOML, "zeek", bypass(flow(None, None)), "too_wide", "at least one port"),
         (TOML, "zeek", whitelist(flow(None, None)), "too_wide", "at least one port"),
         (TOML, "zeek", bypass(flow(None, proto="udp")), "too_wide", "UDP"),
-        (NO_EARLY, "zeek", bypass(flow(None)), "too_wide", "early_bypass is off"),
-        (NO_EARLY, "admin", bypass(flow(None, None)), "too_wide", "early_bypass is off"),
+        (TOML, "zeek", bypass(flow(None)), "too_wide", "early_bypass is off"),
+        (TOML, "admin", bypass(flow(None, None)), "too_wide", "early_bypass is off"),
         (zeek("open_ports = 0"), "zeek", bypass(flow(None)), "too_wide", "both ports"),
         (zeek('local_nets = ["192.0.2.0/29"]'), "zeek", bypass(), "forbidden", "local_nets"),
         (
@@ -93,10 +92,10 @@ def test_refused(toml, client, request_, code, reason):
 @pytest.mark.parametrize(
     ("toml", "client", "request_", "domain"),
     [
-        (NO_EARLY, "zeek", bypass(), "campus"),
-        (NO_EARLY, "zeek", bypass(flow(proto="udp")), "campus"),
-        (TOML, "zeek", bypass(flow(None)), "campus"),
-        (TOML, "admin", bypass(flow(None, None)), "campus"),
+        (TOML, "zeek", bypass(), "campus"),
+        (TOML, "zeek", bypass(flow(proto="udp")), "campus"),
+        (EARLY, "zeek", bypass(flow(None)), "campus"),
+        (EARLY, "admin", bypass(flow(None, None)), "campus"),
         (TOML, "admin", block("198.51.100.0/24", permanent=True), "campus"),
         (TOML, "other", block(flow(resp_h="192.0.2.200")), "campus"),
         (TWO_DOMAINS, "zeek", bypass(flow(orig_h="203.0.113.7")), "annex"),

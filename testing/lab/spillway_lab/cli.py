@@ -20,8 +20,8 @@ from spillway_lab.requirements import LabError, check_machine, find_zeek
 
 _early_option = click.option(
     "--early/--no-early",
-    default=True,
-    help="Whether a bypass may be in place before its connection exists.  [default: early]",
+    default=False,
+    help="Whether a bypass may be in place before its connection exists.  [default: no-early]",
 )
 
 _detector_option = click.option(

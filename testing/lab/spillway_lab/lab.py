@@ -5,10 +5,8 @@ import os
 import secrets
 import shutil
 import sys
-import tomllib
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -19,7 +17,9 @@ from spillway.api.client import DEFAULT_URL, Client, Unreachable
 from spillway.api.messages import DEFAULT_PORT
 from spillway.api.status import ClusterStatus
 from spillway_lab import gridftp, sandbox
-from spillway_lab.firewall import ALONE, CONTROLLER_ADDRESS, Firewall, member
+from spillway_lab.config import Settings as Settings
+from spillway_lab.config import config_for, run_init
+from spillway_lab.firewall import ALONE, CONTROLLER_ADDRESS, Firewall
 from spillway_lab.network import BRIDGE, Network
 from spillway_lab.ovs import OpenVSwitch
 from spillway_lab.processes import Daemon, run, wait_for
@@ -36,23 +36,6 @@ DOWNLOADS = FOLDER / "downloads"
 AGENT = sys.executable, "-m", "spillway_firewall"
 
 
-@dataclass(frozen=True)
-class Settings:
-    early_bypass: bool = True
-    zeek: bool = True
-    # Whether the firewall's own rules mark transfers for a bypass.
-    netfilter: bool = False
-    agent: bool = True
-    # With members, a cluster takes the firewall's place. The rest are keys for the configs.
-    members: int = 0
-    cluster: Mapping[str, object] = field(default_factory=dict)
-    groups: bool = True
-    agent_keys: str = ""
-    rtt_ms: float = 7.0
-    firewall_mbps: float | None = 50.0
-    policy: Path = HERE / "policy.zeek"
-
-
 def zeek_package() -> Path:
     """The package's scripts: inside a wheel, or in the checkout."""
     bundled = HERE / "zeek/spillway"
@@ -67,12 +50,13 @@ class Lab:
 
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
         self.settings = settings
-        self.firewalls = [member(n + 1) for n in range(settings.members)] or [ALONE]
+        self.firewalls = settings.firewalls
         self.agents: dict[str, Daemon] = {}
         self._cleanup = cleanup
         for folder in (ALLOWED, OTHER, DOWNLOADS):
             folder.mkdir(parents=True)
         cleanup.callback(shutil.rmtree, FOLDER)
+        self._first_config = run_init(FOLDER)
         self.write_config(settings)
         self.controller = self.spawn(
             "controller", sys.executable, "-m", "spillway", "controller", "-c", "spillway.toml"
@@ -109,7 +93,7 @@ class Lab:
     @property
     def token(self) -> str:
         """An operator's."""
-        return (FOLDER / "admin.token").read_text()
+        return (FOLDER / "admin.token").read_text().strip()
 
     @property
     def environment(self) -> dict[str, str]:
@@ -206,21 +190,9 @@ class Lab:
 
     def write_config(self, settings: Settings) -> None:
         """The controller reads it when it next starts."""
-        config = tomllib.loads((HERE / "spillway.toml").read_text())
-        campus, clients = config["domains"]["campus"], config["clients"]
-        campus["early_bypass"] = settings.early_bypass
-        if settings.members:
-            del campus["firewall"], clients[ALONE.name]
-            config["switches"][BRIDGE]["groups"] = settings.groups
-            campus["cluster"] = {"members": {}, **settings.cluster}
-            for each in self.firewalls[: settings.members]:
-                ports = {"lan_port": each.lan_port, "wan_port": each.wan_port}
-                campus["cluster"]["members"][each.name] = ports | {
-                    "address": each.address_on("sync")
-                }
-                clients[each.name] = {"role": "firewall", "token_file": f"{each.name}.token"}
+        config = config_for(settings, self._first_config)
         (FOLDER / "spillway.toml").write_text(tomli_w.dumps(config))
-        for client in clients:
+        for client in config["clients"]:
             if not (token := FOLDER / f"{client}.token").exists():
                 token.touch(0o600)
                 token.write_text(secrets.token_hex(16))

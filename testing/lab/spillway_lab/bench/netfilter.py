@@ -30,7 +30,10 @@ table netdev sink {
 
 
 def measure(connections: int, seconds: float) -> dict[str, float]:
-    with running(Settings(zeek=False, netfilter=True, rtt_ms=0, firewall_mbps=None)) as lab:
+    settings = Settings(
+        zeek=False, netfilter=True, max_entries=100_000, rtt_ms=0, firewall_mbps=None
+    )
+    with running(settings) as lab:
         times = _reaction_times(lab, connections)
         return {
             "p50_ms": round(statistics.median(times), 2),

@@ -33,7 +33,6 @@ _PROBE_PAUSE = 0.002
 _CONFIG = """
 [switches.border]
 dpid = 1
-tcp_flags = true
 max_entries = 100000
 
 [domains.campus]

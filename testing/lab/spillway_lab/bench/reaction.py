@@ -58,7 +58,11 @@ def measure(repeats: int, transfers: int) -> list[list[Trial]]:
         raise LabError("the baseline needs another program: apt-get install curl")
     find_zeek()
     # The firewall's agent takes no part, and at a real border has the firewall's processors.
-    with running(Settings(agent=False)) as lab:
+    # The baseline's Zeek reads sensor-b, and asks for the campus host as the same client.
+    # Only an early bypass can follow the command at once.
+    both = {"local_nets": [DTN.ipv4, CAMPUS.ipv4]}
+    settings = Settings(agent=False, early_bypass=True, second_sensor=True, zeek_keys=both)
+    with running(settings) as lab:
         gridftp.make_file(_FILE, _FILE_BYTES)
         _start_baseline(lab)
         return asyncio.run(_measure(lab, repeats, transfers))
@@ -76,7 +80,7 @@ def _start_baseline(lab: Lab) -> None:
 
 
 def _token() -> str:
-    return (FOLDER / "zeek.token").read_text()
+    return (FOLDER / "zeek.token").read_text().strip()
 
 
 async def _measure(lab: Lab, repeats: int, transfers: int) -> list[list[Trial]]:

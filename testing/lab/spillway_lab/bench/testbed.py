@@ -94,7 +94,10 @@ def capped_lab(
     rtt_ms: float, cap_mbps: int, firewall_mbps: float | None, *, zeek: bool = True
 ) -> Iterator[Testbed]:
     policy = Path(__file__).with_suffix(".zeek")
-    settings = Settings(zeek=zeek, rtt_ms=rtt_ms, firewall_mbps=firewall_mbps, policy=policy)
+    # These measure a bypass that can be there before its connection is.
+    settings = Settings(
+        early_bypass=True, zeek=zeek, rtt_ms=rtt_ms, firewall_mbps=firewall_mbps, policy=policy
+    )
     with running(settings) as lab:
         yield Testbed(lab, cap_mbps)
 

@@ -1,0 +1,92 @@
+"""The lab's settings, and the controller's config that follows from them."""
+
+import io
+import tomllib
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from spillway.cli.init import init
+from spillway_lab.firewall import ALONE, Firewall, member
+from spillway_lab.network import BRIDGE
+
+HERE = Path(__file__).parent
+
+Config = dict[str, Any]
+# A domain's keys for a second sensor group, on sensor-b. Zeek reads only sensor-a, so the balancer
+# is pinned: the node stays there, and the campus goes to the new group.
+_SECOND_SENSOR = {
+    "sensor_groups": {"b": {"sensors": {"spare": 7}}},
+    "balancer": {"adaptive": False, "longest_ipv4": 25, "longest_ipv6": 49},
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """As they are, these give the controller its defaults and the guide's config."""
+
+    early_bypass: bool = False
+    zeek: bool = True
+    # Whether the firewall's own rules mark transfers for a bypass.
+    netfilter: bool = False
+    agent: bool = True
+    # With members, a cluster takes the firewall's place. The rest are keys for the configs.
+    members: int = 0
+    cluster: Mapping[str, object] = field(default_factory=dict)
+    # False keeps the controller from using the switch's groups.
+    groups: bool = True
+    max_entries: int | None = None
+    second_sensor: bool = False
+    # Keys of Zeek's client.
+    zeek_keys: Mapping[str, object] = field(default_factory=dict)
+    agent_keys: str = ""
+    rtt_ms: float = 7.0
+    firewall_mbps: float | None = 50.0
+    policy: Path = HERE / "policy.zeek"
+
+    @property
+    def firewalls(self) -> list[Firewall]:
+        return [member(n + 1) for n in range(self.members)] or [ALONE]
+
+
+def run_init(folder: Path) -> str:
+    """Run `spillway init`, which also writes the first tokens, and return its config."""
+    with redirect_stdout(io.StringIO()):
+        init.main([str(folder)], standalone_mode=False)
+    return (folder / "spillway.toml").read_text()
+
+
+def merge(config: Config, edits: Mapping[str, Any]) -> None:
+    """Change a config's tables as the guide does: each key that is named is replaced."""
+    for key, value in edits.items():
+        if isinstance(value, dict) and key in config and key != "sensors":
+            merge(config[key], value)
+        else:
+            config[key] = value
+
+
+def config_for(settings: Settings, first: str) -> Config:
+    """`first` is what `spillway init` wrote."""
+    config = tomllib.loads(first)
+    merge(config, tomllib.loads((HERE / "edits.toml").read_text()))
+    switch, campus = config["switches"][BRIDGE], config["domains"]["campus"]
+    clients = config["clients"]
+    clients["zeek"] |= settings.zeek_keys
+    if settings.early_bypass:
+        campus["early_bypass"] = True
+    if not settings.groups:
+        switch["groups"] = False
+    if settings.max_entries:
+        switch["max_entries"] = settings.max_entries
+    if settings.second_sensor:
+        merge(campus, _SECOND_SENSOR)
+    if settings.members:
+        del campus["firewall"], clients[ALONE.name]
+        campus["cluster"] = {"members": {}, **settings.cluster}
+        for each in settings.firewalls:
+            ports = {"lan_port": each.lan_port, "wan_port": each.wan_port}
+            campus["cluster"]["members"][each.name] = ports | {"address": each.address_on("sync")}
+            clients[each.name] = {"role": "firewall", "token_file": f"{each.name}.token"}
+    return config
