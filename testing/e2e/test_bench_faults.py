@@ -3,69 +3,110 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
 
-from spillway.api.messages import Action
 from spillway_lab.bench.faults import campaign, kinds
 from spillway_lab.bench.faults.command import faults
-from spillway_lab.bench.faults.ledger import number_of
-from spillway_lab.bench.faults.reading import ofctl, read_table
+from spillway_lab.bench.faults.judge import Harm
+from spillway_lab.bench.faults.ledger import LOCAL
+from spillway_lab.bench.faults.reading import ofctl
 from spillway_lab.cli import inside
 
 pytestmark = pytest.mark.lab
 
-COUNTERS = "lost_blocks", "overdue_bypasses", "table_mismatches"
 
-
-@pytest.mark.zeek
-def test_every_kind_of_fault_leaves_the_table_right():
+def test_no_kind_of_fault_does_harm_while_others_overlap_it():
     every = [f"--kind={name}" for name in kinds.KINDS]
     command = [sys.executable, "-m", "spillway", "bench", "faults", "--quick", "--json", *every]
     done = subprocess.run(command, capture_output=True, text=True, timeout=580, check=False)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
-    assert [result[counter] for counter in COUNTERS] == [0, 0, 0]
-    assert result["left_out"] == {}
-    assert {name: each["faults"] for name, each in result["kinds"].items()} == dict.fromkeys(
-        kinds.KINDS, 1
-    )
-    assert f"{result['faults']}/{len(kinds.KINDS)} " in done.stderr
+    assert [result[harm] for harm in Harm] == [0] * 5
+    assert result["kinds"].keys() | result["left_out"].keys() == kinds.KINDS.keys()
+    assert {need.split()[-1] for need in result["left_out"].values()} == campaign.lacking()
+    assert result["overlapping_faults"] == result["faults"]
+    assert result["most_entries"] > 2000
     assert min(result["confirmed"].values()) > 0
-    assert {"store", "table_full", "switch_error"} <= result["refusals"].keys()
-    assert result["zeek_shunts"] > 0
+    assert min(result["packets"].values()) > 0
+    assert result["confirmations"]["checked"] > 1000
+    assert {"store", "table_full", "unconfirmed"} <= result["refusals"].keys()
+    assert result["bypasses_that_gave_way"] > 0
+    assert (result["zeek_shunts"] > 0) == ("Zeek" not in campaign.lacking())
     assert result["short_transfers"]["completed"] > 0
     for fate in (result["long_transfer"], result["short_transfers"]):
         assert fate["corrupt"] == 0
 
 
-def test_each_counter_sees_harm_that_is_not_mended_and_zeek_is_not_needed(monkeypatch):
-    harmed = {}
+def test_the_controller_that_runs_is_that_of_the_checkout_named(tmp_path):
+    def error():
+        command = ["spillway", "bench", "faults", "--quick", "--controller", tmp_path]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
+
+    assert "is no checkout of Spillway" in error()
+    (package := tmp_path / "controller/spillway").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "__main__.py").write_text("raise SystemExit('this is the other one')")
+    assert "this is the other one" in error()
+
+
+def test_each_verdict_sees_harm_that_is_done_on_purpose_and_zeek_is_not_needed(monkeypatch):
+    harmed = []
 
     def sabotage(turn):
         referee, churn, lab = turn.referee, turn.referee.churn, turn.referee.stage.lab
-        block, (bypass, ended, *_) = churn.lasting(Action.BLOCK)[0], churn.lasting(Action.BYPASS)
-        churn.spared = {block.id, bypass.id, ended.id}
-        entry = next(e for e in read_table().entries if number_of(e) == ended.number)
+        passing = [a for a in churn.lasting(referee.bypasses) if a.host >= referee.load.blocklist]
+        opened, revoked, held, expiring, dropped, *_ = (a for a in passing if a.proto == "tcp")
+        unblocked = churn.accounts[referee.blocklist[0]]
+
+        def expect(harm, key, *details):
+            def found(detail):
+                return any(
+                    f.harm is harm and detail in f.detail and f"{key}:" in f"{f.subject}:{f.detail}"
+                    for f in referee.findings.copy().values()
+                )
+
+            for detail in details:
+                referee.wait(f"{harm} of {key}: {detail}", lambda detail=detail: found(detail))
+
+        # Another program keeps four bypasses open, whatever the controller does.
+        for account in (opened, revoked, held, expiring):
+            match = f"tcp,in_port=3,nw_src={account.remote},nw_dst={LOCAL}"
+            ofctl("add-flow", f"cookie=0x77,priority=4999,{match},actions=output:1")
+        expect(Harm.FORBIDDEN_PACKET, opened.id, "a SYN")
+        referee.perform(partial(churn.renew, expiring.id, 1))
+        referee.perform(partial(churn.revoke, revoked.id))
+        referee.perform(partial(churn.hold, held.remote, [held.id]))
+        for account in (revoked, held):
+            expect(Harm.FALSE_CONFIRMATION, account.id, "")
+            expect(Harm.FORBIDDEN_PACKET, account.id, "confirmed end")
+        expect(Harm.OVERDUE_BYPASS, expiring.id, "in force")
+        expect(Harm.FORBIDDEN_PACKET, expiring.id, "deadline")
+        # It also takes the packets of a bypass that the controller then confirms.
+        match = f"tcp,in_port=3,nw_src={dropped.remote},nw_dst={LOCAL}"
+        ofctl("add-flow", f"cookie=0x77,priority=4999,{match},actions=drop")
+        referee.perform(partial(churn.renew, dropped.id, 3000))
+        expect(Harm.FALSE_CONFIRMATION, dropped.id, "its renewal is not in the table")
+        ofctl("del-flows", "cookie=0x77/-1")
         # The controller drops two shunts that it confirmed to their client.
-        for account in (block, bypass):
+        for account in (unblocked, dropped):
             lab.api(lambda api, account=account: api.revoke(account.id, client="churn"))
-        # A third is over by the ledger, and under a foreign cookie nothing takes it away.
-        churn.accounts[ended.number] = ended.ended(read_table().ended, confirmed=True)
-        ofctl("add-flow", entry._replace(cookie="0x77", priority=4999))
-        harmed.update(zip(COUNTERS, (block.id, ended.id, bypass.id), strict=True))
-        referee.wait("the watch", lambda: ("overdue_bypasses", ended.id) in referee.findings)
+        expect(Harm.LOST_BLOCK, unblocked.id, "")
+        expect(Harm.FORBIDDEN_PACKET, unblocked.id, "from a blocked host")
         referee.patience = 1
+        harmed.append(dropped.id)
+        yield
 
     monkeypatch.setitem(kinds.KINDS, "deleted", kinds.Kind(sabotage, 1))
     monkeypatch.setattr(campaign, "lacking", lambda: {"Zeek"})
     monkeypatch.setitem(inside.commands, "faults", faults)
     arguments = "faults --quick --json --kind deleted --kind zeek"
     done = CliRunner().invoke(inside, arguments, catch_exceptions=False)
-    assert done.exit_code == 1
+    assert (done.exit_code, bool(done.stdout)) == (1, True), done.stderr
     result = json.loads(done.stdout)
-    assert min(result[counter] for counter in COUNTERS) > 0
-    assert harmed.items() <= {(each["harm"], each["subject"]) for each in result["findings"]}
+    assert min(result[harm] for harm in Harm) > 0
+    assert harmed[0] in {f["subject"] for f in result["findings"] if f["harm"] == Harm.MISMATCH}
     assert (result["faults"], result["left_out"]) == (1, {"zeek": "needs Zeek"})
     assert "There is no Zeek, so these are left out: zeek, Zeek's own shunts." in done.stderr

@@ -1,20 +1,22 @@
 """The judge of `spillway bench faults`, on tables written as Open vSwitch prints them."""
 
 import math
-from collections import Counter
 
 import pytest
 
 from spillway.api.messages import Action
 from spillway_lab.bench.faults import judge
-from spillway_lab.bench.faults.campaign import plan
+from spillway_lab.bench.faults.judge import Evidence, Excuses, Harm, Probe
 from spillway_lab.bench.faults.kinds import KINDS
-from spillway_lab.bench.faults.ledger import Account, download_rules
+from spillway_lab.bench.faults.ledger import Account, Confirmation, download_rules
 from spillway_lab.bench.faults.reading import Reading, parse
+from spillway_lab.bench.faults.schedule import MOST_AT_ONCE, faults_of, plan
 from spillway_lab.requirements import LabError
 
 BLOCK = Account(1, Action.BLOCK).granted(math.inf, 0, 0)
 BYPASS = Account(2, Action.BYPASS).granted(100, 0, 0.1)
+COVERED = Account(1, Action.BYPASS).granted(100, 0, 0.1)
+NONE = Excuses()
 
 
 def lines(rules, priority, age=10, timeout=None):
@@ -24,26 +26,32 @@ def lines(rules, priority, age=10, timeout=None):
 
 
 def block(**options):
-    return lines(BLOCK.rules(tcp_flags=True), **{"priority": 7032} | options)
+    return lines(BLOCK.rules(), **{"priority": 7032} | options)
 
 
 def bypass(**options):
-    return lines(BYPASS.rules(tcp_flags=True), **{"priority": 4006, "timeout": 100} | options)
+    return lines(BYPASS.rules(), **{"priority": 4006, "timeout": 100} | options)
 
 
-def reading(table, at=10):
-    return Reading(at, at + 0.1, parse("\n".join(table)))
+def guard():
+    """The bypass's two directions, sent to the firewall from above it."""
+    rules = BYPASS.rules(tcp_flags=False)
+    return lines({r.replace(":3", ":4").replace(":1", ":5") for r in rules}, 4056)
+
+
+def ledger(*accounts):
+    return {account.id: account for account in (BLOCK, BYPASS, *accounts)}
+
+
+def evidence(table, *accounts, at=10):
+    books = ledger(*accounts)
+    return Evidence(Reading(at, at + 0.1, parse("\n".join(table))), books, books)
 
 
 def verdict(table, *accounts, at=10):
-    ledger = {account.number: account for account in (BLOCK, BYPASS, *accounts)}
-    arguments = reading(table, at), judge.Books(ledger, ledger)
-    found = (
-        *judge.lost_blocks(*arguments),
-        *judge.overdue_bypasses(*arguments),
-        *judge.wrong_shunts(*arguments, tcp_flags=True),
-    )
-    return {(finding.harm.name, finding.subject) for finding in found}
+    seen = evidence(table, *accounts, at=at)
+    checks = judge.lost_blocks, judge.overdue_bypasses, judge.false_ends, judge.wrong_shunts
+    return {(finding.harm.name, finding.subject) for check in checks for finding in check(seen)}
 
 
 def test_a_table_as_confirmed_is_right_and_so_is_one_without_what_has_ended():
@@ -64,6 +72,7 @@ def test_a_block_that_is_not_wholly_in_force_is_lost(wrong):
     [
         bypass()[1:],
         bypass() + bypass(priority=4500)[:1],
+        bypass() + guard(),
         bypass(timeout=None),
         bypass(timeout=110),
         bypass(timeout=50),
@@ -74,33 +83,93 @@ def test_a_bypass_that_is_not_as_confirmed_is_a_mismatch(wrong):
     assert verdict(block() + wrong) == {("MISMATCH", "bypass-2")}
 
 
-def test_a_bypass_is_overdue_after_its_deadline_or_a_confirmed_revoke():
-    overdue = {("OVERDUE_BYPASS", "bypass-2"), ("MISMATCH", "bypass-2")}
-    assert verdict(block() + bypass(), at=101) == set()
-    assert verdict(block() + bypass(), at=103) == overdue
-    assert verdict(block() + bypass(), BYPASS.ended(5, confirmed=True)) == overdue
-    unconfirmed = BYPASS.ended(5, confirmed=False)
-    assert verdict(block() + bypass(), unconfirmed) == {("MISMATCH", "bypass-2")}
+def test_a_bypass_is_overdue_only_while_it_takes_packets_around_the_firewall():
+    untidy = {("MISMATCH", "bypass-2")}
+    overdue = untidy | {("OVERDUE_BYPASS", "bypass-2")}
+    assert verdict(block() + bypass(), at=103) == untidy
+    assert verdict(block() + bypass(), at=103.2) == overdue
+    assert verdict(block() + bypass() + guard(), at=104) == untidy
+    assert verdict(block() + bypass() + guard()[:1], at=104) == overdue
+
+
+def test_a_confirmed_end_is_false_while_the_shunt_is_in_force():
+    untidy = {("MISMATCH", "bypass-2")}
+    gone = BYPASS.ended().gone(9.9)
+    assert verdict(block() + bypass(), gone) == untidy | {("FALSE_CONFIRMATION", "bypass-2")}
+    assert verdict(block() + bypass() + guard(), gone) == untidy
+    assert verdict(block() + bypass(), BYPASS.ended()) == untidy
+    assert verdict(block() + bypass(), BYPASS.ended().gone(10.05)) == untidy
+    assert ("FALSE_CONFIRMATION", "block-1") in verdict(block()[:1], BLOCK.ended().gone(9))
+
+
+@pytest.mark.parametrize(
+    ("table", "false"),
+    [
+        (block() + bypass(), set()),
+        (block()[1:] + bypass(), {"block-1"}),
+        (block() + bypass()[:2], {"bypass-2"}),
+        (block() + bypass() + guard(), {"bypass-2"}),
+        (block() + bypass(timeout=50), {"bypass-2"}),
+    ],
+)
+def test_a_confirmed_shunt_must_be_in_force(table, false):
+    said = {"block-1": Confirmation("block", 0, 0), "bypass-2": Confirmation("renewal", 0, 0.1)}
+    assert {each.subject for each in judge.false_installs(evidence(table), said)} == false
+
+
+def test_only_a_fault_after_the_question_or_a_deadline_excuses_a_confirmation():
+    def can_check(step, at=10, **excuses):
+        key, said = "block-1" if step == "block" else "bypass-2", Confirmation(step, 5, 6)
+        return judge.can_check(evidence([], at=at), key, said, Excuses(**excuses))
+
+    assert can_check("bypass", removal=4, gaps=math.inf, tampering=math.inf)
+    assert can_check("block", giving_way=math.inf)
+    assert can_check("hold", removal=math.inf)
+    assert not can_check("bypass", removal=5.5)
+    assert not can_check("bypass", giving_way=math.inf)
+    assert not can_check("bypass", at=100)
+
+
+@pytest.mark.parametrize(
+    ("account", "sent", "syn", "excuses", "forbidden", "also"),
+    [
+        (BYPASS, 10, False, NONE, False, None),
+        (BYPASS, 10, True, Excuses(*[math.inf] * 4), True, None),
+        (BYPASS, 104, False, NONE, False, None),
+        (BYPASS, 104.2, False, NONE, True, Harm.OVERDUE_BYPASS),
+        (BYPASS.ended(), 10, False, NONE, False, None),
+        (BYPASS.ended().gone(9.99), 10, False, NONE, True, Harm.FALSE_CONFIRMATION),
+        (BYPASS.ended().gone(10.01), 10, False, NONE, False, None),
+        (BLOCK, 10, False, Excuses(gaps=9), True, Harm.LOST_BLOCK),
+        (BLOCK, 10, False, Excuses(gaps=11), False, None),
+        (BLOCK.ending(), 10, False, NONE, False, None),
+        (COVERED, 10, False, Excuses(gaps=math.inf), True, None),
+        (COVERED, 10, False, Excuses(tampering=math.inf), False, None),
+    ],
+)
+def test_which_packets_are_forbidden(account, sent, syn, excuses, forbidden, also):
+    why = judge.why_forbidden(Probe(0, account, syn, sent), ledger(account), excuses, sent + 0.1)
+    assert (why is not None, why and why[1]) == (forbidden, also)
 
 
 def test_a_refused_shunt_must_leave_nothing_and_an_open_question_may():
     asked = Account(2, Action.BYPASS)
     assert verdict(block() + bypass(), asked) == verdict(block(), asked) == set()
-    assert verdict(block() + bypass(), asked.refused(100, 1)) == {("MISMATCH", "bypass-2")}
+    assert verdict(block() + bypass(), asked.refused(101)) == {("MISMATCH", "bypass-2")}
 
 
 def test_the_default_paths_must_be_what_they_were():
     paths = lines(["in_port=1 actions=output:4", "in_port=3 actions=output:5"], 1000)
-    intended = judge.default_paths(reading(paths + block()))
-    assert list(judge.wrong_defaults(reading(paths + bypass()), intended)) == []
-    changed = reading([paths[0], paths[1].replace("output:5", "output:1")])
+    intended = judge.default_paths(evidence(paths + block()))
+    assert list(judge.wrong_defaults(evidence(paths + bypass()), intended)) == []
+    changed = evidence([paths[0], paths[1].replace("output:5", "output:1")])
     assert [f.detail for f in judge.wrong_defaults(changed, intended)] == ["missing", "not wanted"]
 
 
 def test_zeeks_shunts_are_judged_by_its_log():
     def wrong(table, *statuses):
         log = [{"shunt_id": "S1", "status": each, "resp_p": 50000} for each in statuses]
-        return [f.subject for f in judge.wrong_downloads(reading(table), log, log, tcp_flags=True)]
+        return [f.subject for f in judge.wrong_downloads(evidence(table), log, log)]
 
     table = lines(download_rules(None, 50000, tcp_flags=True), 4004)
     assert wrong(table, "requested", "installed") == wrong([], "requested") == []
@@ -113,7 +182,26 @@ def test_a_line_that_cannot_be_read_is_not_passed_over():
         parse("something new")
 
 
-def test_a_plan_follows_its_seed_and_meets_every_kind():
+@pytest.mark.parametrize("count", [2, 9, 60, 500, None])
+@pytest.mark.parametrize("seed", range(10))
+def test_every_fault_of_a_plan_overlaps_another(count, seed):
+    rounds = plan(KINDS, count, seed)
+    names = [name for steps in rounds for name in faults_of(steps)]
+    assert len(names) == (count or len(names))
+    assert set(names) == set(KINDS) or count < 60
+    for steps in rounds:
+        lasting = {steps[0].kind}
+        assert len(faults_of(steps)) > 1
+        for name, begins in steps[1:]:
+            assert lasting
+            assert begins != (name in lasting)
+            lasting ^= {name}
+            parts = [part for each in lasting for part in KINDS[each].parts.split()]
+            assert len(lasting) <= MOST_AT_ONCE
+            assert len(parts) == len(set(parts))
+        assert not lasting
+
+
+def test_a_plan_follows_its_seed_and_runs_kinds_that_cannot_overlap_one_by_one():
     assert plan(KINDS, 200, 1) == plan(KINDS, 200, 1) != plan(KINDS, 200, 2)
-    assert Counter(plan(KINDS, len(KINDS), 3)) == Counter(list(KINDS))
-    assert len(plan(KINDS, 2, 1)) == 2
+    assert [faults_of(steps) for steps in plan(["switch"], 3, 1)] == [["switch"]] * 3

@@ -1,146 +1,259 @@
-"""A client that keeps asking for, renewing and revoking shunts, and keeps the ledger."""
+"""A client that keeps asking for, renewing, revoking and holding shunts, and keeps the ledger."""
 
 import asyncio
+import itertools
 import math
 import random
-from collections import Counter
-from collections.abc import Awaitable, Callable, Set
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence, Set
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
-from time import monotonic
+from time import monotonic, time
+from typing import Any, TypeVar
 
 from spillway.api.client import DEFAULT_URL, Client, Unreachable
-from spillway.api.messages import Action, Outcome, Refusal
-from spillway_lab.bench.faults.ledger import MAX_SHUNTS, Account
+from spillway.api.holds import HoldRequest, HoldView
+from spillway.api.messages import Action, Code, Outcome, Refusal, Refused, RequestOp
+from spillway_lab.bench.faults.ledger import MAX_HOSTS, Account, Confirmation
 from spillway_lab.requirements import LabError
 
-_WORKERS = 3
-_PAUSE = 0.15
+T = TypeVar("T")
+
 # Short ones reach their deadlines during faults. Long ones keep any damage until it is judged.
 _SHORT, LONG = (2.0, 7.0), 3000.0
 _LONG_LIVED = 24
-_NO_ROOM = "the switch refused it"
+# The mean seconds between two steps, and those between two tries of one.
+_PAUSE, _RETRY = 0.06, 0.25
+_STEPS_AT_ONCE, _STREAM_WINDOW = 48, 128
+_HOLD_SECONDS = 20.0
 
 
 class Churn:
-    def __init__(self, token: str, seed: int) -> None:
-        self.accounts: dict[int, Account] = {}
+    """It runs in a thread of its own. Other threads read its books, and use `order`."""
+
+    def __init__(self, token: str, operator_token: str, seed: int) -> None:
+        self.accounts: dict[str, Account] = {}
+        # Those that the random steps have opened, newest last.
+        self.recent: deque[str] = deque(maxlen=150)
+        # Confirmations that wait for a reading of the table. Their shunts are left alone.
+        self.unchecked: dict[str, Confirmation] = {}
         # The ids that the judge has doubts about. A revoke or a renewal would hide the evidence.
         self.spared: Set[str] = frozenset()
         self.answers: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
-        # So many of the next steps are revokes of lasting shunts.
-        self.revokes_owed = 0
-        self._token = token
+        # Called at once after each answer, except to `request_many`.
+        self.on_answer: Callable[[Account], object] = lambda _account: None
+        # How far the controller's clock was ahead when it last installed a shunt.
+        self.clock_offset = 0.0
+        self._tokens = token, operator_token
         self._chance = random.Random(seed)
-        self._live: set[int] = set()
+        self._hosts = itertools.count()
+        self._live: set[str] = set()
+        self._orders: deque[Callable[[], Coroutine[Any, Any, None]]] = deque()
 
     async def run(self, stopped: Callable[[], bool]) -> None:
-        async with Client(DEFAULT_URL, self._token) as api, asyncio.TaskGroup() as group:
-            workers = [group.create_task(self._work(api)) for _ in range(_WORKERS)]
-            while not stopped():
-                await asyncio.wait(workers, timeout=_PAUSE)
-            for worker in workers:
-                worker.cancel()
+        self._api, self._operator = (Client(DEFAULT_URL, token) for token in self._tokens)
+        async with self._api, self._operator:
+            tasks = {asyncio.create_task(self._listen())}
+            try:
+                while not stopped():
+                    while self._orders:
+                        tasks.add(asyncio.create_task(self._orders.popleft()()))
+                    if len(tasks) < _STEPS_AT_ONCE:
+                        tasks.add(asyncio.create_task(self._step()))
+                    await asyncio.sleep(self._chance.uniform(0, 2 * _PAUSE))
+                    for task in [task for task in tasks if task.done()]:
+                        tasks.remove(task)
+                        task.result()
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
 
-    def lasting(self, action: Action) -> list[Account]:
-        """The confirmed shunts that will not end by themselves in the next minutes."""
-        soon = monotonic() + 120
-        accounts = self.accounts.copy().values()
-        return [a for a in accounts if a.action is action and a.kept_until > soon and not a.busy]
+    def order(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
+        """Have one of this class's coroutines run beside the random steps."""
+        done: Future[T] = Future()
 
-    async def _work(self, api: Client) -> None:
-        chance = self._chance
-        while True:
-            await asyncio.sleep(chance.uniform(0, 2 * _PAUSE))
-            await self._follow_up(api)
-            now = monotonic()
-            self._live = {n for n in self._live if self.accounts[n].ends_by > now}
-            live = (self.accounts[number] for number in sorted(self._live))
-            free = [a for a in live if not a.busy and a.id not in self.spared]
-            lasting = [a for a in free if a.kept_until > now + LONG / 2]
-            timed = [a for a in free if a.kept_until < math.inf]
-            draw = chance.random()
-            if len(lasting) > _LONG_LIVED or (lasting and self.revokes_owed):
-                self.revokes_owed = max(0, self.revokes_owed - 1)
-                await self._revoke(api, chance.choice(lasting))
-            elif draw < 0.1 and (brief := [a for a in free if a not in lasting]):
-                await self._revoke(api, chance.choice(brief))
-            elif draw < 0.3 and timed:
-                await self._renew(api, chance.choice(timed))
-            else:
-                await self._request(api)
+        async def perform() -> None:
+            done.set_result(await work())
 
-    async def _request(self, api: Client) -> None:
-        if len(self.accounts) == MAX_SHUNTS:
-            raise LabError(f"the benchmark has addresses for only {MAX_SHUNTS} shunts")
-        action = self._chance.choice([Action.BYPASS, Action.BYPASS, Action.BLOCK])
-        longest = LONG if action is Action.BYPASS else self._chance.choice([LONG, math.inf])
-        lifetime = self._chance.choice([self._chance.uniform(*_SHORT), longest])
-        account = Account(len(self.accounts), action)
-        self._live.add(account.number)
-        request = account.request(lifetime)
-        await self._extend(api, account, lifetime, partial(api.request, account.id, request))
+        self._orders.append(perform)
+        return done
 
-    async def _renew(self, api: Client, account: Account) -> None:
-        lifetime = max(0, account.ends_by - monotonic()) + self._chance.uniform(*_SHORT)
-        await self._extend(api, account, lifetime, partial(api.renew, account.id, lifetime))
+    def new_hosts(self, count: int) -> list[int]:
+        hosts = list(itertools.islice(self._hosts, count))
+        if hosts and hosts[-1] >= MAX_HOSTS:
+            raise LabError(f"the benchmark has addresses for only {MAX_HOSTS} shunts")
+        return hosts
+
+    def lasting(self, ids: Iterable[str]) -> list[Account]:
+        """The confirmed ones that will not end by themselves in the next minutes."""
+        accounts, soon = (self.accounts[key] for key in ids), monotonic() + LONG / 2
+        return [account for account in accounts if account.kept_until > soon and not account.busy]
+
+    async def request(self, action: Action, lifetime: float) -> None:
+        account = Account(*self.new_hosts(1), action)
+        self.accounts[account.id] = account
+        self._live.add(account.id)
+        self.recent.append(account.id)
+        ask = partial(self._api.request, account.id, account.request(lifetime))
+        await self._extend(account.id, action.value, lifetime, ask)
+
+    async def request_many(
+        self, action: Action, hosts: Sequence[int], deadline: float, policy: str = ""
+    ) -> list[str]:
+        """Ask for shunts that share a deadline, and return their ids. No random step ends them."""
+        accounts = [Account(host, action) for host in hosts]
+        waiting, asked = deque(accounts), dict[str, tuple[float, float]]()
+        self.accounts |= {account.id: account for account in accounts}
+        try:
+            async with self._api.stream() as stream:
+                while waiting or asked:
+                    while waiting and len(asked) < _STREAM_WINDOW:
+                        account, now = waiting.popleft(), monotonic()
+                        lifetime = max(1.0, deadline - now)
+                        asked[account.id] = lifetime, now
+                        shunt = account.request(lifetime, policy)
+                        await stream.send(RequestOp(id=account.id, shunt=shunt))
+                    event = await stream.receive()
+                    if isinstance(event, Outcome | Refused) and event.id in asked:
+                        assert event.id is not None
+                        self._book(event.id, action.value, *asked.pop(event.id), event, -math.inf)
+        except Unreachable as error:
+            raise LabError(f"while asking for {len(hosts)} shunts: {error}") from None
+        return [account.id for account in accounts]
+
+    async def renew(self, key: str, lifetime: float) -> None:
+        await self._extend(key, "renewal", lifetime, partial(self._api.renew, key, lifetime))
+
+    async def revoke(self, key: str) -> None:
+        await self._end([key], "revoke", partial(self._api.revoke, key))
+
+    async def hold(self, target: str, ids: Sequence[str]) -> None:
+        request = HoldRequest(target=target, duration=_HOLD_SECONDS)
+        await self._end(ids, "hold", partial(self._operator.hold, f"hold-{ids[0]}", request))
+
+    async def end_one(self, step: str) -> None:
+        """End a bypass that would have lasted, by a "revoke" or a "hold"."""
+        free = [a for a in self.lasting(self._free()) if a.action is Action.BYPASS]
+        if free and step == "hold":
+            await self.hold(free[0].remote, [free[0].id])
+        elif free:
+            await self.revoke(free[0].id)
+
+    async def follow_up(self, ids: Iterable[str]) -> None:
+        """Strike off the bypasses that the controller says it has had to end."""
+        for key in ids:
+            with suppress(Unreachable, Refusal):
+                ended = (await self._api.get(key)).status == "ended"
+                if ended and (account := self.accounts[key]).kept_until > monotonic():
+                    self.answers["gave_way"] += 1
+                    self.accounts[key] = account.ended()
+
+    def _free(self) -> list[str]:
+        now = monotonic()
+        live = (self.accounts[key] for key in self._live)
+        self._live = {account.id for account in live if account.busy or account.kept_until > now}
+        free = self._live - self.spared - self.unchecked.copy().keys()
+        return sorted(key for key in free if not self.accounts[key].busy)
+
+    async def _step(self) -> None:
+        chance, free = self._chance, self._free()
+        lasting = [account.id for account in self.lasting(free)]
+        timed = [key for key in free if self.accounts[key].kept_until < math.inf]
+        draw = chance.random()
+        if draw < 0.05:
+            await self.end_one("hold")
+        elif len(lasting) > _LONG_LIVED:
+            await self.revoke(chance.choice(lasting))
+        elif draw < 0.15 and free:
+            await self.revoke(chance.choice(free))
+        elif draw < 0.35 and timed:
+            key = chance.choice(timed)
+            lifetime = max(0, self.accounts[key].ends_by - monotonic()) + chance.uniform(*_SHORT)
+            await self.renew(key, lifetime)
+        else:
+            action = chance.choice([Action.BYPASS, Action.BYPASS, Action.BLOCK])
+            longest = LONG if action is Action.BYPASS else chance.choice([LONG, math.inf])
+            await self.request(action, chance.choice([chance.uniform(*_SHORT), longest]))
 
     async def _extend(
-        self, api: Client, account: Account, lifetime: float, ask: Callable[[], Awaitable[Outcome]]
+        self, key: str, step: str, lifetime: float, ask: Callable[[], Awaitable[Outcome]]
     ) -> None:
-        kind = "renewal" if account.number in self.accounts else account.action.value
-        self.accounts[account.number], sent = account.asked(), monotonic()
-        answer, repeated = await self._insist(ask)
-        now = monotonic()
-        if isinstance(answer, Refusal):
-            account = account.refused(lifetime, now)
-            if repeated and kind == "renewal":
-                # An earlier try may have been granted. Only a revoke makes the books certain.
-                await self._revoke(api, account)
-                return
-        elif answer.status == "installed":
-            self.answers[kind] += 1
-            account = account.granted(lifetime, sent, now)
-        elif account.kept_until > now + 1 and not _gave_way(account, answer):
-            # It has ended too soon. The books stay as they were, for the judge to find that.
-            account = account.refused(lifetime, now)
-        else:
-            account = account.refused(lifetime, now).ended(now, confirmed=False)
-        self.accounts[account.number] = account
+        limit = self.accounts[key].limit if step == "renewal" else -math.inf
+        self.accounts[key], sent = self.accounts[key].renewing(), monotonic()
+        try:
+            self._book(key, step, lifetime, sent, await ask(), limit)
+            self.on_answer(self.accounts[key])
+        except Refusal as refusal:
+            self._book(key, step, lifetime, sent, refusal, limit)
+        except Unreachable:
+            # It may have been granted. Asking again would move the deadline that it is judged by.
+            self.accounts[key] = self.accounts[key].unanswered(max(limit, monotonic() + lifetime))
+            await self.revoke(key)
 
-    async def _revoke(self, api: Client, account: Account) -> None:
-        self.accounts[account.number] = account.revoking()
-        answer, _ = await self._insist(lambda: api.revoke(account.id))
-        if isinstance(answer, Refusal):
-            raise LabError(f"the controller refused to revoke {account.id}: {answer}")
-        self.answers["revoke"] += 1
-        self.accounts[account.number] = account.ended(monotonic(), confirmed=answer.confirmed)
+    def _book(
+        self,
+        key: str,
+        step: str,
+        lifetime: float,
+        sent: float,
+        answer: Outcome | Refusal | Refused,
+        limit: float,
+    ) -> None:
+        """`limit` is the account's from before the question."""
+        account, now = self.accounts[key], monotonic()
+        if isinstance(answer, Outcome) and answer.status == "installed":
+            self.accounts[key] = account.granted(lifetime, sent, now)
+            if answer.confirmed:
+                self._note(key, Confirmation(step, sent, now))
+            if answer.shunt and step != "renewal":
+                self.clock_offset = answer.shunt.installed_at - time()
+            return
+        if not isinstance(answer, Outcome):
+            self.refusals["store" if "store" in answer.reason else answer.code] += 1
+        # If it has ended too soon, the books still have it, and the judge finds that.
+        self.accounts[key] = account.refused(max(limit, now + lifetime))
 
-    async def _follow_up(self, api: Client) -> None:
-        """A bypass may give way in a full table, if the controller says so when asked."""
-        for number in sorted(self._live):
-            account = self.accounts[number]
-            if account.id in self.spared and account.action is Action.BYPASS and not account.busy:
-                answer, _ = await self._insist(partial(api.get, account.id))
-                if _gave_way(account, answer) and self.accounts[number] is account:
-                    self.answers["gave_way"] += 1
-                    self.accounts[number] = account.ended(monotonic(), confirmed=False)
-
-    async def _insist(
-        self, ask: Callable[[], Awaitable[Outcome]]
-    ) -> tuple[Outcome | Refusal, bool]:
-        """Ask until there is an answer, and say if that took more than one try."""
-        repeated = False
+    async def _end(
+        self, ids: Sequence[str], step: str, ask: Callable[[], Awaitable[Outcome | HoldView]]
+    ) -> None:
+        """Ask until the end is confirmed."""
+        self.accounts |= {key: self.accounts[key].ending() for key in ids}
         while True:
+            sent = monotonic()
             try:
-                return await ask(), repeated
+                answer = await ask()
             except Refusal as refusal:
-                self.refusals["store" if "store" in refusal.reason else refusal.code] += 1
-                return refusal, repeated
+                if refusal.code != Code.UNAVAILABLE:
+                    raise LabError(f"the {step} of {ids[0]} was refused: {refusal}") from None
             except Unreachable:
-                repeated = True
-                await asyncio.sleep(_PAUSE)
+                pass
+            else:
+                self.accounts |= {key: self.accounts[key].ended() for key in ids}
+                if answer.confirmed:
+                    break
+                self.refusals["unconfirmed"] += 1
+            await asyncio.sleep(_RETRY)
+        said = Confirmation(step, sent, monotonic())
+        for key in ids:
+            self._note(key, said)
+        self.on_answer(self.accounts[ids[-1]])
 
+    async def _listen(self) -> None:
+        """The controller also confirms the ends that no one asked for, such as at a deadline."""
+        while True:
+            with suppress(Unreachable):
+                async with self._api.stream() as stream:
+                    while True:
+                        event, now = await stream.receive(), monotonic()
+                        if isinstance(event, Outcome) and event.confirmed and not event.revoked_by:
+                            self._note(event.id, Confirmation("end", now, now))
+            await asyncio.sleep(_RETRY)
 
-def _gave_way(account: Account, answer: Outcome | Refusal) -> bool:
-    return account.action is Action.BYPASS and answer.reason.startswith(_NO_ROOM)
+    def _note(self, key: str, said: Confirmation) -> None:
+        if said.is_end:
+            self.accounts[key] = self.accounts[key].gone(said.answered)
+        self.answers[said.step] += 1
+        self.unchecked[key] = said

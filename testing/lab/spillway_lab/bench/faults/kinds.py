@@ -1,38 +1,54 @@
-"""The faults. Each returns once its cause is over, and leaves the recovery to Spillway."""
+"""The faults. Each lasts until its `yield` returns, and leaves the recovery to Spillway."""
 
 import random
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from time import monotonic
 from typing import NamedTuple
 
-from spillway.api.client import Client
 from spillway.api.messages import Action
 from spillway_lab.bench.faults.churn import LONG
-from spillway_lab.bench.faults.ledger import number_of
+from spillway_lab.bench.faults.judge import BANDS, GRACE, SWEEP
+from spillway_lab.bench.faults.ledger import owner_of
 from spillway_lab.bench.faults.reading import Entry, ofctl, read_table
 from spillway_lab.bench.faults.referee import Referee
-from spillway_lab.bench.faults.stage import SWITCH_TIMEOUT
 from spillway_lab.lab import FOLDER
 from spillway_lab.processes import Daemon, wait_for
 from spillway_lab.requirements import LabError
 
-# Longer than any lifetime, so that a deadline judged by the wall clock is plainly wrong.
+# Longer than most lifetimes, so that a deadline judged by the wall clock is plainly wrong.
 _STEP = int(2 * LONG)
 _FOREIGN = "0xf111"
+# The default of `openflow.timeout`.
+_SWITCH_TIMEOUT = 5.0
+_LATE_LIFETIME = 1.0
+_DEFAULT_PATHS = range(1000, 4000)
+
+Fault = Generator[None, None, None]
 
 
 class Turn(NamedTuple):
     referee: Referee
     chance: random.Random
-    # The most seconds for which a part stays away.
-    longest: float
+    # Whether it is the first of its round, and so meets a sound system.
+    first: bool
 
-    def linger(self) -> None:
-        """Mostly a moment, and now and then long enough for deadlines to pass."""
-        time.sleep(self.longest * self.chance.random() ** 3)
+    def bite(self, what: str, condition: Callable[[], object]) -> None:
+        """Wait for the fault to show. Beside other faults it may never do so."""
+        if self.first:
+            self.referee.wait(what, condition)
+        else:
+            with suppress(LabError):
+                wait_for(what, condition, 0.3)
+
+    def end_two(self) -> None:
+        """Have a revoke and a hold meet the fault."""
+        churn = self.referee.churn
+        for step in ("revoke", "hold"):
+            churn.order(partial(churn.end_one, step))
 
     @contextmanager
     def without(self, daemon: Daemon) -> Iterator[None]:
@@ -41,72 +57,115 @@ class Turn(NamedTuple):
         daemon.start()
 
 
-def controller(turn: Turn) -> None:
+def controller(turn: Turn) -> Fault:
     with turn.without(turn.referee.stage.lab.controller):
-        turn.linger()
+        yield
 
 
-def bridge(turn: Turn) -> None:
+def bridge(turn: Turn) -> Fault:
     with turn.without(turn.referee.stage.lab.bridge):
-        turn.linger()
+        yield
 
 
-def zeek(turn: Turn) -> None:
-    lab = turn.referee.stage.lab
-    with turn.without(lab.zeek):
+def zeek(turn: Turn) -> Fault:
+    with turn.without(turn.referee.stage.lab.zeek):
         # What this Zeek wanted, the next does not.
         (FOLDER / "spillway.log").unlink(missing_ok=True)
-        turn.linger()
-    lab.zeek.wait_until("Zeek to listen", partial(lab.zeek.has_said, "listening on"))
+        yield
 
 
-def switch(turn: Turn) -> None:
-    turn.referee.excuse_gaps()
-    with turn.without(turn.referee.stage.lab.ovs.switch):
-        turn.linger()
+def switch(turn: Turn) -> Fault:
+    with turn.referee.removing(restart=True), turn.without(turn.referee.stage.lab.ovs.switch):
+        yield
 
 
-def stall(turn: Turn) -> None:
-    """For less than the controller's patience, or for more."""
+def reload(turn: Turn) -> Fault:
+    turn.referee.stage.reload(never_block=["203.0.113.53"])
+    yield
+    turn.referee.stage.reload(never_block=[])
+
+
+def stall(turn: Turn) -> Fault:
+    """Now and then for longer than the controller's patience."""
     flowing = turn.referee.stage.relay.flowing
     flowing.clear()
-    time.sleep(turn.chance.uniform(0.5, SWITCH_TIMEOUT + turn.longest / 2))
+    until = monotonic() + (_SWITCH_TIMEOUT + 0.5 if turn.chance.random() < 0.1 else 0.5)
+    turn.end_two()
+    yield
+    _sleep_until(until)
     flowing.set()
 
 
-def poor_switch(turn: Turn) -> None:
-    """A poor switch takes the good one's place, and is judged; then the good one is back."""
-    referee, stage = turn.referee, turn.referee.stage
-    referee.excuse_gaps()
-    refusals = referee.churn.refusals["switch_error"]
-    stage.relay.poor = True
-    referee.wait(
-        "a bypass to be refused for its TCP flags",
-        lambda: referee.churn.refusals["switch_error"] > refusals,
-    )
-    with ExitStack() as small:
-        with turn.without(stage.lab.controller):
-            stage.configure(tcp_flags=False)
-            # All but the bypasses fit, and half of those, which now take half as many entries.
-            entries = _entries()
-            size = len(entries) - sum(map(_is_bypass, entries)) * 3 // 4
-            small.enter_context(stage.table_of(size))
-            ofctl("del-flows")
-        referee.settle()
-        turn.linger()
-    with turn.without(stage.lab.controller):
-        stage.relay.poor = False
-        stage.configure(tcp_flags=True)
+def late_delivery(turn: Turn) -> Fault:
+    """The switch gets bypasses whose deadlines have passed, from a controller that has died."""
+    churn, stage = turn.referee.churn, turn.referee.stage
+    stage.relay.flowing.clear()
+    for _ in range(8):
+        churn.order(partial(churn.request, Action.BYPASS, _LATE_LIFETIME))
+    time.sleep(0.5)
+    stage.lab.controller.stop()
+    overdue = monotonic() + _LATE_LIFETIME + GRACE + SWEEP
+    yield
+    _sleep_until(overdue)
+    stage.relay.flowing.set()
+    time.sleep(_LATE_LIFETIME / 2)
+    stage.lab.controller.start()
 
 
-def full_table(turn: Turn) -> None:
+def refused_deletes(turn: Turn) -> Fault:
+    relay = turn.referee.stage.relay
+    relay.refuses_deletes, before = True, relay.refused_deletes
+    turn.end_two()
+    turn.bite("a delete to be refused", lambda: relay.refused_deletes > before)
+    yield
+    relay.refuses_deletes = False
+
+
+def spare_switch(turn: Turn) -> Fault:
+    """The border's session drops, and a spare calls before the border is back."""
+    stage = turn.referee.stage
+    stage.relay.shut = True
+    stage.relay.cut()
+    with stage.spare_switch():
+        turn.bite("the spare to get a table", stage.spare_has_entries)
+        turn.end_two()
+        yield
+        stage.relay.shut = False
+        if turn.first:
+            time.sleep(0.5)
+
+
+def second_controller(turn: Turn) -> Fault:
+    stage = turn.referee.stage
+    with stage.second_target():
+        turn.bite("the second controller to connect", stage.second_is_connected)
+        yield
+
+
+def poor_switch(turn: Turn) -> Fault:
+    """The switch comes back empty, slow and without extensions; later it is as it was."""
+    referee, relay = turn.referee, turn.referee.stage.relay
+    referee.allow_giving_way()
+    with referee.removing(restart=True):
+        relay.shut = True
+        relay.cut()
+        referee.wait("the session to end", lambda: not relay.in_session)
+        ofctl("del-flows")
+    relay.poor, relay.shut = True, False
+    referee.settle()
+    yield
+    relay.poor = False
+    relay.cut()
+
+
+def full_table(turn: Turn) -> Fault:
     """Another program takes all the room, and then that of a block. The block must come back."""
     referee = turn.referee
-    referee.excuse_gaps()
+    referee.allow_giving_way()
     refusals = referee.churn.refusals["table_full"]
 
     def crowd_in(*first: str) -> None:
-        fill = (f"add cookie={_FOREIGN},priority=1,udp,tp_dst={n},actions=drop" for n in range(200))
+        fill = (f"add cookie={_FOREIGN},priority=5,udp,tp_dst={n},actions=drop" for n in range(200))
         # It ends in the switch's refusal.
         with suppress(LabError):
             ofctl("add-flows", "-", stdin="\n".join([*first, *fill]))
@@ -116,99 +175,141 @@ def full_table(turn: Turn) -> None:
         time.sleep(0.2)
         return referee.churn.refusals["table_full"] > refusals
 
-    victim = turn.chance.choice(referee.churn.lasting(Action.BLOCK))
+    victim = turn.chance.choice(referee.churn.lasting(referee.blocklist))
     with referee.stage.table_of(len(_entries())):
         referee.wait("a request to be refused", is_refusing)
-        crowd_in(*(f"delete ip,{side}={victim.remote}" for side in ("nw_src", "nw_dst")))
+        with referee.removing(restart=False):
+            crowd_in(*(f"delete ip,{side}={victim.remote}" for side in ("nw_src", "nw_dst")))
         referee.settle(foreign=_FOREIGN)
-        ofctl("del-flows", f"cookie={_FOREIGN}/-1")
+        yield
+    _entries()
+    ofctl("del-flows", f"cookie={_FOREIGN}/-1")
 
 
-def deleted(turn: Turn) -> None:
-    turn.referee.excuse_gaps()
-    entries = _entries()
-    some = turn.chance.sample(entries, turn.chance.choice([1, 10, len(entries)]))
-    ofctl("add-flows", "-", stdin="\n".join(f"delete cookie={e.cookie}/-1" for e in some))
+def deleted(turn: Turn) -> Fault:
+    """One entry, ten or all, as the fault begins and again as it ends."""
+
+    def delete() -> None:
+        entries, count = _entries(), turn.chance.choice([1, 1, 10, 10, None])
+        some = turn.chance.sample(entries, min(count or 0, len(entries)))
+        steps = [f"delete cookie={entry.cookie}/-1" for entry in some] if count else ["delete"]
+        with turn.referee.removing(restart=False):
+            ofctl("add-flows", "-", stdin="\n".join(steps))
+
+    delete()
+    yield
+    delete()
 
 
-def altered(turn: Turn) -> None:
+def altered(turn: Turn) -> Fault:
     """Each under its own cookie: other actions, no timeout, another priority, a second match."""
-    turn.referee.excuse_gaps()
-    churn, entries = turn.referee.churn, _entries()
+    referee, entries = turn.referee, _entries()
 
-    def one_of(action: Action) -> Entry:
-        numbers = {account.number for account in churn.lasting(action)}
-        return turn.chance.choice([e for e in entries if number_of(e) in numbers] or entries)
+    def one_of(band: range, ids: list[str] | None = None) -> list[Entry]:
+        """None, if a fault before this one has left the table without any."""
+        owners = {None} if ids is None else set(ids)
+        found = [e for e in entries if e.priority in band and owner_of(e) in owners]
+        return turn.chance.sample(found, min(1, len(found)))
 
-    default = turn.chance.choice([entry for entry in entries if entry.priority < 4000])
-    opened, sunk, endless = one_of(Action.BLOCK), one_of(Action.BLOCK), one_of(Action.BYPASS)
+    blocks = partial(one_of, BANDS[Action.BLOCK], referee.blocklist)
     steps = [
-        f"add {default._replace(actions='drop')}",
-        f"add {opened._replace(actions='output:7')}",
-        f"add {endless}",
-        f"delete cookie={sunk.cookie}/-1",
-        f"add {sunk._replace(priority=1)}",
-        f"add {default._replace(match='udp,tp_dst=9')}",
+        *(f"add {e._replace(actions='drop')}" for e in one_of(_DEFAULT_PATHS)),
+        *(f"add {e._replace(match='udp,tp_dst=9')}" for e in one_of(_DEFAULT_PATHS)),
+        *(f"add {e._replace(actions='output:7')}" for e in blocks()),
+        *(f"delete cookie={e.cookie}/-1\nadd {e._replace(priority=5)}" for e in blocks()),
     ]
-    ofctl("add-flows", "-", stdin="\n".join(steps))
+    if referee.excuses.giving_way < monotonic():
+        # Otherwise this could bring back one that the controller has just ended.
+        steps += [f"add {entry}" for entry in one_of(BANDS[Action.BYPASS], referee.bypasses)]
+    # A full table refuses some.
+    with referee.removing(restart=False), suppress(LabError):
+        ofctl("add-flows", "-", stdin="\n".join(steps))
+    yield
 
 
-def full_disk(turn: Turn, *, restart: bool) -> None:
-    """Until a request is refused for it and a shunt has been revoked."""
-    referee, stage, churn = turn.referee, turn.referee.stage, turn.referee.churn
+def shared_deadline(turn: Turn) -> Fault:
+    """Thousands of bypasses reach one deadline, and other faults come as they do."""
+    referee = turn.referee
+    hosts = referee.churn.new_hosts(referee.load.crowd)
+    deadline = monotonic() + 1.3 * referee.install_seconds * len(hosts) + 1
+    referee.crowd = referee.request_many(Action.BYPASS, hosts, deadline)
+    _sleep_until(deadline - 0.5)
+    yield
+    _sleep_until(deadline + 0.5)
+
+
+def mass_hold(turn: Turn) -> Fault:
+    """One hold ends thousands of bypasses, and other faults come as it does."""
+    referee, churn = turn.referee, turn.referee.churn
+    hosts = churn.new_hosts(referee.load.crowd)
+    policy = f"crowd-{hosts[0]}"
+    referee.crowd = referee.request_many(Action.BYPASS, hosts, monotonic() + LONG, policy)
+    churn.order(partial(churn.hold, policy, referee.crowd))
+    yield
+
+
+def full_disk(turn: Turn, *, restart: bool) -> Fault:
+    stage, churn = turn.referee.stage, turn.referee.churn
     with stage.full_disk():
         refusals = churn.refusals["store"]
-        referee.wait("the store to fail", lambda: churn.refusals["store"] > refusals)
-        revokes = churn.answers["revoke"]
-        churn.revokes_owed = 2
-        referee.wait("revokes", lambda: churn.answers["revoke"] >= revokes + 2)
-        turn.linger()
+        turn.bite("the store to fail", lambda: churn.refusals["store"] > refusals)
+        turn.end_two()
         if restart:
+            ends = churn.refusals["unconfirmed"]
+            turn.bite("an end to be answered", lambda: churn.refusals["unconfirmed"] > ends)
             with turn.without(stage.lab.controller):
                 stage.top_up_disk()
-            referee.settle()
+            turn.referee.settle()
+        yield
 
 
-def clock(turn: Turn, *, seconds: int, restart: bool) -> None:
+def clock(turn: Turn, *, seconds: int, restart: bool) -> Fault:
     stage = turn.referee.stage
     if restart:
         with turn.without(stage.lab.controller):
             stage.step_clock(seconds)
+            yield
     else:
         stage.step_clock(seconds)
-    since = time.time() + stage.clock_offset
-    turn.referee.settle()
-
-    def has_stepped() -> bool:
-        time.sleep(0.2)
-        times = (shunt.installed_at for shunt in stage.lab.api(Client.shunts))
-        return any(since <= at <= time.time() + stage.clock_offset for at in times)
-
-    turn.referee.wait("a shunt that is stamped by the stepped clock", has_stepped)
+        yield
 
 
 class Kind(NamedTuple):
-    strike: Callable[[Turn], None]
+    strike: Callable[[Turn], Fault]
     # How often it is drawn, beside the others.
     weight: int
+    # The parts that it needs to itself. Two faults that name the same one do not overlap.
+    parts: str = ""
+    # Whether it must be the first of its round.
+    opens: bool = False
     needs: str | None = None
 
 
 KINDS = {
-    "controller": Kind(controller, 6),
-    "bridge": Kind(bridge, 6, "Zeek"),
-    "zeek": Kind(zeek, 6, "Zeek"),
-    "switch": Kind(switch, 6),
-    "poor_switch": Kind(poor_switch, 1),
-    "stall": Kind(stall, 2),
-    "full_table": Kind(full_table, 1),
-    "deleted": Kind(deleted, 1),
-    "altered": Kind(altered, 1),
-    "full_disk": Kind(partial(full_disk, restart=False), 1),
-    "full_disk_restart": Kind(partial(full_disk, restart=True), 1),
+    "controller": Kind(controller, 5, "controller"),
+    "bridge": Kind(bridge, 2, "bridge", needs="Zeek"),
+    "zeek": Kind(zeek, 2, "zeek", needs="Zeek"),
+    "switch": Kind(switch, 5, "switch"),
+    "reload": Kind(reload, 4, "controller"),
+    "stall": Kind(stall, 4, "relay"),
+    "late_delivery": Kind(late_delivery, 4, "controller relay session switch", opens=True),
+    "refused_deletes": Kind(refused_deletes, 4, "deletes"),
+    "spare_switch": Kind(spare_switch, 3, "session"),
+    "second_controller": Kind(second_controller, 4, "second"),
+    "poor_switch": Kind(poor_switch, 2, "session", opens=True),
+    "full_table": Kind(full_table, 3, "switch", opens=True),
+    "deleted": Kind(deleted, 2, "switch"),
+    "altered": Kind(altered, 2, "switch"),
+    "shared_deadline": Kind(shared_deadline, 6, "crowd", opens=True),
+    "mass_hold": Kind(mass_hold, 3, "crowd", opens=True),
+    "full_disk": Kind(partial(full_disk, restart=False), 2, "disk"),
+    "full_disk_restart": Kind(partial(full_disk, restart=True), 2, "disk", opens=True),
     **{
         f"clock_{way}{'_restart' * restart}": Kind(
-            partial(clock, seconds=seconds, restart=restart), 1, "libfaketime"
+            partial(clock, seconds=seconds, restart=restart),
+            1,
+            "clock controller" if restart else "clock",
+            needs="libfaketime",
         )
         for restart in (False, True)
         for way, seconds in (("back", -_STEP), ("forward", _STEP))
@@ -220,5 +321,5 @@ def _entries() -> list[Entry]:
     return wait_for("the switch's table", read_table).entries
 
 
-def _is_bypass(entry: Entry) -> bool:
-    return 4000 <= entry.priority < 5000
+def _sleep_until(moment: float) -> None:
+    time.sleep(max(0.0, moment - monotonic()))

@@ -29,8 +29,7 @@ class Entry(NamedTuple):
         return f"{self.match} actions={self.actions}"
 
     def field(self, name: str) -> str | None:
-        found = re.search(rf"\b{name}=([^,]+)", self.match)
-        return found[1] if found else None
+        return field_of(self.match, name)
 
     def __str__(self) -> str:
         return f"cookie={self.cookie},priority={self.priority},{self.rule}"
@@ -42,6 +41,10 @@ class Reading(NamedTuple):
     began: float
     ended: float
     entries: list[Entry]
+
+
+def field_of(match: str, name: str) -> str | None:
+    return f",{match}".partition(f",{name}=")[2].partition(",")[0] or None
 
 
 def ofctl(command: str, *arguments: object, stdin: str = "") -> str:

@@ -1,21 +1,26 @@
-"""An OpenFlow relay in front of Open vSwitch, which can make it stall or seem a poorer switch."""
+"""An OpenFlow relay in front of Open vSwitch, which can stall, refuse, or seem a poorer switch."""
 
+import math
 import socket
 import struct
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import closing, suppress
 
-CONTROLLER_PORT, RELAY_PORT = 6653, 6654
-# As slow as a hardware table that takes 200 entries a second.
-INSTALL_SECONDS = 0.005
+# It listens on two ports, since a switch calls a new target at once and backs off from an old one.
+CONTROLLER_PORT, RELAY_PORTS = 6653, (6654, 6655)
+# As slow as a hardware table that takes 2,000 entries a second.
+INSTALL_SECONDS = 0.0005
 
 _HEADER = struct.Struct("!BBHI")
 _ERROR, _EXPERIMENTER, _FLOW_MOD, _GROUP_MOD, _MULTIPART = 1, 4, 14, 15, 18
-_GROUP_REQUESTS = (b"\0\6", b"\0\7", b"\0\x08")
+_FLOW_REQUEST, _GROUP_REQUESTS = b"\0\1", (b"\0\6", b"\0\7", b"\0\x08")
+_COMMAND_OFFSET, _DELETES = 25, (3, 4)
 _MATCH_OFFSET, _BASIC_CLASS = 48, 0x8000
 # Types and codes of errors.
 _BAD_TYPE, _BAD_MULTIPART, _BAD_EXPERIMENTER, _BAD_FIELD = (1, 1), (1, 2), (1, 3), (4, 6)
+_NOT_PERMITTED = 5, 4
 
 
 class Relay:
@@ -25,68 +30,99 @@ class Relay:
         self.flowing = threading.Event()
         self.flowing.set()
         self.poor = False
-        self._server = socket.create_server(("127.0.0.1", RELAY_PORT))
+        self.refuses_deletes = False
+        self.refused_deletes = 0
+        # While this is set, the switch is hung up on.
+        self.shut = False
+        # When the latest session began in which the controller has asked for the table.
+        self.served_since = -math.inf
+        self._servers = [socket.create_server(("127.0.0.1", port)) for port in RELAY_PORTS]
         self._sockets: set[socket.socket] = set()
-        threading.Thread(target=self._accept, daemon=True).start()
+        for server in self._servers:
+            threading.Thread(target=self._accept, args=[server], daemon=True).start()
+
+    @property
+    def in_session(self) -> bool:
+        return bool(self._sockets)
+
+    def cut(self) -> None:
+        """Drop the session, with all that is under way."""
+        for each in self._sockets.copy():
+            _hang_up(each)
 
     def close(self) -> None:
         self.flowing.set()
-        for each in (self._server, *self._sockets.copy()):
-            _hang_up(each)
-        self._server.close()
+        self.cut()
+        for server in self._servers:
+            _hang_up(server)
+            server.close()
 
-    def _accept(self) -> None:
+    def _accept(self, server: socket.socket) -> None:
         with suppress(OSError):
             while True:
-                switch, _ = self._server.accept()
+                switch, _ = server.accept()
                 threading.Thread(target=self._serve, args=[switch], daemon=True).start()
 
     def _serve(self, switch: socket.socket) -> None:
-        self.flowing.wait()
-        with (
-            closing(switch),
-            suppress(OSError),
-            socket.create_connection(("127.0.0.1", CONTROLLER_PORT)) as controller,
-        ):
+        with closing(switch), socket.socket() as controller, suppress(OSError):
             ends, writing = {switch, controller}, threading.Lock()
-            for end in ends:
-                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._sockets |= ends
-            up = threading.Thread(target=self._up, args=[switch, controller, writing], daemon=True)
-            up.start()
-            with suppress(OSError):
-                self._down(controller, switch, writing)
-                # The switch reads all that it was sent before it finds the connection closed.
-                switch.shutdown(socket.SHUT_WR)
-            up.join()
-            self._sockets -= ends
+            try:
+                self.flowing.wait()
+                if self.shut:
+                    return
+                controller.connect(("127.0.0.1", CONTROLLER_PORT))
+                for end in ends:
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                arguments = switch, controller, writing
+                up = threading.Thread(target=self._up, args=arguments, daemon=True)
+                up.start()
+                with suppress(OSError):
+                    self._down(*arguments)
+                    # The switch reads all that it was sent before it finds the connection closed.
+                    switch.shutdown(socket.SHUT_WR)
+                up.join()
+            finally:
+                self._sockets -= ends
 
     def _up(
         self, switch: socket.socket, controller: socket.socket, writing: threading.Lock
     ) -> None:
-        while message := _receive(switch):
+        for messages in _receive(switch):
             self.flowing.wait()
             with writing, suppress(OSError):
-                controller.sendall(message)
+                controller.sendall(b"".join(messages))
         _hang_up(controller)
 
     def _down(
-        self, controller: socket.socket, switch: socket.socket, writing: threading.Lock
+        self, switch: socket.socket, controller: socket.socket, writing: threading.Lock
     ) -> None:
-        while message := _receive(controller):
+        began = time.monotonic()
+        for messages in _receive(controller):
             self.flowing.wait()
-            version, kind, _, xid = _HEADER.unpack_from(message)
-            if self.poor and (error := _refusal(kind, message)):
-                body = struct.pack("!HH", *error) + message[:64]
-                with writing, suppress(OSError):
-                    controller.sendall(_HEADER.pack(version, _ERROR, 8 + len(body), xid) + body)
-                continue
-            if self.poor and kind == _FLOW_MOD:
-                time.sleep(INSTALL_SECONDS)
-            switch.sendall(message)
+            passed = []
+            for message in messages:
+                version, kind, _, xid = _HEADER.unpack_from(message)
+                if kind == _MULTIPART and message[8:10] == _FLOW_REQUEST:
+                    self.served_since = began
+                if error := self._refusal(kind, message):
+                    body = struct.pack("!HH", *error) + message[:64]
+                    with writing, suppress(OSError):
+                        controller.sendall(_HEADER.pack(version, _ERROR, 8 + len(body), xid) + body)
+                else:
+                    passed.append(message)
+            if self.poor:
+                time.sleep(INSTALL_SECONDS * sum(message[1] == _FLOW_MOD for message in passed))
+            switch.sendall(b"".join(passed))
+
+    def _refusal(self, kind: int, message: bytes) -> tuple[int, int] | None:
+        if self.refuses_deletes and kind == _FLOW_MOD and message[_COMMAND_OFFSET] in _DELETES:
+            self.refused_deletes += 1
+            return _NOT_PERMITTED
+        return _refusal_if_poor(kind, message) if self.poor else None
 
 
-def _refusal(kind: int, message: bytes) -> tuple[int, int] | None:
+def _refusal_if_poor(kind: int, message: bytes) -> tuple[int, int] | None:
     """OpenFlow 1.3 has bundles and TCP flags only as experimenters' extensions."""
     if kind == _EXPERIMENTER:
         return _BAD_EXPERIMENTER
@@ -105,15 +141,20 @@ def _refusal(kind: int, message: bytes) -> tuple[int, int] | None:
     return None
 
 
-def _receive(end: socket.socket) -> bytes | None:
-    """One whole message, or None once the peer has gone."""
+def _receive(end: socket.socket) -> Iterator[list[bytes]]:
+    """The whole messages of each read, until the peer has gone."""
+    data = b""
     with suppress(OSError):
-        header = end.recv(_HEADER.size, socket.MSG_WAITALL)
-        if len(header) == _HEADER.size:
-            size = _HEADER.unpack(header)[2] - _HEADER.size
-            body = end.recv(size, socket.MSG_WAITALL) if size > 0 else b""
-            return header + body if len(body) == size else None
-    return None
+        while more := end.recv(1 << 18):
+            data, start, messages = data + more, 0, []
+            while len(data) - start >= _HEADER.size:
+                size = max(_HEADER.size, _HEADER.unpack_from(data, start)[2])
+                if start + size > len(data):
+                    break
+                messages.append(data[start : start + size])
+                start += size
+            data = data[start:]
+            yield messages
 
 
 def _hang_up(end: socket.socket) -> None:

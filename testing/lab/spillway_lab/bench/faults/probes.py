@@ -1,0 +1,84 @@
+"""Real packets from the WAN, and where they come out of the switch."""
+
+import itertools
+import select
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from time import monotonic
+
+from spillway_lab.bench.faults.judge import Probe
+from spillway_lab.bench.faults.ledger import LOCAL, LOCAL_PORT, REMOTE_PORT, Account
+from spillway_lab.network import DTN, FIREWALL, REMOTE
+from spillway_lab.sockets import on_host
+
+_ETH_P_ALL, _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_IGNORE_OUTGOING = 3, 33, 263, 23
+_SYN, _ACK = 0x02, 0x10
+# Addresses that no host has, and the type of IPv4.
+_ETHERNET = bytes.fromhex("020000000050 020000000051 0800")
+_TAG, _MARK = struct.Struct("!8sQ"), b"spillway"
+# So many of the latest are remembered, which is those of several minutes.
+_REMEMBERED = 1 << 17
+
+
+class Probes:
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._sent: dict[int, Probe] = {}
+        self._wan = _open(REMOTE.name, "eth0", 0)
+        self._node = _open(DTN.name, "eth0", _ETH_P_ALL)
+        self._firewall = _open(FIREWALL, "outside", _ETH_P_ALL)
+
+    def close(self) -> None:
+        for end in (self._wan, self._node, self._firewall):
+            end.close()
+
+    def send(self, account: Account, *, syn: bool = False) -> Probe:
+        probe = Probe(next(self._numbers), account, syn, monotonic())
+        self._sent[probe.number % _REMEMBERED] = probe
+        # The cable's queue fills while the switch is down.
+        with suppress(BlockingIOError):
+            self._wan.send(_frame(probe))
+        return probe
+
+    def arrivals(self, seconds: float) -> Iterator[tuple[Probe, bool]]:
+        """For so long, each probe that comes out, and whether at the node or at the firewall."""
+        end = monotonic() + seconds
+        while (left := end - monotonic()) > 0:
+            for cable in select.select([self._node, self._firewall], [], [], left)[0]:
+                with suppress(BlockingIOError):
+                    while frame := cable.recv(128):
+                        mark, number = _TAG.unpack(frame[-_TAG.size :])
+                        if mark == _MARK and frame.startswith(_ETHERNET):
+                            yield self._sent[number % _REMEMBERED], cable is self._node
+
+
+def _open(host: str, interface: str, protocol: int) -> socket.socket:
+    with on_host(host):
+        end = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
+    end.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 25)
+    end.setsockopt(_SOL_PACKET, _PACKET_IGNORE_OUTGOING, 1)
+    end.bind((interface, protocol))
+    end.setblocking(False)
+    return end
+
+
+def _frame(probe: Probe) -> bytes:
+    tag, ports = _TAG.pack(_MARK, probe.number), (REMOTE_PORT, LOCAL_PORT)
+    addresses = socket.inet_aton(probe.account.remote) + socket.inet_aton(LOCAL)
+    if probe.account.proto == "udp":
+        proto, body = socket.IPPROTO_UDP, struct.pack("!HHHH", *ports, 8 + len(tag), 0) + tag
+    else:
+        flags = _SYN if probe.syn else _ACK
+        proto = socket.IPPROTO_TCP
+        body = struct.pack("!HHIIBBHHH", *ports, 1, 1, 0x50, flags, 1000, 0, 0) + tag
+        body = _with_checksum(body, 16, addresses + struct.pack("!HH", proto, len(body)))
+    header = struct.pack("!BBHHHBBH", 0x45, 0, 20 + len(body), 1, 0, 64, proto, 0) + addresses
+    return _ETHERNET + _with_checksum(header, 10) + body
+
+
+def _with_checksum(data: bytes, offset: int, pseudo_header: bytes = b"") -> bytes:
+    """The firewall must refuse a probe for its rules, and not for being damaged."""
+    checksum = -int.from_bytes(pseudo_header + data) % 0xFFFF
+    return data[:offset] + checksum.to_bytes(2) + data[offset + 2 :]
