@@ -85,6 +85,12 @@ class Conntrack:
         fields += netlink.number(Field.TIMEOUT, timeout) + netlink.number(Field.MARK, mark)
         self._ask(_NEW, key, fields, netlink.CREATE | netlink.EXCLUSIVE)
 
+    def put(self, key: Key, mark: int, timeout: int) -> None:
+        """Make a UDP entry that has seen no reply, or change it."""
+        fields = key.reverse.encode(Field.REPLY) + netlink.number(Field.STATUS, CONFIRMED)
+        fields += netlink.number(Field.TIMEOUT, timeout) + netlink.number(Field.MARK, mark)
+        self._ask(_NEW, key, fields, netlink.CREATE)
+
     async def marked(self, mask: int) -> list[Entry]:
         """The entries whose marks have all of these bits."""
         query = netlink.number(Field.MARK, mask) + netlink.number(Field.MARK_MASK, mask)

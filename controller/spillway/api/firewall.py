@@ -96,6 +96,23 @@ class Orders(Outbound):
     region: Region
 
 
+class ProbeRun(Inbound):
+    """The latest probes of another member that have arrived with none missing."""
+
+    member: Address
+    first: int
+    last: int
+
+
+class Probes(Inbound):
+    """Each member has conntrackd replicate four numbered probes a second."""
+
+    # Its latest, and the one that went just before it last sent all its connections.
+    sent: int
+    resent_from: int
+    runs: Annotated[list[ProbeRun], Field(max_length=MAX_MEMBERS)]
+
+
 class BeatOp(Inbound):
     op: Literal["beat"] = "beat"
     # It has rules to filter by. `ruleset` is their SHA-256, if they are the controller's.
@@ -106,6 +123,8 @@ class BeatOp(Inbound):
     synced: bool
     hears_peers: bool
     problem: Text | None
+    # None if it does not replicate.
+    probes: Probes | None = None
 
 
 class Resend(Outbound):

@@ -32,18 +32,24 @@ class CatchUp:
         self._rounds = 0
         self._next_at = -math.inf
 
-    def step(self, epochs: Mapping[str, int], sources: Collection[str], now: float) -> None:
-        """`epochs` has the members that lack state, and `sources` those that have some."""
+    def step(
+        self, epochs: Mapping[str, int], sources: Collection[str], now: float, *, gap: bool = False
+    ) -> None:
+        """`epochs` has the members that lack state, and `sources` those that have some.
+
+        With `gap`, some of a source's messages were lost, so a round is due in any case.
+        """
         if self._round and (
             now > self._round.began + _LONGEST_ROUND or self._round.sources != set(sources)
         ):
             self.start_over()
-        if self._round or not epochs or now < self._next_at:
+        if self._round or not (epochs or gap) or now < self._next_at:
             return
         self._next_at = now + _SHORTEST_PAUSE
         for name in [name for name in epochs if set(sources) <= {name}]:
             self._agents[name](Census(epoch=epochs[name], sample=[], region=None))
-        if any(set(sources) - {name} for name in epochs) and self._agents.keys() >= set(sources):
+        is_due = gap or any(set(sources) - {name} for name in epochs)
+        if is_due and self._agents.keys() >= set(sources):
             self._rounds += 1
             self._round = _Round(self._rounds, now, dict(epochs), frozenset(sources))
             for name in sources:

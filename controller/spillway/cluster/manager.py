@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from time import monotonic
 
 from spillway.api import firewall
 from spillway.api.messages import Code, Flow, Refusal
 from spillway.cluster.catch_up import CatchUp
+from spillway.cluster.replication import Fault, Replication
 from spillway.cluster.traffic import Traffic
 from spillway.config.network import Domain
 from spillway.core import seating
@@ -23,6 +24,9 @@ from spillway.store.journal import Journal
 from spillway.tasks import Tasks
 
 log = logging.getLogger(__name__)
+
+# How long an operator's order waits for proof that replication works, and how often it looks.
+_PROOF_WAIT, _PROOF_POLL = 3.0, 0.02
 
 
 class Manager:
@@ -77,15 +81,31 @@ class Manager:
         member = self.seating.member_for(slot_of(self.domain, ends_of(flow, self.domain)[0].host))
         return [member] if member else []
 
-    def cut_off(self) -> list[str]:
-        """The active members whose connections the others may lack."""
+    def replication(self) -> Replication:
+        now, membership = monotonic(), self.membership
+        usable = membership.usable(self.seated, now)
+        heard = [n for n in usable if n in self.agents and not membership.is_silent(n, now)]
+        return Replication(self.config, membership, heard)
+
+    def cut_off(self, after: Mapping[str, int] | None = None) -> list[str]:
+        """The active members whose connections the others may lack.
+
+        `after` has, by member, the number of a probe that a later one must have followed.
+        """
+        replication, after = self.replication(), after or {}
         beats = {
             name: self.membership.beat_of(name)
             for name in self.seated
             if self.agents.keys() > {name}
         }
         return [
-            name for name, beat in beats.items() if beat and not (beat.hears_peers and beat.synced)
+            name
+            for name, beat in beats.items()
+            if beat
+            and (
+                not (beat.hears_peers and beat.synced)
+                or replication.faults(name, after.get(name, 0))
+            )
         ]
 
     async def run(self) -> None:
@@ -132,10 +152,11 @@ class Manager:
         if member not in self.config.members:
             known = ", ".join(self.config.members)
             raise Refusal(Code.NOT_FOUND, f"there is no member {member}; {self.name} has {known}")
+        cut_off = await self._test_replication()
         if drained and self.membership.usable(self.seated, monotonic()) == [member]:
             raise Refusal(Code.CONFLICT, f"no other member is ready to take over from {member}")
         if drained and member in self.seated:
-            self._check_can_move()
+            _check_can_move(cut_off)
         names = self.membership.drained - {member} | ({member} if drained else set())
         record = self._record().model_copy(update={"drained": sorted(names)})
         self._journal.order(record, actor, "drained" if drained else "restored", f"member {member}")
@@ -148,8 +169,9 @@ class Manager:
             raise Refusal(
                 Code.INVALID, f"active: the config has members and slots for at most {most}"
             )
+        cut_off = await self._test_replication()
         if active < len(self.seated):
-            self._check_can_move()
+            _check_can_move(cut_off)
         record = self._record().model_copy(update={"resized": (active, self.config.actives)})
         self._journal.order(record, actor, "resized", f"to {active} active members the cluster")
         self.wanted = active
@@ -172,13 +194,15 @@ class Manager:
                 send(self._orders(name, usable))
         self._bring_up_to_date(now)
 
-    def _check_can_move(self) -> None:
-        if names := self.cut_off():
-            raise Refusal(
-                Code.CONFLICT,
-                f"connections would be lost: {', '.join(names)} is not in step with the other "
-                "members; if that lasts, check the link between them",
-            )
+    async def _test_replication(self) -> list[str]:
+        """Wait for probes that are sent from now on, and return the members that are cut off."""
+        # The next may have gone already, and not been reported.
+        after = {name: sent + 1 for name, sent in self.replication().sent().items()}
+        for _ in range(round(_PROOF_WAIT / _PROOF_POLL)):
+            if not self.cut_off(after):
+                break
+            await asyncio.sleep(_PROOF_POLL)
+        return self.cut_off(after)
 
     def _change(self, after: seating.Seating, now: float) -> None:
         before, self.seating = self.seated, after
@@ -229,7 +253,9 @@ class Manager:
             and not beat.synced
             and self._can_catch_up(name, beat, now)
         }
-        self._catch_up.step(epochs, self._sources(now), now)
+        replication = self.replication()
+        gap = any(Fault.GAP in replication.faults(name).values() for name in self.seated)
+        self._catch_up.step(epochs, self._sources(now), now, gap=gap)
 
     def _orders(self, name: str, usable: list[str]) -> firewall.Orders:
         config = self.config
@@ -266,4 +292,13 @@ class Manager:
             members=dict(self.seating.members),
             drained=sorted(self.membership.drained),
             resized=(self.wanted, self.config.actives),
+        )
+
+
+def _check_can_move(cut_off: list[str]) -> None:
+    if cut_off:
+        raise Refusal(
+            Code.CONFLICT,
+            f"connections would be lost: {', '.join(cut_off)} is not in step with the other "
+            "members; if that lasts, check the link between them",
         )

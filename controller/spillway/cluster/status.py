@@ -5,6 +5,7 @@ from time import monotonic
 from spillway.api.firewall import digest_of
 from spillway.api.status import ClusterStatus, MemberStatus
 from spillway.cluster.manager import Manager
+from spillway.cluster.replication import Fault
 from spillway.core.membership import State
 
 
@@ -21,6 +22,11 @@ def cluster_status(manager: Manager) -> ClusterStatus:
             and manager.agents.keys() > {name}
         ):
             problem = problem or "its conntrackd hears no other member; check the link between them"
+        faults = manager.replication().faults(name) if name in manager.agents else {}
+        if unreached := ", ".join(peer for peer in faults if faults[peer] is Fault.CUT):
+            problem = (
+                problem or f"its state does not reach {unreached}; check the link between them"
+            )
         members.append(
             MemberStatus(
                 name=name,

@@ -78,7 +78,13 @@ class Member:
         """What goes on whether or not the controller is there."""
         replicator = self._replicator
         try:
-            await race(self._enforce(), replicator.supervise(), replicator.refresh(), self._check())
+            await race(
+                self._enforce(),
+                replicator.supervise(),
+                replicator.refresh(),
+                replicator.probe(),
+                self._check(),
+            )
         finally:
             if self._hold is not None:
                 self._hold.close()
@@ -100,6 +106,7 @@ class Member:
                 epoch=replicator.epoch,
                 synced=replicator.synced,
                 hears_peers=replicator.hears_peers,
+                probes=replicator.probes,
                 problem=self._problem or rulesets.problem or replicator.problem or gaps,
             )
             if beat != last or monotonic() >= due:

@@ -8,11 +8,12 @@ from pathlib import Path
 from time import monotonic
 from typing import NoReturn
 
-from spillway.api.firewall import MAX_SAMPLE, Census, Orders
+from spillway.api.firewall import MAX_SAMPLE, Census, Orders, Probes
 from spillway.api.messages import Flow
 from spillway_firewall import host
 from spillway_firewall.cluster.arrivals import Arrivals
 from spillway_firewall.cluster.conntrackd import Conntrackd, own_addresses
+from spillway_firewall.cluster.probes import Prober, is_probe
 from spillway_firewall.config import ClusterConfig
 from spillway_firewall.connections import CLOSED, PROTOCOLS, Entry, Key, State
 from spillway_firewall.conntrack import Conntrack
@@ -22,6 +23,7 @@ from spillway_firewall.territory import Territory
 log = logging.getLogger(__name__)
 
 _TICK = 0.5
+_PROBE_EVERY = 0.25
 _DEAF_AFTER = 3.0
 # An established TCP connection's entry has at least 300 s to live, and others may have 30 s.
 _REFRESHES_FOR_EACH_FULL_ONE = 12
@@ -47,6 +49,11 @@ class Replicator:
         self._received, self._heard_at = 0, -_DEAF_AFTER
         self._moved = asyncio.Event()
         self._arrivals: Arrivals | None = None
+        self._prober = Prober(conntrack)
+
+    @property
+    def probes(self) -> Probes | None:
+        return self._prober.report() if self._orders and self._orders.level != "none" else None
 
     def follow(self, orders: Orders) -> None:
         before, self._orders = self._orders, orders
@@ -81,6 +88,13 @@ class Replicator:
                 # Connections keep coming until the controller misses this member.
                 await asyncio.sleep(self._orders.silence + _TICK)
             await self._daemon.stop()
+
+    async def probe(self) -> NoReturn:
+        while True:
+            if (orders := self._orders) and orders.level != "none":
+                self._prober.send(orders.address)
+                self._prober.read(each for each in orders.members if each != orders.address)
+            await asyncio.sleep(_PROBE_EVERY)
 
     async def refresh(self) -> NoReturn:
         """Replicas have no traffic to keep them alive. This also mends what was lost on the way."""
@@ -153,7 +167,8 @@ class Replicator:
             self._arrivals = None
 
     def _crosses(self, entry: Entry) -> bool:
-        return entry.findable and self._own.isdisjoint((entry.key.src, entry.key.dst))
+        key = entry.key
+        return entry.findable and self._own.isdisjoint((key.src, key.dst)) and not is_probe(key)
 
     async def _look_after(self, orders: Orders) -> None:
         if orders.level == "none":
@@ -204,6 +219,7 @@ class Replicator:
                 stuck.add(entry.key)
             return everything or entry.state != State.ESTABLISHED
 
+        began = self._prober.send(self._orders.address) if everything and self._orders else 0
         keys = await self._conntrack.keys(due)
         async for key in in_turns(keys, _PAUSE):
             if key in self._territory:
@@ -212,4 +228,5 @@ class Replicator:
                     self._conntrack.loosen(entry, timeout)
                 else:
                     self._conntrack.touch(key)
+        self._prober.resent_from = max(self._prober.resent_from, began)
         return keys
