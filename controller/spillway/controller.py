@@ -93,7 +93,7 @@ class Controller:
             )
             for name, domain in config.domains.items()
         }
-        self.holds = HoldDesk(self.shunts, journal, self.balancers)
+        self.holds = HoldDesk(self.shunts, journal, self.balancers, self.ways_back)
 
     def restore(self) -> None:
         succession.restore(self.shunts, self.config, self.journal)
@@ -200,6 +200,7 @@ class Controller:
             cluster.review()
         for name in self.config.domains_on(switch.name):
             self.balancers[name].reconciled()
+            self.ways_back[name].reconciled()
         for tell in self.on_reconciled:
             tell()
 

@@ -21,7 +21,8 @@ from support.hosts import connect
 
 pytestmark = pytest.mark.lab
 
-PORT = 50970
+# Odd, so that no mask joins it with the next, and the switch's table shows its number.
+PORT = 50971
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +43,19 @@ def configure(lab, **keys):
     run("ovs-appctl", "revalidator/wait")
 
 
-def stand(lab, host=DTN.ipv4, side="peer", proto="tcp"):
-    bypass = {"host": host, "proto": proto, "ports": [f"{PORT}-{PORT + 1}"], "side": side}
-    configure(lab, standing_bypasses={"perfsonar": bypass})
+def stand(lab, host=DTN.ipv4, side="peer", **keys):
+    bypass = {"host": host, "proto": "tcp", "ports": [f"{PORT}-{PORT + 1}"], "side": side}
+    configure(lab, standing_bypasses={"perfsonar": bypass | keys})
+    until_installed(lab)
+
+
+def until_installed(lab):
+    wait_for("the switch", lambda: f"={PORT}" in lab.ovs.ofctl("dump-flows", "border"))
+    run("ovs-appctl", "revalidator/wait")
 
 
 def until_withdrawn(lab):
-    wait_for("the switch", lambda: str(PORT) not in lab.ovs.ofctl("dump-flows", "border"))
+    wait_for("the switch", lambda: f"={PORT}" not in lab.ovs.ofctl("dump-flows", "border"))
 
 
 def is_kept(end):
@@ -63,8 +70,7 @@ def held(lab):
         yield
     finally:
         lab.api(lambda api: api.release_hold("drill"))
-        wait_for("the switch", lambda: str(PORT) in lab.ovs.ofctl("dump-flows", "border"))
-        run("ovs-appctl", "revalidator/wait")
+        until_installed(lab)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +144,27 @@ def test_an_agent_that_was_away_at_the_removal_saves_the_connection(lab):
             configure(lab, standing_bypasses={})
         wait_for("the agent's work", lambda: is_kept(client))
         assert survives(lab, server, client)
+
+
+def test_other_connections_of_the_host_stay_strict(lab):
+    stand(lab, side="host")
+    with ExitStack() as stack:
+        other, _ = map(stack.enter_context, tcp_pair(PORT))
+        covered, _ = map(stack.enter_context, connect(REMOTE, REMOTE.ipv4, DTN, DTN.ipv4, PORT))
+        wait_for("the agent's work", lambda: is_kept(covered))
+        assert timeout_of(other) > 3600
+
+
+def test_a_hold_warns_only_of_connections_that_cannot_come_back(lab):
+    def warnings():
+        return lab.api(lambda api: api.preview_hold("all")).warnings
+
+    stand(lab)
+    assert warnings() == []
+    with agent_stopped(lab):
+        assert "agent firewall does not answer" in warnings()[0]
+    stand(lab, allow_syn=True)
+    assert "with allow_syn" in warnings()[0]
 
 
 def test_the_oldest_connections_make_room_for_new_ones(lab):

@@ -17,6 +17,7 @@ from spillway.holds.suspensions import Suspensions
 from spillway.shunts import sweep, views
 from spillway.shunts.live import Live
 from spillway.shunts.service import Shunts
+from spillway.shunts.way_back import WayBack
 from spillway.store.journal import Journal
 
 # An answer waits this long for the shunts to end. They go on ending after it.
@@ -25,12 +26,18 @@ _SHOWN = 20
 
 
 class HoldDesk:
-    def __init__(self, shunts: Shunts, journal: Journal, balancers: Mapping[str, Balancer]) -> None:
+    def __init__(
+        self,
+        shunts: Shunts,
+        journal: Journal,
+        balancers: Mapping[str, Balancer],
+        ways_back: Mapping[str, WayBack],
+    ) -> None:
+        self._ways_back = ways_back
         self._shunts = shunts
         self._holds = shunts.holds
         self._journal = journal
         self._switches = {name: balancer.switch for name, balancer in balancers.items()}
-        self._domains = {name: balancer.domain for name, balancer in balancers.items()}
         self._suspensions = Suspensions(shunts.holds, balancers)
         self._sweeps: dict[str, asyncio.Future[list[BaseException | None]]] = {}
 
@@ -54,7 +61,7 @@ class HoldDesk:
         busy = [live for live, rate in rates.items() if rate]
         ending = {live.claim for live in rates}
         suspended = {
-            f"{domain}/{status.name}": (self._domains[domain], status)
+            f"{domain}/{status.name}": (self._ways_back[domain], status)
             for domain, status in self._suspensions.under(target)
             if client.domains is None or domain in client.domains
         }
@@ -73,9 +80,9 @@ class HoldDesk:
             standing=list(standing),
             policies=sorted({live.shunt.request.policy for live in passing} - {""})[:_SHOWN],
             warnings=[
-                f"TCP connections of {name} may stall: no agent readies the firewall for them"
-                for name, (domain, status) in suspended.items()
-                if status.proto == "tcp" and domain.firewalls and not domain.survives_return
+                f"TCP connections of {name} may stall: {why}"
+                for name, (way_back, status) in suspended.items()
+                if status.proto == "tcp" and (why := way_back.warning(unseen=status.allow_syn))
             ],
         )
 

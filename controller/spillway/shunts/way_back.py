@@ -72,12 +72,15 @@ class WayBack:
     def agents(self) -> dict[str, bool]:
         return {name: agent.send is not None for name, agent in self._agents.items()}
 
-    def warning(self) -> str | None:
+    def warning(self, *, unseen: bool = False) -> str | None:
+        """Why connections may stall on return. `unseen` is for those that opened past it."""
         domain = self._domain
         if not domain.firewalls or domain.survives_return:
             return None
         if domain.survives_return is False:
             return _STALLS
+        if unseen:
+            return "with allow_syn, the firewall has no entry for them"
         if not self._agents:
             return "the firewall has no agent, and a strict one stalls connections that return"
         return _unready([name for name in self._serving(None) if self._agents[name].send is None])
