@@ -171,7 +171,7 @@ class Balancer:
             self.balance = rounds.next_round(self.balance, reading, self.domain)
         except Exception as error:
             # Whatever went wrong with the arithmetic, failed sensors must still be left.
-            report(f"a round of balancing in domain {self.name}", error)
+            report("a round of balancing", error, self.name)
 
     def _rehome(self) -> None:
         upkeep.rehome(self._shunts, self.name, self.sight.coverage.assignment, self.balance.warmth)

@@ -28,9 +28,9 @@ class Job:
     domain: str | None = None
 
 
-def report(name: str, error: BaseException) -> None:
+def report(name: str, error: BaseException, domain: str | None = None) -> None:
     """Show in status an unforeseen error that its caller goes on from."""
-    faults_of_loop().add(name, error)
+    faults_of_loop().add(name, error, domain)
 
 
 class Tasks:

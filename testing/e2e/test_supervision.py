@@ -12,6 +12,7 @@ from spillway.api.client import Unreachable
 from spillway.api.holds import HoldRequest
 from spillway.balancer import Balancer
 from spillway.cluster.traffic import Traffic
+from spillway.shunts import sweep
 from spillway.shunts.service import Shunts
 from spillway.store.journal import Journal
 from spillway_lab.processes import run
@@ -112,6 +113,32 @@ async def test_an_operation_that_dies_closes_its_stream_and_shows(rig, monkeypat
     assert await unready() == {"tasks"}
     assert (await ask()).status == "installed"
     await eventually(is_ready)
+
+
+async def test_a_stream_whose_reader_dies_is_closed_and_shows(rig, monkeypatch):
+    await rig.start()
+    monkeypatch.setattr(controller.Controller, "report_load", fail)
+    async with rig.zeek.stream() as stream, asyncio.timeout(20):
+        await stream.receive()
+        await stream.send(m.LoadOp(id="zeek-1", load=0.5))
+        with pytest.raises(Unreachable):
+            await stream.receive()
+    assert await unready() == {"tasks"}
+
+
+async def test_a_hold_ends_the_other_batches_after_one_has_failed(rig, monkeypatch):
+    def fail_once(*_, **__):
+        patch.undo()
+        fail()
+
+    await rig.start()
+    for port in (1, 2, 3):
+        await rig.zeek.request(f"s{port}", bypass(sites.flow(port)))
+    monkeypatch.setattr(sweep, "BATCH", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "begin_ends", fail_once)
+        held = await rig.admin.hold("h", HoldRequest(target="all", duration=600.0))
+    assert (held.confirmed, rig.shunt_flows(), await unready()) == (False, [], {"tasks"})
 
 
 async def test_a_degraded_switch_is_not_ready(rig):

@@ -91,7 +91,8 @@ class Switch:
             openflow=self.dialect.name if self.dialect else None,
             lacks=[name for name, has in asdict(self.found).items() if not has],
             lost=list(self._losses()),
-            entries=len(self.table.cookies()),
+            # With the one that names the controller.
+            entries=len(self.table.cookies()) + 1,
             foreign_entries=self.table.foreign_entries,
             rival_entries=self.table.rival_entries,
             max_entries=self.config.max_entries,

@@ -18,7 +18,7 @@ from spillway.server.context import CALLER, CONTROLLER, ITS_SHARE
 from spillway.server.refused import audit_refusal
 from spillway.server.reloading import terms
 from spillway.sparing_log import SparingLog
-from spillway.tasks import Tasks
+from spillway.tasks import Tasks, report
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +84,11 @@ class Channel:
         channels.add(self)
         try:
             yield
+        except (ConnectionError, Refusal):
+            raise
+        except Exception as error:
+            report("serving a stream", error)
+            self.abort("the controller failed to serve it")
         finally:
             channels.remove(self)
             writer.cancel()

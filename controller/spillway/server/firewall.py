@@ -4,6 +4,7 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from spillway.api import firewall
+from spillway.api.messages import Code, Refused
 from spillway.api.values import explain
 from spillway.config.clients import Role
 from spillway.server.channel import Channel
@@ -41,6 +42,7 @@ async def open_agent_stream(call: Call) -> web.WebSocketResponse:
                 elif cluster := controller.clusters.get(domain):
                     cluster.hear(name, op)
         except ValidationError as error:
+            channel.audit(Refused(code=Code.INVALID, reason=explain(error)))
             channel.abort(explain(error))
         finally:
             if agents.get(name) is channel:

@@ -20,11 +20,18 @@ def end_all(
 
     async def sweep(reasons: dict[Live, str]) -> None:
         lives = sorted(reasons, key=lambda live: live.rate or 0.0, reverse=True)
+        failure = None
         for start in range(0, len(lives), BATCH):
             batch = {live: reasons[live] for live in lives[start : start + BATCH]}
-            await shunts.end_together(batch, actor, read=start < MOST_READ)
+            try:
+                await shunts.end_together(batch, actor, read=start < MOST_READ)
+            except Exception as error:
+                # The other batches must end all the same.
+                failure = failure or error
             # With the switch away, nothing above has to wait.
             await asyncio.sleep(0)
+        if failure is not None:
+            raise failure
 
     # Apart, so that a switch or a firewall that is slow delays no other.
     return [shunts.tasks.start(sweep(each)) for each in domains.values()]
