@@ -28,6 +28,15 @@ async def rig(ovs, tmp_path):
 
 
 @pytest.fixture
+def small_disk(rig):
+    rig.folder = rig.folder / "disk"
+    rig.folder.mkdir()
+    run("mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", rig.folder)
+    yield rig.folder
+    run("umount", "--lazy", rig.folder)
+
+
+@pytest.fixture
 async def cables(rig):
     """Ports 1 to 9 of the rig's switch, whose counters are kept fresh for short rounds."""
     run("ovs-vsctl", "set", "Open_vSwitch", ".", "other_config:max-revalidator=100")

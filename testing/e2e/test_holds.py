@@ -83,8 +83,8 @@ async def test_a_hold_ends_and_refuses_what_it_covers_and_no_block(rig, target, 
 
 
 async def test_a_large_hold_skips_last_readings_and_marks_those_counts(rig, monkeypatch):
-    monkeypatch.setattr(sweep, "_BATCH", 15)
-    monkeypatch.setattr(sweep, "_MOST_READ", 30)
+    monkeypatch.setattr(sweep, "BATCH", 15)
+    monkeypatch.setattr(sweep, "MOST_READ", 30)
     monkeypatch.setattr(desk, "_PATIENCE", 0)
     monkeypatch.setattr("spillway.openflow.switch._COUNTER_LAG", 0)
     await rig.start()

@@ -72,15 +72,6 @@ async def test_after_a_reboot_a_clock_gone_back_ends_bypasses_and_keeps_blocks(r
     assert 500 < seconds_left(rig, "stop") <= 600
 
 
-@pytest.fixture
-def small_disk(rig):
-    rig.folder = rig.folder / "disk"
-    rig.folder.mkdir()
-    run("mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", rig.folder)
-    yield rig.folder
-    run("umount", "--lazy", rig.folder)
-
-
 def top_up(disk):
     with (disk / "filler").open("ab", buffering=0) as filler, suppress(OSError):
         for _ in range(16):

@@ -150,15 +150,6 @@ async def test_a_degraded_switch_is_not_ready(rig):
     assert await unready() == {"switches"}
 
 
-@pytest.fixture
-def small_disk(rig):
-    rig.folder = rig.folder / "disk"
-    rig.folder.mkdir()
-    run("mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", rig.folder)
-    yield rig.folder
-    run("umount", "--lazy", rig.folder)
-
-
 async def test_a_full_disk_shows_although_no_request_comes(rig, small_disk):
     await rig.start()
     await rig.zeek.request("a", bypass())
