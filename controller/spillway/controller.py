@@ -14,7 +14,6 @@ from spillway.balancer import Balancer
 from spillway.cluster.manager import Manager
 from spillway.config.load import Site
 from spillway.core import limits
-from spillway.core.sight import Sight
 from spillway.core.table import Table
 from spillway.domain_status import domain_status
 from spillway.faults import faults_of_loop
@@ -24,7 +23,7 @@ from spillway.holds.register import Holds
 from spillway.openflow.dialect import SwitchError
 from spillway.openflow.switch import Switch
 from spillway.shunts import succession, upkeep
-from spillway.shunts.drafts import Drafts
+from spillway.shunts.drafts import Draft
 from spillway.shunts.service import Shunts
 from spillway.shunts.way_back import WayBack
 from spillway.store.database import Store
@@ -57,21 +56,28 @@ class Controller:
         self._version = version("spillway")
         self._identity = Identity(site.store_path)
         self.switches: dict[str, Switch] = {}
-        self._build(site)
+        self._build(site, self._new_shunts(site))
 
-    def _build(self, site: Site) -> None:
+    def draft(self, site: Site) -> Draft:
+        return Draft(self.shunts, self._new_shunts(site), site.config)
+
+    def _new_shunts(self, site: Site) -> Shunts:
+        """With new switches, of which each is taken to be what it was last found to be."""
+        known, switches = {each.config.dpid: each for each in self.switches.values()}, {}
+        for name, each in site.config.switches.items():
+            # One more entry names the switch's controller.
+            table = Table(each, site.default_entry_counts[name] + 1)
+            switches[name] = switch = Switch(name, site.config, table, self._identity)
+            if before := known.get(each.dpid):
+                switch.assume(before.dialect, before.found)
+        return Shunts(site.config, switches, self.journal, self._holds, self._announce)
+
+    def _build(self, site: Site, shunts: Shunts) -> None:
         self.site = site
         self._holds.on_change = []
         self.config = config = site.config
-        known = {switch.config.dpid: switch for switch in self.switches.values()}
-        self.switches = {}
-        for name, each in config.switches.items():
-            # One more entry names the switch's controller.
-            table = Table(each, site.default_entry_counts[name] + 1)
-            self.switches[name] = switch = Switch(name, config, table, self._identity)
-            if before := known.get(each.dpid):
-                switch.assume(before.dialect, before.found)
-        journal, sights = self.journal, {name: Sight() for name in config.domains}
+        self.shunts, self.switches = shunts, shunts.switches
+        journal, sights = self.journal, shunts.sights
         self.clusters = {
             name: Manager(
                 name, domain, self.switches[domain.switch], site.rulesets.get(name), journal
@@ -84,9 +90,7 @@ class Controller:
             name: WayBack(domain, config.agents_of(name), serving.get(name))
             for name, domain in config.domains.items()
         }
-        self.shunts = Shunts(
-            config, self.switches, sights, self.ways_back, journal, self._holds, self._announce
-        )
+        shunts.ways_back |= self.ways_back
         self.balancers = {
             name: Balancer(
                 name, domain, self.switches[domain.switch], sights[name], self.shunts, journal
@@ -98,15 +102,14 @@ class Controller:
     def restore(self) -> None:
         succession.restore(self.shunts, self.config, self.journal)
 
-    def rebuild(self, site: Site, drafts: Drafts) -> None:
+    def rebuild(self, site: Site, draft: Draft) -> None:
         """Make the parts as at start, and give them the clients that the old ones had."""
         old, followers = copy(self), self._holds.on_change
         try:
-            self._build(site)
-            succession.take_over(self.shunts, old.shunts, site.config, drafts)
+            self._build(site, draft.new)
+            draft.finish()
         except Exception:
-            if self.shunts is not old.shunts:
-                succession.retire(self.shunts)
+            succession.retire(draft.new)
             vars(self).update(vars(old))
             self._holds.on_change = followers
             raise

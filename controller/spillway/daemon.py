@@ -20,7 +20,7 @@ from spillway.server.app import make_app
 from spillway.server.channel import CHANNELS
 from spillway.server.runner import Runner
 from spillway.shunts import succession
-from spillway.shunts.drafts import draft_all
+from spillway.shunts.drafts import Draft
 from spillway.store.database import Store, StoreError
 from spillway.tasks import Tasks
 from spillway.warm_up import warm_up
@@ -88,23 +88,32 @@ class Daemon:
         for name, switch in site.config.switches.items():
             if tables.get(switch.dpid, switch.table) != switch.table:
                 raise StoreError(f"switches.{name}.table: only a restart can change this")
-        drafts = await draft_all(controller.shunts.live.values(), site.config)
+        draft, old = controller.draft(site), controller.shunts
+        try:
+            await draft.catch_up()
+            await self._switch_over(site, draft)
+        finally:
+            await succession.dismantle(draft.new if controller.shunts is old else old)
+
+    async def _switch_over(self, site: Site, draft: Draft) -> None:
+        controller, before = self.controller, self.controller.site
         async with controller.gate.shut():
             try:
                 async with asyncio.timeout(QUIET_TIMEOUT):
                     await controller.gate.emptied()
+                    await draft.catch_up()
                     await controller.shunts.tasks.drain()
             except TimeoutError:
                 raise StoreError(
                     f"changes were still under way after {QUIET_TIMEOUT:g} s; reload again"
                 ) from None
-            succession.check_config(controller.shunts, before, site, drafts)
+            succession.check_config(controller.shunts, site, draft)
             self._doors.open(site.endpoints)
             try:
-                await succession.end_forbidden(controller.shunts, site.config, drafts)
+                await succession.end_forbidden(controller.shunts, draft)
                 ready = [name for name, switch in controller.switches.items() if switch.ready]
                 with _no_collections():
-                    controller.rebuild(site, drafts)
+                    controller.rebuild(site, draft)
             except Exception:
                 self._doors.open(before.endpoints)
                 raise
@@ -173,8 +182,4 @@ async def run(path: Path) -> None:
         gc.freeze()
         gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_EVERY)
         while await signals.get() is signal.SIGHUP:
-            if await daemon.reload(path):
-                # The parts that were replaced refer to each other, and would stay frozen for ever.
-                gc.unfreeze()
-                gc.collect()
-                gc.freeze()
+            await daemon.reload(path)

@@ -97,6 +97,7 @@ class Table:
         self.can_hold: Callable[[Entry], bool] | None = None
         self.foreign_entries = 0
         self.rival_entries = 0
+        self.block_entries = 0
         # A hash of each entry's match, as the switch last reported it.
         self.matches: dict[int, int] = {}
         # Whether the switch has no room for a block or a default path, whatever the config says.
@@ -117,6 +118,11 @@ class Table:
 
     def __len__(self) -> int:
         return len(self._wanted)
+
+    @property
+    def shortage(self) -> int:
+        """By how many entries the default paths' room and the blocks exceed the table."""
+        return self._default_room + self.block_entries - self._switch.max_entries
 
     def cookies(self) -> Set[int]:
         if self.can_hold is None:
@@ -186,8 +192,9 @@ class Table:
             raise Refusal(Code.TABLE_FULL, f"this client's share, {allowed} entries, is used up")
 
     def add(self, claim: Claim) -> None:
-        for cookie in claim.entries:
+        for cookie, entry in claim.entries.items():
             claims = self._claims.setdefault(cookie, [])
+            self.block_entries += not claims and entry.priority >= Band.BLOCK
             if claims:
                 # What the entry has carried so far is not this shunt's.
                 claim.meter.readings.setdefault(cookie, claims[0].meter.readings.get(cookie, 0))
@@ -221,6 +228,7 @@ class Table:
         claims = self._claims[cookie]
         if not claims:
             del self._claims[cookie]
+            self.block_entries -= self._wanted[cookie].entry.priority >= Band.BLOCK
             self._drop(cookie)
             return
         deadlines = [claim.deadline for claim in claims if claim.deadline is not None]

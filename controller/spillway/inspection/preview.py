@@ -6,7 +6,7 @@ from typing import NamedTuple
 from spillway.api.base import Outbound
 from spillway.api.client import Client
 from spillway.api.inspection import EntryView, TableView
-from spillway.api.messages import Action, ShuntView
+from spillway.api.messages import ShuntView
 from spillway.api.status import SwitchStatus
 from spillway.config.load import Site
 from spillway.controller import Controller
@@ -15,7 +15,6 @@ from spillway.inspection import tracer
 from spillway.inspection.rehearsal import rehearse
 from spillway.shunts import views
 from spillway.shunts.readmission import check_room
-from spillway.shunts.succession import block_entries
 
 
 class Change(EntryView):
@@ -69,8 +68,7 @@ async def preview(site: Site, present: Present) -> Preview:
     names = _names(site)
     known = {name: present.switches[d] for d, name in names.items() if d in present.switches}
     async with rehearse(site, known) as (controller, store, found):
-        blocks = (lv for lv in controller.shunts.live.values() if lv.shunt.action is Action.BLOCK)
-        check_room(site, block_entries((lv.switch.name, lv.claim.entries) for lv in blocks), {})
+        check_room(site, controller.switches, {})
         tables, ending = await _tables(controller), []
         # Shunts come and go between the readings. Only those that all of them show are compared.
         steady = {key for view in present.tables.values() for e in view.entries for key in e.shunts}

@@ -1,62 +1,72 @@
-"""What a new config means for each live shunt, worked out before a reload and a little at a time.
+"""The live shunts as a new config would have them, made before a reload and a few at a time.
 
-The reload itself holds the loop, and at thousands of shunts this work would be most of it.
+The reload itself holds the loop, and with it any failover. At thousands of shunts this work would
+be most of it.
 """
 
 import asyncio
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 from spillway.api.messages import Action
 from spillway.config.schema import Config
-from spillway.core.capabilities import Capabilities
-from spillway.core.entries import Entry
-from spillway.core.shunts import Key, Shunt, action_in, shunt_entries
+from spillway.core.shunts import Key, Shunt
 from spillway.shunts.live import Live
 from spillway.shunts.readmission import why_forbidden
+from spillway.shunts.service import Shunts
 
 _BATCH = 50
 
 
-class Draft(NamedTuple):
-    # It holds for this very value, and not for one that has been renewed or moved since.
-    shunt: Shunt
-    forbidden: str | None
-    # What its switch was found to do when the entries were made.
-    found: Capabilities
-    # None if the shunt itself has to change first.
-    entries: dict[int, Entry] | None = None
+class Draft:
+    """Enters the shunts of `old` into `new`, which does nothing with them until `finish`."""
 
+    def __init__(self, old: Shunts, new: Shunts, config: Config) -> None:
+        self.new = new
+        self._old = old
+        self._config = config
+        # What each was when it was drafted. A renewal or a move makes it another value.
+        self._basis: dict[Key, Shunt] = {}
+        self._forbidden: dict[Key, str] = {}
 
-Drafts = Mapping[Key, Draft]
-
-
-async def draft_all(lives: Iterable[Live], config: Config) -> Drafts:
-    drafts = {}
-    for count, live in enumerate(list(lives), start=1):
-        drafts[live.shunt.key] = _draft(live, config)
-        if count % _BATCH == 0:
+    async def catch_up(self) -> None:
+        stale = [w for key, w in self._old.live.items() if self._basis.get(key) is not w.shunt]
+        for start in range(0, len(stale), _BATCH):
+            for was in stale[start : start + _BATCH]:
+                self._draft(was)
             await asyncio.sleep(0)
-    return drafts
+        self._forget_ended()
 
+    def why_forbidden(self, was: Live) -> str | None:
+        if self._basis.get(was.shunt.key) is not was.shunt:
+            self._draft(was)
+        return self._forbidden.get(was.shunt.key)
 
-def draft_of(live: Live, config: Config, drafts: Drafts) -> Draft:
-    draft = drafts.get(live.shunt.key)
-    current = draft and draft.shunt is live.shunt and draft.found is live.switch.found
-    return draft if draft and current else _draft(live, config)
+    def finish(self) -> None:
+        """Once the forbidden ones have ended, and the new sensors and firewalls are there."""
+        new, in_order = self.new, {}
+        self._forget_ended()
+        for key, was in self._old.live.items():
+            self.why_forbidden(was)
+            live = in_order[key] = new.live.get(key) or new.enter(was.shunt, was.began, was.meter)
+            live.claim.active_at, live.checkpointed_at = was.claim.active_at, 0.0
+            live.later_policy = was.later_policy
+            new.resume(live)
+        new.live = in_order
 
+    def _draft(self, was: Live) -> None:
+        shunt, config = was.shunt, self._config
+        self.new.forget(shunt.key)
+        self._basis[shunt.key] = shunt
+        domain = config.domains.get(shunt.domain)
+        found = self.new.switches[domain.switch].found if domain else was.switch.found
+        self._forbidden.pop(shunt.key, None)
+        if reason := why_forbidden(config, shunt, found):
+            self._forbidden[shunt.key] = reason
+        # One that has lost its sensor group has to wait for the new assignment.
+        elif domain and (
+            shunt.action is Action.BLOCK or shunt.sensor_group in domain.sensor_groups
+        ):
+            self.new.enter(shunt, was.began, was.meter)
 
-def _draft(live: Live, config: Config) -> Draft:
-    shunt, found = live.shunt, live.switch.found
-    if reason := why_forbidden(config, shunt, found):
-        return Draft(shunt, reason, found)
-    domain = config.domains[shunt.domain]
-    switch = config.switches[domain.switch]
-    if shunt.action is not Action.BLOCK and (
-        shunt.sensor_group not in domain.sensor_groups
-        or action_in(domain, shunt.action) is not shunt.action
-        or switch.dpid != live.switch.config.dpid
-    ):
-        return Draft(shunt, None, found)
-    entries = shunt_entries(shunt, domain, tcp_flags=found.allowed_by(switch).tcp_flags)
-    return Draft(shunt, None, found, {entry.cookie: entry for entry in entries})
+    def _forget_ended(self) -> None:
+        for key in self.new.live.keys() - self._old.live.keys():
+            self.new.forget(key)

@@ -1,7 +1,7 @@
 """A shunt while it is in a switch's table."""
 
 import asyncio
-from dataclasses import InitVar, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from time import monotonic
 
 from spillway.api.holds import Target
@@ -25,21 +25,19 @@ class Live:
     # The monotonic time at which its lifetime began. The wall clock may be stepped.
     began: float
     meter: Meter
-    # Its entries, if they are made already.
-    entries: InitVar[dict[int, Entry] | None] = None
     claim: Claim = field(init=False)
     timer: asyncio.TimerHandle | None = None
     checkpointed_at: float = field(init=False)
     # The policy that its client last named, if that is no longer the one it began under.
     later_policy: str | None = None
 
-    def __post_init__(self, entries: dict[int, Entry] | None) -> None:
+    def __post_init__(self) -> None:
         shunt = self.shunt
         if action_in(self.domain, shunt.action) is not shunt.action:
             self.shunt = replace(shunt, downgraded=True)
         deadline = None if shunt.lifetime is None else self.began + shunt.lifetime
         self.checkpointed_at = now = monotonic()
-        self.claim = Claim(shunt.key, entries or self._entries(), deadline, now, self.meter)
+        self.claim = Claim(shunt.key, self._entries(), deadline, now, self.meter)
 
     @property
     def record(self) -> Record:

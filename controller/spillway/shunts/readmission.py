@@ -8,6 +8,7 @@ from spillway.config.schema import Config
 from spillway.core import limits
 from spillway.core.capabilities import Capabilities, check_switch
 from spillway.core.shunts import Shunt
+from spillway.openflow.switch import Switch
 from spillway.store.database import StoreError
 
 
@@ -21,26 +22,19 @@ def check_blocks_have_domains(config: Config, shunts: Iterable[Shunt]) -> None:
             )
 
 
-def check_room(site: Site, blocks: Mapping[str, int], short_before: Mapping[str, int]) -> None:
-    """Refuse a config under which the default paths and the blocks' entries do not fit.
+def check_room(site: Site, switches: Mapping[str, Switch], before: Mapping[str, Switch]) -> None:
+    """Refuse a config under which the default paths and the blocks do not fit.
 
-    Both mappings are by switch. A table that is already too full may stay as full.
+    Bypasses give way, and do not count. A table that was too full `before` may stay as full.
     """
-    for name, short in shortages(site, blocks).items():
-        if short > max(0, short_before.get(name, 0)):
+    for name, switch in switches.items():
+        tolerated = max(0, before[name].table.shortage) if name in before else 0
+        if switch.table.shortage > tolerated:
             raise StoreError(
-                f"switches.{name}.max_entries: {site.config.switches[name].max_entries} is too "
-                f"few: the default paths need {site.default_entry_counts[name]} entries, and the "
-                f"blocks {blocks.get(name, 0)}; remove some blocks first"
+                f"switches.{name}.max_entries: {switch.config.max_entries} is too few: the default "
+                f"paths need {site.default_entry_counts[name]} entries, and the blocks "
+                f"{switch.table.block_entries}; remove some blocks first"
             )
-
-
-def shortages(site: Site, blocks: Mapping[str, int]) -> dict[str, int]:
-    """By how many entries each switch's table is too small. Bypasses give way, and do not count."""
-    return {
-        name: site.default_entry_counts[name] + blocks.get(name, 0) - switch.max_entries
-        for name, switch in site.config.switches.items()
-    }
 
 
 def why_not_restored(config: Config, shunt: Shunt, age: float) -> str | None:

@@ -16,7 +16,6 @@ from spillway.config.clients import Role
 from spillway.config.schema import Config
 from spillway.core import limits
 from spillway.core.block_width import BlockWidths
-from spillway.core.entries import Entry
 from spillway.core.shunts import Key, Shunt
 from spillway.core.sight import Sight
 from spillway.core.table import Meter
@@ -47,9 +46,7 @@ class Shunts:
     def __init__(
         self,
         config: Config,
-        switches: Mapping[str, Switch],
-        sights: Mapping[str, Sight],
-        ways_back: Mapping[str, WayBack],
+        switches: dict[str, Switch],
         journal: Journal,
         holds: Holds,
         on_end: Callable[[str, Outcome, Hashable], None],
@@ -65,9 +62,10 @@ class Shunts:
         self._installing: dict[Key, Live] = {}
         self._leaving: dict[Key, Live] = {}
         self._config = config
-        self._switches = switches
-        self._sights = sights
-        self._ways_back = ways_back
+        self.switches = switches
+        self.sights = {name: Sight() for name in config.domains}
+        # By domain. The controller adds them before any shunt is resumed or requested.
+        self.ways_back: dict[str, WayBack] = {}
         self._journal = journal
         self._grants = Grants(journal, self._check_again, self._begin)
         self._on_end = on_end
@@ -81,15 +79,24 @@ class Shunts:
         self.tasks = Tasks()
         self._endings = {name: Endings(self.tasks, self._end_due) for name in config.domains}
 
-    def take_up(
-        self, shunt: Shunt, began: float, meter: Meter, entries: dict[int, Entry] | None = None
-    ) -> Live:
-        """Go on with a shunt from before a restart or a reload."""
-        live = self._prepare(shunt, began, meter, entries)
+    def enter(self, shunt: Shunt, began: float, meter: Meter) -> Live:
+        """Put a shunt from before a restart or a reload into the table. `resume` must follow."""
+        live = self._prepare(shunt, began, meter)
         live.switch.table.add(live.claim)
-        self._ways_back[shunt.domain].keep(live)
-        self._begin(live)
+        self._count(live)
         return live
+
+    def resume(self, live: Live) -> None:
+        """Tell the firewalls of its deadline, and end it then."""
+        self.ways_back[live.shunt.domain].keep(live)
+        self._set_timer(live)
+
+    def forget(self, key: Key) -> None:
+        """Undo `enter`. Neither the store nor the switch hears of it."""
+        if live := self.live.get(key):
+            self._uncount(live)
+            live.switch.table.release(live.claim)
+            live.switch.table.unwanted.clear()
 
     async def stop(self) -> None:
         """Shunts stay in the switch and in the store, for the next start."""
@@ -103,7 +110,7 @@ class Shunts:
             return views.outcome(live.record, confirmed=confirmed, rate=live.rate)
         if record := self._journal.ended(key):
             domain = self._config.domains.get(record.shunt.domain) if record.shunt else None
-            unsure = domain is not None and not self._switches[domain.switch].settled
+            unsure = domain is not None and not self.switches[domain.switch].settled
             return views.outcome(record, confirmed=not unsure and key not in self._leaving)
         raise Refusal(Code.NOT_FOUND, f"there is no shunt {key}")
 
@@ -153,8 +160,7 @@ class Shunts:
                 live.switch.resend(live.claim)
                 raise
             live.shunt = renewed
-            self._ways_back[renewed.domain].keep(live)
-            self._begin(live)
+            self.resume(live)
             return views.outcome(record)
 
     async def revoke(self, key: Key, actor: str, why: str, stream: Hashable = None) -> Outcome:
@@ -201,7 +207,7 @@ class Shunts:
     async def _install(self, key: Key, request: ShuntRequest) -> Live:
         client = self._config.clients[key.client]
         domain = limits.admit(self._config, client, request)
-        assignment = self._sights[domain].coverage.assignment
+        assignment = self.sights[domain].coverage.assignment
         shunt = Shunt(
             key,
             request,
@@ -226,13 +232,13 @@ class Shunts:
         self._installing[key] = live
         self._widths.add(shunt, live.domain)
         try:
-            await live.switch.confirm(live.claim, lambda: self._ways_back[domain].keep(live))
+            await live.switch.confirm(live.claim, lambda: self.ways_back[domain].keep(live))
             live.shunt = replace(live.shunt, installed_at=time.time())
             await self._grants.grant(live)
         except Exception:
             await live.switch.withdraw(live.claim)
             # It may have carried a few packets.
-            await self._ways_back[domain].prepare(live)
+            await self.ways_back[domain].prepare(live)
             raise
         finally:
             self._installing.pop(key, None)
@@ -260,13 +266,11 @@ class Shunts:
     def _spend(self, shunt: Shunt) -> None:
         self._rates[shunt.key.client, shunt.request.action is Action.BLOCK].spend(monotonic())
 
-    def _prepare(
-        self, shunt: Shunt, began: float, meter: Meter, entries: dict[int, Entry] | None = None
-    ) -> Live:
+    def _prepare(self, shunt: Shunt, began: float, meter: Meter) -> Live:
         domain = self._config.domains[shunt.domain]
-        if shunt.sensor_group not in domain.sensor_groups:
-            shunt = homed(shunt, domain, self._sights[shunt.domain].coverage.assignment)
-        return Live(shunt, domain, self._switches[domain.switch], began, meter, entries)
+        if shunt.action is not Action.BLOCK and shunt.sensor_group not in domain.sensor_groups:
+            shunt = homed(shunt, domain, self.sights[shunt.domain].coverage.assignment)
+        return Live(shunt, domain, self.switches[domain.switch], began, meter)
 
     def end_unreported(self, feed: str, why: str) -> None:
         for key, live in self.live.items():
@@ -280,15 +284,26 @@ class Shunts:
 
     def in_sight(self, shunt: Shunt, since: float) -> bool:
         hosts = shunt.watched_hosts
-        return not hosts or self._sights[shunt.domain].is_unbroken(hosts, since)
+        return not hosts or self.sights[shunt.domain].is_unbroken(hosts, since)
 
     def _begin(self, live: Live) -> None:
-        if live.shunt.key not in self.live:
-            self._installing.pop(live.shunt.key, None)
-            self.pins.add(live)
-            self._widths.add(live.shunt, live.domain)
-            self.counts[live.shunt.domain][live.shunt.action] += 1
+        del self._installing[live.shunt.key]
+        self._count(live)
+        self._set_timer(live)
+
+    def _count(self, live: Live) -> None:
         self.live[live.shunt.key] = live
+        self.pins.add(live)
+        self._widths.add(live.shunt, live.domain)
+        self.counts[live.shunt.domain][live.shunt.action] += 1
+
+    def _uncount(self, live: Live) -> None:
+        del self.live[live.shunt.key]
+        self.pins.remove(live)
+        self._widths.remove(live.shunt.key)
+        self.counts[live.shunt.domain][live.shunt.action] -= 1
+
+    def _set_timer(self, live: Live) -> None:
         if live.timer is not None:
             live.timer.cancel()
         if (deadline := live.claim.deadline) is not None:
@@ -340,7 +355,7 @@ class Shunts:
         if not reasons:
             return []
         lives, now = list(reasons), time.time()
-        switch, way_back = lives[0].switch, self._ways_back[lives[0].shunt.domain]
+        switch, way_back = lives[0].switch, self.ways_back[lives[0].shunt.domain]
         for live in lives:
             self._take_off(live)
         records = [Record(lv.shunt.key, lv.shunt, lv.meter, now, reasons[lv]) for lv in lives]
@@ -368,10 +383,8 @@ class Shunts:
 
     def _take_off(self, live: Live) -> None:
         key = live.shunt.key
-        self._leaving[key] = self.live.pop(key)
-        self.counts[live.shunt.domain][live.shunt.action] -= 1
-        self.pins.remove(live)
-        self._widths.remove(key)
+        self._leaving[key] = live
+        self._uncount(live)
         self.watches.forget(key)
         if live.timer is not None:
             live.timer.cancel()

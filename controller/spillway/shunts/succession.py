@@ -1,26 +1,25 @@
 """Carry the shunts over a restart or a reload."""
 
+import asyncio
 import time
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
 from time import monotonic
 
 from spillway import clock
-from spillway.api.messages import Action
 from spillway.config.load import Site
 from spillway.config.schema import Config
 from spillway.shunts import sweep, upkeep
-from spillway.shunts.drafts import Drafts, draft_of
+from spillway.shunts.drafts import Draft
 from spillway.shunts.readmission import (
     check_blocks_have_domains,
     check_room,
-    shortages,
     why_not_restored,
 )
 from spillway.shunts.service import OUT_OF_SIGHT, Shunts
 from spillway.store.database import Record
 from spillway.store.journal import Journal
+
+_FREED_AT_ONCE = 100
 
 
 def restore(shunts: Shunts, config: Config, journal: Journal) -> None:
@@ -39,45 +38,22 @@ def restore(shunts: Shunts, config: Config, journal: Journal) -> None:
             meter = replace(record.meter, complete=False)
             journal.end(Record(shunt.key, shunt, meter, time.time(), reason), None)
             continue
-        shunts.take_up(shunt, monotonic() - max(0.0, age), record.meter)
+        shunts.resume(shunts.enter(shunt, monotonic() - max(0.0, age), record.meter))
         if shunt.request.watched:
             shunts.watches.orphan(shunt.key)
 
 
-def check_config(shunts: Shunts, old: Site, new: Site, drafts: Drafts) -> None:
+def check_config(shunts: Shunts, site: Site, draft: Draft) -> None:
     """Raise `StoreError` if a reload would cost a block or a default path."""
-    blocks = [live for live in shunts.live.values() if live.shunt.action is Action.BLOCK]
-    check_blocks_have_domains(new.config, (live.shunt for live in blocks))
-    after = block_entries(
-        (new.config.domains[live.shunt.domain].switch, draft_of(live, new.config, drafts).entries)
-        for live in blocks
-    )
-    before = block_entries((live.switch.name, live.claim.entries) for live in blocks)
-    check_room(new, after, shortages(old, before))
+    check_blocks_have_domains(site.config, (live.shunt for live in shunts.live.values()))
+    check_room(site, draft.new.switches, shunts.switches)
 
 
-def block_entries(blocks: Iterable[tuple[str, Iterable[int] | None]]) -> dict[str, int]:
-    """How many entries each switch needs, given each block's switch and cookies."""
-    cookies: defaultdict[str, set[int]] = defaultdict(set)
-    for switch, some in blocks:
-        cookies[switch].update(some or ())
-    return {switch: len(found) for switch, found in cookies.items()}
-
-
-async def end_forbidden(shunts: Shunts, config: Config, drafts: Drafts) -> None:
+async def end_forbidden(shunts: Shunts, draft: Draft) -> None:
     """Before a reload, while their firewalls and their counters are still at hand."""
-    sweep.end_all(shunts, lambda live: draft_of(live, config, drafts).forbidden, None)
+    sweep.end_all(shunts, draft.why_forbidden, None)
     # A hold may come meanwhile, and this waits for its ends too.
     await shunts.tasks.drain()
-
-
-def take_over(new: Shunts, old: Shunts, config: Config, drafts: Drafts) -> None:
-    """On a reload, `old` knows the shunts better than the store and the wall clock do."""
-    for was in old.live.values():
-        entries = draft_of(was, config, drafts).entries
-        live = new.take_up(was.shunt, was.began, was.meter, entries)
-        live.claim.active_at, live.checkpointed_at = was.claim.active_at, 0.0
-        live.later_policy = was.later_policy
 
 
 def succeed(new: Shunts, old: Shunts, config: Config) -> None:
@@ -95,3 +71,15 @@ def retire(shunts: Shunts) -> None:
     for live in shunts.live.values():
         if live.timer is not None:
             live.timer.cancel()
+
+
+async def dismantle(shunts: Shunts) -> None:
+    """Free what a reload has replaced, a little at a time.
+
+    Its parts refer to each other, and the garbage collector would hold the loop to free them.
+    """
+    shunts.ways_back.clear()
+    for count, key in enumerate(list(shunts.live), start=1):
+        shunts.forget(key)
+        if count % _FREED_AT_ONCE == 0:
+            await asyncio.sleep(0)
