@@ -1,4 +1,4 @@
-"""`spillway bench reaction` and `rate` give whole, sane figures. No test judges their speed."""
+"""`spillway bench reaction`, `rate` and `recovery` give sane figures. No test judges speed."""
 
 import json
 import subprocess
@@ -32,8 +32,21 @@ def test_rate_measures_both_with_the_same_entries(tmp_path):
     """It fails by itself if the two tables differ, or if a restart loses an entry."""
     result = bench("rate", tmp_path / "rate.svg")
     assert min(result["shunts_per_s"], result["baseline_shunts_per_s"], result["cost_growth"]) > 0
+    assert result["ends_per_s"] == round(result["levels"][-1]["ends_per_s"]["median"]) > 0
     assert 20 < result["memory_mb"] < 2000
     assert [level["live"] for level in result["levels"]] == [100, 1000]
     for level in result["levels"]:
         assert 0 < level["answers_ms"]["low"] <= result["slowest_answer_ms"]
         assert min(level["reconcile_s"]["median"], level["refill_s"]["median"]) > 0
+
+
+def test_recovery_times_a_restart_and_a_failover_at_each_moment():
+    command = ["spillway", "bench", "recovery", "--quick", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400, check=False)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    [restart] = result["restart"]
+    assert min(restart["forwarding_ms"]["median"], restart["all_blocks_s"]["median"]) > 0
+    gaps = result["failover"]["gap_ms"]
+    assert list(gaps) == ["no_reload", "during_reload", "after_reload"]
+    assert min(gap["median"] for gap in gaps.values()) > 0

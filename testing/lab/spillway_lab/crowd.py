@@ -93,6 +93,8 @@ class Probe:
     """A datagram each millisecond, inbound, on a flow that the inside has opened."""
 
     gap_ms = 0.0
+    # By the wall clock.
+    arrivals: Sequence[float] = ()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -115,6 +117,7 @@ class Probe:
                 while True:
                     seconds, microseconds = struct.unpack("ll", near.recvmsg(10, 64)[1][0][2])
                     times.append(seconds + microseconds / 1e6)
+        self.arrivals = times
         self.gap_ms = 1000 * max(later - earlier for earlier, later in pairwise([*times, ended]))
 
 

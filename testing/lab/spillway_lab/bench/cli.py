@@ -11,6 +11,7 @@ from spillway_lab.bench.common import quick_option
 from spillway_lab.bench.faults.command import faults
 from spillway_lab.bench.rate_cli import rate
 from spillway_lab.bench.reaction_cli import reaction
+from spillway_lab.bench.recovery import recovery
 from spillway_lab.bench.relief import relief
 from spillway_lab.bench.transfer import transfer
 
@@ -29,7 +30,7 @@ def _parse_seeds(text: str) -> range:
 
 @click.group(
     commands=[
-        *(reaction, transfer, rate, relief, faults),
+        *(reaction, transfer, rate, relief, faults, recovery),
         *(in_lab.netfilter, in_lab.failover, in_lab.sync),
     ]
 )

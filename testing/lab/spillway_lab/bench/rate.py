@@ -8,7 +8,7 @@ import asyncio
 import re
 import sys
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -30,6 +30,8 @@ _OURS, _THEIRS = "border", "plain"
 _TOKEN = "of-a-controller-in-a-sandbox"
 _TIMEOUT = 300.0
 _PROBE_PAUSE = 0.002
+# The controller begins to end a shunt this long before its deadline.
+_HEAD_START = 0.1
 _CONFIG = """
 [switches.border]
 dpid = 1
@@ -55,6 +57,7 @@ class Plan(NamedTuple):
     # How many shunts are added, and timed, on top of those that are live.
     batch: int
     probe_seconds: float
+    # How often the slower measurements are repeated.
     restarts: int
 
 
@@ -64,6 +67,8 @@ class Level(NamedTuple):
     live: int
     shunts_per_s: list[float]
     baseline_shunts_per_s: list[float]
+    # Of a batch that shares one deadline.
+    ends_per_s: list[float]
     # Of lone requests and revokes, while the controller goes on reading the counters.
     answers_ms: list[float]
     # From the switch's connection until its table is right, if it was whole and if it was empty.
@@ -111,6 +116,9 @@ async def _level(
     for _ in range(plan.repeats):
         rates.append(plan.batch / await ours.add(batch))
         await ours.take_back()
+    tell(f"{plan.restarts} batches that share a deadline, with {live:,} live")
+    lifetime = 2 * plan.batch / min(rates) + 1
+    ends = [plan.batch / await ours.expire(batch, lifetime) for _ in range(plan.restarts)]
     tell(f"lone requests with {live:,} live")
     answers = await ours.probe(live, plan.probe_seconds)
     tell("the same batches from the baseline")
@@ -127,7 +135,8 @@ async def _level(
     tell(f"reconciling {live:,} shunts")
     refills = [ours.restart(live, wipe=True) for _ in range(plan.restarts)]
     reconciles = [ours.restart(live, wipe=False) for _ in range(plan.restarts)]
-    return Level(live, rates, baseline_rates, answers, reconciles, refills, ours.peak_memory_mb())
+    memory = ours.peak_memory_mb()
+    return Level(live, rates, baseline_rates, ends, answers, reconciles, refills, memory)
 
 
 def _shunt_entries(ovs: OpenVSwitch, bridge: str) -> set[str]:
@@ -161,11 +170,29 @@ class _Controller:
         requests = [self._request(number) for number in numbers]
         self._latest = [request.id for request in requests]
         async with self._stream() as stream:
-            return await _perform(stream, requests)
+            return await perform(stream, requests)
 
     async def take_back(self) -> None:
         async with self._stream() as stream:
-            await _perform(stream, [m.RevokeOp(id=each) for each in self._latest])
+            await perform(stream, [m.RevokeOp(id=each) for each in self._latest])
+
+    async def expire(self, numbers: range, lifetime: float) -> float:
+        """The seconds from a shared deadline until each end is confirmed and no entry is left."""
+        entries, deadline = self._entries(), time.monotonic() + lifetime
+        requests = (self._request(n, max(0.1, deadline - time.monotonic())) for n in numbers)
+        async with self._stream() as stream:
+            await perform(stream, requests)
+            in_time = time.monotonic() < deadline - _HEAD_START
+            for _ in numbers:
+                await _confirmed(stream)
+        wait_for("the batch's entries to go", lambda: self._entries() <= entries, _TIMEOUT)
+        if not in_time:
+            # The deadline came while the batch was still being installed.
+            return await self.expire(numbers, 2 * lifetime)
+        return time.monotonic() - (deadline - _HEAD_START)
+
+    def _entries(self) -> int:
+        return int(re.findall(r"flow_count=(\d+)", self._ovs.ofctl("dump-aggregate", _OURS))[0])
 
     async def probe(self, number: int, seconds: float) -> list[float]:
         times, end = [], time.monotonic() + seconds
@@ -173,7 +200,7 @@ class _Controller:
             while time.monotonic() < end:
                 request = self._request(number)
                 for op in (request, m.RevokeOp(id=request.id)):
-                    times.append(1000 * await _perform(stream, [op]))
+                    times.append(1000 * await perform(stream, [op]))
                     await asyncio.sleep(_PROBE_PAUSE)
         return times
 
@@ -217,13 +244,13 @@ class _Controller:
             self._peak_kb = max(self._peak_kb, int(re.findall(r"VmHWM:\s*(\d+)", status)[0]))
         return self._peak_kb * 1024 / 1e6
 
-    def _request(self, number: int) -> m.RequestOp:
+    def _request(self, number: int, lifetime: float = LIFETIME) -> m.RequestOp:
         port, remote = flow_of(number)
         ends = {"orig_h": LOCAL_HOST, "orig_p": port, "resp_h": remote, "resp_p": REMOTE_PORT}
         shunt = m.ShuntRequest(
             action=m.Action.BYPASS,
             match=m.Flow.model_validate({"proto": "tcp", **ends}),
-            lifetime=LIFETIME,
+            lifetime=lifetime,
             idle_timeout=LIFETIME,
         )
         self._ids += 1
@@ -236,18 +263,24 @@ class _Controller:
             yield stream
 
 
-async def _perform(stream: Stream, ops: Sequence[m.RequestOp | m.RevokeOp]) -> float:
+async def perform(stream: Stream, ops: Iterable[m.RequestOp | m.RevokeOp]) -> float:
     """The seconds from the first operation until the last is confirmed."""
-    began = time.perf_counter()
-    for op in ops[:IN_FLIGHT]:
+    began, waiting = time.perf_counter(), 0
+    for op in ops:
         await stream.send(op)
-    for following in range(IN_FLIGHT, IN_FLIGHT + len(ops)):
-        event = await stream.receive()
-        if not isinstance(event, m.Outcome) or not event.confirmed:
-            raise LabError(f"the controller did not confirm an operation: {event}")
-        if following < len(ops):
-            await stream.send(ops[following])
+        if (waiting := waiting + 1) == IN_FLIGHT:
+            await _confirmed(stream)
+            waiting -= 1
+    for _ in range(waiting):
+        await _confirmed(stream)
     return time.perf_counter() - began
+
+
+async def _confirmed(stream: Stream) -> m.Outcome:
+    event = await stream.receive()
+    if not isinstance(event, m.Outcome) or not event.confirmed:
+        raise LabError(f"the controller did not confirm an operation: {event}")
+    return event
 
 
 class _PlainApp:

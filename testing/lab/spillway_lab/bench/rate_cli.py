@@ -32,6 +32,7 @@ def rate(quick: bool, repeats: int | None, plot: Path | None, as_json: bool) -> 
             {
                 "shunts_per_s": round(median(levels[-1].shunts_per_s)),
                 "baseline_shunts_per_s": round(median(levels[-1].baseline_shunts_per_s)),
+                "ends_per_s": round(median(levels[-1].ends_per_s)),
                 "cost_growth": round(growth, 2),
                 "memory_mb": round(levels[-1].memory_mb),
                 "slowest_answer_ms": round(max(max(level.answers_ms) for level in levels), 1),
@@ -54,7 +55,8 @@ def rate(quick: bool, repeats: int | None, plot: Path | None, as_json: bool) -> 
 
 
 def _as_json(level: Level) -> dict[str, object]:
-    repeated = "shunts_per_s", "baseline_shunts_per_s", "answers_ms", "reconcile_s", "refill_s"
+    rates = "shunts_per_s", "baseline_shunts_per_s", "ends_per_s"
+    repeated = *rates, "answers_ms", "reconcile_s", "refill_s"
     return {
         "live": level.live,
         **{name: Spread.of(getattr(level, name)).as_json() for name in repeated},
@@ -67,6 +69,7 @@ def _column(level: Level) -> dict[str, str]:
     return {
         "Confirmed, stored shunts a second": f"{Spread.of(level.shunts_per_s):,.0f}",
         "The plain os-ken application": f"{Spread.of(level.baseline_shunts_per_s):,.0f}",
+        "Ends a second, at one deadline": f"{Spread.of(level.ends_per_s):,.0f}",
         "A lone request or revoke, ms": f"{Spread.of(level.answers_ms):.1f}",
         "The same, p99": f"{percentile(level.answers_ms, 99):.1f}",
         "Reconciling a whole table, s": f"{Spread.of(level.reconcile_s):.2f}",
