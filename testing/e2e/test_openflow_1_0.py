@@ -23,6 +23,7 @@ FOREIGN = (
     "cookie=0x77,priority=9,tcp,in_port=1,nw_src=192.0.2.10,nw_dst=198.51.100.20,"
     "tp_src=40000,tp_dst=50000,actions=drop"
 )
+ALLOW_SYN = sites.with_keys(sites.EARLY, "switches.border", "allow_syn = true")
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +48,7 @@ async def test_both_families_are_forwarded_and_copied(rig, cables):
     ids=["bypass", "whitelist", "block"],
 )
 async def test_a_shunt_is_added_counted_renewed_and_removed(rig, cables, shunt, outward, inward):
-    await rig.start()
+    await rig.start(ALLOW_SYN)
     rig.ovs.ofctl("add-flow", "border", FOREIGN)
     before = rig.flows()
     await rig.admin.request("a", shunt)
@@ -71,7 +72,7 @@ async def test_a_shunt_is_added_counted_renewed_and_removed(rig, cables, shunt, 
 
 
 async def test_a_restart_touches_nothing_and_can_remove_what_it_did_not_add(rig, caplog):
-    await rig.start()
+    await rig.start(ALLOW_SYN)
     rig.ovs.ofctl("add-flow", "border", FOREIGN)
     bare = rig.flows()
     await rig.zeek.request("a", bypass())
@@ -79,7 +80,7 @@ async def test_a_restart_touches_nothing_and_can_remove_what_it_did_not_add(rig,
     before = rig.flows()
     await rig.stop()
     caplog.set_level("INFO")
-    await rig.start()
+    await rig.start(ALLOW_SYN)
     assert (rig.flows(), "added 0 entries, deleted 0" in caplog.text) == (before, True)
     await rig.zeek.revoke("a")
     await rig.admin.revoke("b")
@@ -90,7 +91,7 @@ async def test_a_restart_touches_nothing_and_can_remove_what_it_did_not_add(rig,
 
 
 async def test_what_it_cannot_do_is_refused_and_named_in_status(rig):
-    await rig.start(sites.EARLY)
+    await rig.start(ALLOW_SYN)
     for request, message in (
         (bypass(IPV6_FLOW), "cannot match IPv6"),
         (block("2001:db8:2::66"), "cannot match IPv6"),
@@ -101,13 +102,13 @@ async def test_what_it_cannot_do_is_refused_and_named_in_status(rig):
     assert rig.shunt_flows() == []
     assert not rig.controller.status().domains[0].early_bypass
     shown = await spillway("status")
-    for text in ("speaks only OpenFlow 1.0", "IPv6 shunts", "IPv6 balancing", "no early bypass"):
+    for text in ("speaks OpenFlow 1.0", "IPv6 shunts", "IPv6 balancing", "no early bypass"):
         assert text in shown
 
 
 async def test_a_switch_that_falls_back_to_1_0_loses_only_the_shunts_that_it_cannot_hold(rig):
     rig.protocols = "OpenFlow13"
-    await rig.start(sites.EARLY)
+    await rig.start(ALLOW_SYN)
     for name, match in (("exact", flow()), ("early", flow(None, 50001)), ("six", IPV6_FLOW)):
         await rig.zeek.request(name, bypass(match))
     await asyncio.to_thread(run, "ovs-vsctl", "set", "bridge", "border", "protocols=OpenFlow10")
@@ -123,7 +124,7 @@ async def test_a_switch_that_falls_back_to_1_0_loses_only_the_shunts_that_it_can
 
 async def test_clients_are_told_that_no_bypass_can_be_early(rig):
     rig.protocols = "OpenFlow13"
-    await rig.start(sites.EARLY)
+    await rig.start(ALLOW_SYN)
     async with asyncio.timeout(30):
         async with rig.zeek.stream() as stream:
             assert (await stream.receive()).early_bypass

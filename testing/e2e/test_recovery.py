@@ -1,9 +1,11 @@
 """A stepped clock, a full disk, a full table, a stalled switch and altered entries, one by one."""
 
+import os
 import re
 import sqlite3
 import time
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
@@ -107,6 +109,24 @@ async def test_ends_and_holds_outlast_restarts_on_a_full_disk(rig, small_disk):
     with closing(sqlite3.connect(small_disk / "spillway.db")) as store:
         ends = store.execute("SELECT actor, id FROM audit WHERE event = 'ended'").fetchall()
     assert ends == [("admin", "revoked")]
+
+
+async def test_blocks_holds_and_revokes_are_confirmed_only_once_on_the_disk(rig, monkeypatch):
+    await rig.start()
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(Path(f"/dev/fd/{fd}").readlink()))
+    for name in "ab":
+        await rig.zeek.request(name, bypass(flow(ord(name))))
+    assert not synced
+    assert (await rig.admin.request("stop", block())).confirmed
+    assert (await rig.zeek.revoke("a")).confirmed
+    assert (await hold(rig)).confirmed
+    assert synced == [rig.folder / "spillway.db-wal"] * 3
+
+    monkeypatch.setattr(os, "fsync", lambda _: os.close(-1))
+    assert not (await rig.admin.renew("stop", 60)).confirmed
+    assert not (await rig.zeek.revoke("b")).confirmed
+    assert not (await hold(rig)).confirmed
 
 
 async def test_a_renewal_that_is_refused_leaves_the_old_timeout(rig, small_disk):

@@ -18,6 +18,7 @@ from spillway.shunts import sweep, views
 from spillway.shunts.live import Live
 from spillway.shunts.service import Shunts
 from spillway.shunts.way_back import WayBack
+from spillway.store.database import StoreError
 from spillway.store.journal import Journal
 
 # An answer waits this long for the shunts to end. They go on ending after it.
@@ -98,7 +99,7 @@ class HoldDesk:
             return reason if covered else None
 
         ends = sweep.end_all(self._shunts, why, actor)
-        done = asyncio.gather(*ends, self._suspensions.sent(), return_exceptions=True)
+        done = asyncio.gather(*ends, self._suspensions.sent(), self._sync(), return_exceptions=True)
         self._sweeps = {name: each for name, each in self._sweeps.items() if not each.done()}
         self._sweeps[hold_id] = done
         await asyncio.wait([done], timeout=_PATIENCE)
@@ -114,6 +115,10 @@ class HoldDesk:
             raise Refusal(Code.FORBIDDEN, f"hold {hold_id} reaches beyond this token's domains")
         self._holds.release(hold, actor)
         return self._view(hold).model_copy(update={"confirmed": True})
+
+    async def _sync(self) -> None:
+        if not await self._journal.sync():
+            raise StoreError("the hold is not on the disk")
 
     def _view(self, hold: Hold) -> HoldView:
         ends = self._sweeps.get(hold.id)

@@ -148,6 +148,8 @@ class Switch:
         except Disconnected as error:
             raise Refusal(Code.UNAVAILABLE, f"lost switch {self.name}: {error}") from None
         for refused in errors.values():
+            if refused is OVERDUE:
+                raise Refusal(Code.CONFLICT, "its lifetime was over before it could be sent")
             code = Code.TABLE_FULL if refused.table_full else Code.SWITCH_ERROR
             raise Refusal(code, f"switch {self.name} refused an entry: {refused}")
 

@@ -133,7 +133,7 @@ class Shunts:
                     live = await self._install(key, request)
             if live and request.watched:
                 self.watches.adopt(key, stream)
-            return self.find(key)
+            return await self._once_durable(self.find(key), request)
 
     async def renew(self, key: Key, lifetime: float) -> Outcome:
         """Set the deadline to `lifetime` seconds from now."""
@@ -161,7 +161,7 @@ class Shunts:
                 raise
             live.shunt = renewed
             self.resume(live)
-            return views.outcome(record)
+            return await self._once_durable(views.outcome(record), renewed.request)
 
     async def revoke(self, key: Key, actor: str, why: str, stream: Hashable = None) -> Outcome:
         reason = f"{views.REVOKED} {actor}" + (f": {why}" if why else "")
@@ -245,6 +245,12 @@ class Shunts:
             if key not in self.live:
                 self._widths.remove(key)
         return live
+
+    async def _once_durable(self, outcome: Outcome, request: ShuntRequest) -> Outcome:
+        """A block is confirmed once it is on the disk. Losing a bypass to a power cut is safe."""
+        if request.action is not Action.BLOCK or await self._journal.sync():
+            return outcome
+        return outcome.model_copy(update={"confirmed": False})
 
     def _check_again(self, live: Live) -> None:
         """What may have changed while the switch was at work."""
@@ -376,6 +382,8 @@ class Shunts:
             replace(r, warning=w) if w else r for r, w in zip(records, warnings, strict=True)
         ]
         confirmed &= self._journal.finish_ends(records, actor)
+        if confirmed and actor is not None:
+            confirmed = await self._journal.sync()
         outcomes = [views.outcome(record, confirmed=confirmed) for record in records]
         for record, outcome in zip(records, outcomes, strict=True):
             self._on_end(record.key.client, outcome, stream)

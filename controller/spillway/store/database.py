@@ -159,6 +159,12 @@ class Store:
         self._log.fold_if_due()
         self.problem = None
 
+    def sync(self) -> None:
+        """Have all that was written so far survive a power cut. Any thread may call this."""
+        # SQLite holds no lock on its log, so closing it here releases none.
+        with self._errors(), Path(f"{self._path.resolve()}-wal").open("rb") as log:
+            os.fsync(log.fileno())
+
     def live(self) -> list[Record]:
         """Oldest first."""
         with self._errors():

@@ -102,6 +102,15 @@ class Journal:
                 log.warning("ended %s: %s", record.key, record.warning)
         return self._save_or_keep([(r, self._unsaved.get(r.key, (r, None))[1]) for r in records])
 
+    async def sync(self) -> bool:
+        """Wait until what is stored is on the disk, and say if it is. Other work goes on."""
+        try:
+            await asyncio.to_thread(self._store.sync)
+        except StoreError as error:
+            log.error("%s", error)
+            return False
+        return True
+
     def checkpoint(self, records: Iterable[Record]) -> None:
         try:
             self._store.save((record, None) for record in records)
