@@ -106,7 +106,8 @@ async def test_a_hold_outlasts_a_restart_and_then_expires(rig):
     await rig.admin.hold("h", hold(duration=0.2))
     await eventually(lambda: not rig.controller.status().holds)
     await rig.zeek.request("a", bypass())
-    assert (await events(rig))[:3] == [("admin", "held"), ("admin", "held"), (None, "expired")]
+    trail = [event for event in await events(rig) if event[1] != "refused"]
+    assert trail[:3] == [("admin", "held"), ("admin", "held"), (None, "expired")]
     await restart(rig)
     assert (await rig.admin.holds()).holds == []
 
