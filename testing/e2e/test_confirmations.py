@@ -1,8 +1,9 @@
 """Only the border switch itself confirms, and only to the one controller that it belongs to."""
 
 import asyncio
+import sqlite3
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import pytest
 
@@ -41,6 +42,24 @@ async def test_a_revoke_is_not_confirmed_while_the_switch_refuses_its_deletes(ri
     proxy.refuse(NOT_PERMITTED, lambda _: False)
     await rig.until_state("ready")
     assert (await rig.zeek.get("a")).confirmed
+    assert not rig.shunt_flows()
+
+
+async def test_the_revoke_of_an_unknown_id_waits_for_the_switch_too(rig):
+    """A controller that dies between the switch's answer and the store's forgets the shunt."""
+    await rig.start()
+    await rig.zeek.request("a", bypass())
+    rig.point_switch_at(1)
+    await rig.stop()
+    with closing(sqlite3.connect(rig.folder / "spillway.db")) as store, store:
+        store.execute("DELETE FROM shunts")
+    await rig.start(state=None)
+    assert rig.shunt_flows()
+    assert not (await rig.zeek.revoke("a")).confirmed
+    assert not (await rig.zeek.get("a")).confirmed
+    rig.point_switch_at(6653)
+    await rig.until_state("ready")
+    assert (await rig.zeek.revoke("a")).confirmed
     assert not rig.shunt_flows()
 
 

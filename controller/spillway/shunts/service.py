@@ -109,10 +109,19 @@ class Shunts:
             confirmed = live.switch.holds(live.claim)
             return views.outcome(live.record, confirmed=confirmed, rate=live.rate)
         if record := self._journal.ended(key):
-            domain = self._config.domains.get(record.shunt.domain) if record.shunt else None
-            unsure = domain is not None and not self.switches[domain.switch].settled
-            return views.outcome(record, confirmed=not unsure and key not in self._leaving)
+            return views.outcome(record, confirmed=self._is_gone(record))
         raise Refusal(Code.NOT_FOUND, f"there is no shunt {key}")
+
+    def _is_gone(self, record: Record) -> bool:
+        """Whether the switch is known to have no entry of a shunt that has ended.
+
+        An id with no shunt may have entries in any switch: they are sent before it is stored.
+        """
+        return record.key not in self._leaving and all(
+            self.switches[domain.switch].settled
+            for name, domain in self._config.domains.items()
+            if record.shunt is None or record.shunt.domain == name
+        )
 
     async def request(self, key: Key, request: ShuntRequest, stream: Hashable = None) -> Outcome:
         """Install a shunt. Asking again changes nothing, and tells how it stands."""
@@ -175,7 +184,7 @@ class Shunts:
                 # The request may still be on its way.
                 record = Record(key, None, Meter(), time.time(), reason)
                 self._journal.end(record, actor)
-                return views.outcome(record)
+                return views.outcome(record, confirmed=self._is_gone(record))
             return self.find(key)
 
     def in_table(self) -> list[Live]:
