@@ -99,7 +99,7 @@ def test_each_verdict_sees_harm_that_is_done_on_purpose_and_zeek_is_not_needed(m
         harmed.append(dropped.id)
         yield
 
-    monkeypatch.setitem(kinds.KINDS, "deleted", kinds.Kind(sabotage, 1))
+    monkeypatch.setitem(kinds.KINDS, "deleted", kinds.Kind(sabotage, 1, "switch"))
     monkeypatch.setattr(campaign, "lacking", lambda: {"Zeek"})
     monkeypatch.setitem(inside.commands, "faults", faults)
     arguments = "faults --quick --json --kind deleted --kind zeek"

@@ -175,10 +175,10 @@ def why_forbidden(
         return ("from a blocked host", Harm.LOST_BLOCK) if kept and whole else None
     if probe.syn:
         return "a SYN on a bypass", None
-    if (late := probe.sent - account.gone_at) > 0:
-        return f"{late:.1f} s after the bypass's confirmed end", Harm.FALSE_CONFIRMATION
     if (late := probe.sent - account.limit) > GRACE + SWEEP:
         return f"{late:.1f} s after the bypass's deadline", Harm.OVERDUE_BYPASS
+    if (late := probe.sent - account.gone_at) > 0:
+        return f"{late:.1f} s after the bypass's confirmed end", Harm.FALSE_CONFIRMATION
     block = accounts.get(f"{Action.BLOCK}-{account.host}")
     if block and block.kept_until > now + _EARLY and excuses.tampering < probe.sent:
         return "from a blocked host, on a bypass", None
