@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import math
 import random
 from collections import Counter, deque
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 
 from spillway.api.client import DEFAULT_URL, Client, Unreachable
 from spillway.api.holds import HoldRequest, HoldView
-from spillway.api.messages import Action, Code, Outcome, Refusal, Refused, RequestOp
+from spillway.api.messages import Action, Code, Outcome, Refusal, Refused
 from spillway_lab.bench.faults.ledger import MAX_HOSTS, Account, Confirmation
 from spillway_lab.requirements import LabError
 
@@ -93,7 +94,7 @@ class Churn:
         return [account for account in accounts if account.kept_until > soon and not account.busy]
 
     async def request(self, action: Action, lifetime: float) -> None:
-        account = Account(*self.new_hosts(1), action)
+        account = Account(self.new_hosts(1)[0], action)
         self.accounts[account.id] = account
         self._live.add(account.id)
         self.recent.append(account.id)
@@ -114,8 +115,9 @@ class Churn:
                         account, now = waiting.popleft(), monotonic()
                         lifetime = max(1.0, deadline - now)
                         asked[account.id] = lifetime, now
-                        shunt = account.request(lifetime, policy)
-                        await stream.send(RequestOp(id=account.id, shunt=shunt))
+                        shunt = account.request(lifetime, policy).model_dump(mode="json")
+                        op = {"op": "request", "id": account.id, "shunt": shunt}
+                        await stream.send_json(json.dumps(op).encode())
                     event = await stream.receive()
                     if isinstance(event, Outcome | Refused) and event.id in asked:
                         assert event.id is not None

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from ipaddress import IPv4Address
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spillway.api.messages import Action, ShuntRequest
 from spillway_lab.bench.faults.reading import Entry, field_of
@@ -16,6 +16,13 @@ LOCAL_PORT, REMOTE_PORT = 41000, 50000
 MAX_HOSTS = 2**17
 # The lab's cabling.
 NODE, CAMPUS, WAN, _SENSOR = 1, 2, 3, 6
+
+
+class _SparseRequest(ShuntRequest):
+    """Sends only the fields that were given, since an older controller refuses newer ones."""
+
+    def model_dump(self, **options: Any) -> dict[str, Any]:
+        return super().model_dump(**options, exclude_unset=True)
 
 
 class Confirmation(NamedTuple):
@@ -67,7 +74,7 @@ class Account:
             match |= {"resp_h": self.remote, "resp_p": REMOTE_PORT}
         # Little is sent through these, and they must not end for that.
         times = {"lifetime": lifetime, "idle_timeout": 86400}
-        return ShuntRequest.model_validate(
+        return _SparseRequest.model_validate(
             {"action": self.action, "match": match, "policy": policy}
             | ({"permanent": True} if lifetime == math.inf else times)
         )
