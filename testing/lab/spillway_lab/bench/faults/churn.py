@@ -133,8 +133,14 @@ class Churn:
         await self._end([key], "revoke", partial(self._api.revoke, key))
 
     async def hold(self, target: str, ids: Sequence[str]) -> None:
-        request = HoldRequest(target=target, duration=_HOLD_SECONDS)
-        await self._end(ids, "hold", partial(self._operator.hold, f"hold-{ids[0]}", request))
+        name, request = f"hold-{ids[0]}", HoldRequest(target=target, duration=_HOLD_SECONDS)
+
+        async def place_or_look() -> HoldView:
+            # Placing it again would have the controller search all of its shunts again.
+            placed = {hold.id: hold for hold in (await self._operator.holds()).holds}
+            return placed.get(name) or await self._operator.hold(name, request)
+
+        await self._end(ids, "hold", place_or_look)
 
     async def end_one(self, step: str) -> None:
         """End a bypass that would have lasted, by a "revoke" or a "hold"."""
