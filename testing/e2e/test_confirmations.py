@@ -145,6 +145,40 @@ async def test_a_replacement_forwards_and_blocks_at_once_and_bypasses_once_adopt
     assert (await rig.zeek.request("b", bypass(flow(1)))).status == "installed"
 
 
+@pytest.mark.parametrize("late", [False, True], ids=["before it returns", "afterwards"])
+async def test_a_switch_whose_ports_go_and_come_back_is_not_taken_for_a_spare(rig, cables, late):
+    def add_ports():
+        for name, number in rig.ports.items():
+            step = f"add-port border {name} -- set interface {name} ofport_request={number}"
+            run("ovs-vsctl", *step.split())
+
+    await rig.start()
+    run("ovs-vsctl", *" -- ".join(f"del-port border {name}" for name in rig.ports).split())
+    run("ovs-vsctl", "set", "bridge", "border", "other-config:hwaddr=02:00:00:00:00:01")
+    await eventually(
+        lambda: "02:00:00:00:00:01" in (rig.folder / "spillway.db.identity").read_text()
+    )
+    rig.point_switch_at(1)
+    await rig.until_state("disconnected")
+    if late:
+        run("ovs-vsctl", "set", "bridge", "border", "other-config:hwaddr=02:00:00:00:00:02")
+        rig.point_switch_at(6653)
+        await rig.until_state("disputed")
+    add_ports()
+    rig.point_switch_at(6653)
+    await rig.until_state("ready")
+
+
+async def test_a_controller_that_cannot_save_its_id_does_not_lock_itself_out(rig):
+    (rig.folder / "spillway.db.identity.new").mkdir()
+    await rig.start(state="degraded")
+    assert "cannot write" in border(rig).problem
+    await rig.stop()
+    (rig.folder / "spillway.db.identity.new").rmdir()
+    await rig.start()
+    assert len(rig.flows()) == len(rig.packet_flows()) + 1
+
+
 @asynccontextmanager
 async def second_controller(rig):
     folder = rig.folder / "second"

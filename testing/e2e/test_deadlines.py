@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from spillway.core.reconcile import hard_timeout
+from spillway.openflow import writer
 from support import sites
 from support.cables import conversation
 from support.proxy import ADD, BARRIER, flow_mod, reconnect
@@ -87,6 +89,16 @@ async def test_an_entry_that_arrives_late_skips_nothing(rig, cables, proxy, aski
     await rig.start()
     assert len(rig.shunt_flows()) == 4 * renewal
     assert max(rig.timeouts(), default=0) <= 600
+
+
+async def test_a_slow_switch_gets_its_bypasses_back_in_smaller_rounds(rig, proxy, monkeypatch):
+    await rig.start()
+    await rig.request_many(bypass(flow(1000 + n)) for n in range(30))
+    # By the writer's clock each flow-mod takes 20 ms, so a full round is always late.
+    monkeypatch.setattr(writer, "monotonic", lambda: time.monotonic() + len(proxy.flow_mods) / 50)
+    monkeypatch.setattr(writer, "hard_timeout", lambda w, _: hard_timeout(w, time.monotonic()))
+    await reconnect(rig, empty=True)
+    assert len(rig.shunt_flows()) == 120
 
 
 async def test_an_entry_that_is_confirmed_late_is_sent_again_with_the_time_left(rig, proxy):

@@ -6,16 +6,29 @@ from spillway.api.messages import Refusal
 from spillway_lab.processes import run
 from support import sites
 from support.commands import spillway
-from support.proxy import ADD, GROUP_MOD, flow_mod, reconnect
+from support.proxy import ADD, GROUP_MOD, NOT_PERMITTED, flow_mod, reconnect
 from support.rig import eventually
 from support.seats import CLUSTER, seat_members
-from support.sites import block, bypass, with_keys, with_standing
+from support.sites import block, bypass, flow, with_keys, with_standing
 
 pytestmark = pytest.mark.lab
 
 SMALL = with_keys(sites.TOML, "switches.border", "max_entries = 700")
 SMALL = with_keys(SMALL, "domains.campus", "balancer.max_prefixes = 8")
-WIDER = SMALL.replace("lan = [\n", 'lan = [\n{ port = 9, prefixes = ["203.0.113.0/24"] },\n')
+
+
+def with_a_third_port(toml, port=9):
+    return toml.replace(
+        "lan = [\n", f'lan = [\n{{ port = {port}, prefixes = ["203.0.113.0/24"] }},\n'
+    )
+
+
+WIDER = with_a_third_port(SMALL)
+
+
+def limit_table(size):
+    limit = f"--id=@t create Flow_Table flow_limit={size} overflow_policy=refuse"
+    run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
 
 
 def blocks(count):
@@ -31,8 +44,7 @@ async def fill_with_blocks(rig):
     with pytest.raises(Refusal, match="table is full"):  # noqa: PT012
         for n, request in enumerate(blocks(200)):
             await rig.admin.request(str(n), request)
-    limit = "--id=@t create Flow_Table flow_limit=700 overflow_policy=refuse"
-    run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
+    limit_table(700)
 
 
 async def test_a_config_whose_blocks_and_default_paths_cannot_fit_is_refused(rig):
@@ -85,6 +97,39 @@ async def test_an_empty_switch_gets_default_paths_then_blocks_then_bypasses(rig,
     assert {0, 2} <= set(stages)
 
 
+async def test_a_switch_that_refuses_a_block_gets_no_bypass(rig, proxy):
+    await rig.start(with_standing())
+    await rig.admin.request("stop", block("198.51.100.20", permanent=True))
+    await rig.zeek.request("a", bypass())
+    proxy.refuse(NOT_PERMITTED, lambda mod: mod.priority >= 7000)
+    await reconnect(rig, empty=True, state="degraded")
+    assert "all of its blocks" in (await rig.ended("zeek", "a")).reason
+    assert not rig.shunt_flows() + standing(rig)
+    assert not (await rig.admin.get("stop")).confirmed
+
+
+def standing(rig):
+    return [entry for entry in rig.flows() if "priority=250" in entry]
+
+
+async def test_standing_bypasses_give_way_before_blocks_do(rig):
+    await rig.start(with_standing())
+    await rig.request_many(blocks(40))
+    limit_table(len(rig.flows()))
+    await rig.stop()
+    await rig.start(with_standing(with_a_third_port(sites.TOML)), state="degraded")
+    await eventually(lambda: sum("in_port=9" in e for e in defaults(rig)) > 5)
+    assert not standing(rig)
+
+
+async def test_bypasses_that_just_fit_all_come_back_to_an_empty_switch(rig):
+    await rig.start()
+    await rig.request_many(bypass(flow(1000 + n)) for n in range(30))
+    limit_table(len(rig.flows()) + 1)
+    await reconnect(rig, port=6653, empty=True)
+    assert len(rig.shunt_flows()) == 120
+
+
 @pytest.mark.parametrize("groups", ["true", "false"])
 async def test_a_failover_overtakes_the_blocks_of_a_reload(rig, cables, proxy, groups):
     toml = with_keys(CLUSTER, "switches.border", f"max_entries = 100000\ngroups = {groups}")
@@ -110,9 +155,7 @@ async def test_a_failover_overtakes_the_blocks_of_a_reload(rig, cables, proxy, g
     proxy.to_switch = watch
     switch = rig.controller.switches["border"]
     connection = switch.connection
-    assert await rig.reload(
-        toml.replace("lan = [\n", 'lan = [\n{ port = 19, prefixes = ["203.0.113.0/24"] },\n')
-    )
+    assert await rig.reload(with_a_third_port(toml, 19))
     await eventually(lambda: sent and not connection.ports[failed].up)
     proxy.flowing.set()
     await rig.until_state("ready")

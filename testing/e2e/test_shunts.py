@@ -147,7 +147,7 @@ async def test_a_switchs_error_reaches_the_caller_and_no_half_stays_behind(rig):
 
 async def test_shunts_that_share_a_barrier_each_meet_their_own_fate(rig, monkeypatch):
     await rig.start()
-    limit = f"--id=@t create Flow_Table flow_limit={len(rig.flows()) + 24} overflow_policy=refuse"
+    limit = f"--id=@t create Flow_Table flow_limit={len(rig.flows()) + 14} overflow_policy=refuse"
     run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
     connection, sizes = rig.controller.switches["border"].connection, []
     change = connection.change

@@ -98,6 +98,14 @@ async def test_a_cluster_uses_groups_if_the_switch_has_them(rig, cables, proxy):
     assert not uses_groups(rig)
 
 
+async def test_its_own_groups_stay_in_use_when_a_members_port_changes(rig, cables):
+    seat_members(rig)
+    await rig.start(CLUSTER)
+    assert await rig.reload(CLUSTER.replace("lan_port = 8,", "lan_port = 77,"))
+    await rig.until_state("ready")
+    assert uses_groups(rig)
+
+
 @pytest.mark.parametrize("buckets", ["type=all,bucket=1,bucket=2", "type=indirect,bucket=99"])
 async def test_another_programs_groups_are_left_alone(rig, cables, buckets):
     seat_members(rig)

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from typing import NamedTuple
 
 from spillway.core.entries import Band, Output, Place, is_bypass, is_our_priority, is_ours
@@ -88,14 +88,33 @@ def to_make_room(table: Table, refused: Collection[int], freed: int) -> list[int
     return [cookie for _, cookie in heapq.nsmallest(needed - freed, expendable)]
 
 
-def blocks_to_evict(table: Table, refused: Collection[int], freed: int) -> list[int]:
-    """The entries of blocks that must give way to the default paths that a full table refused."""
-    needed = sum(
-        cookie in table.default_cookies() and _is_path(table, cookie) for cookie in refused
-    )
-    held = (table.wanted(cookie) for cookie in table.cookies() if cookie not in refused)
-    blocks = (w.entry.cookie for w in held if w and w.entry.priority >= Band.BLOCK)
-    return list(deque(blocks, maxlen=needed - freed)) if needed > freed else []
+def to_evict(table: Table, refused: Collection[int], freed: int) -> list[int]:
+    """What must go too, if `freed` entries are too few for what a full table refused.
+
+    All standing bypasses give way to a block. Blocks give way only to default paths.
+    """
+    paths = len(default_paths_among(table, refused))
+    blocks = sum(_is_block(table, cookie) for cookie in refused)
+    if paths + blocks <= freed:
+        return []
+    standing = [c for c in table.default_cookies() if table.wanted(c) and not _is_path(table, c)]
+    held = (c for c in table.cookies() if c not in refused and _is_block(table, c))
+    return [*standing, *deque(held, maxlen=max(0, paths - freed))]
+
+
+def default_paths_among(table: Table, cookies: Container[int]) -> list[int]:
+    """Highest first."""
+    paths = (c for c in table.default_cookies() if c in cookies and _is_path(table, c))
+    return highest_first(table, paths)
+
+
+def highest_first(table: Table, cookies: Iterable[int]) -> list[int]:
+    priorities = {c: wanted.entry.priority for c in cookies if (wanted := table.wanted(c))}
+    return sorted(priorities, key=priorities.__getitem__, reverse=True)
+
+
+def _is_block(table: Table, cookie: int) -> bool:
+    return (wanted := table.wanted(cookie)) is not None and wanted.entry.priority >= Band.BLOCK
 
 
 def _is_path(table: Table, cookie: int) -> bool:
@@ -103,9 +122,11 @@ def _is_path(table: Table, cookie: int) -> bool:
 
 
 class Repairs(NamedTuple):
-    """Entries of shunts and standing bypasses that must be sent. The blocks go first."""
+    """Entries of shunts and standing bypasses that must be sent, in this order."""
 
-    blocks: list[int]
+    missing_blocks: list[int]
+    # Those that the switch has, but with another timeout or other actions.
+    other_blocks: list[int]
     others: list[int]
 
 
@@ -160,16 +181,16 @@ class Survey:
         table.unwanted |= {c: place for c, place in self._strays.items() if c not in self.changed}
         if self._counting and self.counts_bytes:
             table.traffic.end_reading(now, self.changed)
-        paths = [c for c in table.default_cookies() if c in self._suspects and _is_path(table, c)]
+        paths = default_paths_among(table, self._suspects)
         for cookie in paths:
             del self._suspects[cookie]
-        return self.highest_first(cookie for cookie in paths if cookie not in self.changed)
+        return [cookie for cookie in paths if cookie not in self.changed]
 
     def repairs(self, now: float) -> Iterator[Repairs]:
         """What else must be sent, a few entries at a time. An overdue entry is not added back."""
         suspects = list(self._suspects)
         for start in range(0, len(suspects), _SORTED_AT_ONCE):
-            found = Repairs([], [])
+            found = Repairs([], [], [])
             for cookie in suspects[start : start + _SORTED_AT_ONCE]:
                 if cookie in self.changed or (wanted := self._table.wanted(cookie)) is None:
                     continue
@@ -178,19 +199,18 @@ class Survey:
                         continue
                     for claim in self._table.claims_on(cookie) if self._counting else ():
                         claim.observe(cookie, None, now)
-                (found.blocks if wanted.entry.priority >= Band.BLOCK else found.others).append(
-                    cookie
-                )
+                if wanted.entry.priority < Band.BLOCK:
+                    found.others.append(cookie)
+                elif self._suspects[cookie]:
+                    found.other_blocks.append(cookie)
+                else:
+                    found.missing_blocks.append(cookie)
             yield found
 
     def deletions(self) -> list[int]:
         """Lowest first, or a bypass would for a moment outlast the exceptions above it."""
         strays = (cookie for cookie in self._strays if cookie not in self.changed)
         return sorted(strays, key=lambda cookie: self._strays[cookie].priority)
-
-    def highest_first(self, cookies: Iterable[int]) -> list[int]:
-        priorities = {c: w.entry.priority for c in cookies if (w := self._table.wanted(c))}
-        return sorted(priorities, key=priorities.__getitem__, reverse=True)
 
     def _take_wanted(self, row: Row, wanted: Wanted, now: float) -> None:
         self._check_place(row, wanted)

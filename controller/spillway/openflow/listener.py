@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Collection, Iterable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 from spillway.config.load import Site
 from spillway.openflow.connection import Connection, Disconnected
@@ -19,6 +19,8 @@ MAX_STRANGERS = 128
 # Until a peer is let in. A switch may well report packets by then, but has no need to ping.
 MAX_STRANGERS_MESSAGES = 1000
 MAX_STRANGERS_ECHOES = 16
+# A peer that has waited this long for a switch to be free must connect and be judged again.
+_PATIENCE = 2.0
 
 
 class _Peer(Connection):
@@ -95,10 +97,17 @@ class Listener:
         this, handed_over = asyncio.current_task(), False
         assert this is not None
         try:
+            patience = None
             if dpid is None:
+                patience = _PATIENCE
                 dpid = await peer.identify()
                 await self._check_vacant(self._switch_for(peer, dpid), peer)
-            async with self._turns.take(dpid):
+            async with AsyncExitStack() as turn:
+                try:
+                    async with asyncio.timeout(patience):
+                        await turn.enter_async_context(self._turns.take(dpid))
+                except TimeoutError:
+                    raise Disconnected("another peer with its datapath id came first") from None
                 # A reload may have come meanwhile.
                 switch = self._switch_for(peer, dpid)
                 self._strangers.pop(peer, None)

@@ -5,12 +5,12 @@ that it is pointed at.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from time import monotonic
 
 from spillway.api.values import IPAddress
 from spillway.core import ownership
-from spillway.openflow.connection import Connection
+from spillway.openflow.connection import MAX_PORTS, Connection
 from spillway.store.identity import Identity, KnownSwitch
 
 # A second controller or switch is reported for this long after it was last seen. Open vSwitch
@@ -67,6 +67,13 @@ class Ownership:
     def meet(self, connection: Connection) -> None:
         self.stranger = not self.recognises(connection)
 
+    def others_among(self, groups: Mapping[int, int | None]) -> dict[int, int | None]:
+        """Those of the switch's groups that this controller has never written."""
+        return {group: port for group, port in groups.items() if group not in self._known.groups}
+
+    def note_groups(self, groups: Iterable[int]) -> None:
+        self._remember(groups=self._known.groups.union(groups))
+
     async def claim(self, connection: Connection) -> bool:
         """Mark the table as this controller's, unless it is another's. Say whether it may write."""
         me = self._identity.controller
@@ -74,16 +81,18 @@ class Ownership:
         cookies = [row.cookie for row in await connection.read(marker, ownership.MARKER_MASK)]
         known, owner = self._known, ownership.owner_in(cookies)
         self._waiting = ownership.waiting_in(cookies)
+        # Addresses are added and not replaced, since a switch that shuts down may drop its ports.
+        macs = known.macs if self.stranger else known.macs | _macs(connection)
         self._remember(
-            known.macs if self.stranger else _macs(connection),
+            macs=macs if len(macs) <= MAX_PORTS else _macs(connection),
             # A switch that has restarted has no marker, and is still the other controller's.
-            known.owner if owner is None else None if owner == me else owner,
+            owner=known.owner if owner is None else None if owner == me else owner,
         )
         if self._known.owner is not None:
             waiting = ownership.waiting_marker(me)
             await connection.change({waiting.cookie: (waiting, _REPORTED_FOR)}).reply()
             return False
-        if owner is None:
+        if owner is None and self._identity.is_lasting:
             # If the switch refuses it, it refuses other entries too, and status shows that.
             await connection.change({marker.cookie: (marker, 0)}).reply()
         return True
@@ -94,14 +103,14 @@ class Ownership:
         marker, waiting = ownership.owner_marker(me), ownership.waiting_marker(me)
         await connection.change({marker.cookie: (marker, 0), waiting.cookie: waiting.place}).reply()
         self.stranger = False
-        self._remember(_macs(connection), None)
+        self._remember(macs=_macs(connection), owner=None)
 
     @property
     def _known(self) -> KnownSwitch:
         return self._identity.switch(self._dpid)
 
-    def _remember(self, macs: frozenset[str], owner: int | None) -> None:
-        self._unsaved = self._identity.remember(self._dpid, KnownSwitch(macs=macs, owner=owner))
+    def _remember(self, **changes: object) -> None:
+        self._unsaved = self._identity.remember(self._dpid, self._known.model_copy(update=changes))
 
 
 def _macs(connection: Connection, only: Collection[int] | None = None) -> frozenset[str]:

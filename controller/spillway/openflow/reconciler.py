@@ -10,15 +10,22 @@ from collections.abc import Collection
 from itertools import islice
 from time import monotonic
 
-from spillway.core.reconcile import Survey, blocks_to_evict, to_make_room
+from spillway.core.reconcile import (
+    Survey,
+    default_paths_among,
+    highest_first,
+    to_evict,
+    to_make_room,
+)
 from spillway.core.table import Table
 from spillway.openflow.connection import Connection
 from spillway.openflow.dialect import SwitchError
-from spillway.openflow.writer import OVERDUE, Errors, Lane, Writer
+from spillway.openflow.writer import BLOCKS_FIRST, OVERDUE, Errors, Lane, Writer
 
 log = logging.getLogger(__name__)
 
 _GIVES_WAY = SwitchError("its table is full, and blocks and default paths come first", True)
+_EVICTED = SwitchError("its table is full", True)
 _NOT_DELETED = SwitchError("it keeps entries that it was told to delete; clear its table", False)
 _FRAGMENT_MODE, _NORMAL = 0b11, 0
 
@@ -61,23 +68,24 @@ class Reconciler:
         errors = await writer.send(paths, Lane.FORWARDING)
         no_path_taken = bool(errors) and len(errors) == len(paths) > 1
 
-        blocks, others = list[int](), list[int]()
+        missing, blocks, others = list[int](), list[int](), list[int]()
         for found in survey.repairs(monotonic()):
-            blocks += found.blocks
+            missing += found.missing_blocks
+            blocks += found.other_blocks
             others += found.others if trusted else ()
-            if not all(cookie in self.refused for cookie in found.blocks):
-                writer.blocks_in_place = False
+            writer.blocks_in_place &= not missing
             await asyncio.sleep(0)
-        errors |= await writer.send(blocks, Lane.BULK)
-        writer.blocks_in_place = trusted
-        errors |= await writer.send(survey.highest_first(others), Lane.BULK)
+        refused_blocks = await writer.send(missing, Lane.BULK)
+        writer.blocks_in_place = trusted and all(e is OVERDUE for e in refused_blocks.values())
+        errors |= refused_blocks
+        errors |= await writer.send([*blocks, *highest_first(table, others)], Lane.BULK)
         deletions, self._survey = survey.deletions(), None
         errors |= await self._delete(deletions)
 
         self.refused = errors = {c: error for c, error in errors.items() if error is not OVERDUE}
         giving_way = await self._make_room(len(deletions))
         self.problem = _describe(errors, self._name, no_path_taken) or await self._keep_fragments()
-        added = len(paths) + len(blocks) + len(others)
+        added = len(paths) + len(missing) + len(blocks) + len(others)
         if not errors and (added or deletions or not self._passes):
             log.info("switch %s: added %d entries, deleted %d", self._name, added, len(deletions))
         self._passes += 1
@@ -101,19 +109,20 @@ class Reconciler:
                     connection.change({cookie: row.place})
 
     async def _make_room(self, freed: int) -> list[int]:
-        """Return the entries of shunts that must end. If those are too few, blocks give way."""
+        """Return the entries of shunts that must end. If those are too few, evict more."""
         table = self._table
         no_room = {cookie for cookie, error in self.refused.items() if error.table_full}
         giving_way = to_make_room(table, no_room, freed)
         table.crowded = giving_way is not None
         if giving_way is None:
             return []
-        evicted = map(table.wanted, blocks_to_evict(table, no_room, freed + len(giving_way)))
-        places = ((wanted.entry.cookie, wanted.entry.place) for wanted in evicted if wanted)
-        while some := dict(islice(places, 500)):
-            await self._connection.change(some).reply()
-        paths = [cookie for cookie in no_room if cookie in table.default_cookies()]
-        await self.writer.send(paths, Lane.FORWARDING)
+        if evicted := to_evict(table, no_room, freed + len(giving_way)):
+            self.writer.blocks_in_place = False
+            self.refused |= dict.fromkeys(evicted, _EVICTED)
+            places = ((w.entry.cookie, w.entry.place) for w in map(table.wanted, evicted) if w)
+            while some := dict(islice(places, 500)):
+                await self._connection.change(some).reply()
+            await self.writer.send(default_paths_among(table, no_room), Lane.FORWARDING)
         return giving_way
 
     async def _keep_fragments(self) -> str | None:
@@ -146,7 +155,8 @@ class Reconciler:
 def _describe(errors: Errors, name: str, no_path_taken: bool) -> str | None:
     if not errors:
         return None
-    error = min(errors.values())
+    # What only waits for the blocks is not the cause.
+    error = min(errors.values(), key=lambda each: (each is BLOCKS_FIRST, each))
     hint = f"; if this table is read-only, set switches.{name}.table"
     return f"refuses {len(errors)} entries: {error}" + hint * (
         no_path_taken and not error.table_full

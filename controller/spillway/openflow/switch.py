@@ -253,6 +253,10 @@ class Switch:
         self._stop_writing()
 
     async def _run_pass(self, connection: Connection, follower: Follower, began: float) -> None:
+        if self.ownership.stranger and self.ownership.recognises(connection):
+            # It connected before its ports were there.
+            self.ownership.meet(connection)
+            self._stop_writing()
         if not await self.ownership.claim(connection):
             self._stop_writing()
             return
@@ -272,7 +276,8 @@ class Switch:
         answers = {each.capability: each.works for each in findings if each.works is not None}
         found = replace(self.found, ipv6=modern, **answers)
         self._groups = await connection.read_groups() if found.groups else {}
-        self._group_conflict = group_conflict(self._domains, self._groups, self._ports)
+        others = self.ownership.others_among(self._groups)
+        self._group_conflict = group_conflict(self._domains, others, self._ports)
         self.assume(
             connection.dialect, replace(found, groups=False) if self._group_conflict else found
         )
@@ -296,6 +301,7 @@ class Switch:
             follower.ports_changed(self)
 
     async def _reconcile_groups(self, connection: Connection) -> list[SwitchError]:
+        self.ownership.note_groups(self.table.groups)
         changes, found = self._group_changes, await connection.read_groups()
         if changes == self._group_changes:
             self._groups = found

@@ -42,6 +42,7 @@ class Lane(Enum):
 
 # The entries that each has in a round. Encoding a hundred holds the loop for about 2 ms.
 _QUOTA = {Lane.FORWARDING: 512, Lane.ENDS: 512, Lane.REQUESTS: 128, Lane.BULK: 128}
+_LARGEST = max(_QUOTA.values())
 
 
 @dataclass(eq=False)
@@ -50,7 +51,9 @@ class _Job:
     unsent: deque[int]
     done: asyncio.Future[Disconnected | None]
     errors: Errors = field(default_factory=dict)
+    # How often even the smallest round was late, and whether the table was full even for that.
     late_rounds: int = 0
+    found_full: bool = False
 
     def __await__(self) -> Generator[object, None, Errors]:
         if lost := (yield from self.done.__await__()):
@@ -83,6 +86,8 @@ class Writer:
         self._on_change = on_change
         self._lanes: dict[Lane, deque[_Job]] = {lane: deque() for lane in Lane}
         self._round = _Round()
+        # The most entries of one lane in a round. It shrinks if the switch is slow or nearly full.
+        self._limit = _LARGEST
         self._work = asyncio.Event()
         self._running = Tasks().start(self._run())
         self._running.add_done_callback(self._abandon)
@@ -141,23 +146,29 @@ class Writer:
         late = list(this.guards) if monotonic() - began > SLACK else []
         if guards:
             await self._lift(this, guards.values(), late)
-        for job, cookies in this.jobs.items():
-            self._settle(job, cookies, this.errors, set(late))
+        # Last first, so that those which go back to the front of their lane keep their order.
+        jobs = reversed(this.jobs.items())
+        again = [self._requeue(job, cookies, this, set(late)) for job, cookies in jobs]
+        for job in this.jobs:
+            if not job.unsent and not job.done.done():
+                job.done.set_result(None)
+        sent = max(map(len, this.jobs.values()), default=0)
+        self._limit = max(1, sent // 4) if any(again) else min(_LARGEST, 2 * self._limit)
         self._round = _Round()
         if not any(self._lanes.values()):
             self._work.clear()
 
     def _take(self) -> _Round:
-        """Within a lane, a job that is too large for a round goes behind the others."""
+        """Bulk jobs take turns. In the other lanes each job is finished before the next."""
         taken = _Round()
         for lane, jobs in self._lanes.items():
-            room = _QUOTA[lane]
+            room = _QUOTA[lane] if lane is Lane.FORWARDING else min(_QUOTA[lane], self._limit)
             while jobs and room:
                 job = jobs.popleft()
                 taken.jobs[job] = [job.unsent.popleft() for _ in range(min(room, len(job.unsent)))]
                 room -= len(taken.jobs[job])
                 if job.unsent:
-                    jobs.append(job)
+                    jobs.insert(len(jobs) if lane is Lane.BULK else 0, job)
         return taken
 
     def _plan(self, this: _Round, cookie: int, now: float) -> None:
@@ -195,15 +206,24 @@ class Writer:
             if error := refused.get(guard.cookie):
                 this.errors[cookie] = error
 
-    def _settle(self, job: _Job, sent: list[int], errors: Errors, late: set[int]) -> None:
-        job.errors |= {cookie: errors[cookie] for cookie in sent if cookie in errors}
-        if again := [cookie for cookie in sent if cookie in late and cookie not in errors]:
-            job.late_rounds += 1
-            if job.late_rounds >= _TRIES:
-                job.errors |= dict.fromkeys(again, _TOO_SLOW)
-            else:
-                if not job.unsent:
-                    self._lanes[job.lane].append(job)
-                job.unsent.extendleft(reversed(again))
-        if not job.unsent and not job.done.done():
-            job.done.set_result(None)
+    def _requeue(self, job: _Job, sent: list[int], this: _Round, late: set[int]) -> bool:
+        """Queue again what a smaller round may get through, and say if there was any.
+
+        That is what came late, and what a table refused whose last room the guards may have taken.
+        """
+        errors = {cookie: this.errors[cookie] for cookie in sent if cookie in this.errors}
+        again = [cookie for cookie in sent if cookie in late and cookie not in errors]
+        full = [cookie for cookie, error in errors.items() if error.table_full]
+        if self._limit == 1:
+            job.late_rounds += bool(again)
+            job.found_full |= bool(full)
+        if job.late_rounds >= _TRIES:
+            errors, again = errors | dict.fromkeys(again, _TOO_SLOW), []
+        if this.guards and not job.found_full:
+            again += full
+        retried = set(again)
+        job.errors |= {cookie: error for cookie, error in errors.items() if cookie not in retried}
+        if again and not job.unsent:
+            self._lanes[job.lane].appendleft(job)
+        job.unsent.extendleft(reversed(again))
+        return bool(again)

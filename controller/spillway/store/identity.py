@@ -16,6 +16,8 @@ _MACHINE_ID = Path("/etc/machine-id")
 class KnownSwitch(BaseModel, frozen=True):
     # Those of its ports. They tell it from another device with the same datapath id.
     macs: frozenset[str] = frozenset()
+    # The ids of the groups that this controller has written to it.
+    groups: frozenset[int] = frozenset()
     # The controller that it was found to belong to, if that is another one.
     owner: int | None = None
 
@@ -29,8 +31,10 @@ class _Contents(BaseModel):
 class Identity:
     def __init__(self, store: Path) -> None:
         self._path = Path(f"{store.resolve()}.identity")
+        self._saved: _Contents | None = None
         try:
             self._contents = _Contents.model_validate_json(self._path.read_bytes())
+            self._saved = self._contents.model_copy(deep=True)
         except FileNotFoundError:
             self._contents = _Contents()
         except (OSError, ValidationError) as error:
@@ -38,12 +42,16 @@ class Identity:
             raise StoreError(
                 f"{self._path}: {why}; restore it, or delete it and run `spillway adopt`"
             ) from None
-        self._saved = self._contents.model_copy(deep=True)
         # A copy of the files, in another folder or on another host, is another controller.
         digest = hashlib.blake2b(self._contents.seed.encode() + bytes(self._path), digest_size=6)
         with suppress(OSError):
             digest.update(_MACHINE_ID.read_bytes())
         self.controller = int.from_bytes(digest.digest())
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether the controller would have the same id after a restart."""
+        return self._saved is not None
 
     def switch(self, dpid: int) -> KnownSwitch:
         return self._contents.switches.get(dpid, KnownSwitch())
