@@ -133,7 +133,7 @@ def test_zeek_cannot_undo_a_revoke_with_a_further_file_or_after_restarts(lab):
     with restarting(lab, lab.controller):
         lab.write_config(Settings(early_bypass=True))
     is_refused("early")
-    assert wait_for_row(lab.log, "refused", path=str(ALLOWED / "further"))["orig_p"]
+    assert wait_for_row(lab.log, "refused", path=str(ALLOWED / "after-zeek"))["orig_p"]
     assert "orig_p" not in wait_for_row(lab.log, "refused", path=str(ALLOWED / "early"))
 
 

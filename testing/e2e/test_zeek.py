@@ -38,17 +38,17 @@ def test_an_ipv6_transfer_is_bypassed_and_logged_with_the_switchs_count(lab):
     assert gridftp.same_checksum(source, DOWNLOADS / "v6")
     assert lab.network.firewall_bytes() - before < 1_500_000
 
-    ended = wait_for_row(lab.log, "ended", path=str(source))
-    assert 28_000_000 < ended["bytes"] < 33_000_000
-
-    def streams():
-        rows = [row for row in lab.log("conn") if row["id.resp_p"] == ended["resp_p"]]
+    def both(name, **columns):
+        rows = [row for row in lab.log(name) if columns.items() <= row.items()]
         return rows if len(rows) >= 2 else None
 
-    rows = wait_for("conn.log", streams)
-    assert [(r["spillway_shunt"], r["spillway_bytes"]) for r in rows] == [
-        (ended["shunt_id"], ended["bytes"])
-    ] * 2
+    # Each stream has a bypass of its own.
+    ended = wait_for("both ends", lambda: both("spillway", status="ended", path=str(source)))
+    assert 28_000_000 < sum(row["bytes"] for row in ended) < 33_000_000
+    rows = wait_for("conn.log", lambda: both("conn", **{"id.resp_p": ended[0]["resp_p"]}))
+    assert sorted((row["spillway_shunt"], row["spillway_bytes"]) for row in rows) == sorted(
+        (row["shunt_id"], row["bytes"]) for row in ended
+    )
     assert [row for row in lab.log("weird") if row.get("uid") in {r["uid"] for r in rows}] == []
 
 
