@@ -255,6 +255,7 @@ def test_one_bypass_keeps_only_so_many_entries_and_the_log_says_so(lab):
     assert Counter(life > 3000 for life in lives()) == {True: MAX_PER_MATCH, False: 10}
 
 
+@pytest.mark.usefixtures("early_bypass")
 def test_the_agent_makes_no_state_for_what_the_firewall_has_not_admitted(lab):
     with make_socket(DTN, DTN.ipv4, 8000) as server, make_socket(REMOTE, REMOTE.ipv4) as client:
         server.listen()
