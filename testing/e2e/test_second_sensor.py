@@ -34,6 +34,7 @@ def test_each_sensor_group_gets_both_directions_of_its_hosts(lab, family):
 
 
 @pytest.mark.zeek
+@pytest.mark.usefixtures("early_bypass")
 def test_a_watched_bypass_does_not_outlast_a_move_to_another_sensor(lab):
     def assignment():
         return lab.api(lambda api: api.status()).domains[0].assignment
@@ -61,6 +62,7 @@ def test_a_watched_bypass_does_not_outlast_a_move_to_another_sensor(lab):
                 return "installed" in wait_for("the controller's answer", answers)
 
         wait_for("the sensor to be trusted again", a_new_session_is_bypassed)
+        # No data connection comes, so only an early bypass is asked for.
         # Zeek has missed nothing of this session, but it might have.
         early.putcmd(f"RETR {download.source}")
         assert "sensor" in wait_for_row(lab.log, "refused", resp_p=50000)["reason"]
