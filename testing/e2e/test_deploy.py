@@ -87,6 +87,11 @@ class Site:
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
 
+    def need_bindings(self):
+        folder = run(find_zeek().with_name("zeek-config"), "--python_dir").strip()
+        if not Path(folder, "broker").is_dir():
+            pytest.skip("a Zeek that was built with Broker's Python bindings")
+
     def configure(self, nodes, settings=SETTINGS, local=LOCAL):
         base = (
             f"SendMail =\nMetricsPort = 0\nLogDir = {self.folder}/logs\nSpoolDir = {self.spool}\n"
@@ -105,6 +110,8 @@ class Site:
 
     @contextmanager
     def deployed(self, nodes, settings=SETTINGS, local=LOCAL):
+        if "transport = broker" in settings:
+            self.need_bindings()
         self.configure(nodes, settings, local)
         (self.spool / "spillway-bridge.log").unlink(missing_ok=True)
         try:
@@ -274,6 +281,13 @@ def test_a_worker_may_report_under_another_name_and_an_unknown_one_is_warned_of(
         [warning] = wait_for("the warning", warnings)
         assert "there is no sensor nobody" in warning
         assert wait_for("the other worker's load", lambda: reported_load(lab))["state"] == "up"
+
+
+def test_check_reports_two_policies_under_one_name(site):
+    policy = '["p"] = Spillway::Policy($local_nets=set(192.0.2.0/24), $remote_nets=set(0.0.0.0/0)'
+    both = f"{policy}, $action=Spillway::INSPECT), {policy})"
+    site.configure(STANDALONE, local=f"@load packages\nredef Spillway::policies += {{ {both} }};\n")
+    assert "a later one has the same name" in site.run("zeekctl", "check", status=1)
 
 
 def test_the_bridge_is_watched_and_a_bad_deploy_leaves_the_old_one_running(site, lab):

@@ -108,6 +108,8 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
             "@ifdef ( Spillway::Bridge::listen_port )",
             f"redef Spillway::Bridge::listen_port = {port}/tcp;",
             f"redef Spillway::Bridge::expected = {'T' if self.getOption('url') else 'F'};",
+            # zeekctl loads this after the site's scripts, and `check` only parses.
+            "const spillway_checked_by_zeekctl = Spillway::check_policies();",
             "@endif",
         ]
         if self._zeromq and self._manager.type == "standalone" and self.getOption("url"):

@@ -9,6 +9,11 @@
 
 module Spillway;
 
+export {
+	## Stop Zeek if a policy was written and is not in force. Call this once all scripts are parsed.
+	global check_policies: function(): bool;
+}
+
 function fault_in_nets(p: Policy): string
 	{
 	if ( |p$local_nets| == 0 || |p$remote_nets| == 0 )
@@ -102,7 +107,12 @@ function fault_in_triggers(p: Policy): string
 
 function fault_in(p: Policy): string
 	{
-	for ( field, about in record_fields(p) )
+	# Listing the fields evaluates their defaults, which would count as building a policy.
+	local built = policies_built;
+	local fields = record_fields(p);
+	policies_built = built;
+
+	for ( field, about in fields )
 		if ( about?$value && about$value is set[string] && |about$value as set[string]| == 0 )
 			return fmt("%s is empty, so nothing can match; leave it out to allow any", field);
 
@@ -122,12 +132,54 @@ function fault_in(p: Policy): string
 	return fault_in_triggers(p);
 	}
 
+# The serial of each policy that has had a name.
+global serials: table[string] of count;
+
+function refuse_policy(name: string, fault: string)
+	{
+	Reporter::fatal(fmt("Spillway policy \"%s\": %s", name, fault));
+	}
+
 hook policy_defined(name: string, p: Policy, redefined: bool)
 	{
-	local fault = redefined ? "this name is used twice" : fault_in(p);
+	local replaces = redefined || ( name in serials && serials[name] != p$serial );
+	local fault = replaces ? "this name is used twice" : fault_in(p);
 
 	if ( fault != "" )
-		Reporter::fatal(fmt("Spillway policy \"%s\": %s", name, fault));
+		refuse_policy(name, fault);
+
+	serials[name] = p$serial;
+	}
+
+# Zeek builds a whole `{ ... }` block before it shows any of it to policy_defined, and
+# keeps only the last policy under each name. It also says nothing when `=` empties the table.
+function check_policies(): bool
+	{
+	local names: table[count] of string;
+
+	for ( name, p in policies )
+		{
+		hook policy_defined(name, p, F);
+		names[p$serial] = name;
+		}
+
+	for ( name in serials )
+		if ( name !in policies )
+			refuse_policy(name, "a later redef drops it; add to Spillway::policies with += only");
+
+	local serial = 0;
+
+	while ( ++serial <= policies_built )
+		if ( serial !in names )
+			Reporter::fatal(fmt("Spillway policy number %d%s is lost: a later one has the same name, or it has no name in Spillway::policies",
+			                    serial, serial == 1 ? "" : fmt(", written after \"%s\",", names[serial - 1])));
+
+	return T;
+	}
+
+event zeek_init() &priority=100
+	{
+	check_policies();
 	}
 
 function warn_of_unknown_names(id: string, names: set[string]): set[string]

@@ -5,12 +5,27 @@
 
 module Spillway;
 
+global policies_built = 0;
+
+# Counts a policy as Zeek builds it, so that check.zeek can miss one that another has replaced.
+# It is the default of a field that is always given, which Zeek evaluates just once for each record.
+function count_policy(): set[subnet]
+	{
+	++policies_built;
+	return set();
+	}
+
+function last_policy_built(): count
+	{
+	return policies_built;
+	}
+
 export {
 	## Conditions, all of which must hold, and what to do when they do. A
 	## condition that is left out always holds; a set holds if one member does.
 	type Policy: record {
 		## One end of the data connection is in one of these.
-		local_nets: set[subnet];
+		local_nets: set[subnet] &default=count_policy();
 		## The other end is in one of these.
 		remote_nets: set[subnet];
 		## Which way the data goes.
@@ -45,6 +60,8 @@ export {
 		expires: string &optional;
 		## An owner or a ticket. It goes into the log and to the controller.
 		note: string &default="";
+		## Its number in the order of writing. The package sets this.
+		serial: count &default=last_policy_built();
 	};
 
 	## Raised while a policy is being defined, so before Zeek has started.
