@@ -11,7 +11,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        zeek: ["8.0", "lts", "latest"]
+        zeek: ["8.0", "9.0", "lts", "latest"]
     container: zeek/zeek:${{ matrix.zeek }}
     steps:
       - uses: actions/checkout@v4
