@@ -5,7 +5,9 @@
 ##! to spare the sensors, not to pass the firewall. Both cover both directions.
 
 @load base/frameworks/netcontrol
+@load ./detectors/encapsulation
 @load ./manager/lifecycle
+@load ./manager/workers
 @load ./policy/windows
 
 module Spillway;
@@ -27,6 +29,69 @@ redef record Shunt += {
 };
 
 global rule_shunts: table[string] of RuleShunt;
+
+# What the sensors know of the connection that a rule names.
+type RuleFacts: record {
+	framing: Framing &default=Framing();
+	control: bool &default=F;
+};
+
+# The rules that wait for the workers, each with what they have said so far.
+global rule_facts: table[string] of RuleFacts;
+
+# A rule may name any connection, and not only one between a policy's hosts.
+function examine_any(c: connection)
+	{
+	if ( c?$spillway_framing )
+		examine_frame(c);
+	else if ( has_packet() && encapsulation_of(c) != "" )
+		{
+		examine_frames(c);
+
+		# If this is the answer, the first frame was plain.
+		if ( c?$spillway_framing && "h" in c$history )
+			c$spillway_framing$plain = T;
+		}
+	}
+
+event new_connection(c: connection) &priority=10
+	{
+	examine_any(c);
+	}
+
+event connection_established(c: connection) &priority=10
+	{
+	examine_any(c);
+	}
+
+function facts_of(id: conn_id): RuleFacts
+	{
+	if ( ! connection_exists(id) )
+		return RuleFacts();
+
+	local c = lookup_connection(id);
+	return RuleFacts($framing=c?$spillway_framing ? c$spillway_framing : Framing($plain=T),
+	                 $control=c?$spillway && c$spillway$control);
+	}
+
+event rule_facts_reported(rule_id: string, facts: RuleFacts)
+	{
+	if ( rule_id !in rule_facts )
+		return;
+
+	local known = rule_facts[rule_id];
+	known$control = known$control || facts$control;
+	known$framing$plain = known$framing$plain || facts$framing$plain;
+
+	if ( facts$framing$encapsulation != "" )
+		known$framing$encapsulation = facts$framing$encapsulation;
+	}
+
+event rule_facts_requested(rule_id: string, id: conn_id, roll_call: string)
+	{
+	Cluster::publish(Cluster::manager_topic, rule_facts_reported, rule_id, facts_of(id));
+	answer_roll_call(roll_call);
+	}
 
 function is_one_host(net: subnet): bool
 	{
@@ -80,14 +145,24 @@ function row_for_match(m: Spillway::Bridge::Match): Info
 	return row;
 	}
 
-function add_rule(plugin: NetControl::PluginState, r: NetControl::Rule): bool
+# Ask for the rule's shunt. Returns why there will be none, or "".
+function request_for_rule(plugin: NetControl::PluginState, r: NetControl::Rule, facts: RuleFacts): string
 	{
 	local m = rule_match(r);
-
-	if ( ! m?$prefix && ! m?$orig_h )
-		return F;
-
 	local blocks = r$target == NetControl::FORWARD;
+	local why_not = "";
+
+	if ( rules_out(facts$framing, blocks ? BLOCK : WHITELIST) )
+		why_not = unmatchable(facts$framing);
+	else if ( facts$control && ! blocks )
+		why_not = "a control channel is never shunted";
+
+	if ( why_not != "" )
+		{
+		write_row(row_for_match(m), "declined", why_not);
+		return why_not;
+		}
+
 	local expires = r?$expire && r$expire > 0sec;
 	local request = Spillway::Bridge::Request($action=blocks ? BLOCK : WHITELIST, $match=m,
 	                                          $permanent=blocks && ! expires,
@@ -103,10 +178,42 @@ function add_rule(plugin: NetControl::PluginState, r: NetControl::Rule): bool
 	local s = request_shunt(request, deadline, row_for_match(m));
 
 	if ( s$ended )
-		return F;
+		return s$reason;
 
 	s$rule_id = r$id;
 	rule_shunts[r$id] = RuleShunt($rule=r, $plugin=plugin, $shunt=s);
+	return "";
+	}
+
+function add_rule(plugin: NetControl::PluginState, r: NetControl::Rule): bool
+	{
+	local m = rule_match(r);
+
+	# An address is blocked however it was seen, since its next packets may be plain.
+	if ( ! m?$orig_h )
+		return m?$prefix && request_for_rule(plugin, r, RuleFacts()) == "";
+
+	local id = conn_id($orig_h=m$orig_h, $orig_p=m$orig_p, $resp_h=m$resp_h, $resp_p=m$resp_p,
+	                   $proto=m$proto == tcp ? 6 : 17);
+
+	if ( r$entity?$conn )
+		id$ctx = r$entity$conn$ctx;
+
+	if ( |workers_heard()| == 0 || |rule_facts| >= max_shunts )
+		return request_for_rule(plugin, r, facts_of(id)) == "";
+
+	rule_facts[r$id] = RuleFacts();
+
+	local roll_call = start_roll_call(function [plugin, r](complete: bool)
+		{
+		local fault = request_for_rule(plugin, r, rule_facts[r$id]);
+		delete rule_facts[r$id];
+
+		if ( fault != "" )
+			event NetControl::rule_error(r, plugin, fault);
+		});
+
+	Cluster::publish(Cluster::worker_topic, rule_facts_requested, r$id, id, roll_call);
 	return T;
 	}
 

@@ -41,6 +41,14 @@ export {
 		subject: string;
 	};
 
+	## What a connection's frames are wrapped in, as far as they were examined.
+	type Framing: record {
+		## What keeps the switch from matching some of them, such as "MPLS"; or "".
+		encapsulation: string &default="";
+		## The switch can match at least some of them.
+		plain: bool &default=F;
+	};
+
 	## A data channel, as its control channel describes it.
 	type Channel: record {
 		## Unique to this announcement.
@@ -72,6 +80,8 @@ export {
 		commands: vector of Command &default=vector();
 		## Unset if the control channel is read on the wire.
 		source: Source &optional;
+		## The control channel's frames.
+		framing: Framing &default=Framing();
 	};
 
 	## A connection, as the worker that follows it sees it.
@@ -94,6 +104,8 @@ export {
 		size: count &default=0;
 		## Its TLS handshake.
 		tls: TLS &default=TLS();
+		## Its frames.
+		framing: Framing &default=Framing();
 		## It is over.
 		closed: bool &default=F;
 	};
@@ -113,9 +125,11 @@ global channel_reported: event(node: string, seq: count, channel: Channel);
 global sighting_reported: event(node: string, seq: count, sighting: Sighting);
 global survey_failed: event(node: string, seq: count, listener: Endpoint);
 global worker_alive: event(node: string, seq: count);
+global roll_call_answered: event(node: string, seq: count, id: string);
 
 # From the manager to the workers.
-global listener_opened: event(manager_started: time, listener: Endpoint, peers: set[addr]);
+# Unless `roll_call` is "", each worker answers that once it has reported the port's connections.
+global listener_opened: event(manager_started: time, listener: Endpoint, peers: set[addr], roll_call: string);
 global listener_closed: event(listener: Endpoint);
 global shunt_began: event(id: conn_id, shunt_id: string, hidden: bool);
 global shunt_ceased: event(id: conn_id);
@@ -137,6 +151,18 @@ function is_manager(): bool
 function is_stopping(): bool
 	{
 	return zeek_is_terminating() && ! reading_traces();
+	}
+
+# Whether frames like these rule the action out. One plain frame is enough for a
+# block, or a peer could escape it by sending a single packet through a tunnel.
+function rules_out(framing: Framing, action: Action): bool
+	{
+	return framing$encapsulation != "" && action != INSPECT && ! ( action == BLOCK && framing$plain );
+	}
+
+function unmatchable(framing: Framing): string
+	{
+	return "the switch cannot match a connection inside " + framing$encapsulation;
 	}
 
 function report_channel(channel: Channel)
@@ -168,6 +194,23 @@ function report_failed_survey(listener: Endpoint)
 		Cluster::publish(Cluster::manager_topic, survey_failed, Cluster::node, ++reports_sent, listener);
 	else
 		event Spillway::survey_failed("", ++reports_sent, listener);
+	}
+
+event send_answer(roll_call: string)
+	{
+	Cluster::publish(Cluster::manager_topic, roll_call_answered, Cluster::node, ++reports_sent, roll_call);
+	}
+
+# Tell the manager that this worker has reported all that it had to.
+function answer_roll_call(id: string)
+	{
+	# An idle worker's clock lags by up to that timeout. One that lags by more has packets to read first.
+	local lag = current_time() - network_time();
+
+	if ( reading_live_traffic() && lag > 2 * packet_source_inactivity_timeout )
+		schedule lag { send_answer(id) };
+	else
+		event send_answer(id);
 	}
 
 event stay_alive()

@@ -7,6 +7,7 @@
 @load ../log
 @load ../policy/judge
 @load ../reports
+@load ./encapsulation
 
 module Spillway;
 
@@ -119,6 +120,9 @@ function refresh(c: connection): Sighting
 	s$control = s$control || ( c?$ftp && "FTP" in c$service );
 	s$size = c$orig$num_bytes_ip > c$resp$num_bytes_ip ? c$orig$num_bytes_ip : c$resp$num_bytes_ip;
 
+	if ( c?$spillway_framing )
+		s$framing = c$spillway_framing;
+
 	if ( c?$ssl )
 		note_tls(s$tls, c$ssl);
 
@@ -161,6 +165,11 @@ function report_again(c: connection)
 		report(c);
 	}
 
+hook framing_changed(c: connection)
+	{
+	report_again(c);
+	}
+
 function recognise(c: connection, trigger: Trigger)
 	{
 	local s = refresh(c);
@@ -172,6 +181,7 @@ function recognise(c: connection, trigger: Trigger)
 
 	if ( c$spillway_reported || is_between(c$id, local_hosts, remote_hosts) )
 		{
+		examine_frames(c);
 		report(c);
 		return;
 		}
@@ -215,7 +225,7 @@ hook forget_unindexed(c: connection)
 	--unindexed;
 	}
 
-function index(c: connection)
+function index(c: connection, answered: bool)
 	{
 	if ( c?$spillway_indexed || ! is_between(c$id, local_hosts, remote_hosts) )
 		return;
@@ -229,6 +239,9 @@ function index(c: connection)
 
 		return;
 		}
+
+	# A survey may find it when none of its packets is at hand.
+	examine_frames(c, answered);
 
 	++indexed;
 	c$spillway_indexed = copy(c$id);
@@ -245,8 +258,11 @@ function index(c: connection)
 
 function report_if_announced(c: connection)
 	{
-	if ( [c$id$resp_h, c$id$resp_p] in announced || [c$id$orig_h, c$id$orig_p] in announced )
-		report(c);
+	if ( [c$id$resp_h, c$id$resp_p] !in announced && [c$id$orig_h, c$id$orig_p] !in announced )
+		return;
+
+	examine_frames(c);
+	report(c);
 	}
 
 event connection_established(c: connection)
@@ -254,7 +270,7 @@ event connection_established(c: connection)
 	if ( c$id$resp_p < 1024/tcp )
 		add service_ports[c$id$resp_p];
 	else
-		index(c);
+		index(c, T);
 
 	if ( |announced| > 0 )
 		report_if_announced(c);
@@ -262,7 +278,7 @@ event connection_established(c: connection)
 
 event partial_connection(c: connection)
 	{
-	index(c);
+	index(c, F);
 	report_if_announced(c);
 	}
 
@@ -290,7 +306,7 @@ event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is
 		report_again(c);
 	}
 
-event listener_opened(manager_started: time, listener: Endpoint, peers: set[addr])
+event listener_opened(manager_started: time, listener: Endpoint, peers: set[addr], roll_call: string)
 	{
 	# A manager that has restarted will never close the last one's ports.
 	if ( manager_started != announcer )
@@ -314,6 +330,9 @@ event listener_opened(manager_started: time, listener: Endpoint, peers: set[addr
 	for ( id in found )
 		if ( connection_exists(id) )
 			report(lookup_connection(id));
+
+	if ( roll_call != "" )
+		answer_roll_call(roll_call);
 	}
 
 event listener_closed(listener: Endpoint)

@@ -93,6 +93,7 @@ event iperf3_seen(state: signature_state, data: string)
 	{
 	local c = state$conn;
 	c$spillway_iperf3 = T;
+	examine_frames(c);
 	sighting_of(c)$tls$absent = T;
 	look_for_sender(c, sender_bytes);
 	}

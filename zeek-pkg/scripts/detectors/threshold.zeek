@@ -57,6 +57,7 @@ event conn_generic_packet_threshold_crossed(c: connection, threshold: count) &gr
 	     ! ( is_tcp_port(c$id$resp_p) || is_udp_port(c$id$resp_p) ) || ! connection_exists(c$id) )
 		return;
 
+	examine_frames(c);
 	c$spillway_laps = table();
 	start_lap(c, T, 0, c$start_time);
 	start_lap(c, F, 0, c$start_time);

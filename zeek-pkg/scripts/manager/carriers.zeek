@@ -105,7 +105,7 @@ function tally(f: Flow)
 
 	# Asking again changes nothing, and the answer has the count so far.
 	if ( is_live(s) && |s$awaited_by| == 1 )
-		tell(s);
+		tell(s, T);
 	}
 
 hook shunt_heard_of(s: Shunt)

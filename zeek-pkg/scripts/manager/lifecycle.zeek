@@ -44,6 +44,8 @@ type Shunt: record {
 	renewed: bool &default=F;
 	installed: bool &default=F;
 	refused: bool &default=F;
+	# It was refused for a reason that the next file would not change.
+	futile: bool &default=F;
 	# An operator has ended it or ruled it out, and so any narrower one too.
 	forbidden: bool &default=F;
 	# Why it is being taken back.
@@ -65,6 +67,7 @@ const batch_size = 100;
 const retry_after = 3sec;
 const sweep_interval = 30sec;
 const passing_refusals = set("unavailable", "rate_limited");
+const lasting_refusals = set("forbidden", "too_wide");
 
 global shunts: table[string] of Shunt;
 global unanswered: set[string];
@@ -104,8 +107,9 @@ function time_left(s: Shunt): interval
 	return ( s$deadline < longest ? s$deadline : longest ) - network_time();
 	}
 
-# Say how the shunt should stand. Saying it twice is harmless.
-function tell(s: Shunt)
+# Say how the shunt should stand. Saying it twice is harmless, but a renewal rewrites the
+# switch's entries. *deadline_known* leaves that out, unless the last one is still unanswered.
+function tell(s: Shunt, deadline_known: bool &default=F)
 	{
 	if ( ! Spillway::Bridge::is_up() )
 		return;
@@ -119,7 +123,7 @@ function tell(s: Shunt)
 		{
 		Spillway::Bridge::request(s$id, s$request, time_left(s));
 
-		if ( s$renewed )
+		if ( s$renewed && ( ! deadline_known || s$id in unanswered ) )
 			Spillway::Bridge::renew(s$id, time_left(s));
 		}
 
@@ -326,6 +330,7 @@ event Spillway::Bridge::refusal_v1(id: string, op: string, code: string, reason:
 		}
 
 	s$refused = T;
+	s$futile = op == "request" && code in lasting_refusals;
 
 	if ( code in passing_refusals || op == "revoke" || ( code == "table_full" && s$request$action == BLOCK ) )
 		add unanswered[id];

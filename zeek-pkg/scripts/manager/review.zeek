@@ -5,12 +5,16 @@
 ##! it. Otherwise each connection that does gets an exact shunt of its own.
 
 @load ./carriers
+@load ./roll-call
 @load ./verdicts
 
 module Spillway;
 
 # Raised at a time when a verdict may change by itself.
 global time_has_come: event(t: time);
+
+# Asks every worker for the port's connections, and reviews it again when they have answered.
+global survey_workers: function(l: Listener);
 
 const overrun_reason = "the port has more users than can be followed";
 
@@ -68,7 +72,7 @@ function deny_flow(f: Flow, v: Verdict, verdicts: vector of Verdict, offers: vec
 		explain_queue(verdicts, offers[0]);
 	}
 
-# `covered` says that an early shunt has been asked for on the connection's behalf.
+# `covered` says that an early shunt has been asked for on the connection's behalf, or is about to be.
 function settle_flow(f: Flow, v: Verdict, verdicts: vector of Verdict, offers: vector of Offer, covered: bool)
 	{
 	recheck_at(v$recheck);
@@ -213,6 +217,18 @@ function review_early(l: Listener, peer: addr, offers: vector of Offer, cases: v
 
 	if ( why_not != "" || ! ( has_shunt(early) || is_due(early, channel, v, verdicts, |cases| > 0) ) )
 		return overrule(v, why_not);
+
+	# Any worker may have a connection or a session on this port whose report is still on its way.
+	if ( ! has_shunt(early) && |worker_names| > 0 && ! l$all_answered )
+		{
+		if ( |workers_heard()| < |worker_names| )
+			return overrule(v, "");
+
+		if ( ! l?$roll_call )
+			survey_workers(l);
+
+		return v;
+		}
 
 	grant(early, v, verdicts);
 	early$shunt$listener = l$at;

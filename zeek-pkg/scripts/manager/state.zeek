@@ -66,6 +66,10 @@ type Listener: record {
 	surveying: bool &default=F;
 	# Some of those may be unknown.
 	unsurveyed: bool &default=F;
+	# The roll call that an early shunt waits for.
+	roll_call: string &optional;
+	# Set during the review that follows that, and only then.
+	all_answered: bool &default=F;
 };
 
 redef record Shunt += {

@@ -90,6 +90,13 @@ function serves(s: Shunt, v: Verdict, verdicts: vector of Verdict): bool
 	    ( ! v$watched || ( s$request?$watch && same_hosts(s$request$watch, watch_among(verdicts)) ) );
 	}
 
+# Whether the controller has refused this very shunt, and would do so again.
+function is_futile(target: Target, v: Verdict, verdicts: vector of Verdict): bool
+	{
+	return target?$shunt && target$shunt$futile && target$shunt$request$policy == v$policy &&
+	    serves(target$shunt, v, verdicts);
+	}
+
 function file_id(t: Transfer): string
 	{
 	return fmt("%s %d", t$control, t$serial);
@@ -128,7 +135,7 @@ function go_on(s: Shunt, v: Verdict)
 	if ( deadline != s$deadline )
 		move_deadline(s, deadline);
 	else if ( ! same_policy )
-		tell(s);
+		tell(s, T);
 	}
 
 # Give the target the shunt that `v` calls for. `verdicts` are those on each of its files.
@@ -139,6 +146,8 @@ function grant(target: Target, v: Verdict, verdicts: vector of Verdict)
 	if ( has_shunt(target) && serves(target$shunt, v, verdicts) )
 		go_on(target$shunt, v);
 	else if ( has_shunt(target) && target$shunt$request$action == BLOCK )
+		return;
+	else if ( is_futile(target, v, verdicts) )
 		return;
 	else if ( has_shunt(target) || grounds != target$grounds || target$shunt$lapsed )
 		{

@@ -9,7 +9,7 @@ module Spillway;
 global strays = 0;
 global started = current_time();
 
-function announce_listener(l: Listener)
+function announce_listener(l: Listener, roll_call: string &default="")
 	{
 	local peers: set[addr];
 
@@ -18,9 +18,9 @@ function announce_listener(l: Listener)
 			add peers[o$channel$peer];
 
 	if ( Cluster::is_enabled() )
-		Cluster::publish(Cluster::worker_topic, listener_opened, started, l$at, peers);
+		Cluster::publish(Cluster::worker_topic, listener_opened, started, l$at, peers, roll_call);
 	else
-		event Spillway::listener_opened(started, l$at, peers);
+		event Spillway::listener_opened(started, l$at, peers, roll_call);
 	}
 
 function close_listener(l: Listener)
@@ -96,6 +96,20 @@ event survey_ends(l: Listener)
 event survey_begins(l: Listener)
 	{
 	event survey_ends(l);
+	}
+
+function survey_workers(l: Listener)
+	{
+	l$roll_call = start_roll_call(function [l](complete: bool)
+		{
+		delete l$roll_call;
+		l$unsurveyed = l$unsurveyed || ! complete;
+		l$all_answered = T;
+		update(l$at);
+		l$all_answered = F;
+		});
+
+	announce_listener(l, l$roll_call);
 	}
 
 event survey_failed(node: string, seq: count, listener: Endpoint)

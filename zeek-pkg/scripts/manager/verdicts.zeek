@@ -101,6 +101,13 @@ function judge_command(connections: Transfer, o: Offer, i: count, held: Held): V
 	return v$action != BLOCK && channel?$barred ? overrule(v, channel$barred) : v;
 	}
 
+# Addresses inside an encapsulation need not be those of the hosts that the switch would shunt.
+function heed_control_framing(v: Verdict, channel: Channel): Verdict
+	{
+	return rules_out(channel$framing, v$action) ?
+	    overrule(v, "its control channel is inside " + channel$framing$encapsulation) : v;
+	}
+
 # A verdict for each transfer of these channels, as it would go over `connections`.
 # A channel that has had no command yet gets one too.
 function judge_offers(connections: Transfer, offers: vector of Offer, target: Target, held: Held): vector of Verdict
@@ -125,7 +132,7 @@ function judge_offers(connections: Transfer, offers: vector of Offer, target: Ta
 
 			local fresh = facts in known && network_time() < known[facts]$recheck;
 			target$verdicts[facts] = fresh ? known[facts] : judge_command(connections, o, i, held);
-			verdicts += target$verdicts[facts];
+			verdicts += heed_control_framing(target$verdicts[facts], channel);
 			++i;
 			}
 		}
@@ -140,10 +147,14 @@ function judge_flow(f: Flow, offers: vector of Offer, held: Held): vector of Ver
 	if ( f$sighting$control )
 		return vector(Verdict($transfer=t, $reason="a control channel is never shunted"));
 
-	if ( |offers| > 0 )
-		return judge_offers(t, offers, f$target, held);
+	local verdicts = |offers| > 0 ? judge_offers(t, offers, f$target, held) :
+	    vector(|t$triggers| > 0 ? judge(t, held) : Verdict($transfer=t, $reason="it is no transfer"));
 
-	return vector(|t$triggers| > 0 ? judge(t, held) : Verdict($transfer=t, $reason="it is no transfer"));
+	for ( i, v in verdicts )
+		if ( rules_out(f$sighting$framing, v$action) )
+			verdicts[i] = overrule(v, unmatchable(f$sighting$framing));
+
+	return verdicts;
 	}
 
 # A listing may keep a shunt, but never earns one.

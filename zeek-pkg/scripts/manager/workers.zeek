@@ -10,13 +10,6 @@ export {
 	const worker_silence_limit = 10sec &redef;
 }
 
-type Worker: record {
-	seq: count;
-	heard: time;
-};
-
-global workers: table[string] of Worker;
-
 # Revoke a watched shunt. Any other is left to run its course.
 function abandon(target: Target, why: string)
 	{
@@ -43,6 +36,7 @@ function involves(l: Listener, node: string): bool
 function lose_worker(node: string, why: string)
 	{
 	delete workers[node];
+	fail_roll_calls();
 
 	local lost_listeners: vector of Listener;
 	local lost_flows: vector of string;
@@ -93,6 +87,11 @@ event sighting_reported(node: string, seq: count, sighting: Sighting) &priority=
 	}
 
 event survey_failed(node: string, seq: count, listener: Endpoint) &priority=10
+	{
+	hear(node, seq);
+	}
+
+event roll_call_answered(node: string, seq: count, id: string) &priority=10
 	{
 	hear(node, seq);
 	}

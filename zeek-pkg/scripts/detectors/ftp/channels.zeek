@@ -150,7 +150,7 @@ function announce(s: Session, listeners: Endpoints, passive: bool, since: time, 
 	local channel = Spillway::Channel($id=fmt("%s-%d", s$uid, ++s$announcements), $uid=s$uid,
 	                                  $listeners=listeners, $passive=passive, $announced=since - s$lead,
 	                                  $secured=s$secured, $commands=vector(),
-	                                  $client=s$client, $server=s$server);
+	                                  $client=s$client, $server=s$server, $framing=s$framing);
 
 	# Many clients ignore a passive address that is not the server's own.
 	if ( passive && |listeners| == 1 && listeners[0]$h != s$server )

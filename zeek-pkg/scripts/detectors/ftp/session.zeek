@@ -28,12 +28,14 @@ export {
 		path: Spillway::Path &optional;
 	};
 
-	## One control channel. The caller sets the first five fields, and a reported login.
+	## One control channel. The caller sets the first six fields, and a reported login.
 	type Session: record {
 		uid: string;
 		client: addr;
 		server: addr;
 		source: Spillway::Source &optional;
+		## The control channel's frames, if it is read on the wire.
+		framing: Spillway::Framing &default=Spillway::Framing();
 		## How much earlier than it is told a data channel may have been announced.
 		lead: interval &default=0sec;
 		## Why the dialogue is no longer followed.

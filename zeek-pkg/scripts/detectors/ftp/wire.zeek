@@ -65,12 +65,22 @@ event greeting_seen(state: signature_state, data: string)
 
 	c$spillway_ftp = Wire($session=Session($uid=c$uid, $client=c$id$orig_h, $server=c$id$resp_h));
 	Conn::register_removal_hook(c, finalize);
+	Spillway::examine_frames(c);
+
+	if ( c?$spillway_framing )
+		c$spillway_ftp$session$framing = c$spillway_framing;
 
 	if ( ++sessions == 1 )
 		enable_event_group("spillway-ftp-close");
 
 	if ( /^S.*h/ !in c$history )
 		lose_sight(c$spillway_ftp$session, "its start was not seen");
+	}
+
+hook Spillway::framing_changed(c: connection)
+	{
+	if ( c?$spillway_ftp && c$spillway_ftp$session?$channel )
+		Spillway::report_channel(c$spillway_ftp$session$channel);
 	}
 
 function client_line(c: connection, w: Wire, line: string)

@@ -1,0 +1,118 @@
+##! Tell whether the switch can match a connection's frames.
+##!
+##! A shunt's entries match IP directly after the Ethernet header or after one
+##! VLAN tag. Zeek looks through much more, and the addresses that it finds
+##! there may belong to other hosts on the switch's own network.
+
+@load base/protocols/conn
+@load ../reports
+
+module Spillway;
+
+export {
+	## Have the package examine the current packet, which must be this connection's,
+	## and the next in each direction: the two may be wrapped differently.
+	## *answered* says that the current packet is the responder's.
+	global examine_frames: function(c: connection, answered: bool &default=F);
+
+	## Raised when a connection shows its first encapsulated frame, or its first
+	## plain one after that.
+	global framing_changed: hook(c: connection);
+}
+
+redef record connection += {
+	# Set once the connection's frames are being examined.
+	spillway_framing: Framing &optional;
+};
+
+const vlan_types = set("\x81\x00", "\x88\xa8");
+const ethertype_names = table(["\x88\x47"] = "MPLS", ["\x88\x64"] = "PPPoE", ["\x88\xe7"] = "802.1ah",
+                              ["\x89\x26"] = "VN-Tag", ["\x91\x00"] = "a VLAN tag of type 0x9100");
+
+# Routing and destination options. With these, Zeek may take other addresses than the IPv6 header's.
+# Hop-by-hop options and an authentication header can come before them.
+const ipv6_extensions = set("\x00", "\x2b", "\x33", "\x3c");
+
+# An event that other events raised can run after its packet is gone.
+function has_packet(): bool
+	{
+	return get_current_packet_ts() != double_to_time(0);
+	}
+
+# What the current packet, which must be this connection's, is wrapped in; "" if the switch can match it.
+function encapsulation_of(c: connection): string
+	{
+	if ( c?$tunnel && |c$tunnel| > 0 )
+		return fmt("a tunnel (%s)", subst_string(cat(c$tunnel[0]$tunnel_type), "Tunnel::", ""));
+
+	# The kernel may have taken the outer tag off the frame's bytes, but Zeek still counts it.
+	local l2 = get_current_packet_header()$l2;
+
+	if ( l2?$inner_vlan )
+		return "two VLAN tags";
+
+	if ( l2$encap != LINK_ETHERNET )
+		return "";
+
+	local header = get_current_packet()$data[12:25];
+
+	if ( header[:2] in vlan_types )
+		header = header[4:];
+
+	local ethertype = header[:2];
+
+	if ( ethertype == "\x08\x00" )
+		return "";
+
+	if ( ethertype == "\x86\xdd" )
+		return header[8] in ipv6_extensions ? "IPv6 extension headers" : "";
+
+	if ( ethertype in vlan_types )
+		return "two VLAN tags";
+
+	return ethertype in ethertype_names ? ethertype_names[ethertype] :
+	    "frames of type 0x" + bytestring_to_hexstr(ethertype);
+	}
+
+function examine_frame(c: connection)
+	{
+	if ( ! has_packet() )
+		return;
+
+	local framing = c$spillway_framing;
+	local found = encapsulation_of(c);
+	local changed = found == "" ? framing$encapsulation != "" && ! framing$plain : framing$encapsulation == "";
+
+	if ( found == "" )
+		framing$plain = T;
+	else if ( changed )
+		framing$encapsulation = found;
+
+	if ( changed )
+		hook framing_changed(c);
+	}
+
+function examine_frames(c: connection, answered: bool &default=F)
+	{
+	if ( c?$spillway_framing || ! connection_exists(c$id) )
+		return;
+
+	c$spillway_framing = Framing($encapsulation=c?$inner_vlan ? "two VLAN tags" : "");
+	examine_frame(c);
+	ConnThreshold::set_packets_threshold(c, c$orig$num_pkts + 1, T);
+
+	if ( ! answered )
+		ConnThreshold::set_packets_threshold(c, c$resp$num_pkts + 1, F);
+	}
+
+event conn_packets_threshold_crossed(c: connection, threshold: count, is_orig: bool) &priority=10
+	{
+	if ( c?$spillway_framing && connection_exists(c$id) )
+		examine_frame(c);
+	}
+
+event tunnel_changed(c: connection, e: EncapsulatingConnVector)
+	{
+	if ( c?$spillway_framing )
+		examine_frame(c);
+	}
