@@ -57,7 +57,9 @@ def test_each_verdict_sees_harm_that_is_done_on_purpose_and_zeek_is_not_needed(m
 
     def sabotage(turn):
         referee, churn, lab = turn.referee, turn.referee.churn, turn.referee.stage.lab
-        passing = [a for a in churn.lasting(referee.bypasses) if a.host >= referee.load.blocklist]
+        passing = [
+            a for a in churn.lasting(referee.bypasses) if f"block-{a.host}" not in churn.accounts
+        ]
         opened, revoked, held, expiring, dropped, *_ = (a for a in passing if a.proto == "tcp")
         unblocked = churn.accounts[referee.blocklist[0]]
 

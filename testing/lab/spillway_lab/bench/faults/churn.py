@@ -108,22 +108,29 @@ class Churn:
         accounts = [Account(host, action) for host in hosts]
         waiting, asked = deque(accounts), dict[str, tuple[float, float]]()
         self.accounts |= {account.id: account for account in accounts}
-        try:
-            async with self._api.stream() as stream:
-                while waiting or asked:
-                    while waiting and len(asked) < _STREAM_WINDOW:
-                        account, now = waiting.popleft(), monotonic()
-                        lifetime = max(1.0, deadline - now)
-                        asked[account.id] = lifetime, now
-                        shunt = account.request(lifetime, policy).model_dump(mode="json")
-                        op = {"op": "request", "id": account.id, "shunt": shunt}
-                        await stream.send_json(json.dumps(op).encode())
-                    event = await stream.receive()
-                    if isinstance(event, Outcome | Refused) and event.id in asked:
-                        assert event.id is not None
-                        self._book(event.id, action.value, *asked.pop(event.id), event, -math.inf)
-        except Unreachable as error:
-            raise LabError(f"while asking for {len(hosts)} shunts: {error}") from None
+        while waiting:
+            under_way = dict[str, Account]()
+            try:
+                async with self._api.stream() as stream:
+                    while waiting or under_way:
+                        while waiting and len(under_way) < _STREAM_WINDOW:
+                            account, now = waiting.popleft(), monotonic()
+                            lifetime = max(1.0, deadline - now)
+                            under_way[account.id] = account
+                            asked.setdefault(account.id, (lifetime, now))
+                            shunt = account.request(lifetime, policy).model_dump(mode="json")
+                            op = {"op": "request", "id": account.id, "shunt": shunt}
+                            await stream.send_json(json.dumps(op).encode())
+                        event = await stream.receive()
+                        if isinstance(event, Outcome | Refused) and (key := event.id) in under_way:
+                            assert key is not None
+                            del under_way[key]
+                            self._book(key, action.value, *asked[key], event, -math.inf)
+            except Unreachable:
+                # On a busy host a stream can miss its heartbeat. Asking again is safe.
+                self.refusals["stream_lost"] += 1
+                waiting.extend(under_way.values())
+                await asyncio.sleep(_RETRY)
         return [account.id for account in accounts]
 
     async def renew(self, key: str, lifetime: float) -> None:

@@ -90,8 +90,7 @@ class Referee:
         with closing(self._probes):
             threads = [self._start(partial(job, stop.is_set)) for job in jobs]
             try:
-                hosts = self.churn.new_hosts(self.load.blocklist)
-                self.blocklist = self.request_many(Action.BLOCK, hosts, math.inf)
+                self.wait("the blocklist", self._fill_blocklist)
                 self.top_up()
                 # Probes that go nowhere, or a transfer that never began, would show no harm.
                 self.wait("a probe to take a bypass", lambda: self.counts["allowed_passed"])
@@ -125,9 +124,17 @@ class Referee:
     ) -> list[str]:
         began = monotonic()
         ids = self.perform(partial(self.churn.request_many, action, hosts, deadline, policy))
-        if len(hosts) >= self.load.blocklist:
-            self.install_seconds = (monotonic() - began) / len(hosts)
+        granted = sum(self.churn.accounts[key].kept_until > began for key in ids)
+        if granted >= self.load.bypasses:
+            self.install_seconds = (monotonic() - began) / granted
         return ids
+
+    def _fill_blocklist(self) -> bool:
+        """Say whether it is whole. Requests are refused while the switch is reconnecting."""
+        hosts = self.churn.new_hosts(self.load.blocklist - len(self.blocklist))
+        ids = self.request_many(Action.BLOCK, hosts, math.inf)
+        self.blocklist += [account.id for account in self.churn.lasting(ids)]
+        return len(self.blocklist) == self.load.blocklist
 
     def top_up(self) -> None:
         """Replace the lasting bypasses that have had to give way."""
