@@ -241,7 +241,8 @@ class Connection(asyncio.Protocol):
         return Pending(self, exchange.done)
 
     def _write(self, data: bytes) -> None:
-        if not self.closed.done():
+        # A transport that has failed says so a moment later, and warns of each write until then.
+        if not self.closed.done() and not self._transport.is_closing():
             self._transport.write(data)
             if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
                 self.close("the peer does not read what it is sent")

@@ -74,6 +74,9 @@ class PaperSwitch(asyncio.Transport):
     def get_write_buffer_size(self) -> int:
         return 0
 
+    def is_closing(self) -> bool:
+        return False
+
     def abort(self) -> None:
         self._rows.clear()
 
