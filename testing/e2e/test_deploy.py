@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -271,6 +272,26 @@ def test_either_worker_may_be_first_and_losing_one_revokes(site, lab):
             assert CONTROL in wait_for_row(site.log, "ended", resp_p=download.port)["reason"]
 
 
+@pytest.mark.usefixtures("early_bypass")
+def test_an_early_bypass_is_granted_once_a_stalled_worker_has_caught_up(site, lab):
+    patient = "redef Spillway::roll_call_timeout = 1min;\n"
+    with site.deployed(CLUSTER, f"{SETTINGS}ClusterBackend = ZeroMQ\n", LOCAL + patient):
+
+        def is_bypassed_early():
+            with slow_download(ALLOWED / "first", 1_000_000) as first:
+                return "orig_p" not in wait_for_row(site.log, "requested", resp_p=first.port)
+
+        wait_for("the manager to hear from both workers", is_bypassed_early)
+        os.kill(site.pid(DATA), signal.SIGSTOP)
+        with slow_download(ALLOWED / "second") as download:
+            download.read_until(2_000_000)
+            resumed = time.time()
+            os.kill(site.pid(DATA), signal.SIGCONT)
+            requested = wait_for_row(site.log, "requested", resp_p=download.port)
+            assert "orig_p" not in requested
+            assert requested["ts"] >= resumed
+
+
 def test_a_worker_may_report_under_another_name_and_an_unknown_one_is_warned_of(site, lab):
     local = LOCAL + 'redef Spillway::sensor_name = Cluster::node == "zeek-1" ? "" : "nobody";\n'
     with site.deployed(CLUSTER, local=local):
@@ -286,7 +307,7 @@ def test_a_worker_may_report_under_another_name_and_an_unknown_one_is_warned_of(
 def test_check_reports_two_policies_under_one_name(site):
     policy = '["p"] = Spillway::Policy($local_nets=set(192.0.2.0/24), $remote_nets=set(0.0.0.0/0)'
     both = f"{policy}, $action=Spillway::INSPECT), {policy})"
-    site.configure(STANDALONE, local=f"@load packages\nredef Spillway::policies += {{ {both} }};\n")
+    site.configure(STANDALONE, "", f"@load packages\nredef Spillway::policies += {{ {both} }};\n")
     assert "a later one has the same name" in site.run("zeekctl", "check", status=1)
 
 
