@@ -232,4 +232,5 @@ async def test_a_controller_that_adopts_a_switch_takes_it_from_the_other(rig):
         assert (await second.adopt("border")).state != "disputed"
         await rig.until_state("disputed")
         await eventually(lambda: not rig.shunt_flows())
+        assert "border is disputed, and may not hold" in await spillway("shunts list")
         assert (await second.request("a", bypass())).status == "installed"

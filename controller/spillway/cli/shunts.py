@@ -41,6 +41,10 @@ async def list_(client: Client, action: str | None, domain: str, owner: str, as_
     else:
         headings = ["id", "domain", "action", "match", "left", "b/s", "out", "in", "policy"]
         print_table([*headings, "path or note"], map(_row, found))
+        for switch in (await client.status()).switches:
+            if switch.state not in ("ready", "degraded"):
+                doubt = f"switch {switch.name} is {switch.state}, and may not hold its shunts"
+                click.echo(f"Warning: {doubt}.")
 
 
 @shunts.command()
