@@ -135,6 +135,7 @@ async def test_a_replacement_forwards_and_blocks_at_once_and_bypasses_once_adopt
     await rig.admin.request("stop", block(permanent=True))
     await let_a_spare_take_the_session(rig, restart=False)
     assert border(rig).state == "disputed"
+    await eventually(lambda: len(rig.shunt_flows("spare")) >= 6)
     assert [e.endswith("actions=drop") for e in rig.shunt_flows("spare")] == [True] * 6
     assert "operator" in await spillway("adopt border", sites.token_of("zeek"), status=1)
     assert "ready" in await spillway("adopt border")
