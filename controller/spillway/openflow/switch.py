@@ -21,7 +21,7 @@ from spillway.openflow.ownership import Ownership
 from spillway.openflow.reconciler import Reconciler
 from spillway.openflow.trials import Trials
 from spillway.openflow.wire import Garbled
-from spillway.openflow.writer import OVERDUE, Errors, Lane
+from spillway.openflow.writer import BLOCKS_FIRST, OVERDUE, Errors, Lane
 from spillway.store.identity import Identity
 
 log = logging.getLogger(__name__)
@@ -148,6 +148,8 @@ class Switch:
         except Disconnected as error:
             raise Refusal(Code.UNAVAILABLE, f"lost switch {self.name}: {error}") from None
         for refused in errors.values():
+            if refused is BLOCKS_FIRST:
+                raise Refusal(Code.UNAVAILABLE, f"switch {self.name} is still getting its blocks")
             if refused is OVERDUE:
                 raise Refusal(Code.CONFLICT, "its lifetime was over before it could be sent")
             code = Code.TABLE_FULL if refused.table_full else Code.SWITCH_ERROR

@@ -265,7 +265,14 @@ event Spillway::Bridge::ping_v1(session: string)
 event Spillway::Bridge::outcome_v1(id: string, status: string, action: string, reason: string, bytes: count)
 	{
 	if ( id !in shunts )
+		{
+		# A request that was sent twice may be refused first, and so forgotten, and then
+		# installed. No later command could revoke that shunt.
+		if ( status == "installed" && action != "block" )
+			Spillway::Bridge::revoke(id, "Zeek had given it up");
+
 		return;
+		}
 
 	local s = shunts[id];
 	s$bytes = bytes;
