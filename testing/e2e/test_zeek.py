@@ -83,7 +83,7 @@ def test_a_watched_bypass_survives_a_restart(lab, part):
         assert lab.network.firewall_bytes() - before < 10_000
     assert (
         wait_for_row(lab.log, "ended", shunt_id=installed["shunt_id"])["reason"]
-        == "its connections have closed"
+        == "its connection has closed"
     )
 
 

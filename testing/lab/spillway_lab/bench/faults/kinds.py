@@ -114,6 +114,7 @@ def late_delivery(turn: Turn) -> Fault:
 
 def refused_deletes(turn: Turn) -> Fault:
     relay = turn.referee.stage.relay
+    turn.referee.deletes_refused = True
     relay.refuses_deletes, before = True, relay.refused_deletes
     turn.end_two()
     turn.bite("a delete to be refused", lambda: relay.refused_deletes > before)

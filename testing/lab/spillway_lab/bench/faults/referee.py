@@ -66,6 +66,10 @@ class Referee:
         self.long, self.short = transfers.Fate(), transfers.Fate()
         self._tell = tell
         self._told: Counter[Harm] = Counter()
+        # Whether deletes have been refused in this round. A bypass that has to be added again
+        # then ends, since its guard cannot be lifted.
+        self.deletes_refused = False
+        self._round_began = monotonic()
         self._chance = random.Random(seed)
         self._jobs: list[Future[None]] = []
         self._reading = threading.Lock()
@@ -163,6 +167,7 @@ class Referee:
         """Return the seconds that the table took to come right; infinite if it never did."""
         seconds = self.settle()
         self._end_excuses("giving_way")
+        self.deletes_refused, self._round_began = False, monotonic()
         self._told.clear()
         churn, stage = self.churn, self.stage
         self.wait(
@@ -211,7 +216,8 @@ class Referee:
             *judge.wrong_downloads(evidence, log, self.stage.lab.log()),
             *judge.wrong_defaults(evidence, self._defaults),
         ]
-        if self.excuses.giving_way == math.inf:
+        lost_entries = self.excuses.removal > self._round_began
+        if self.excuses.giving_way == math.inf or (self.deletes_refused and lost_entries):
             kept = (evidence.kept.get(each.subject) for each in found)
             ids = [account.id for account in kept if account and account.action is Action.BYPASS]
             self.perform(partial(self.churn.follow_up, ids))
