@@ -8,7 +8,7 @@ import click
 
 from spillway.api.access import Access, ca_option
 from spillway.api.client import DEFAULT_URL
-from spillway.api.logs import log_option, start_logging
+from spillway.util.logs import log_option, start_logging
 from spillway_bridge import native, websocket
 from spillway_bridge.bridge import Bridge
 from spillway_bridge.dtn.reporter import Reporter

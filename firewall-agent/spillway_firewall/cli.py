@@ -11,9 +11,9 @@ import click
 
 from spillway.api.access import Access, ca_option
 from spillway.api.client import DEFAULT_URL
-from spillway.api.logs import log_option, start_logging
 from spillway.api.settings import ConfigError, read_settings
 from spillway.api.values import parse_dpid, parse_network, printable
+from spillway.util.logs import log_option, start_logging
 from spillway_firewall import agent, host, nfshunt, reopening
 from spillway_firewall import rules as plumbing
 from spillway_firewall.config import ClusterConfig, Config

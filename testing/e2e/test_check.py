@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from spillway.api.messages import Refusal
+from spillway.backends.openflow import v1_3
 from spillway.config.load import load
-from spillway.core.shunts import Key
-from spillway.inspection.preview import present_of_controller, preview
-from spillway.openflow import v1_3
-from spillway.store.spare import End, Spare
+from spillway.inspect.preview import present_of_controller, preview
+from spillway.model.shunt import Key
+from spillway.storage.spare import End, Spare
 from spillway_lab.processes import run
 from support import sites
 from support.cables import conversation
@@ -188,7 +188,7 @@ async def test_a_probe_sees_through_a_switch_that_ignores_things(rig, cables, mo
         return add(self, xid, unmasked, 0)
 
     monkeypatch.setattr(v1_3.OpenFlow13, "add", carelessly)
-    monkeypatch.setattr("spillway.openflow.trials._EXPIRY_PATIENCE", 2.0)
+    monkeypatch.setattr("spillway.backends.openflow.trials._EXPIRY_PATIENCE", 2.0)
     text = await spillway(f"check {rig.folder}/spillway.toml --probe", status=1)
     assert re.search("port_masks +no +it takes such entries, but does not keep them", text)
     assert "lacks timeouts, needed by Spillway" in text

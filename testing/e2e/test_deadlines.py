@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from spillway.core.reconcile import hard_timeout
-from spillway.openflow import writer
+from spillway.backends.openflow import writer
+from spillway.backends.openflow.table_diff import hard_timeout
 from support import sites
 from support.cables import conversation
 from support.proxy import ADD, BARRIER, flow_mod, reconnect

@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import pytest
 
 from spillway.api import messages as m
-from spillway.server import allowance, channel, context, runner, share
-from spillway.server import connection as server_connection
+from spillway.http import allowance, channel, context, runner, share
+from spillway.http import connection as server_connection
 from support import sites
 from support.floods import API, PING, SCIPASS, UPGRADE, connection, frame, request
 from support.rig import eventually

@@ -8,8 +8,8 @@ import pytest
 
 from spillway.api import messages as m
 from spillway.api.client import token_digest
-from spillway.server import allowance, channel, runner, share
-from spillway.server.connection import Connection
+from spillway.http import allowance, channel, runner, share
+from spillway.http.connection import Connection
 from support import sites
 from support.floods import PING, UPGRADE, connection, frame, request
 from support.rig import eventually

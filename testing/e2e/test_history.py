@@ -13,14 +13,14 @@ from datetime import datetime
 
 import pytest
 
-from spillway import controller
 from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
-from spillway.core.shunts import Key, Shunt
-from spillway.core.table import Meter
-from spillway.store import history, quotas
-from spillway.store.database import Audit, Record, Store
+from spillway.app import controller
+from spillway.interfaces.store import Audit
+from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord
+from spillway.storage import history, quotas
+from spillway.storage.database import Store
 from support import sites
 from support.cables import conversation
 from support.commands import spillway
@@ -36,7 +36,7 @@ FRIDAY = datetime(2025, 3, 14).timestamp()
 def past(name, start, end, request=None, client="zeek", meter=None):
     key = Key(client, name)
     shunt = Shunt(key, request or bypass(), "campus", "a", start, DAY, None, installed_at=start)
-    return Record(key, shunt, meter or Meter(), end, "idle for 5m")
+    return ShuntRecord(key, shunt, meter or ByteCounters(), end, "idle for 5m")
 
 
 def fill(rig, records):
@@ -53,12 +53,18 @@ async def test_what_bypassed_the_firewall_on_a_day(rig):
     bob = bypass(flow(orig_h="2001:db8:1::10", resp_h="2001:db8:2::20"), user="bob", path="/data/1")
     records = [
         past("thursday", FRIDAY - 2 * HOUR, FRIDAY - HOUR),
-        past("into", FRIDAY - HOUR, FRIDAY + HOUR, alice, meter=Meter(3 * 10**9, 10**9)),
-        past("out-of", FRIDAY + 23 * HOUR, FRIDAY + 25 * HOUR, bob, meter=Meter(10**9, 0, False)),
+        past("into", FRIDAY - HOUR, FRIDAY + HOUR, alice, meter=ByteCounters(3 * 10**9, 10**9)),
+        past(
+            "out-of",
+            FRIDAY + 23 * HOUR,
+            FRIDAY + 25 * HOUR,
+            bob,
+            meter=ByteCounters(10**9, 0, False),
+        ),
         past("listed", FRIDAY + HOUR, FRIDAY + 2 * HOUR, whitelist(flow(resp_h="198.51.100.9"))),
         past("blocked", FRIDAY + 3 * HOUR, FRIDAY + 4 * HOUR, block("203.0.113.0/24"), "other"),
         past("saturday", FRIDAY + DAY, FRIDAY + DAY + HOUR),
-        Record(Key("zeek", "never-asked-for"), None, Meter(), FRIDAY),
+        ShuntRecord(Key("zeek", "never-asked-for"), None, ByteCounters(), FRIDAY),
     ]
     fill(rig, records)
     await rig.start()

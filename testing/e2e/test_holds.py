@@ -13,7 +13,8 @@ import pytest
 from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
-from spillway.holds import desk, register
+from spillway.shunts import hold_service as desk
+from spillway.shunts import holds as register
 from spillway.shunts import sweep
 from support import sites
 from support.cables import conversation
@@ -86,7 +87,7 @@ async def test_a_large_hold_skips_last_readings_and_marks_those_counts(rig, monk
     monkeypatch.setattr(sweep, "BATCH", 15)
     monkeypatch.setattr(sweep, "MOST_READ", 30)
     monkeypatch.setattr(desk, "_PATIENCE", 0)
-    monkeypatch.setattr("spillway.openflow.switch._COUNTER_LAG", 0)
+    monkeypatch.setattr("spillway.backends.openflow.switch._COUNTER_LAG", 0)
     await rig.start()
     await asyncio.gather(*(rig.zeek.request(f"s{n}", bypass(flow(n + 1))) for n in range(100)))
     assert "and 80 more" in await spillway("hold all")

@@ -8,9 +8,10 @@ import pytest
 
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
-from spillway.holds import desk, register
+from spillway.shunts import hold_service as desk
+from spillway.shunts import holds as register
 from spillway.shunts import sweep
-from spillway.store.database import Store
+from spillway.storage.database import Store
 from support import sites
 from support.commands import spillway
 from support.rig import eventually

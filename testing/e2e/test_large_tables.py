@@ -3,7 +3,7 @@
 import pytest
 
 from spillway.api.messages import RenewOp, RequestOp, RevokeOp
-from spillway.openflow import v1_3
+from spillway.backends.openflow import v1_3
 from support.rig import eventually
 from support.sites import bypass, flow
 

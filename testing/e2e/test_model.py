@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spillway.openflow import wire
-from spillway.openflow.connection import DIALECTS
+from spillway.backends.openflow import wire
+from spillway.backends.openflow.connection import DIALECTS
 from spillway_lab.processes import run
 from support.frames import frame_of
 from support.model import outputs, table_of

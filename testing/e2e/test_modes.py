@@ -6,7 +6,7 @@ from ipaddress import ip_address
 import pytest
 
 from spillway.api.messages import Refusal
-from spillway.core.entries import ACK, FIN
+from spillway.backends.openflow.entries import ACK, FIN
 from support import sites
 from support.cables import conversation
 from support.model import Packet

@@ -6,7 +6,8 @@ import pytest
 
 from spillway.api.client import read_token
 from spillway.api.messages import Code, Refusal
-from spillway.store.database import Store, StoreError
+from spillway.interfaces.store import StoreError
+from spillway.storage.database import Store
 from support import sites
 from support.commands import spillway
 from support.monitoring import get, scrape, total, unready

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 from spillway.api.messages import Refusal
-from spillway.openflow import wire
+from spillway.backends.openflow import wire
 from spillway_lab.processes import run
 from support import sites
 from support.floods import connection

@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from spillway.api.messages import Refusal
-from spillway.store.database import StoreError
+from spillway.interfaces.store import StoreError
 from spillway_lab.processes import run
 from support import sites
 from support.rig import SETTINGS, eventually

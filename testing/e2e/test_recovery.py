@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from spillway import clock
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
+from spillway.util import clock
 from spillway_lab.processes import run
 from support.rig import eventually
 from support.sites import block, bypass, flow

@@ -11,7 +11,7 @@ from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL
 from spillway.api.history import AuditQuery
 from spillway.api.messages import Refusal
-from spillway.store import refusals
+from spillway.storage import refusals
 from support import sites
 from support.commands import spillway
 from support.sites import block

@@ -9,12 +9,13 @@ from contextlib import AsyncExitStack, closing
 
 import pytest
 
-from spillway import daemon
 from spillway.api import firewall, reports
 from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL, Client, Unreachable
-from spillway.balancer import Balancer
-from spillway.store.database import Store, StoreError
+from spillway.cli import daemon
+from spillway.interfaces.store import StoreError
+from spillway.sensors.balancer import Balancer
+from spillway.storage.database import Store
 from support import sites
 from support.commands import spillway
 from support.rig import SETTINGS, eventually

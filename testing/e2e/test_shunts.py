@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from spillway.api.messages import Refusal
-from spillway.core.shunts import Key
-from spillway.store.database import Store
+from spillway.model.shunt import Key
+from spillway.storage.database import Store
 from spillway_lab.processes import run
 from support import sites
 from support.rig import eventually

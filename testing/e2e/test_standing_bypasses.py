@@ -5,7 +5,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from spillway.core.entries import ACK, FIN, SYN
+from spillway.backends.openflow.entries import ACK, FIN, SYN
 from support import sites
 from support.cables import conversation
 from support.commands import spillway

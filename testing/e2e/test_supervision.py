@@ -6,15 +6,17 @@ from contextlib import suppress
 
 import pytest
 
-from spillway import controller, faults, tasks
 from spillway.api import messages as m
 from spillway.api.client import Unreachable
 from spillway.api.holds import HoldRequest
-from spillway.balancer import Balancer
-from spillway.cluster.traffic import Traffic
+from spillway.app import controller
+from spillway.firewalls.traffic import Traffic
+from spillway.sensors.balancer import Balancer
 from spillway.shunts import sweep
-from spillway.shunts.service import Shunts
-from spillway.store.journal import Journal
+from spillway.shunts.service import ShuntService
+from spillway.storage.journal import Journal
+from spillway.util import tasks
+from spillway.util import tasks as faults
 from spillway_lab.processes import run
 from support import sites
 from support.commands import spillway
@@ -45,7 +47,7 @@ async def is_ready():
     [
         (Balancer, "take_round", "balancer"),
         (Traffic, "read", "cluster manager"),
-        (Shunts, "checkpoint", "checkpoints"),
+        (ShuntService, "checkpoint", "checkpoints"),
         (Journal, "check", "store check"),
     ],
 )
@@ -69,7 +71,7 @@ async def test_a_job_that_dies_shows_and_is_started_again(rig, monkeypatch, owne
 async def test_a_reload_does_not_pass_for_a_jobs_recovery(rig, monkeypatch):
     await rig.start()
     with monkeypatch.context() as patch:
-        patch.setattr(Shunts, "checkpoint", fail)
+        patch.setattr(ShuntService, "checkpoint", fail)
         await eventually(lambda: rig.controller.status().faults)
     monkeypatch.setattr(tasks, "SETTLE_TIME", 3600)
     monkeypatch.setattr(controller, "CHECKPOINT_INTERVAL", 3600)
@@ -107,7 +109,7 @@ async def test_an_operation_that_dies_closes_its_stream_and_shows(rig, monkeypat
 
     await rig.start()
     with monkeypatch.context() as patch:
-        patch.setattr(Shunts, "request", fail)
+        patch.setattr(ShuntService, "request", fail)
         with pytest.raises(Unreachable):
             await ask()
     assert await unready() == {"tasks"}

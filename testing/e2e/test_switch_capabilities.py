@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from spillway.api.messages import Refusal
-from spillway.core.entries import SYN
+from spillway.backends.openflow.entries import SYN
 from support import sites
 from support.cables import conversation
 from support.proxy import (

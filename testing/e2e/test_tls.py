@@ -6,9 +6,9 @@ import ssl
 import aiohttp
 import pytest
 
-from spillway import doors
 from spillway.api import messages as m
 from spillway.api.client import Client, Unreachable
+from spillway.app import listeners as doors
 from spillway_lab.processes import run
 from support import sites
 from support.certificates import issue, trusting

@@ -3,7 +3,7 @@
 import random
 from ipaddress import collapse_addresses
 
-from spillway.core.balance.rounds import Reading
+from spillway.sensors.rounds import Reading
 from spillway_lab.bench.campus import Campus, make_domain
 
 PREFIXES = ["10.0.0.0/16", "10.0.0.0/24 10.0.1.0/25", "10.0.0.0/20 2001:db8::/48"]

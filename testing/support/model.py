@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from spillway.core import matching
-from spillway.core.assignment import Coverage, even_split
-from spillway.core.capabilities import Capabilities
-from spillway.core.default_paths import default_entries
-from spillway.core.shunts import Key, Shunt, action_in, shunt_entries
-from spillway.core.standing import exception_entries, pass_entries
+from spillway.backends.openflow.default_paths import default_entries
+from spillway.backends.openflow.shunt_entries import shunt_entries
+from spillway.backends.openflow.standing import exception_entries, pass_entries
+from spillway.inspect import matching
+from spillway.model.assignment import Coverage, even_split
+from spillway.model.capabilities import Capabilities
+from spillway.model.shunt import Key, Shunt, action_in
 from spillway.shunts.live import homed
 
 TCP, UDP, ICMPV6 = 6, 17, 58

@@ -6,8 +6,8 @@ import re
 import time
 from contextlib import AsyncExitStack
 
-from spillway import daemon
 from spillway.api.client import DEFAULT_URL, Client
+from spillway.cli import daemon
 from spillway.config.load import load
 from spillway_lab.processes import run
 from support import sites

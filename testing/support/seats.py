@@ -2,8 +2,9 @@
 
 from contextlib import closing
 
-from spillway.core import seating
-from spillway.store.database import ClusterRecord, Store
+from spillway.interfaces.store import ClusterRecord
+from spillway.model import slots as seating
+from spillway.storage.database import Store
 from support import sites
 
 # With ports that `cables` has: fw1 on 4 and 5, fw2 on 8 and 9.
@@ -18,7 +19,7 @@ NO_GROUPS = sites.with_keys(CLUSTER, "switches.border", "groups = false")
 
 def seat_members(rig):
     domain = sites.config(CLUSTER).domains["campus"]
-    seated = seating.reseat(seating.Seating(), ["fw2", "fw1"], 2, domain)
+    seated = seating.reseat(seating.SlotAssignment(), ["fw2", "fw1"], 2, domain)
     slots = dict(zip(domain.slots, seated.seats, strict=True))
     record = ClusterRecord(
         name="campus", slots=slots, members=seated.members, drained=[], resized=None

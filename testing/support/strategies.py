@@ -7,9 +7,9 @@ from ipaddress import ip_address, ip_network
 from hypothesis import strategies as st
 
 from spillway.api.messages import Refusal
+from spillway.backends.openflow.entries import ACK, FIN, RST, SYN
 from spillway.config.schema import Config
-from spillway.core.entries import ACK, FIN, RST, SYN
-from spillway.core.limits import admit
+from spillway.shunts.limits import admit
 from support import sites
 from support.model import ICMPV6, TCP, UDP, Packet
 

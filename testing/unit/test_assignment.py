@@ -4,10 +4,10 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
-from spillway.config.network import Domain
-from spillway.core.assignment import Assignment, Piece, carry_over, even_split, steps
-from spillway.core.balance import rounds
-from spillway.core.default_paths import piece_entries
+from spillway.backends.openflow.default_paths import piece_entries
+from spillway.model.assignment import Assignment, Piece, carry_over, even_split, steps
+from spillway.model.topology import DomainConfig
+from spillway.sensors import rounds
 from spillway_lab.bench.campus import Campus, domain_keys, draw_hosts, make_domain
 from support.campuses import assert_partition, random_campus
 from support.model import Packet, outputs
@@ -107,6 +107,6 @@ def test_turning_the_balancer_off_brings_back_the_fixed_split(stored):
 def test_a_group_that_is_disabled_or_gone_gets_nothing(stored):
     keys = domain_keys(capacities=(10e9,) * 7)
     keys["sensor_groups"]["g00"]["enabled"] = False
-    domain = Domain.model_validate(keys)
+    domain = DomainConfig.model_validate(keys)
     for assignment in (even_split(domain), restart(stored, domain)):
         assert {piece.group for piece in assignment.pieces} == {f"g0{n}" for n in range(1, 7)}

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spillway.core.assignment import NO_GROUP, even_split
-from spillway.core.balance import rounds
-from spillway.core.balance.parts import Room, fair_shares
-from spillway.core.balance.patience import Patience
-from spillway.core.balance.rounds import Reading
+from spillway.model.assignment import NO_GROUP, even_split
+from spillway.sensors import rounds
+from spillway.sensors.parts import Room, fair_shares
+from spillway.sensors.patience import Patience
+from spillway.sensors.rounds import Reading
 from spillway_lab.bench.campus import Campus, draw_hosts, make_domain
 from support.campuses import assert_partition, pinning, random_campus
 

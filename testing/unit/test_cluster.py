@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from spillway.api.firewall import BeatOp, Census, Region, Resend, ResentOp
 from spillway.api.settings import ConfigError
-from spillway.cluster.catch_up import CatchUp
+from spillway.backends.openflow.default_paths import most_entries
+from spillway.backends.openflow.groups import routes
+from spillway.backends.openflow.table import Table
 from spillway.config.load import load
-from spillway.core.default_paths import most_entries
-from spillway.core.demand import Demand
-from spillway.core.membership import Membership
-from spillway.core.seating import Seating, carry_over, reseat, routes
-from spillway.core.slots import slot_of
-from spillway.core.table import Table
+from spillway.firewalls.catch_up import CatchUp
+from spillway.firewalls.demand import Demand
+from spillway.firewalls.membership import Membership
+from spillway.model.slots import SlotAssignment, carry_over, reseat, slot_of
 from spillway_firewall.cluster.hold_peers import Codec
 from spillway_firewall.connections import TCP, Key
 from support import sites
@@ -38,7 +38,7 @@ def members_of(seating):
 
 @given(st.lists(changes, min_size=1, max_size=6))
 def test_slots_are_shared_evenly_and_no_more_of_them_move_than_must(history):
-    before = Seating()
+    before = SlotAssignment()
     for usable, wanted in history:
         after = reseat(before, usable, wanted, DOMAIN)
         seated, old, new = set(after.members.values()), members_of(before), members_of(after)
@@ -57,7 +57,7 @@ def test_slots_are_shared_evenly_and_no_more_of_them_move_than_must(history):
 
 @given(changes, hosts)
 def test_both_directions_meet_one_member_and_one_sensor_group(change, host):
-    seating, table = reseat(Seating(), *change, DOMAIN), Table(CONFIG.switches["border"])
+    seating, table = reseat(SlotAssignment(), *change, DOMAIN), Table(CONFIG.switches["border"])
     table.put_defaults(table_of(CONFIG))
     table.reroute(routes(seating, DOMAIN, groups=False))
     entries = [table.wanted(cookie).entry for cookie in table.cookies()]
@@ -75,12 +75,12 @@ def test_both_directions_meet_one_member_and_one_sensor_group(change, host):
 
 
 def test_a_second_member_gets_every_other_slot():
-    after = reseat(reseat(Seating(), NAMES, 1, DOMAIN), NAMES, 2, DOMAIN)
+    after = reseat(reseat(SlotAssignment(), NAMES, 1, DOMAIN), NAMES, 2, DOMAIN)
     assert members_of(after) == ["fw1", "fw2"] * 32
 
 
 def test_a_stored_seating_outlives_more_slots_and_a_member_that_is_gone():
-    before = reseat(Seating(), NAMES, 3, DOMAIN)
+    before = reseat(SlotAssignment(), NAMES, 3, DOMAIN)
     slots = dict(zip(DOMAIN.slots, before.seats, strict=True))
     assert carry_over(slots, before.members, DOMAIN) == before
     finer = sites.config(sites.with_keys(TOML, "domains.campus.cluster", "slots = 64")).domains[

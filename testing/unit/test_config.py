@@ -7,8 +7,7 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from spillway.api.durations import format_duration, parse_duration
-from spillway.api.values import parse_dpid
+from spillway.api.values import format_duration, parse_dpid, parse_duration
 from spillway.cli.main import main
 from spillway.config.load import load, token_digest
 from support.sites import PASSIVE, REPOSITORY, SECOND_DOMAIN, TOML, token_of, with_keys, write_site

@@ -6,18 +6,19 @@ from contextlib import closing
 import pytest
 
 from spillway.api.messages import Code, Refusal
-from spillway.core.shunts import Key, Shunt
-from spillway.core.table import Meter
+from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord
 from spillway.shunts.grants import Grants
-from spillway.store.database import Record, Store
-from spillway.store.journal import Journal
+from spillway.storage.database import Store
+from spillway.storage.journal import Journal
 from support import sites
 
 
 class Confirmed:
     def __init__(self, name):
         key = Key("zeek", name)
-        self.record = Record(key, Shunt(key, sites.block(), "campus", None, 1.0, 60, None), Meter())
+        self.record = ShuntRecord(
+            key, Shunt(key, sites.block(), "campus", None, 1.0, 60, None), ByteCounters()
+        )
 
 
 def check(live):

@@ -3,7 +3,7 @@
 import pytest
 
 from spillway.api.messages import Load, Refusal
-from spillway.core.health import MAX_PROCESSES, MOST_DAMPING, Health, State
+from spillway.sensors.health import MAX_PROCESSES, MOST_DAMPING, Health, State
 from spillway_lab.bench.campus import make_domain
 
 ALL = {"g00", "g01", "g02"}

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from spillway.api.holds import Target, parse_target
 from spillway.api.values import parse_network
-from spillway.core.gauge import Gauge
-from spillway.core.holds import parties, undoes
+from spillway.backends.openflow.counters import RateEstimator
+from spillway.model.hold import parties, undoes
 from support.sites import block, bypass, flow, whitelist
 
 
@@ -85,5 +85,5 @@ def test_what_would_undo_a_revoke(revoked, asked, undone):
     ],
 )
 def test_a_rate_comes_only_from_two_readings_of_one_counter(readings, rates):
-    gauge = Gauge(*readings[0])
+    gauge = RateEstimator(*readings[0])
     assert [(gauge.observe(*each), gauge.rate)[1] for each in readings[1:]] == rates

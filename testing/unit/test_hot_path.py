@@ -2,10 +2,11 @@
 
 from hypothesis import given
 
-from spillway.core.shunts import Key, Shunt, shunt_entries
-from spillway.openflow.templates import Templates
-from spillway.openflow.v1_3 import OpenFlow13
-from spillway.warm_up import warm_up
+from spillway.backends.openflow.shunt_entries import shunt_entries
+from spillway.backends.openflow.templates import Templates
+from spillway.backends.openflow.v1_3 import OpenFlow13
+from spillway.backends.openflow.warm_up import warm_up
+from spillway.model.shunt import Key, Shunt
 from support import sites
 from support.strategies import MODES, whole_sites
 

@@ -10,10 +10,10 @@ import pytest
 from click.testing import CliRunner
 
 from spillway.api.client import find_token, read_token, token_digest
-from spillway.api.logs import JsonFormatter
 from spillway.api.settings import ConfigError
 from spillway.cli.main import main
 from spillway.config.load import load
+from spillway.util.logs import JsonFormatter
 from spillway_lab.processes import run
 from support import sites
 from support.certificates import issue

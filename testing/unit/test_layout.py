@@ -24,11 +24,10 @@ def imports_under(folder):
 @pytest.mark.parametrize(
     ("folder", "allowed"),
     [
-        ("controller/spillway/api", ("spillway.api.",)),
-        ("controller/spillway/core", ("spillway.api.", "spillway.config.", "spillway.core.")),
+        ("controller/spillway/api", ("spillway.api.", "spillway.util.")),
         ("controller", ("spillway.",)),
-        ("broker-bridge", ("spillway.api.", "spillway_bridge.")),
-        ("firewall-agent", ("spillway.api.", "spillway_firewall.")),
+        ("broker-bridge", ("spillway.api.", "spillway.util.", "spillway_bridge.")),
+        ("firewall-agent", ("spillway.api.", "spillway.util.", "spillway_firewall.")),
         ("zeek-pkg/zeekctl", ()),
     ],
 )
@@ -37,8 +36,8 @@ def test_imports_of_our_own(folder, allowed):
     assert {name for name in ours if not name.startswith(allowed)} == set()
 
 
-def test_the_core_has_no_io_and_no_clock():
-    roots = {name.split(".")[0] for name in imports_under("controller/spillway/core")}
+def test_the_model_has_no_io_and_no_clock():
+    roots = {name.split(".")[0] for name in imports_under("controller/spillway/model")}
     assert roots <= {
         "spillway",
         "bisect",
@@ -52,6 +51,9 @@ def test_the_core_has_no_io_and_no_clock():
         "hashlib",
         "ipaddress",
         "math",
+        "pathlib",
+        "pydantic",
+        "re",
         "typing",
     }
 

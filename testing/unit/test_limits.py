@@ -3,8 +3,9 @@
 import pytest
 
 from spillway.api.messages import Refusal
-from spillway.core import limits
-from spillway.core.shunts import Key, Shunt
+from spillway.model.shunt import Key, Shunt
+from spillway.shunts import limits
+from spillway.util.rate_limit import RateLimit
 from support import sites
 from support.sites import EARLY, TOML, block, bypass, flow, whitelist, with_keys
 
@@ -108,7 +109,7 @@ def test_admitted(toml, client, request_, domain):
 
 
 def test_a_burst_is_allowed_and_then_the_rate():
-    limit = limits.RateLimit(rate=10, burst=3)
+    limit = RateLimit(rate=10, burst=3)
     for now in (100.0, 100.0, 100.0, 100.11):
         limit.spend(now)
     with pytest.raises(Refusal, match="10 requests a second"):

@@ -7,9 +7,10 @@ import pytest
 import tomli_w
 from click.testing import CliRunner
 
+from spillway.backends.openflow.shunt_entries import shunt_entries
 from spillway.cli.main import main
 from spillway.config.load import load
-from spillway.core.shunts import Key, Shunt, shunt_entries
+from spillway.model.shunt import Key, Shunt
 from support import sites
 from support.certificates import issue
 from support.sites import REPOSITORY, block, bypass, flow, whitelist

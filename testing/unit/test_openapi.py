@@ -6,9 +6,9 @@ import re
 import pytest
 import schemathesis
 
-from spillway.server.app import ROUTES, make_app
-from spillway.server.declare import declared_routes
-from spillway.server.openapi import description_text
+from spillway.http.app import ROUTES, make_app
+from spillway.http.declare import declared_routes
+from spillway.http.openapi import description_text
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def test_it_is_valid_openapi(description):
 
 
 def test_every_route_that_is_served_is_described(description):
-    """A route is added with `spillway.server.declare.route`, and in no other way."""
+    """A route is added with `spillway.http.declare.route`, and in no other way."""
     app = make_app(controller=None)
     assert [route for route in app.router.routes() if route not in app[ROUTES]] == []
     served = {(r.resource.canonical, r.method.lower()) for r in app[ROUTES] if r.method != "HEAD"}

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spillway.core.entries import Entry, Group, Match
-from spillway.openflow import wire
-from spillway.openflow.connection import DIALECTS
-from spillway.openflow.v1_3 import OpenFlow13
+from spillway.backends.openflow import wire
+from spillway.backends.openflow.connection import DIALECTS
+from spillway.backends.openflow.entries import Entry, Group, Match
+from spillway.backends.openflow.v1_3 import OpenFlow13
 from support.model import table_of
 from support.strategies import MODES, whole_sites
 
@@ -38,7 +38,7 @@ def test_messages_come_out_whole_however_the_stream_is_cut(bodies, size):
     "data", [b"GET / HTTP/1.1\r\n", b"\x04\x02\x00\x07\0\0\0\0", message(2, version=1)]
 )
 def test_what_is_not_the_agreed_version_is_garbled(data, agreed):
-    with pytest.raises(wire.Garbled):
+    with pytest.raises(wire.ProtocolError):
         list(framer(agreed).feed(data))
 
 
@@ -63,14 +63,14 @@ def test_version_negotiation(version, bitmap, agreed):
 def test_a_damaged_table_is_garbled_or_yields_no_more_rows_than_fit(length, match_length, rest):
     for version, header in ((4, 8), (1, 4)):
         body = bytes(header) + struct.pack("!H48xH", length, match_length) + rest
-        with suppress(wire.Garbled):
+        with suppress(wire.ProtocolError):
             assert len(list(DIALECTS[version]().parse_rows(body))) <= len(body) // 48
 
 
 @given(st.sampled_from(list(DIALECTS.values())), st.binary(max_size=140))
 def test_damaged_ports_and_errors_are_garbled_or_read(dialect, body):
     for parse in (dialect().parse_ports, dialect().parse_port_status, dialect().parse_error):
-        with suppress(wire.Garbled):
+        with suppress(wire.ProtocolError):
             assert parse(body) is not None
 
 

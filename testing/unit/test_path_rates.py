@@ -1,8 +1,8 @@
 """From counters to the rate on each path."""
 
-from spillway.core.entries import Band, Direction, Entry, Group, Match
-from spillway.core.path_rates import path_rates
-from spillway.core.traffic import WINDOW, Traffic, Way
+from spillway.backends.openflow.counters import WINDOW, Traffic, Way
+from spillway.backends.openflow.domain_rates import path_rates
+from spillway.backends.openflow.entries import Band, Direction, Entry, Group, Match
 from support import sites
 
 OLD, NEW = (Entry(Band.BYPASS, Match(1, src_port=port), (3,), Direction.OUT) for port in (1, 2))

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spillway.api.messages import Action, Prefix
-from spillway.core.assignment import even_split
-from spillway.core.entries import ACK, FIN, RST, SYN, Band
+from spillway.backends.openflow.entries import ACK, FIN, RST, SYN, Band
+from spillway.model.assignment import even_split
 from support import sites
 from support.model import TCP, UDP, Fate, Packet, fate, first_coverage, table_of
 from support.strategies import (

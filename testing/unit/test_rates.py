@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from spillway.config.network import SwitchConfig
-from spillway.core.default_paths import default_entries, outside_entries, piece_entries
-from spillway.core.rates import Rates
-from spillway.core.readings import Meters
-from spillway.core.reconcile import Row, Survey
-from spillway.core.table import Table
-from spillway.openflow.v1_0 import OpenFlow10
+from spillway.backends.openflow.counters import Rates
+from spillway.backends.openflow.default_paths import default_entries, outside_entries, piece_entries
+from spillway.backends.openflow.domain_rates import SensorRates
+from spillway.backends.openflow.table import Table
+from spillway.backends.openflow.table_diff import Row, TableDiff
+from spillway.backends.openflow.v1_0 import OpenFlow10
+from spillway.model.topology import SwitchConfig
 from support import sites
 from support.model import first_coverage
 
@@ -57,7 +57,7 @@ class Counted:
         self.table = Table(SwitchConfig(dpid=1))
         self.table.can_hold = can_hold
         self.table.put_defaults(default_entries(self.domain, self.coverage))
-        self.meters = Meters(self.domain, self.table, self.coverage.assignment)
+        self.meters = SensorRates(self.domain, self.table, self.coverage.assignment)
         self.piece = [
             e.cookie for e in piece_entries(self.domain, self.coverage.assignment.pieces[0])
         ]
@@ -69,7 +69,7 @@ class Counted:
             Row(e.cookie, e.outputs, None, age * speeds.get(e.cookie, 0), e.priority, age)
             for e in entries
         )
-        (survey or Survey(self.table)).take(rows, 0.0)
+        (survey or TableDiff(self.table)).take(rows, 0.0)
 
     def piece_rates(self):
         return self.meters.piece_rates(self.coverage.assignment)
@@ -86,7 +86,7 @@ def test_two_switches_with_the_same_entries_do_not_mix_their_counters():
 
 def test_a_reply_that_was_asked_for_before_a_change_says_nothing_of_it():
     site = Counted()
-    late = Survey(site.table)
+    late = TableDiff(site.table)
     late.changed.update(site.piece)
     site.read(2, {})
     site.read(12, dict.fromkeys(site.piece, 10**9), late)

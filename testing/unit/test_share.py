@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from spillway import sparing_log
-from spillway.server.share import Share
+from spillway.http.share import Share
+from spillway.util import rate_limit as sparing_log
 
 
 def burn(seconds):
@@ -37,7 +37,7 @@ async def test_a_client_with_many_calls_gets_no_more_turns_than_one_with_few():
 )
 async def test_only_heavy_work_is_followed_by_a_rest(monkeypatch, saved, step, rests):
     share, slept, sleep = Share(saved), [], asyncio.sleep
-    monkeypatch.setattr("spillway.server.allowance.monotonic", time.thread_time)
+    monkeypatch.setattr("spillway.http.allowance.monotonic", time.thread_time)
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: slept.append(seconds) or sleep(0))
 
     async def work():
@@ -78,7 +78,7 @@ async def test_results_errors_and_cancellation_pass_through():
 
 
 def test_a_flood_of_one_line_is_counted_and_hides_no_other(monkeypatch, caplog):
-    log, now = sparing_log.SparingLog(logging.getLogger(__name__)), [100.0]
+    log, now = sparing_log.RateLimitedLog(logging.getLogger(__name__)), [100.0]
     monkeypatch.setattr(sparing_log, "monotonic", lambda: now[0])
     for number in range(50):
         log.warning("flood %d", number)

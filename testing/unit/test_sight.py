@@ -5,8 +5,14 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
-from spillway.core.assignment import NO_GROUP, Assignment, Coverage, Piece
-from spillway.core.sight import MAX_MOVES, Sight
+from spillway.model.assignment import (
+    MAX_MOVES,
+    NO_GROUP,
+    Assignment,
+    Coverage,
+    Piece,
+    SensorCoverage,
+)
 
 PEER = ip_address("198.51.100.20")
 LOW, HIGH = [ip_address("192.0.2.10"), PEER], [PEER, ip_address("192.0.2.200")]
@@ -20,7 +26,7 @@ def coverage(low="a", high="b", default="a"):
 
 @pytest.fixture
 def sight():
-    made = Sight()
+    made = SensorCoverage()
     made.begin(coverage(), -math.inf)
     return made
 

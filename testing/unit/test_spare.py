@@ -3,12 +3,12 @@
 import sqlite3
 from contextlib import closing
 
-from spillway.core.holds import Hold
-from spillway.core.shunts import Key
-from spillway.store import spare
-from spillway.store.database import Store
-from spillway.store.journal import Journal
-from spillway.store.spare import End, Spare
+from spillway.model.hold import Hold
+from spillway.model.shunt import Key
+from spillway.storage import spare
+from spillway.storage.database import Store
+from spillway.storage.journal import Journal
+from spillway.storage.spare import End, Spare
 
 
 def end(name, reason="revoked"):

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from spillway.api.holds import Target
 from spillway.api.settings import ConfigError
+from spillway.backends.openflow.entries import ACK, FIN, RST, SYN
+from spillway.backends.openflow.standing import count_standing, cover
+from spillway.backends.openflow.table import Table
+from spillway.backends.openflow.table_diff import Row, TableDiff
 from spillway.config.load import load
-from spillway.core.entries import ACK, FIN, RST, SYN
-from spillway.core.holds import covers_standing
-from spillway.core.matching import matches
-from spillway.core.reconcile import Row, Survey
-from spillway.core.standing import count_standing, cover
-from spillway.core.table import Table
+from spillway.inspect.matching import matches
+from spillway.model.hold import covers_standing
 from support import sites
 from support.model import TCP, UDP, Packet, fate, table_of
 from support.sites import with_keys, with_standing
@@ -91,7 +91,7 @@ def test_a_block_wins():
 def test_it_is_deleted_before_its_exceptions():
     config = sites.config(with_standing())
     entries = {entry.cookie: entry for entry in table_of(config)}
-    survey = Survey(Table(config.switches["border"]))
+    survey = TableDiff(Table(config.switches["border"]))
     survey.take((Row(e.cookie, e.outputs, None, 0, e.priority) for e in entries.values()), 0)
     forged = replace(INBOUND, src=ip_address("192.0.2.200")).as_read()
     survey.finish(0)

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from spillway.api.messages import Refusal
-from spillway.core.shunts import Key, Shunt
-from spillway.core.table import Meter
-from spillway.store import database, quotas, sieve
-from spillway.store.database import Audit, DomainRecord, Record, Store, StoreError
-from spillway.store.journal import Journal
+from spillway.interfaces.store import Audit, SensorRecord, StoreError
+from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord
+from spillway.storage import database, quotas, sieve
+from spillway.storage.database import Store
+from spillway.storage.journal import Journal
 from support import sites
 from support.model import first_coverage
 
@@ -22,7 +22,9 @@ def record(name="a", **options):
         sites.flow(None), watched=True, path="/data/'; DROP TABLE shunts; --\x1b"
     )
     shunt = Shunt(key, request, "campus", "a", 1000.0, 60.0, 30.0, installed_at=1000.002)
-    return Record(key, shunt, Meter(7, 2**40, False, {0x5350FFFFFFFFFFFF: 9}), **options)
+    return ShuntRecord(
+        key, shunt, ByteCounters(7, 2**40, False, {0x5350FFFFFFFFFFFF: 9}), **options
+    )
 
 
 @pytest.fixture
@@ -52,7 +54,7 @@ def test_exactly_the_stored_ids_are_found_however_full_the_sieve(path, monkeypat
 
 
 def test_a_store_of_format_1_gains_assignments_and_downgraded_shunts(path):
-    domain = DomainRecord(
+    domain = SensorRecord(
         "campus", first_coverage(sites.config().domains["campus"]), 1000.0, ["b"], ["zeek-1"]
     )
     downgraded = replace(record("c"), shunt=replace(record("c").shunt, downgraded=True))
@@ -104,21 +106,23 @@ def test_two_controllers_cannot_share_a_store(path):
 
 def test_an_ended_row_takes_its_last_bytes_and_nothing_else(path):
     ended = record(ended_at=1010.0, end_reason="idle")
-    other = replace(record(), shunt=replace(record().shunt, requested_at=1020.0), meter=Meter())
+    other = replace(
+        record(), shunt=replace(record().shunt, requested_at=1020.0), meter=ByteCounters()
+    )
     with closing(Store(path)) as store:
         store.save([(ended, None)])
         for intruder in (
             record(),
             other,
             replace(other, ended_at=1010.0),
-            replace(ended, ended_at=1030.0, end_reason="again", meter=Meter()),
-            Record(ended.key, None, Meter(), 1010.0, "revoked"),
+            replace(ended, ended_at=1030.0, end_reason="again", meter=ByteCounters()),
+            ShuntRecord(ended.key, None, ByteCounters(), 1010.0, "revoked"),
         ):
             store.save([(intruder, None)])
             assert store.find(ended.key) == ended
         with pytest.raises(StoreError, match="another shunt zeek/a"):
             store.save([(other, Audit(1020.0, "zeek", "installed", ""))])
-        finished = replace(ended, meter=Meter(8, 9), warning="may stall")
+        finished = replace(ended, meter=ByteCounters(8, 9), warning="may stall")
         store.save([(finished, None)])
         assert store.find(ended.key) == finished
 
@@ -126,7 +130,13 @@ def test_an_ended_row_takes_its_last_bytes_and_nothing_else(path):
 def test_a_live_row_is_not_taken_over_by_another_shunt_with_its_id(path):
     other = replace(record(), shunt=replace(record().shunt, requested_at=1020.0))
     with closing(Store(path)) as store:
-        store.save([(record(), None), (other, None), (Record(other.key, None, Meter(), 1.0), None)])
+        store.save(
+            [
+                (record(), None),
+                (other, None),
+                (ShuntRecord(other.key, None, ByteCounters(), 1.0), None),
+            ]
+        )
         assert store.live() == [record()]
 
 

@@ -9,10 +9,10 @@ import pytest
 from click.testing import CliRunner
 
 from spillway.cli.main import main
-from spillway.core.holds import Hold
-from spillway.core.shunts import Key, Shunt
-from spillway.core.table import Meter
-from spillway.store.database import MIGRATIONS, Record, Store, StoreError
+from spillway.interfaces.store import StoreError
+from spillway.model.hold import Hold
+from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord
+from spillway.storage.database import MIGRATIONS, Store
 from support import sites
 
 PAGE = 4096
@@ -22,7 +22,7 @@ HOLD = Hold("h", "all", "incident", "admin", 1000.0, 2000.0, None)
 def record(number):
     key = Key("zeek", str(number))
     shunt = Shunt(key, sites.block(), "campus", None, 1000.0 + number, 60.0, None)
-    return Record(key, shunt, Meter(), 2000.0 if number else None)
+    return ShuntRecord(key, shunt, ByteCounters(), 2000.0 if number else None)
 
 
 @pytest.fixture

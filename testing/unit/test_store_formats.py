@@ -7,26 +7,19 @@ from hashlib import sha256
 
 import pytest
 
-from spillway.core.holds import Hold
-from spillway.core.shunts import Key, Shunt, Uptime
-from spillway.core.table import Meter
-from spillway.store import quotas
-from spillway.store.database import (
-    APPLICATION_ID,
-    MIGRATIONS,
-    Audit,
-    ClusterRecord,
-    DomainRecord,
-    Record,
-    Store,
-)
+from spillway.interfaces.store import Audit, ClusterRecord, SensorRecord
+from spillway.model.hold import Hold
+from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord
+from spillway.storage import quotas
+from spillway.storage.database import APPLICATION_ID, MIGRATIONS, Store
+from spillway.util.clock import Uptime
 from support import sites
 from support.model import first_coverage
 
 # The format that first kept each of these.
 DOMAINS, WARNINGS, CLUSTERS, HOLDS, UPTIMES = 2, 3, 4, 5, 6
 
-DOMAIN = DomainRecord("campus", first_coverage(sites.config().domains["campus"]), 9.0, ["b"], [])
+DOMAIN = SensorRecord("campus", first_coverage(sites.config().domains["campus"]), 9.0, ["b"], [])
 CLUSTER = ClusterRecord(name="campus", slots={}, members={0: "fw1"}, drained=["fw2"], resized=None)
 HOLD = Hold("h", "all", "incident", "admin", 1000.0, 2000.0, ("campus",))
 
@@ -40,8 +33,8 @@ def records(version):
     bypass = replace(bypass, downgraded=version >= DOMAINS, observed=version >= HOLDS)
     warning = "may stall" if version >= WARNINGS else ""
     return [
-        Record(block.key, block, Meter(1, 2, True, {7: 3})),
-        Record(bypass.key, bypass, Meter(4, 5, False), 1010.0, "idle", warning),
+        ShuntRecord(block.key, block, ByteCounters(1, 2, True, {7: 3})),
+        ShuntRecord(bypass.key, bypass, ByteCounters(4, 5, False), 1010.0, "idle", warning),
     ]
 
 

@@ -3,10 +3,10 @@
 import pytest
 
 from spillway.api.messages import Refusal
-from spillway.config.network import SwitchConfig
-from spillway.core.reconcile import MAX_TIMEOUT, Row, Survey, hard_timeout
-from spillway.core.shunts import Key
-from spillway.core.table import Claim, Table
+from spillway.backends.openflow.table import Claim, Table
+from spillway.backends.openflow.table_diff import MAX_TIMEOUT, Row, TableDiff, hard_timeout
+from spillway.model.shunt import Key
+from spillway.model.topology import SwitchConfig
 from support import sites
 from support.model import table_of
 
@@ -47,7 +47,7 @@ def rows_of(table, now=0.0, counts=None):
 
 
 def repairs(table, rows, now=0.0):
-    survey = Survey(table)
+    survey = TableDiff(table)
     survey.take(rows, now)
     return to_send(survey, now)
 
@@ -185,7 +185,7 @@ def test_an_entry_that_the_switch_has_timed_out_is_not_added_back(request_):
 def test_what_changes_during_a_reading_is_left_alone():
     table = make_table()
     old = admit(table, claim("zeek/old", sites.bypass()))
-    survey, rows = Survey(table), rows_of(table)
+    survey, rows = TableDiff(table), rows_of(table)
     table.release(old)
     new = admit(table, claim("zeek/new", sites.bypass(sites.flow(2))))
     survey.changed |= {*old.entries, *new.entries}

@@ -7,8 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from spillway.api.values import parse_address, spell, spell_prefix
-from spillway.config.prefix_map import PrefixMap
-from spillway.core.entries import host_prefix
+from spillway.util.prefix_map import PrefixMap, host_prefix
 
 OCTETS = st.integers(0, 300).map(str) | st.text("0123456789x +-\n\0\u0663", max_size=4)
 

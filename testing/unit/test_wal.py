@@ -3,10 +3,9 @@
 import sqlite3
 from contextlib import closing
 
-from spillway.core.shunts import Key
-from spillway.core.table import Meter
-from spillway.store import wal
-from spillway.store.database import Record, Store
+from spillway.model.shunt import ByteCounters, Key, ShuntRecord
+from spillway.storage import wal
+from spillway.storage.database import Store
 from spillway_lab.processes import wait_for
 
 
@@ -21,7 +20,8 @@ def test_the_log_is_folded_into_the_store_in_the_background(tmp_path):
 
     path = tmp_path / "spillway.db"
     records = [
-        Record(Key("zeek", str(n)), None, Meter(), 1.0) for n in range(wal.ROWS_BETWEEN_FOLDS)
+        ShuntRecord(Key("zeek", str(n)), None, ByteCounters(), 1.0)
+        for n in range(wal.ROWS_BETWEEN_FOLDS)
     ]
     with closing(Store(path)) as store:
         for record in records[:-1]:

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from spillway.api.messages import Flow, Inbound, Outbound
-from spillway.api.values import Address, Network, Text
+from spillway.api.messages import Flow
+from spillway.api.values import Address, Inbound, Network, Outbound, Text
 
 MAX_MEMBERS = 16
 MAX_RULESET = 512 * 1024

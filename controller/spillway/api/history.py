@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from spillway.api.base import Outbound
 from spillway.api.messages import MAX_PAGE, Action
-from spillway.api.values import Id, Network, Text
+from spillway.api.values import Id, Network, Outbound, Text
 
 Time = Annotated[float, Field(allow_inf_nan=False)]
 

@@ -6,9 +6,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from spillway.api.base import Inbound, Outbound
 from spillway.api.messages import ShuntView
-from spillway.api.values import IPNetwork, Seconds, Text, parse_network
+from spillway.api.values import Inbound, IPNetwork, Outbound, Seconds, Text, parse_network
 
 _ALL = "all"
 _POLICY = "policy:"

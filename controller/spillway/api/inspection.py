@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from spillway.api.base import Outbound
 from spillway.api.messages import ShuntView
-from spillway.api.values import Address, Id, Port
+from spillway.api.values import Address, Id, Outbound, Port
 
 
 class TraceQuery(BaseModel):

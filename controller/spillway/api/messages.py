@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
 
-from spillway.api.base import Inbound as Inbound
-from spillway.api.base import Outbound as Outbound
-from spillway.api.base import Refused as Refused
 from spillway.api.reports import FeedLost, Relayed
 from spillway.api.values import Address, Id, Network, Port, Seconds, Share, Text, spell
+from spillway.api.values import Inbound as Inbound
+from spillway.api.values import Outbound as Outbound
+from spillway.api.values import Refused as Refused
 
 DEFAULT_PORT = 8653
 MAX_MESSAGE_BYTES = 64 * 1024

@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter, field_validator
 
-from spillway.api.base import Inbound, Outbound, Refused
-from spillway.api.values import Address, Id, Text
+from spillway.api.values import Address, Id, Inbound, Outbound, Refused, Text
 
 # A reporter speaks at least this often, and is lost after this long without a word.
 ALIVE_INTERVAL = 1.0

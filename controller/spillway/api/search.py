@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from spillway.api.base import Outbound
 from spillway.api.messages import Action, ShuntView
+from spillway.api.values import Outbound
 
 MAX_FOUND = 100
 

@@ -17,8 +17,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from spillway.api.durations import parse_duration
-from spillway.api.values import ID_PATTERN, printable
+from spillway.api.values import ID_PATTERN, parse_duration, printable
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
 

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from spillway.api.holds import HoldView
-from spillway.api.messages import Outbound
+from spillway.api.values import Outbound
 
 
 class SwitchStatus(Outbound):

@@ -13,8 +13,8 @@ from spillway.api.settings import ConfigError
 from spillway.api.values import printable
 from spillway.cli.common import PATH, fail_with, json_option, print_json, print_table, with_client
 from spillway.config.load import Site, load
-from spillway.core import needs
-from spillway.store.database import StoreError
+from spillway.inspect import needs
+from spillway.interfaces.store import StoreError
 
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 
@@ -101,7 +101,7 @@ def _summarise(file: Path, site: Site, as_json: bool) -> None:
 
 
 async def _preview(site: Site, old: Site | Client, as_json: bool) -> None:
-    from spillway.inspection.preview import present_of_controller, present_of_store, preview
+    from spillway.inspect.preview import present_of_controller, present_of_store, preview
 
     present = await (present_of_store(old) if isinstance(old, Site) else present_of_controller(old))
     found = await preview(site, present)
@@ -162,7 +162,7 @@ async def _probe(site: Site, names: list[str], client: Client, as_json: bool) ->
 
 
 async def _boot_file(site: Site, name: str, as_json: bool) -> None:
-    from spillway.inspection.boot_file import boot_file
+    from spillway.inspect.boot_file import boot_file
 
     made = await boot_file(site, name)
     if as_json:

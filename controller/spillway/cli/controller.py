@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from spillway.api.logs import log_option, start_logging
 from spillway.api.settings import ConfigError
 from spillway.cli.common import PATH
-from spillway.store.database import StoreError
+from spillway.interfaces.store import StoreError
+from spillway.util.logs import log_option, start_logging
 
 
 @click.command()
@@ -17,8 +17,8 @@ from spillway.store.database import StoreError
 def controller(path: Path, log_format: str) -> None:
     """Run the controller. SIGHUP reloads its config."""
     # os-ken and the web server take half a second to load; no other command needs them.
-    from spillway import daemon
-    from spillway.doors import CannotListen
+    from spillway.app.listeners import CannotListen
+    from spillway.cli import daemon
 
     start_logging(log_format)
     try:

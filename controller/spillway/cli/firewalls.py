@@ -14,7 +14,7 @@ from spillway.cli.common import (
     report_done,
     with_client,
 )
-from spillway.config.units import format_rate
+from spillway.model.units import format_rate
 
 _member_argument = click.argument("name", metavar="[DOMAIN/]MEMBER")
 

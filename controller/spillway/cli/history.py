@@ -15,10 +15,9 @@ from pydantic import BaseModel
 from rich.filesize import decimal
 
 from spillway.api.client import Client
-from spillway.api.durations import format_duration
 from spillway.api.history import AuditQuery, AuditView, HistoryQuery
 from spillway.api.messages import MAX_PAGE, ShuntView
-from spillway.api.values import parse_network, printable
+from spillway.api.values import format_duration, parse_network, printable
 from spillway.cli.common import ACTION, Parsed, json_option, print_table, with_client
 from spillway.cli.times import Span, format_time, iso_time, parse_span
 

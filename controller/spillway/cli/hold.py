@@ -11,13 +11,12 @@ from contextlib import suppress
 import click
 
 from spillway.api.client import Client
-from spillway.api.durations import format_duration, parse_duration
 from spillway.api.holds import HoldPreview, HoldRequest, HoldView, Target, parse_target
-from spillway.api.values import ID_PATTERN, printable
+from spillway.api.values import ID_PATTERN, format_duration, parse_duration, printable
 from spillway.cli.common import Parsed, json_option, print_json, print_table, with_client
 from spillway.cli.slips import is_slip
 from spillway.cli.times import format_time
-from spillway.config.units import format_rate
+from spillway.model.units import format_rate
 
 # How long it waits for a confirmation while no shunt ends.
 _STALLED = 5.0

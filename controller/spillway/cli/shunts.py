@@ -9,13 +9,18 @@ import click
 from rich.filesize import decimal
 
 from spillway.api.client import Client
-from spillway.api.durations import format_duration, parse_duration
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest, ShuntView
-from spillway.api.values import parse_address, parse_network, printable
+from spillway.api.values import (
+    format_duration,
+    parse_address,
+    parse_duration,
+    parse_network,
+    printable,
+)
 from spillway.cli.common import ACTION, Parsed, json_option, print_json, print_table, with_client
 from spillway.cli.history import history
-from spillway.config.units import format_rate
-from spillway.core.shunts import End
+from spillway.model.shunt import End
+from spillway.model.units import format_rate
 
 _DURATION = Parsed("duration", parse_duration)
 

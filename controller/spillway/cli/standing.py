@@ -7,7 +7,7 @@ from rich.filesize import decimal
 
 from spillway.api.status import DomainStatus
 from spillway.cli.common import print_table
-from spillway.config.units import format_rate
+from spillway.model.units import format_rate
 
 
 def print_standing(domains: Sequence[DomainStatus]) -> None:

@@ -13,7 +13,7 @@ from spillway.cli.hold import print_holds
 from spillway.cli.sensors import print_groups
 from spillway.cli.standing import print_standing
 from spillway.cli.times import format_time
-from spillway.config.units import format_rate
+from spillway.model.units import format_rate
 
 _PATHS = [name for name in PathRates.model_fields if name != "groups"]
 

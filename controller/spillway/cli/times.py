@@ -5,7 +5,7 @@ import time
 from datetime import date, datetime, timedelta
 from typing import NamedTuple
 
-from spillway.api.durations import parse_duration
+from spillway.api.values import parse_duration
 
 _WEEKDAYS = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
 _FORMS = 'expected a time such as 24h, yesterday, "last friday", 2031-03-14 or "2031-03-14 09:30"'

@@ -11,7 +11,7 @@ from spillway.api.messages import ShuntView
 from spillway.api.values import printable
 from spillway.cli.common import Parsed, json_option, print_json, with_client
 from spillway.cli.shunts import parse_end
-from spillway.core.shunts import End
+from spillway.model.shunt import End
 
 _PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "icmpv6": 58, "sctp": 132}
 _FLAGS = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32, "ece": 64, "cwr": 128}

@@ -9,8 +9,8 @@ from pydantic import Field, StrictBool, StrictInt, model_validator
 from spillway.api.messages import Action
 from spillway.api.settings import BadKey, Duration, Listed, Section
 from spillway.api.values import Address, Id
-from spillway.config.base import Networks
 from spillway.config.listening import Digests
+from spillway.model.units import Networks
 
 ONE_TOKEN = "give exactly one of token_file and token_sha256"
 

@@ -10,8 +10,7 @@ from typing import Annotated, NoReturn, Self
 from pydantic import PlainValidator, StrictBool, model_validator
 
 from spillway.api.settings import BadKey, ConfigError, Section, read_bytes
-from spillway.config.base import ListenAddress
-from spillway.config.units import Listen
+from spillway.model.units import Listen, ListenAddress
 
 
 def _read_digests(value: object) -> frozenset[bytes]:

@@ -7,10 +7,10 @@ from pathlib import Path
 from spillway.api.client import read_token, token_digest
 from spillway.api.firewall import MAX_RULESET
 from spillway.api.settings import BadKey, ConfigError, read_settings, read_text
+from spillway.backends.openflow.default_paths import most_entries
+from spillway.backends.openflow.standing import count_standing
 from spillway.config.listening import Endpoint, read_endpoint
 from spillway.config.schema import Config
-from spillway.core.default_paths import most_entries
-from spillway.core.standing import count_standing
 
 
 @dataclass(frozen=True)

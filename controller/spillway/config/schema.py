@@ -8,12 +8,11 @@ from pydantic import Field, model_validator
 from spillway.api.messages import DEFAULT_PORT
 from spillway.api.settings import BadKey, Duration, Section
 from spillway.api.values import Id
-from spillway.config.base import ListenAddress
 from spillway.config.clients import ONE_TOKEN, ClientConfig, Role
 from spillway.config.listening import Listening, MutualTls
-from spillway.config.network import Domain, SwitchConfig
 from spillway.config.scipass import SciPassConfig
-from spillway.config.units import parse_listen
+from spillway.model.topology import DomainConfig, SwitchConfig
+from spillway.model.units import ListenAddress, parse_listen
 
 
 class ApiConfig(Listening):
@@ -39,13 +38,13 @@ class Config(Section):
     store: StoreConfig = StoreConfig()
     scipass: SciPassConfig = SciPassConfig()
     switches: Annotated[dict[Id, SwitchConfig], Field(min_length=1, max_length=64)]
-    domains: Annotated[dict[Id, Domain], Field(min_length=1, max_length=256)]
+    domains: Annotated[dict[Id, DomainConfig], Field(min_length=1, max_length=256)]
     clients: Annotated[dict[Id, ClientConfig], Field(min_length=1, max_length=256)]
 
-    def domains_on(self, switch: str) -> dict[str, Domain]:
+    def domains_on(self, switch: str) -> dict[str, DomainConfig]:
         return {name: domain for name, domain in self.domains.items() if domain.switch == switch}
 
-    def domains_of(self, client: ClientConfig) -> dict[str, Domain]:
+    def domains_of(self, client: ClientConfig) -> dict[str, DomainConfig]:
         names = self.domains if client.domains is None else client.domains
         return {name: self.domains[name] for name in names}
 

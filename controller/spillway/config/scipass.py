@@ -7,10 +7,9 @@ from pydantic import Field, StrictBool, model_validator
 
 from spillway.api.settings import BadKey, Duration, Section
 from spillway.api.values import Id
-from spillway.config.base import ListenAddress, Networks
 from spillway.config.listening import Listening
-from spillway.config.network import Domain
-from spillway.config.units import parse_listen
+from spillway.model.topology import DomainConfig
+from spillway.model.units import ListenAddress, Networks, parse_listen
 
 DEFAULT_PORT = 8080
 
@@ -56,7 +55,7 @@ class SciPassConfig(Listening):
             raise BadKey("client", "missing; name the client whose limits apply to open_to")
         return self
 
-    def check_names(self, clients: Collection[str], domains: Mapping[str, Domain]) -> None:
+    def check_names(self, clients: Collection[str], domains: Mapping[str, DomainConfig]) -> None:
         """Every name refers to something, and no URL would mean two things."""
         _check_known("scipass.client", [self.client] if self.client else [], clients)
         _check_known("scipass.domains", self.domains, domains)

@@ -4,13 +4,13 @@ from collections.abc import Container, Iterable
 from time import monotonic
 
 from spillway.api.values import IPNetwork
-from spillway.balancer import Balancer
+from spillway.backends.openflow.connection import Connection
+from spillway.backends.openflow.entries import PROTOCOLS, Entry, Group
+from spillway.backends.openflow.switch import Switch
 from spillway.config.scipass import SciPassDomain
-from spillway.config.units import format_rate
-from spillway.core.entries import PROTOCOLS, Entry, Group
-from spillway.core.health import State
-from spillway.openflow.connection import Connection
-from spillway.openflow.switch import Switch
+from spillway.model.units import format_rate
+from spillway.sensors.balancer import Balancer
+from spillway.sensors.health import State
 
 Json = dict[str, object]
 

@@ -9,18 +9,18 @@ from aiohttp.typedefs import Handler
 
 from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal, Refused
 from spillway.api.values import printable
-from spillway.controller import Controller
+from spillway.app.controller import Controller
+from spillway.http.app import known_token, refusals, token_owner
+from spillway.http.context import CALLER, CONTROLLER
+from spillway.http.fairness import fairness
+from spillway.http.reloading import between_reloads
 from spillway.scipass import routes
 from spillway.scipass.flows import Flows
-from spillway.server.app import known_token, refusals, token_owner
-from spillway.server.context import CALLER, CONTROLLER
-from spillway.server.fairness import fairness
-from spillway.server.reloading import between_reloads
-from spillway.sparing_log import SparingLog
+from spillway.util.rate_limit import RateLimitedLog
 
 log = logging.getLogger(__name__)
 
-_LOG = web.AppKey("log", SparingLog)
+_LOG = web.AppKey("log", RateLimitedLog)
 
 
 class _Failure(Refused):
@@ -32,7 +32,7 @@ def scipass_app(controller: Controller) -> web.Application:
     app = web.Application(middlewares=middlewares, client_max_size=MAX_MESSAGE_BYTES)
     app[CONTROLLER] = controller
     app[routes.FLOWS] = Flows(controller)
-    app[_LOG] = SparingLog(log)
+    app[_LOG] = RateLimitedLog(log)
     app.add_routes(routes.table)
     return app
 

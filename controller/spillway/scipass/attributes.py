@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from spillway.api.values import ID_PATTERN
-from spillway.config.units import format_rate, parse_rate
+from spillway.model.units import format_rate, parse_rate
 
 _LONGEST_STEM = 56
 _LEAST_BARE_RATE = 1e6

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
 
-from spillway.api.messages import Code, Flow, Inbound, Refusal
-from spillway.api.values import MAX_SECONDS, IPAddress, Port, Share, parse_network
+from spillway.api.messages import Code, Flow, Refusal
+from spillway.api.values import MAX_SECONDS, Inbound, IPAddress, Port, Share, parse_network
 from spillway.config.scipass import Alias
 
 Body = TypeVar("Body", bound=Inbound)

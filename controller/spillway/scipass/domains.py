@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from spillway.api.values import MAX_SECONDS
-from spillway.config.sensors import MAX_PREFIXES
+from spillway.model.topology import MAX_PREFIXES
 from spillway.scipass.attributes import Ids, bandwidth, one_of, share, whole
 from spillway.scipass.cabling import cabling, port_number
 from spillway.scipass.document import Node

@@ -4,14 +4,14 @@ import secrets
 from collections.abc import Hashable
 
 from spillway.api.messages import Action, Code, Flow, Refusal, ShuntRequest
+from spillway.app.controller import Controller
 from spillway.config.clients import ClientConfig
 from spillway.config.schema import Config
-from spillway.controller import Controller
-from spillway.core import limits
-from spillway.core.shunts import End, Key, action_in
+from spillway.model.shunt import End, Key, action_in
 from spillway.scipass.bodies import FlowBody
-from spillway.shunts.service import Shunts
-from spillway.tasks import Turns
+from spillway.shunts import limits
+from spillway.shunts.service import ShuntService
+from spillway.util.locks import KeyedLock
 
 _MARK = "scipass-"
 # The index holds at most this many keys, plus two for each live shunt.
@@ -21,7 +21,7 @@ _SLACK = 1000
 class Flows:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
-        self._turns = Turns()
+        self._turns = KeyedLock()
         # An ended id stays ended, so ids cannot derive from matches. This finds the live one.
         self._keys = {
             _identity(key.client, live.shunt.request): key
@@ -34,7 +34,7 @@ class Flows:
         return self._controller.config
 
     @property
-    def _shunts(self) -> Shunts:
+    def _shunts(self) -> ShuntService:
         return self._controller.shunts
 
     async def put(self, caller: str, action: Action, body: FlowBody) -> None:

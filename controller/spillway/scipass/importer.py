@@ -11,12 +11,11 @@ from pydantic import ValidationError
 from spillway.api.client import token_digest
 from spillway.api.settings import BadKey, ConfigError, describe_all
 from spillway.api.values import IPNetwork, parse_dpid, printable
+from spillway.backends.openflow.default_paths import ingress_paths, most_entries
 from spillway.config.load import count_entries
-from spillway.config.network import Domain, SwitchConfig
 from spillway.config.schema import Config
 from spillway.config.scipass import DEFAULT_PORT
-from spillway.core.default_paths import most_entries
-from spillway.core.inlets import inlets
+from spillway.model.topology import DomainConfig, SwitchConfig
 from spillway.scipass.attributes import Ids
 from spillway.scipass.document import Node, read_document
 from spillway.scipass.domains import Converted, Domains, Keys
@@ -97,12 +96,12 @@ def _entries(domain: Converted) -> int:
     return domain.max_flow_count or _DEFAULT_ENTRIES
 
 
-def _fit(converted: Converted, domain: Domain, notes: list[str]) -> None:
+def _fit(converted: Converted, domain: DomainConfig, notes: list[str]) -> None:
     """SciPass enforced neither limit, so its sites often allow more prefixes than entries."""
     entries = _entries(converted)
     excess = most_entries(domain) - int(entries * (1 - _SHUNTS_SHARE))
     least = max(len(domain.prefixes), len(domain.enabled_groups)) + 1
-    budget = max(least, domain.budget + -excess // len(inlets(domain)))
+    budget = max(least, domain.budget + -excess // len(ingress_paths(domain)))
     if budget < domain.budget:
         converted.keys["balancer"]["max_prefixes"] = budget
         notes.append(

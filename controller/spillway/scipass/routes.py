@@ -10,19 +10,19 @@ from aiohttp import web
 
 from spillway.api.messages import Action, Code, Load, Refusal
 from spillway.api.values import parse_dpid
-from spillway.balancer import Balancer
+from spillway.backends.openflow.default_paths import fixed_entries, piece_entries
+from spillway.backends.openflow.entries import Entry
+from spillway.backends.openflow.switch import Switch
 from spillway.config.clients import ClientConfig
 from spillway.config.scipass import SciPassDomain
-from spillway.core import limits
-from spillway.core.default_paths import fixed_entries, piece_entries
-from spillway.core.entries import Entry
-from spillway.openflow.switch import Switch
+from spillway.http.context import CALLER, CONTROLLER, read_body
+from spillway.http.scope import Scope
 from spillway.scipass import answers
 from spillway.scipass.bodies import FlowBody, LoadBody, parse
 from spillway.scipass.flows import Flows
-from spillway.server.context import CALLER, CONTROLLER, read_body
-from spillway.server.scope import Scope
-from spillway.shunts.live import Live
+from spillway.sensors.balancer import Balancer
+from spillway.shunts import limits
+from spillway.shunts.live import ActiveShunt
 
 FLOWS = web.AppKey("flows", Flows)
 
@@ -140,7 +140,7 @@ def _scope(request: web.Request) -> Scope:
     return Scope(request.app[CONTROLLER].config, request[CALLER])
 
 
-def _shunts(request: web.Request) -> list[Live]:
+def _shunts(request: web.Request) -> list[ActiveShunt]:
     """Those that the caller may see."""
     client, caller = _client(request), request[CALLER]
     sees_all = client.role.sees_all
@@ -190,7 +190,7 @@ def _domain(request: web.Request) -> tuple[Balancer, SciPassDomain]:
     return controller.balancers[name], controller.config.scipass.of(name)
 
 
-def _entries(balancer: Balancer, shunts: Iterable[Live]) -> Iterator[Entry]:
+def _entries(balancer: Balancer, shunts: Iterable[ActiveShunt]) -> Iterator[Entry]:
     domain, (assignment, default_group) = balancer.domain, balancer.sight.coverage
     claims = (live.claim for live in shunts if live.shunt.domain == balancer.name)
     entries = chain(

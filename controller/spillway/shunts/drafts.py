@@ -8,10 +8,10 @@ import asyncio
 
 from spillway.api.messages import Action
 from spillway.config.schema import Config
-from spillway.core.shunts import Key, Shunt
-from spillway.shunts.live import Live
+from spillway.model.shunt import Key, Shunt
+from spillway.shunts.live import ActiveShunt
 from spillway.shunts.readmission import why_forbidden
-from spillway.shunts.service import Shunts
+from spillway.shunts.service import ShuntService
 
 _BATCH = 50
 
@@ -19,7 +19,7 @@ _BATCH = 50
 class Draft:
     """Enters the shunts of `old` into `new`, which does nothing with them until `finish`."""
 
-    def __init__(self, old: Shunts, new: Shunts, config: Config) -> None:
+    def __init__(self, old: ShuntService, new: ShuntService, config: Config) -> None:
         self.new = new
         self._old = old
         self._config = config
@@ -35,7 +35,7 @@ class Draft:
             await asyncio.sleep(0)
         self._forget_ended()
 
-    def why_forbidden(self, was: Live) -> str | None:
+    def why_forbidden(self, was: ActiveShunt) -> str | None:
         if self._basis.get(was.shunt.key) is not was.shunt:
             self._draft(was)
         return self._forbidden.get(was.shunt.key)
@@ -52,7 +52,7 @@ class Draft:
             new.resume(live)
         new.live = in_order
 
-    def _draft(self, was: Live) -> None:
+    def _draft(self, was: ActiveShunt) -> None:
         shunt, config = was.shunt, self._config
         self.new.forget(shunt.key)
         self._basis[shunt.key] = shunt

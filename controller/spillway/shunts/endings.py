@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from itertools import islice
 from typing import NamedTuple
 
-from spillway.core.shunts import Key
-from spillway.tasks import Job, Tasks
+from spillway.model.shunt import Key
+from spillway.util.tasks import Job, Tasks
 
 # A batch takes about 50 ms of processor time, and requests get their turn between its steps.
 BATCH = 200

@@ -15,8 +15,7 @@ from spillway.api import reports
 from spillway.api.messages import Code, Flow, Refusal, ShuntRequest
 from spillway.config.clients import ClientConfig, Role
 from spillway.config.schema import Config
-from spillway.core.limits import RateLimit
-from spillway.sparing_log import SparingLog
+from spillway.util.rate_limit import RateLimit, RateLimitedLog
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ class Feeds:
     """At most one feed for each reporter, and one listening stream for each client."""
 
     def __init__(self, config: Config, on_lost: Callable[[str, str], None]) -> None:
-        self._logs: dict[str, SparingLog] = defaultdict(lambda: SparingLog(log))
+        self._logs: dict[str, RateLimitedLog] = defaultdict(lambda: RateLimitedLog(log))
         self._feeds: dict[str, Feed] = {}
         self._listeners: dict[str | None, tuple[Hashable, Tell]] = {}
         self.reconfigure(config, on_lost)

@@ -4,22 +4,25 @@ import asyncio
 from collections.abc import Callable
 
 from spillway.api.messages import Refusal
-from spillway.shunts.live import Live
-from spillway.store.journal import Journal
+from spillway.shunts.live import ActiveShunt
+from spillway.storage.journal import Journal
 
 
 class Grants:
     """Nothing else runs between a shunt's `check`, its storing and its `begin`."""
 
     def __init__(
-        self, journal: Journal, check: Callable[[Live], None], begin: Callable[[Live], None]
+        self,
+        journal: Journal,
+        check: Callable[[ActiveShunt], None],
+        begin: Callable[[ActiveShunt], None],
     ) -> None:
         self._journal = journal
         self._check = check
         self._begin = begin
-        self._waiting: dict[Live, asyncio.Future[None]] = {}
+        self._waiting: dict[ActiveShunt, asyncio.Future[None]] = {}
 
-    def grant(self, live: Live) -> asyncio.Future[None]:
+    def grant(self, live: ActiveShunt) -> asyncio.Future[None]:
         """Done in the loop's next round. It raises `Refusal` if the shunt is not stored."""
         loop = asyncio.get_running_loop()
         if not self._waiting:
@@ -40,7 +43,7 @@ class Grants:
                 if not done.done():
                     done.set_exception(error)
 
-    def _passes(self, live: Live, done: asyncio.Future[None]) -> bool:
+    def _passes(self, live: ActiveShunt, done: asyncio.Future[None]) -> bool:
         try:
             if not done.cancelled():
                 self._check(live)

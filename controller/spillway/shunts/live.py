@@ -6,25 +6,25 @@ from time import monotonic
 
 from spillway.api.holds import Target
 from spillway.api.messages import Action, Flow, ShuntRequest
-from spillway.config.network import Domain
-from spillway.core.assignment import Assignment
-from spillway.core.capabilities import check_switch
-from spillway.core.entries import Entry
-from spillway.core.holds import covers
-from spillway.core.shunts import Shunt, action_in, ends_of, shunt_entries
-from spillway.core.table import Claim, Meter
-from spillway.openflow.switch import Switch
-from spillway.store.database import Record
+from spillway.backends.openflow.entries import Entry
+from spillway.backends.openflow.shunt_entries import shunt_entries
+from spillway.backends.openflow.switch import Switch
+from spillway.backends.openflow.table import Claim
+from spillway.model.assignment import Assignment
+from spillway.model.capabilities import check_switch
+from spillway.model.hold import covers
+from spillway.model.shunt import ByteCounters, Shunt, ShuntRecord, action_in, ends_of
+from spillway.model.topology import DomainConfig
 
 
 @dataclass(eq=False)
-class Live:
+class ActiveShunt:
     shunt: Shunt
-    domain: Domain
+    domain: DomainConfig
     switch: Switch
     # The monotonic time at which its lifetime began. The wall clock may be stepped.
     began: float
-    meter: Meter
+    meter: ByteCounters
     claim: Claim = field(init=False)
     timer: asyncio.TimerHandle | None = None
     checkpointed_at: float = field(init=False)
@@ -40,8 +40,8 @@ class Live:
         self.claim = Claim(shunt.key, self._entries(), deadline, now, self.meter)
 
     @property
-    def record(self) -> Record:
-        return Record(self.shunt.key, self.shunt, self.meter)
+    def record(self) -> ShuntRecord:
+        return ShuntRecord(self.shunt.key, self.shunt, self.meter)
 
     @property
     def rate(self) -> float | None:
@@ -71,13 +71,13 @@ class Live:
         return {entry.cookie: entry for entry in entries}
 
 
-def homed(shunt: Shunt, domain: Domain, assignment: Assignment) -> Shunt:
+def homed(shunt: Shunt, domain: DomainConfig, assignment: Assignment) -> Shunt:
     """The shunt, with its copies going to the group that its local host has now."""
     home = home_of(shunt.request, domain, assignment)
     return shunt if home == shunt.sensor_group else replace(shunt, sensor_group=home)
 
 
-def home_of(request: ShuntRequest, domain: Domain, assignment: Assignment) -> str | None:
+def home_of(request: ShuntRequest, domain: DomainConfig, assignment: Assignment) -> str | None:
     if request.action is Action.BLOCK or not isinstance(request.match, Flow):
         return None
     return assignment.group_of(ends_of(request.match, domain)[0].host)

@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from spillway.api.messages import Flow
 from spillway.api.values import IPAddress
-from spillway.core.shunts import ends_of
-from spillway.shunts.live import Live
+from spillway.model.shunt import ends_of
+from spillway.shunts.live import ActiveShunt
 
 
 class Pins:
@@ -18,11 +18,11 @@ class Pins:
     def of_domain(self, name: str) -> Collection[IPAddress]:
         return self._counts[name].keys()
 
-    def add(self, live: Live) -> None:
+    def add(self, live: ActiveShunt) -> None:
         for host in _hosts(live):
             self._counts[live.shunt.domain][host] += 1
 
-    def remove(self, live: Live) -> None:
+    def remove(self, live: ActiveShunt) -> None:
         counts = self._counts[live.shunt.domain]
         for host in _hosts(live):
             counts[host] -= 1
@@ -30,7 +30,7 @@ class Pins:
                 del counts[host]
 
 
-def _hosts(live: Live) -> list[IPAddress]:
+def _hosts(live: ActiveShunt) -> list[IPAddress]:
     watched, match = live.shunt.watched_hosts, live.shunt.request.match
     if watched and isinstance(match, Flow):
         return [*watched, ends_of(match, live.domain)[0].host]

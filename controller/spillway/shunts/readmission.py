@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 
 from spillway.api.messages import Action, Refusal
+from spillway.backends.openflow.switch import Switch
 from spillway.config.load import Site
 from spillway.config.schema import Config
-from spillway.core import limits
-from spillway.core.capabilities import Capabilities, check_switch
-from spillway.core.shunts import Shunt
-from spillway.openflow.switch import Switch
-from spillway.store.database import StoreError
+from spillway.interfaces.store import StoreError
+from spillway.model.capabilities import Capabilities, check_switch
+from spillway.model.shunt import Shunt
+from spillway.shunts import limits
 
 
 def check_blocks_have_domains(config: Config, shunts: Iterable[Shunt]) -> None:

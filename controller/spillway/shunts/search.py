@@ -13,23 +13,23 @@ from spillway.api.messages import Action, Prefix
 from spillway.api.search import Found, PolicyTotal, Search
 from spillway.api.values import IPNetwork, parse_network
 from spillway.config.clients import ClientConfig
-from spillway.core.shunts import Key
-from spillway.shunts.live import Live
+from spillway.model.shunt import Key
+from spillway.shunts.live import ActiveShunt
 from spillway.shunts.views import live_view
 
 _STEP = 100
 _POLICIES = 6
-_SORTS: dict[str, Callable[[Live], float]] = {
+_SORTS: dict[str, Callable[[ActiveShunt], float]] = {
     "rate": lambda live: live.rate or 0.0,
     "bytes": lambda live: live.meter.bytes_out + live.meter.bytes_in,
     "deadline": lambda live: live.claim.deadline or math.inf,
     "installed_at": lambda live: live.began,
 }
 # Spelling a match is most of the work of a search.
-_spelled: WeakKeyDictionary[Live, str] = WeakKeyDictionary()
+_spelled: WeakKeyDictionary[ActiveShunt, str] = WeakKeyDictionary()
 
 
-async def search(shunts: Mapping[Key, Live], query: Search, client: ClientConfig) -> Found:
+async def search(shunts: Mapping[Key, ActiveShunt], query: Search, client: ClientConfig) -> Found:
     """Among the shunts of the client's domains."""
     everything = list(shunts.values())
     if client.domains is not None:
@@ -87,7 +87,7 @@ def _term(word: str) -> str | IPNetwork:
         return word.lower()
 
 
-def _has(live: Live, term: str | IPNetwork) -> bool:
+def _has(live: ActiveShunt, term: str | IPNetwork) -> bool:
     shunt, request = live.shunt, live.shunt.request
     match = request.match
     if not isinstance(term, str):

@@ -9,29 +9,28 @@ from dataclasses import replace
 from time import monotonic
 from typing import NoReturn
 
-from spillway import clock, tally
-from spillway.api.durations import format_duration
 from spillway.api.messages import Action, Code, Outcome, Refusal, ShuntRequest
+from spillway.api.values import format_duration
+from spillway.backends.openflow.switch import Switch
 from spillway.config.clients import Role
 from spillway.config.schema import Config
-from spillway.core import limits
-from spillway.core.block_width import BlockWidths
-from spillway.core.shunts import Key, Shunt
-from spillway.core.sight import Sight
-from spillway.core.table import Meter
-from spillway.holds.register import Holds
-from spillway.openflow.switch import Switch
-from spillway.shunts import views
+from spillway.firewalls.handback import FirewallHandback
+from spillway.model.assignment import SensorCoverage
+from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord
+from spillway.shunts import limits, views
+from spillway.shunts.block_width import BlockWidths
 from spillway.shunts.endings import Due, Endings
 from spillway.shunts.feeds import Feeds
 from spillway.shunts.grants import Grants
-from spillway.shunts.live import Live, home_of, homed
+from spillway.shunts.holds import HoldRegister
+from spillway.shunts.live import ActiveShunt, home_of, homed
 from spillway.shunts.pins import Pins
 from spillway.shunts.watch import Watches
-from spillway.shunts.way_back import WayBack
-from spillway.store.database import Record
-from spillway.store.journal import Journal
-from spillway.tasks import Tasks, Turns
+from spillway.storage.journal import Journal
+from spillway.util import clock, metrics
+from spillway.util.locks import KeyedLock
+from spillway.util.rate_limit import RateLimit
+from spillway.util.tasks import Tasks
 
 # The controller ends a shunt this long before the switch would, to read its counters first.
 _HEAD_START = 0.1
@@ -40,7 +39,7 @@ _DEADLINE = "reached its deadline"
 OUT_OF_SIGHT = "its control channel has moved to another sensor, or to none"
 
 
-class Shunts:
+class ShuntService:
     """Operations on one id take turns, in the order in which they arrive; others overlap."""
 
     def __init__(
@@ -48,10 +47,10 @@ class Shunts:
         config: Config,
         switches: dict[str, Switch],
         journal: Journal,
-        holds: Holds,
+        holds: HoldRegister,
         on_end: Callable[[str, Outcome, Hashable], None],
     ) -> None:
-        self.live: dict[Key, Live] = {}
+        self.live: dict[Key, ActiveShunt] = {}
         # Of those, by domain.
         self.counts: dict[str, Counter[Action]] = defaultdict(Counter)
         self.pins = Pins()
@@ -59,34 +58,34 @@ class Shunts:
         self.watches = Watches(config.api.watch_grace, self.end_soon)
         self.feeds = Feeds(config, self.end_unreported)
         self.holds = holds
-        self._installing: dict[Key, Live] = {}
-        self._leaving: dict[Key, Live] = {}
+        self._installing: dict[Key, ActiveShunt] = {}
+        self._leaving: dict[Key, ActiveShunt] = {}
         self._config = config
         self.switches = switches
-        self.sights = {name: Sight() for name in config.domains}
+        self.sights = {name: SensorCoverage() for name in config.domains}
         # By domain. The controller adds them before any shunt is resumed or requested.
-        self.ways_back: dict[str, WayBack] = {}
+        self.ways_back: dict[str, FirewallHandback] = {}
         self._journal = journal
         self._grants = Grants(journal, self._check_again, self._begin)
         self._on_end = on_end
         # Blocks have a limit of their own, which a burst of bypasses cannot use up.
         self._rates = {
-            (name, blocks): limits.RateLimit(client.rate, client.burst)
+            (name, blocks): RateLimit(client.rate, client.burst)
             for name, client in config.clients.items()
             for blocks in (False, True)
         }
-        self._turns = Turns()
+        self._turns = KeyedLock()
         self.tasks = Tasks()
         self._endings = {name: Endings(self.tasks, self._end_due) for name in config.domains}
 
-    def enter(self, shunt: Shunt, began: float, meter: Meter) -> Live:
+    def enter(self, shunt: Shunt, began: float, meter: ByteCounters) -> ActiveShunt:
         """Put a shunt from before a restart or a reload into the table. `resume` must follow."""
         live = self._prepare(shunt, began, meter)
         live.switch.table.add(live.claim)
         self._count(live)
         return live
 
-    def resume(self, live: Live) -> None:
+    def resume(self, live: ActiveShunt) -> None:
         """Tell the firewalls of its deadline, and end it then."""
         self.ways_back[live.shunt.domain].keep(live)
         self._set_timer(live)
@@ -112,7 +111,7 @@ class Shunts:
             return views.outcome(record, confirmed=self._is_gone(record))
         raise Refusal(Code.NOT_FOUND, f"there is no shunt {key}")
 
-    def _is_gone(self, record: Record) -> bool:
+    def _is_gone(self, record: ShuntRecord) -> bool:
         """Whether the switch is known to have no entry of a shunt that has ended.
 
         An id with no shunt may have entries in any switch: they are sent before it is stored.
@@ -138,7 +137,7 @@ class Shunts:
                     if reason := self.holds.why_held(live.as_last_asked):
                         return await self._end(live, reason, None, stream)
             elif not self._journal.ended(key):
-                with tally.installing(key.client, request.action):
+                with metrics.installing(key.client, request.action):
                     live = await self._install(key, request)
             if live and request.watched:
                 self.watches.adopt(key, stream)
@@ -182,17 +181,17 @@ class Shunts:
                 return await self._end(live, reason, actor, stream)
             if actor == key.client and not self._journal.ended(key):
                 # The request may still be on its way.
-                record = Record(key, None, Meter(), time.time(), reason)
+                record = ShuntRecord(key, None, ByteCounters(), time.time(), reason)
                 self._journal.end(record, actor)
                 return views.outcome(record, confirmed=self._is_gone(record))
             return self.find(key)
 
-    def in_table(self) -> list[Live]:
+    def in_table(self) -> list[ActiveShunt]:
         """With those that are being installed, and those that have ended but not yet left."""
         return [*self._installing.values(), *self._leaving.values(), *self.live.values()]
 
     async def end_together(
-        self, reasons: Mapping[Live, str], actor: str | None, *, read: bool
+        self, reasons: Mapping[ActiveShunt, str], actor: str | None, *, read: bool
     ) -> None:
         """End some shunts of one domain, or see that whatever is under way has ended them."""
         async with self._turns_of(live.shunt.key for live in reasons):
@@ -213,7 +212,7 @@ class Shunts:
             await asyncio.sleep(0)
         self._journal.tidy()
 
-    async def _install(self, key: Key, request: ShuntRequest) -> Live:
+    async def _install(self, key: Key, request: ShuntRequest) -> ActiveShunt:
         client = self._config.clients[key.client]
         domain = limits.admit(self._config, client, request)
         assignment = self.sights[domain].coverage.assignment
@@ -230,7 +229,7 @@ class Shunts:
         self._check_holds(shunt)
         self._spend(shunt)
         self._widths.check(shunt, self._config.domains[domain])
-        live = self._prepare(shunt, monotonic(), Meter())
+        live = self._prepare(shunt, monotonic(), ByteCounters())
         live.switch.check_ready()
         live.check_switch()
         self._check_sight(live)
@@ -261,7 +260,7 @@ class Shunts:
             return outcome
         return outcome.model_copy(update={"confirmed": False})
 
-    def _check_again(self, live: Live) -> None:
+    def _check_again(self, live: ActiveShunt) -> None:
         """What may have changed while the switch was at work."""
         self._check_sight(live)
         self._check_holds(live.shunt)
@@ -273,7 +272,9 @@ class Shunts:
     def _observe(self, shunt: Shunt) -> NoReturn:
         """Record what would have been installed, and refuse it."""
         reason = f"not installed, as domain {shunt.domain} is observe-only"
-        record = Record(shunt.key, replace(shunt, observed=True), Meter(), time.time(), reason)
+        record = ShuntRecord(
+            shunt.key, replace(shunt, observed=True), ByteCounters(), time.time(), reason
+        )
         what = f"{shunt.action} {shunt.request.match}"
         self._journal.grant(record, shunt.key.client, "observed", f"would install {what}")
         raise Refusal(Code.OBSERVED, reason)
@@ -281,18 +282,18 @@ class Shunts:
     def _spend(self, shunt: Shunt) -> None:
         self._rates[shunt.key.client, shunt.request.action is Action.BLOCK].spend(monotonic())
 
-    def _prepare(self, shunt: Shunt, began: float, meter: Meter) -> Live:
+    def _prepare(self, shunt: Shunt, began: float, meter: ByteCounters) -> ActiveShunt:
         domain = self._config.domains[shunt.domain]
         if shunt.action is not Action.BLOCK and shunt.sensor_group not in domain.sensor_groups:
             shunt = homed(shunt, domain, self.sights[shunt.domain].coverage.assignment)
-        return Live(shunt, domain, self.switches[domain.switch], began, meter)
+        return ActiveShunt(shunt, domain, self.switches[domain.switch], began, meter)
 
     def end_unreported(self, feed: str, why: str) -> None:
         for key, live in self.live.items():
             if live.shunt.request.feed == feed:
                 self.end_soon(key, why)
 
-    def _check_sight(self, live: Live) -> None:
+    def _check_sight(self, live: ActiveShunt) -> None:
         self.feeds.check(live.shunt.key.client, live.shunt.request)
         if not self.in_sight(live.shunt, live.began - live.shunt.request.watched_for):
             raise Refusal(Code.CONFLICT, OUT_OF_SIGHT)
@@ -301,24 +302,24 @@ class Shunts:
         hosts = shunt.watched_hosts
         return not hosts or self.sights[shunt.domain].is_unbroken(hosts, since)
 
-    def _begin(self, live: Live) -> None:
+    def _begin(self, live: ActiveShunt) -> None:
         del self._installing[live.shunt.key]
         self._count(live)
         self._set_timer(live)
 
-    def _count(self, live: Live) -> None:
+    def _count(self, live: ActiveShunt) -> None:
         self.live[live.shunt.key] = live
         self.pins.add(live)
         self._widths.add(live.shunt, live.domain)
         self.counts[live.shunt.domain][live.shunt.action] += 1
 
-    def _uncount(self, live: Live) -> None:
+    def _uncount(self, live: ActiveShunt) -> None:
         del self.live[live.shunt.key]
         self.pins.remove(live)
         self._widths.remove(live.shunt.key)
         self.counts[live.shunt.domain][live.shunt.action] -= 1
 
-    def _set_timer(self, live: Live) -> None:
+    def _set_timer(self, live: ActiveShunt) -> None:
         if live.timer is not None:
             live.timer.cancel()
         if (deadline := live.claim.deadline) is not None:
@@ -341,7 +342,7 @@ class Shunts:
             }
             await self._end_each(reasons, None, read=read)
 
-    async def _unless_overdue(self, key: Key) -> Live | None:
+    async def _unless_overdue(self, key: Key) -> ActiveShunt | None:
         """The live shunt. One that is past its deadline, and only queued to end, ends now."""
         live = self.live.get(key)
         if live and live.claim.deadline is not None and live.claim.deadline <= monotonic():
@@ -353,14 +354,14 @@ class Shunts:
         return self._turns.take_all(sorted(keys))
 
     async def _end(
-        self, live: Live, reason: str, actor: str | None = None, stream: Hashable = None
+        self, live: ActiveShunt, reason: str, actor: str | None = None, stream: Hashable = None
     ) -> Outcome:
         [outcome] = await self._end_each({live: reason}, actor, stream)
         return outcome
 
     async def _end_each(
         self,
-        reasons: Mapping[Live, str],
+        reasons: Mapping[ActiveShunt, str],
         actor: str | None,
         stream: Hashable = None,
         *,
@@ -373,7 +374,7 @@ class Shunts:
         switch, way_back = lives[0].switch, self.ways_back[lives[0].shunt.domain]
         for live in lives:
             self._take_off(live)
-        records = [Record(lv.shunt.key, lv.shunt, lv.meter, now, reasons[lv]) for lv in lives]
+        records = [ShuntRecord(lv.shunt.key, lv.shunt, lv.meter, now, reasons[lv]) for lv in lives]
         claims = [live.claim for live in lives]
         try:
             try:
@@ -398,7 +399,7 @@ class Shunts:
             self._on_end(record.key.client, outcome, stream)
         return outcomes
 
-    def _take_off(self, live: Live) -> None:
+    def _take_off(self, live: ActiveShunt) -> None:
         key = live.shunt.key
         self._leaving[key] = live
         self._uncount(live)

@@ -5,9 +5,9 @@ import time
 from dataclasses import replace
 from time import monotonic
 
-from spillway import clock
 from spillway.config.load import Site
 from spillway.config.schema import Config
+from spillway.model.shunt import ShuntRecord
 from spillway.shunts import sweep, upkeep
 from spillway.shunts.drafts import Draft
 from spillway.shunts.readmission import (
@@ -15,14 +15,14 @@ from spillway.shunts.readmission import (
     check_room,
     why_not_restored,
 )
-from spillway.shunts.service import OUT_OF_SIGHT, Shunts
-from spillway.store.database import Record
-from spillway.store.journal import Journal
+from spillway.shunts.service import OUT_OF_SIGHT, ShuntService
+from spillway.storage.journal import Journal
+from spillway.util import clock
 
 _FREED_AT_ONCE = 100
 
 
-def restore(shunts: Shunts, config: Config, journal: Journal) -> None:
+def restore(shunts: ShuntService, config: Config, journal: Journal) -> None:
     """Take up the stored shunts, less those that are overdue or that the config now forbids."""
     records = journal.live()
     check_blocks_have_domains(config, (record.shunt for record in records if record.shunt))
@@ -36,27 +36,27 @@ def restore(shunts: Shunts, config: Config, journal: Journal) -> None:
             reason = OUT_OF_SIGHT
         if reason:
             meter = replace(record.meter, complete=False)
-            journal.end(Record(shunt.key, shunt, meter, time.time(), reason), None)
+            journal.end(ShuntRecord(shunt.key, shunt, meter, time.time(), reason), None)
             continue
         shunts.resume(shunts.enter(shunt, monotonic() - max(0.0, age), record.meter))
         if shunt.request.watched:
             shunts.watches.orphan(shunt.key)
 
 
-def check_config(shunts: Shunts, site: Site, draft: Draft) -> None:
+def check_config(shunts: ShuntService, site: Site, draft: Draft) -> None:
     """Raise `StoreError` if a reload would cost a block or a default path."""
     check_blocks_have_domains(site.config, (live.shunt for live in shunts.live.values()))
     check_room(site, draft.new.switches, shunts.switches)
 
 
-async def end_forbidden(shunts: Shunts, draft: Draft) -> None:
+async def end_forbidden(shunts: ShuntService, draft: Draft) -> None:
     """Before a reload, while their firewalls and their counters are still at hand."""
     sweep.end_all(shunts, draft.why_forbidden, None)
     # A hold may come meanwhile, and this waits for its ends too.
     await shunts.tasks.drain()
 
 
-def succeed(new: Shunts, old: Shunts, config: Config) -> None:
+def succeed(new: ShuntService, old: ShuntService, config: Config) -> None:
     """After a reload, the same streams and feeds vouch for the same shunts."""
     retire(old)
     new.watches, new.feeds = old.watches, old.feeds
@@ -66,14 +66,14 @@ def succeed(new: Shunts, old: Shunts, config: Config) -> None:
         upkeep.end_unseen(new, domain)
 
 
-def retire(shunts: Shunts) -> None:
+def retire(shunts: ShuntService) -> None:
     shunts.tasks.abandon()
     for live in shunts.live.values():
         if live.timer is not None:
             live.timer.cancel()
 
 
-async def dismantle(shunts: Shunts) -> None:
+async def dismantle(shunts: ShuntService) -> None:
     """Free what a reload has replaced, a little at a time.
 
     Its parts refer to each other, and the garbage collector would hold the loop to free them.

@@ -5,20 +5,20 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from spillway.shunts.endings import BATCH, MOST_READ
-from spillway.shunts.live import Live
-from spillway.shunts.service import Shunts
+from spillway.shunts.live import ActiveShunt
+from spillway.shunts.service import ShuntService
 
 
 def end_all(
-    shunts: Shunts, why: Callable[[Live], str | None], actor: str | None
+    shunts: ShuntService, why: Callable[[ActiveShunt], str | None], actor: str | None
 ) -> list[asyncio.Task[None]]:
     """End those for which `why` has a reason, the busiest first. The tasks need not be awaited."""
-    domains: defaultdict[str, dict[Live, str]] = defaultdict(dict)
+    domains: defaultdict[str, dict[ActiveShunt, str]] = defaultdict(dict)
     for live in shunts.in_table():
         if reason := why(live):
             domains[live.shunt.domain][live] = reason
 
-    async def sweep(reasons: dict[Live, str]) -> None:
+    async def sweep(reasons: dict[ActiveShunt, str]) -> None:
         lives = sorted(reasons, key=lambda live: live.rate or 0.0, reverse=True)
         failure = None
         for start in range(0, len(lives), BATCH):

@@ -6,21 +6,21 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from time import monotonic
 
-from spillway.api.durations import format_duration
 from spillway.api.messages import Action, Refusal
-from spillway.core.assignment import Assignment
-from spillway.openflow.connection import Disconnected
-from spillway.openflow.dialect import SwitchError
-from spillway.openflow.switch import Switch
+from spillway.api.values import format_duration
+from spillway.backends.openflow.codec import SwitchError
+from spillway.backends.openflow.connection import Disconnected
+from spillway.backends.openflow.switch import Switch
+from spillway.model.assignment import Assignment
 from spillway.shunts.live import homed
-from spillway.shunts.service import OUT_OF_SIGHT, Shunts
+from spillway.shunts.service import OUT_OF_SIGHT, ShuntService
 
 log = logging.getLogger(__name__)
 
 _SHUNTS_AT_ONCE = 500
 
 
-def end_unseen(shunts: Shunts, domain: str) -> None:
+def end_unseen(shunts: ShuntService, domain: str) -> None:
     """Prefixes are moving: end the watched shunts whose control channel goes with them."""
     now = monotonic()
     for key, live in shunts.live.items():
@@ -28,7 +28,9 @@ def end_unseen(shunts: Shunts, domain: str) -> None:
             shunts.end_soon(key, OUT_OF_SIGHT)
 
 
-def rehome(shunts: Shunts, domain: str, assignment: Assignment, serving: Collection[str]) -> None:
+def rehome(
+    shunts: ShuntService, domain: str, assignment: Assignment, serving: Collection[str]
+) -> None:
     """Shunts that copy to a group that is out of service follow their local host."""
     strays = [
         live
@@ -50,7 +52,7 @@ def rehome(shunts: Shunts, domain: str, assignment: Assignment, serving: Collect
         shunts.tasks.start(send())
 
 
-def refit(shunts: Shunts, switch: Switch) -> None:
+def refit(shunts: ShuntService, switch: Switch) -> None:
     """Fit the shunts to a switch that can do more, or less, than was thought."""
     for key, live in shunts.live.items():
         if live.switch is not switch:
@@ -69,7 +71,7 @@ def refit(shunts: Shunts, switch: Switch) -> None:
 
 
 def reconciled(
-    shunts: Shunts, switch: Switch, began: float, refused: Mapping[int, SwitchError]
+    shunts: ShuntService, switch: Switch, began: float, refused: Mapping[int, SwitchError]
 ) -> None:
     """The switch's counters are fresh as of `began`: end what is idle, or only half there."""
     shunts.tasks.start(_end_idle(shunts, switch, began))
@@ -81,7 +83,7 @@ def reconciled(
                 shunts.end_soon(claim.key, f"the switch refused it: {error}")
 
 
-async def _end_idle(shunts: Shunts, switch: Switch, read_at: float) -> None:
+async def _end_idle(shunts: ShuntService, switch: Switch, read_at: float) -> None:
     for count, live in enumerate(list(shunts.live.values()), start=1):
         timeout = live.shunt.idle_timeout
         if live.switch is switch and timeout and read_at - live.claim.active_at >= timeout:

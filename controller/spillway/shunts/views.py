@@ -3,22 +3,20 @@
 import re
 
 from spillway.api.messages import Outcome, ShuntView
-from spillway.core.shunts import Shunt
-from spillway.core.table import Meter
-from spillway.shunts.live import Live
-from spillway.store.database import Record
+from spillway.model.shunt import ByteCounters, Shunt, ShuntRecord
+from spillway.shunts.live import ActiveShunt
 
 REVOKED = "revoked by"
 _DOWNGRADED = "as a whitelist, since its domain had no firewall to bypass"
 
 
-def live_view(live: Live) -> ShuntView:
+def live_view(live: ActiveShunt) -> ShuntView:
     return view(live.shunt, live.meter, rate=live.rate)
 
 
 def view(
     shunt: Shunt,
-    meter: Meter,
+    meter: ByteCounters,
     ended_at: float | None = None,
     end_reason: str = "",
     *,
@@ -50,7 +48,7 @@ def view(
     )
 
 
-def outcome(record: Record, *, confirmed: bool = True, rate: float | None = None) -> Outcome:
+def outcome(record: ShuntRecord, *, confirmed: bool = True, rate: float | None = None) -> Outcome:
     live = record.ended_at is None
     revoked = re.match(rf"{REVOKED} (\S+?)(: |$)", record.end_reason)
     downgraded = record.shunt is not None and record.shunt.downgraded

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Hashable
 
-from spillway.core.shunts import Key
+from spillway.model.shunt import Key
 
 
 class Watches:

@@ -7,7 +7,7 @@ from functools import partial
 from statistics import mean, median
 from typing import NamedTuple
 
-from spillway.core.balance.rounds import Reading
+from spillway.sensors.rounds import Reading
 from spillway_lab.bench.campus import Campus, draw_hosts, make_domain
 
 UNEQUAL = (2.5e9, 2.5e9, 5e9, 5e9, 10e9, 10e9, 20e9, 25e9)

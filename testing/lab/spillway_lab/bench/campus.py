@@ -7,11 +7,11 @@ from ipaddress import ip_network
 from itertools import accumulate
 
 from spillway.api.values import IPAddress
-from spillway.config.network import Domain
-from spillway.config.prefix_map import position
-from spillway.core.assignment import Assignment, even_split
-from spillway.core.balance import rounds
-from spillway.core.balance.moves import REST_ROUNDS
+from spillway.model.assignment import Assignment, even_split
+from spillway.model.topology import DomainConfig
+from spillway.sensors import rounds
+from spillway.sensors.moves import REST_ROUNDS
+from spillway.util.prefix_map import position
 
 TOTAL = 40e9
 HOSTS = 2000
@@ -40,8 +40,8 @@ def domain_keys(
 
 def make_domain(
     prefix: str = "10.0.0.0/16", capacities: Sequence[float] = EQUAL, **balancer: object
-) -> Domain:
-    return Domain.model_validate(domain_keys(prefix, capacities, **balancer))
+) -> DomainConfig:
+    return DomainConfig.model_validate(domain_keys(prefix, capacities, **balancer))
 
 
 def draw_hosts(
@@ -77,7 +77,7 @@ def rates_of(hosts: Mapping[IPAddress, float], assignment: Assignment) -> list[f
 class Campus:
     """Change `hosts` between rounds to change the traffic."""
 
-    def __init__(self, domain: Domain, hosts: Mapping[IPAddress, float]) -> None:
+    def __init__(self, domain: DomainConfig, hosts: Mapping[IPAddress, float]) -> None:
         self.domain = domain
         self.hosts = dict(hosts)
         self.balance = rounds.begin(even_split(domain), domain)

@@ -8,9 +8,9 @@ from time import process_time
 
 from os_ken.ofproto import ofproto_v1_3 as ofp
 
-from spillway.core.entries import COOKIE_MARK_MASK
-from spillway.openflow import wire
-from spillway.openflow.connection import Connection
+from spillway.backends.openflow import wire
+from spillway.backends.openflow.connection import Connection
+from spillway.backends.openflow.entries import COOKIE_MARK_MASK
 
 # Cookie, command and priority. The match and the instructions follow.
 _FLOW_MOD = struct.Struct("!Q8xxB4xH16x")

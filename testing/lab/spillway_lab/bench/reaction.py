@@ -18,9 +18,9 @@ from os_ken.ofproto import ofproto_v1_3 as ofp
 
 from spillway.api.client import DEFAULT_URL, Client
 from spillway.api.messages import DEFAULT_PORT, Flow, ShuntView
-from spillway.core.entries import Entry, Match
-from spillway.openflow import wire
-from spillway.openflow.v1_3 import OpenFlow13
+from spillway.backends.openflow import wire
+from spillway.backends.openflow.entries import Entry, Match
+from spillway.backends.openflow.v1_3 import OpenFlow13
 from spillway_lab import gridftp
 from spillway_lab.bench.common import tell
 from spillway_lab.bench.wiretap import Segment, Wiretap

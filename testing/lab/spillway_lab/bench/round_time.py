@@ -16,15 +16,16 @@ from time import process_time
 from typing import NamedTuple
 
 from spillway.api.values import IPAddress, IPNetwork
+from spillway.app.controller import Controller
+from spillway.backends.openflow.connection import Connection
+from spillway.backends.openflow.default_paths import piece_entries
 from spillway.config.load import Site
-from spillway.config.network import Domain
 from spillway.config.schema import Config
-from spillway.controller import Controller
-from spillway.core.assignment import Assignment, Coverage, Piece
-from spillway.core.default_paths import piece_entries
-from spillway.openflow.connection import Connection
-from spillway.store.database import DomainRecord, Store
-from spillway.tasks import Tasks
+from spillway.interfaces.store import SensorRecord
+from spillway.model.assignment import Assignment, Coverage, Piece
+from spillway.model.topology import DomainConfig
+from spillway.storage.database import Store
+from spillway.util.tasks import Tasks
 from spillway_lab.bench.campus import domain_keys, rates_of
 from spillway_lab.bench.paper_switch import PaperSwitch
 
@@ -65,7 +66,7 @@ def measure(seed: int, groups: int = GROUPS, bits: int = PREFIX_BITS) -> RoundTi
     chance = random.Random(seed)
     traffic = [_draw_hosts(chance, domain) for _ in range(_TRAFFICS)]
     with TemporaryDirectory() as folder, closing(Store(path := Path(folder, "db"))) as store:
-        store.save_domain(DomainRecord("campus", first, 0.0, [], []), None)
+        store.save_domain(SensorRecord("campus", first, 0.0, [], []), None)
         site = Site(config, path, {}, {"tap": 0})
         rounds, readings = asyncio.run(_run(site, store, traffic))
     times, changing = [ms for ms, _ in rounds], [each for each in rounds if each[1]]
@@ -81,7 +82,7 @@ def measure(seed: int, groups: int = GROUPS, bits: int = PREFIX_BITS) -> RoundTi
     )
 
 
-def _draw_hosts(chance: random.Random, domain: Domain) -> dict[IPAddress, float]:
+def _draw_hosts(chance: random.Random, domain: DomainConfig) -> dict[IPAddress, float]:
     """The k-th has weight 1/(k + 20): with 1/k, a few hosts would dwarf a group's share."""
     network = domain.prefixes[0]
     offsets = chance.sample(range(network.num_addresses), _HOSTS)

@@ -1,0 +1,1 @@
+"""The running controller: its domains, their wiring, reload and status."""

@@ -1,0 +1,1 @@
+"""The back ends, which carry out shunts on devices."""

@@ -1,0 +1,74 @@
+"""The `.identity` file beside the store: who this controller is, and which switches it has met."""
+
+import hashlib
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+from spillway.interfaces.store import StoreError
+
+_MACHINE_ID = Path("/etc/machine-id")
+
+
+class KnownSwitch(BaseModel, frozen=True):
+    # Those of its ports. They tell it from another device with the same datapath id.
+    macs: frozenset[str] = frozenset()
+    # The ids of the groups that this controller has written to it.
+    groups: frozenset[int] = frozenset()
+    # The controller that it was found to belong to, if that is another one.
+    owner: int | None = None
+
+
+class _Contents(BaseModel):
+    seed: str = Field(default_factory=secrets.token_hex)
+    # By datapath id.
+    switches: dict[int, KnownSwitch] = {}
+
+
+class Identity:
+    def __init__(self, store: Path) -> None:
+        self._path = Path(f"{store.resolve()}.identity")
+        self._saved: _Contents | None = None
+        try:
+            self._contents = _Contents.model_validate_json(self._path.read_bytes())
+            self._saved = self._contents.model_copy(deep=True)
+        except FileNotFoundError:
+            self._contents = _Contents()
+        except (OSError, ValidationError) as error:
+            why = error.strerror if isinstance(error, OSError) else "it is damaged"
+            raise StoreError(
+                f"{self._path}: {why}; restore it, or delete it and run `spillway adopt`"
+            ) from None
+        # A copy of the files, in another folder or on another host, is another controller.
+        digest = hashlib.blake2b(self._contents.seed.encode() + bytes(self._path), digest_size=6)
+        with suppress(OSError):
+            digest.update(_MACHINE_ID.read_bytes())
+        self.controller = int.from_bytes(digest.digest())
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether the controller would have the same id after a restart."""
+        return self._saved is not None
+
+    def switch(self, dpid: int) -> KnownSwitch:
+        return self._contents.switches.get(dpid, KnownSwitch())
+
+    def remember(self, dpid: int, switch: KnownSwitch) -> str | None:
+        """Write the file if it is out of date. Return why that failed, if it did."""
+        self._contents.switches[dpid] = switch
+        if self._contents == self._saved:
+            return None
+        draft = Path(f"{self._path}.new")
+        try:
+            with draft.open("w") as file:
+                file.write(self._contents.model_dump_json())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._path)
+        except OSError as error:
+            return f"cannot write {self._path}: {error.strerror}"
+        self._saved = self._contents.model_copy(deep=True)
+        return None

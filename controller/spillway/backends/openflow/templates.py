@@ -1,0 +1,134 @@
+"""OpenFlow 1.3 requests, made from what os-ken made of another of the same shape.
+
+os-ken takes a fifth of a millisecond over an entry, and entries differ only in a few fixed places.
+"""
+
+import struct
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+from os_ken.ofproto import ofproto_v1_3 as ofp
+
+from spillway.backends.openflow.codec import EVERY_BIT
+from spillway.backends.openflow.entries import Entry, Group, Match, Output
+from spillway.backends.openflow.wire import padded
+
+MAX_SHAPES = 4096
+
+# The transaction id and the cookie; the hard timeout and the priority; the match's length.
+_IDS, _IDS_AT = struct.Struct("!IQ"), 4
+_TERMS, _TERMS_AT = struct.Struct("!HH"), 28
+# The cookie's mask, the table and the command; and a deletion's filters by port and group.
+_KIND, _KIND_AT = struct.Struct("!QBB"), 16
+_FILTERS_AT, _NO_FILTERS = 36, struct.pack("!II", ofp.OFPP_ANY, ofp.OFPG_ANY)
+_MATCH_AT = 48
+_FIELD = struct.Struct("!HBB")
+_NUMBERS = {
+    ofp.OFPXMT_OFB_IN_PORT: "in_port",
+    ofp.OFPXMT_OFB_TCP_SRC: "src_port",
+    ofp.OFPXMT_OFB_UDP_SRC: "src_port",
+    ofp.OFPXMT_OFB_TCP_DST: "dst_port",
+    ofp.OFPXMT_OFB_UDP_DST: "dst_port",
+}
+_PREFIXES = {
+    ofp.OFPXMT_OFB_IPV4_SRC: "src",
+    ofp.OFPXMT_OFB_IPV6_SRC: "src",
+    ofp.OFPXMT_OFB_IPV4_DST: "dst",
+    ofp.OFPXMT_OFB_IPV6_DST: "dst",
+}
+
+
+class MessageTemplate:
+    """For requests that differ only in their transaction id and their cookie."""
+
+    _SAMPLE = b"a cookie"
+
+    def __init__(self, encode: Callable[[int, int], bytes]) -> None:
+        before, self._after = encode(0, int.from_bytes(self._SAMPLE)).split(self._SAMPLE)
+        self._start, self._between = before[:_IDS_AT], before[_IDS_AT + 4 :]
+
+    def fill(self, xid: int, cookie: int) -> bytes:
+        return self._start + xid.to_bytes(4) + self._between + cookie.to_bytes(8) + self._after
+
+
+class _Template(NamedTuple):
+    message: bytes
+    # Each field of the match that varies, its place, and its size or whether a mask follows.
+    numbers: list[tuple[str, int, int]]
+    prefixes: list[tuple[str, int, bool]]
+    # The place of each action's port or group.
+    outputs: list[int]
+
+
+class Templates:
+    """For additions and deletions. They depend on no switch, so all connections share them."""
+
+    _templates: ClassVar[dict[object, _Template]] = {}
+
+    def __init__(self, encode: Callable[[int, Entry, int], bytes]) -> None:
+        self._encode = encode
+
+    def add(self, xid: int, table: int, entry: Entry, hard_timeout: int) -> bytes:
+        message = self._fill(entry.match, entry.outputs)
+        _IDS.pack_into(message, _IDS_AT, xid, entry.cookie)
+        _KIND.pack_into(message, _KIND_AT, 0, table, ofp.OFPFC_ADD)
+        _TERMS.pack_into(message, _TERMS_AT, hard_timeout, entry.priority)
+        return bytes(message)
+
+    def delete(self, xid: int, table: int, cookie: int, priority: int, match: Match) -> bytes:
+        message = self._fill(match, ())
+        _IDS.pack_into(message, _IDS_AT, xid, cookie)
+        _KIND.pack_into(message, _KIND_AT, EVERY_BIT, table, ofp.OFPFC_DELETE_STRICT)
+        _TERMS.pack_into(message, _TERMS_AT, 0, priority)
+        message[_FILTERS_AT : _FILTERS_AT + len(_NO_FILTERS)] = _NO_FILTERS
+        return bytes(message)
+
+    def _fill(self, match: Match, outputs: tuple[Output, ...]) -> bytearray:
+        if (template := self._templates.get(shape := _shape(match, outputs))) is None:
+            if len(self._templates) >= MAX_SHAPES:
+                self._templates.clear()
+            sample = self._encode(0, Entry(0, match, outputs), 0)
+            self._templates[shape] = template = _template_of(sample)
+        message = bytearray(template.message)
+        for name, at, size in template.numbers:
+            message[at : at + size] = getattr(match, name).to_bytes(size)
+        for name, at, masked in template.prefixes:
+            prefix = getattr(match, name)
+            packed = prefix.network_address.packed + (prefix.netmask.packed if masked else b"")
+            message[at : at + len(packed)] = packed
+        for at, to in zip(template.outputs, outputs, strict=True):
+            number = to.id if isinstance(to, Group) else to
+            assert isinstance(number, int)
+            message[at : at + 4] = number.to_bytes(4)
+        return message
+
+
+def _shape(match: Match, outputs: tuple[Output, ...]) -> object:
+    src, dst = match.src, match.dst
+    return (
+        tuple(map(type, outputs)),
+        (match.multicast, match.eth_type, match.proto),
+        (match.icmpv6_type, match.tcp_flags, match.src_port_mask, match.dst_port_mask),
+        (src and src.prefixlen < src.max_prefixlen, dst and dst.prefixlen < dst.max_prefixlen),
+        (match.in_port is None, match.src_port is None, match.dst_port is None),
+    )
+
+
+def _template_of(message: bytes) -> _Template:
+    template = _Template(message, [], [], [])
+    (length,) = struct.unpack_from("!2xH", message, _MATCH_AT)
+    at = _MATCH_AT + 4
+    while at < _MATCH_AT + length:
+        kind, field, size = _FIELD.unpack_from(message, at)
+        field, masked = divmod(field, 2)
+        at += _FIELD.size
+        if kind == ofp.OFPXMC_OPENFLOW_BASIC and field in _NUMBERS:
+            template.numbers.append((_NUMBERS[field], at, size // 2 if masked else size))
+        elif kind == ofp.OFPXMC_OPENFLOW_BASIC and field in _PREFIXES:
+            template.prefixes.append((_PREFIXES[field], at, bool(masked)))
+        at += size
+    at = _MATCH_AT + padded(length) + ofp.OFP_INSTRUCTION_ACTIONS_SIZE
+    while at < len(message):
+        template.outputs.append(at + 4)
+        at += struct.unpack_from("!2xH", message, at)[0]
+    return template

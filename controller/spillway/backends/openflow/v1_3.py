@@ -1,0 +1,202 @@
+"""OpenFlow 1.3."""
+
+import struct
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+from os_ken.ofproto import ofproto_v1_3 as ofp
+from os_ken.ofproto import ofproto_v1_3_parser as parser
+
+from spillway.backends.openflow.codec import EVERY_BIT, Codec, Port, Slice, SwitchError, counter
+from spillway.backends.openflow.entries import PROTOCOLS, Entry, Group, Match, Output, Place
+from spillway.backends.openflow.table_diff import Row
+from spillway.backends.openflow.templates import MessageTemplate, Templates
+from spillway.backends.openflow.wire import TLV, ProtocolError, padded, tlvs, unpack
+
+_GROUP_BIT = "01:00:00:00:00:00"
+# Length, age in s and ns, priority, idle and hard timeout, cookie, packets, bytes, match's length.
+_FLOW_STATS = struct.Struct("!H2xIIHHH6xQQQ2xH")
+_MATCH_OFFSET = 48
+_MULTIPART_HEADER = 8
+# A switch answers nothing else while it lists entries. But it searches all of them for each slice.
+_ENTRIES_IN_A_SLICE, _MAX_SLICES = 1024, 128
+# Length, type and id; and a bucket with one action: its type, and its port.
+_GROUP, _PLAIN_BUCKET = struct.Struct("!HBxI"), struct.Struct("!16xH2xI8x")
+
+
+class OpenFlow13(Codec):
+    version = ofp.OFP_VERSION
+    name = "1.3"
+    modern = True
+    highest_port = ofp.OFPP_MAX
+    barrier_reply = ofp.OFPT_BARRIER_REPLY
+    read_reply = ports_reply = ofp.OFPT_MULTIPART_REPLY
+    _port = struct.Struct("!I4x6s2x16s6I8x")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._templates = Templates(self.encode_addition)
+        # By table.
+        self._readings: dict[int, MessageTemplate] = {}
+
+    def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
+        return self._templates.add(xid, self.table, entry, hard_timeout)
+
+    def delete(self, xid: int, cookie: int, place: Place) -> bytes:
+        if isinstance(place.match, bytes):
+            return self.encode_deletion(xid, cookie, place)
+        return self._templates.delete(xid, self.table, cookie, place.priority, place.match)
+
+    def read_request(self, xid: int, entry: Entry, mask: int = EVERY_BIT) -> bytes:
+        if mask != EVERY_BIT:
+            return self.encode_reading(xid, entry.cookie & mask, mask)
+        if self.table not in self._readings:
+            self._readings[self.table] = MessageTemplate(self.encode_reading)
+        return self._readings[self.table].fill(xid, entry.cookie)
+
+    def slices(self, entries: int) -> list[Slice]:
+        """By the lowest bits of the cookies, which in ours are a hash."""
+        count = min(_MAX_SLICES, 1 << (entries // _ENTRIES_IN_A_SLICE).bit_length())
+        return [
+            Slice(partial(self.encode_reading, cookie=bits, mask=count - 1), bits, count - 1)
+            for bits in range(count)
+        ]
+
+    def encode_addition(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
+        actions = [
+            parser.OFPActionGroup(to.id) if isinstance(to, Group) else parser.OFPActionOutput(to)
+            for to in entry.outputs
+        ]
+        apply = parser.OFPInstructionActions(ofp.OFPIT_APPLY_ACTIONS, actions)
+        message = parser.OFPFlowMod(
+            self._datapath,
+            cookie=entry.cookie,
+            table_id=self.table,
+            hard_timeout=hard_timeout,
+            priority=entry.priority,
+            match=_match(entry.match),
+            instructions=[apply] if actions else [],
+        )
+        return self._encode(message, xid)
+
+    def encode_deletion(self, xid: int, cookie: int, place: Place) -> bytes:
+        """The cookie spares another program's entry that has taken the place of ours."""
+        message = parser.OFPFlowMod(
+            self._datapath,
+            cookie=cookie,
+            cookie_mask=EVERY_BIT,
+            table_id=self.table,
+            command=ofp.OFPFC_DELETE_STRICT,
+            priority=place.priority,
+            out_port=ofp.OFPP_ANY,
+            out_group=ofp.OFPG_ANY,
+            match=_Reported(place.match) if isinstance(place.match, bytes) else _match(place.match),
+        )
+        return self._encode(message, xid)
+
+    def encode_reading(self, xid: int, cookie: int, mask: int = EVERY_BIT) -> bytes:
+        message = parser.OFPFlowStatsRequest(
+            self._datapath, table_id=self.table, cookie=cookie, cookie_mask=mask
+        )
+        return self._encode(message, xid)
+
+    def ports_request(self, xid: int) -> bytes:
+        return self._encode(parser.OFPPortDescStatsRequest(self._datapath), xid)
+
+    def groups_request(self, xid: int) -> bytes:
+        return self._encode(parser.OFPGroupDescStatsRequest(self._datapath), xid)
+
+    def set_group(self, xid: int, group: int, port: int, *, exists: bool) -> bytes:
+        command = ofp.OFPGC_MODIFY if exists else ofp.OFPGC_ADD
+        bucket = parser.OFPBucket(actions=[parser.OFPActionOutput(port)])
+        message = parser.OFPGroupMod(self._datapath, command, ofp.OFPGT_INDIRECT, group, [bucket])
+        return self._encode(message, xid)
+
+    def parse_groups(self, body: bytes) -> Iterator[tuple[int, int | None]]:
+        """Each group's id, and its port if it is as plain as ours are."""
+        offset = _MULTIPART_HEADER
+        while offset < len(body):
+            length, kind, group = unpack(_GROUP, body, offset)
+            if not _GROUP.size <= length <= len(body) - offset:
+                raise ProtocolError("a group has an impossible length")
+            port = None
+            if kind == ofp.OFPGT_INDIRECT and length == _GROUP.size + _PLAIN_BUCKET.size:
+                action, port = unpack(_PLAIN_BUCKET, body, offset + _GROUP.size)
+                port = port if action == ofp.OFPAT_OUTPUT else None
+            yield group, port
+            offset += length
+
+    def parse_rows(self, body: bytes) -> Iterator[Row]:
+        offset = _MULTIPART_HEADER
+        while offset < len(body):
+            fields = unpack(_FLOW_STATS, body, offset)
+            length, age, nanos, priority, idle, hard, cookie, packets, count, match_length = fields
+            instructions = _MATCH_OFFSET + padded(match_length)
+            if not instructions <= length <= len(body) - offset:
+                raise ProtocolError("a flow entry has an impossible length")
+            outputs = None if idle else _outputs(body[offset + instructions : offset + length])
+            left = hard - age if hard else None
+            match = body[offset + _MATCH_OFFSET : offset + _MATCH_OFFSET + match_length]
+            age += nanos / 1e9
+            yield Row(cookie, outputs, left, counter(count), priority, age, match, counter(packets))
+            offset += length
+
+    def parse_ports(self, body: bytes) -> list[Port]:
+        return self._parse_ports(body, _MULTIPART_HEADER)
+
+    def parse_error(self, body: bytes) -> SwitchError:
+        error = unpack(TLV, body)
+        full = error == (ofp.OFPET_FLOW_MOD_FAILED, ofp.OFPFMFC_TABLE_FULL)
+        return SwitchError(str(ofp.ofp_error_code_to_str(*error)), full)
+
+
+class _Reported(parser.OFPMatch):  # type: ignore[misc]
+    """A match that goes back to the switch as it came, with any fields that os-ken lacks."""
+
+    def __init__(self, encoded: bytes) -> None:
+        super().__init__()
+        self._encoded = encoded.ljust(padded(len(encoded)), b"\0")
+
+    def serialize(self, buf: bytearray, offset: int) -> int:
+        buf[offset:] = self._encoded
+        return len(self._encoded)
+
+
+def _match(match: Match) -> Any:
+    transport = "udp" if match.proto == PROTOCOLS["udp"] else "tcp"
+    fields: dict[str, object] = {
+        "in_port": match.in_port,
+        "eth_dst": (_GROUP_BIT, _GROUP_BIT) if match.multicast else None,
+        "eth_type": match.eth_type,
+        "ip_proto": match.proto,
+        f"{transport}_src": _masked(match.src_port, match.src_port_mask),
+        f"{transport}_dst": _masked(match.dst_port, match.dst_port_mask),
+        "icmpv6_type": match.icmpv6_type,
+        "tcp_flags": tuple(match.tcp_flags) if match.tcp_flags else None,
+    }
+    for side, prefix in (("src", match.src), ("dst", match.dst)):
+        if prefix is not None:
+            address = str(prefix.network_address)
+            masked = (address, str(prefix.netmask))
+            fields[f"ipv{prefix.version}_{side}"] = address if prefix.num_addresses == 1 else masked
+    return parser.OFPMatch(**{name: value for name, value in fields.items() if value is not None})
+
+
+def _masked(port: int | None, mask: int | None) -> object:
+    return port if mask is None else (port, mask)
+
+
+# A table has few distinct instructions, each of them many times.
+@lru_cache(maxsize=1024)
+def _outputs(instructions: bytes) -> tuple[Output, ...] | None:
+    ports: list[Output] = []
+    for kind, instruction in tlvs(instructions):
+        if kind != ofp.OFPIT_APPLY_ACTIONS:
+            return None
+        for action, value in tlvs(instruction[4:]):
+            if action not in (ofp.OFPAT_OUTPUT, ofp.OFPAT_GROUP):
+                return None
+            (number,) = unpack("!I", value)
+            ports.append(Group(number) if action == ofp.OFPAT_GROUP else number)
+    return tuple(ports)

@@ -1,1 +1,0 @@
-"""A domain's firewall cluster at work. docs/cluster.md describes it."""

@@ -1,1 +1,0 @@
-"""The next assignment, from the last and the loads. docs/balancing.md explains the method."""

@@ -1,0 +1,198 @@
+"""Tell a domain's firewalls what goes around them, and have them ready before it returns."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from time import monotonic
+
+from spillway.api.firewall import Bypass, Event, InStep, Keep, Return, StandingMatch, digest_of
+from spillway.api.messages import Action, Flow
+from spillway.model.topology import DomainConfig
+from spillway.shunts.live import ActiveShunt
+
+# Returns that an agent has not answered are told again when it next connects: TCP goes on
+# retrying for about a quarter of an hour, so a stalled connection can still be saved.
+MAX_UNANSWERED = 4096
+_WORTH_SAVING = 900.0
+_PAGE = 500
+
+# The agents of the firewalls that a flow crosses, or with None, that any flow does.
+Serving = Callable[[Flow | None], Collection[str]]
+# By agent. None for one that is not waited for.
+_Answers = dict[str, asyncio.Future[None] | None]
+
+_STALLS = "connections do not survive a return to this firewall"
+
+
+@dataclass
+class _Agent:
+    send: Callable[[Event], None] | None = None
+    # It has let a revoke wait in vain, so the next ones do not wait until it answers again.
+    lagging: bool = False
+    unanswered: dict[str, tuple[Return, float]] = field(default_factory=dict)
+    awaited: dict[str, asyncio.Future[None]] = field(default_factory=dict)
+
+    def tell(self, event: Return) -> None:
+        self.unanswered[event.key] = event, monotonic()
+        if len(self.unanswered) > MAX_UNANSWERED:
+            del self.unanswered[next(iter(self.unanswered))]
+        if self.send is not None:
+            self.send(event)
+
+
+class FirewallHandback:
+    def __init__(
+        self, domain: DomainConfig, agents: Collection[str], serving: Serving | None
+    ) -> None:
+        """Without `serving`, every agent's firewall may see every flow."""
+        self._serving = serving or (lambda _flow: agents)
+        self._domain = domain
+        self._agents = {name: _Agent() for name in agents}
+        self._bypasses: dict[str, ActiveShunt] = {}
+        # These are kept even while a hold suspends them, since a release takes their
+        # connections away again. So no hold has to wait for an agent.
+        self._standing = {bypass.key: bypass for bypass in _standing_bypasses(domain)}
+        # Those that a reload has removed. The switch may have them until it is reconciled.
+        self._retiring: dict[str, Bypass] = {}
+
+    def succeed(self, old: "FirewallHandback") -> None:
+        """After a reload, the agents that stay are connected, and know what they knew."""
+        self._agents |= {name: old._agents[name] for name in self._agents if name in old._agents}
+        before = old._retiring | old._standing
+        self._retiring = {key: each for key, each in before.items() if key not in self._standing}
+        for key in self._standing.keys() - before.keys():
+            self._announce(self._standing[key])
+
+    def reconciled(self) -> None:
+        """The switch no longer has the standing bypasses that a reload removed."""
+        for bypass in self._retiring.values():
+            for agent in self._agents.values():
+                agent.tell(Return(key=bypass.key, match=bypass.match))
+        self._retiring.clear()
+
+    def agents(self) -> dict[str, bool]:
+        return {name: agent.send is not None for name, agent in self._agents.items()}
+
+    def warning(self, *, unseen: bool = False) -> str | None:
+        """Why connections may stall on return. `unseen` is for those that opened past it."""
+        domain = self._domain
+        if not domain.firewalls or domain.survives_return:
+            return None
+        if domain.survives_return is False:
+            return _STALLS
+        if unseen:
+            return "with allow_syn, the firewall has no entry for them"
+        if not self._agents:
+            return "the firewall has no agent, and a strict one stalls connections that return"
+        return _unready([name for name in self._serving(None) if self._agents[name].send is None])
+
+    def join(self, name: str, send: Callable[[Event], None]) -> None:
+        agent = self._agents[name]
+        agent.send, agent.lagging = send, False
+        bypasses = [*self._standing.values(), *self._retiring.values()]
+        bypasses += map(_bypass, self._bypasses.values())
+        for start in range(0, len(bypasses), _PAGE):
+            send(Keep(bypasses=bypasses[start : start + _PAGE]))
+        send(InStep())
+        for event, at in list(agent.unanswered.values()):
+            if monotonic() - at < _WORTH_SAVING:
+                send(event)
+            else:
+                del agent.unanswered[event.key]
+
+    def leave(self, name: str) -> None:
+        if name in self._agents:
+            self._agents[name].send = None
+
+    def answered(self, name: str, key: str) -> None:
+        agent = self._agents[name]
+        agent.lagging = False
+        agent.unanswered.pop(key, None)
+        if future := agent.awaited.pop(key, None):
+            future.set_result(None)
+
+    def keep(self, live: ActiveShunt) -> None:
+        """A bypass is about to begin, or has a new deadline. Nothing waits for the agents."""
+        if self._agents and live.shunt.action is Action.BYPASS:
+            self._bypasses[str(live.shunt.key)] = live
+            self._announce(_bypass(live))
+
+    async def prepare(self, *lives: ActiveShunt) -> list[str]:
+        """These are about to end. Return a warning for each whose connections may stall."""
+        told = {live: self._tell(live) for live in lives if live.shunt.action is Action.BYPASS}
+        owed: defaultdict[str, set[asyncio.Future[None]]] = defaultdict(set)
+        for answers in told.values():
+            for name, answer in answers.items():
+                if answer is not None:
+                    owed[name].add(answer)
+        try:
+            await self._await_answers(list(owed.values()))
+        finally:
+            for live, each in told.items():
+                for name in each:
+                    if self._agents[name].awaited.pop(str(live.shunt.key), None):
+                        self._agents[name].lagging = True
+        return [self._warning_of(told[live]) if live in told else "" for live in lives]
+
+    def _announce(self, bypass: Bypass) -> None:
+        event = Keep(bypasses=[bypass])
+        for agent in self._agents.values():
+            # A request that was refused may be made again under its id.
+            agent.unanswered.pop(bypass.key, None)
+            if agent.send is not None:
+                agent.send(event)
+
+    def _tell(self, live: ActiveShunt) -> _Answers:
+        key, match = str(live.shunt.key), _flow(live)
+        self._bypasses.pop(key, None)
+        event = Return(key=key, match=match)
+        answers: _Answers = dict.fromkeys(self._serving(match))
+        for name, agent in self._agents.items():
+            agent.tell(event)
+            if agent.send is not None and name in answers and not agent.lagging:
+                answers[name] = agent.awaited[key] = asyncio.get_running_loop().create_future()
+        return answers
+
+    async def _await_answers(self, owed: list[set[asyncio.Future[None]]]) -> None:
+        """An agent answers one at a time, so it is waited for as long as it goes on answering."""
+        while owed:
+            got, _ = await asyncio.wait(set().union(*owed), timeout=self._domain.return_wait)
+            owed = [each - got for each in owed if each & got and each - got]
+
+    def _warning_of(self, answers: _Answers) -> str:
+        if self._domain.survives_return is not None:
+            return "" if self._domain.survives_return else _STALLS
+        return _unready([name for name, got in answers.items() if not (got and got.done())]) or ""
+
+
+def _flow(live: ActiveShunt) -> Flow:
+    match = live.shunt.request.match
+    assert isinstance(match, Flow)
+    return match
+
+
+def _bypass(live: ActiveShunt) -> Bypass:
+    assert live.claim.deadline is not None
+    left = live.claim.deadline - monotonic()
+    return Bypass(key=str(live.shunt.key), match=_flow(live), seconds_left=left)
+
+
+def _standing_bypasses(domain: DomainConfig) -> Iterator[Bypass]:
+    for bypass in () if domain.observe_only else domain.standing_bypasses.values():
+        match = StandingMatch(
+            host=bypass.host,
+            proto=bypass.proto,
+            ports=tuple((ports[0], ports[-1]) for ports in bypass.ranges),
+            side=bypass.side,
+            except_peers=tuple(domain.never_bypass),
+        )
+        yield Bypass(key=digest_of(match.model_dump_json()), match=match, seconds_left=None)
+
+
+def _unready(agents: list[str]) -> str | None:
+    if not agents:
+        return None
+    return (
+        f"firewall agent {', '.join(agents)} does not answer, so connections that return may stall"
+    )

@@ -1,1 +1,0 @@
-"""Holds and lasting revokes: how an operator stops bypasses."""

@@ -1,0 +1,1 @@
+"""Answers that change nothing: traces, previews, probes and the boot file."""

@@ -1,0 +1,70 @@
+"""The default paths and the permanent blocks, as a file for `ovs-ofctl bundle`.
+
+Bypasses are left out, standing ones too: a file cannot know of a hold that was placed later.
+"""
+
+from spillway.api.values import Outbound
+from spillway.backends.openflow.entries import Band, Entry
+from spillway.backends.openflow.table import Table
+from spillway.config.load import Site
+from spillway.firewalls.cluster import ClusterManager
+from spillway.inspect.flow_text import actions_text, group_text, match_text
+from spillway.inspect.rehearsal import rehearse
+from spillway.inspect.tracer import entries_of
+from spillway.model import slots as seating
+
+
+class BootFile(Outbound):
+    switch: str
+    text: str
+    entries: int
+    blocks: list[str]
+    warnings: list[str]
+
+
+async def boot_file(site: Site, name: str) -> BootFile:
+    async with rehearse(site) as (controller, _, _):
+        switch = controller.switches[name]
+        for cluster in controller.clusters.values():
+            _seat_someone(cluster)
+        table = switch.table
+        entries = [entry for entry in entries_of(table) if _lasts(entry, table)]
+    entries.sort(key=lambda entry: (-entry.priority, match_text(entry)))
+    claims = (claim for entry in entries for claim in table.claims_on(entry.cookie))
+    blocks = sorted({str(claim.key) for claim in claims if claim.deadline is None})
+    lines = [
+        f"# The default paths and permanent blocks of switch {name} ({switch.config.dpid:016x}).",
+        "# Made by spillway check --boot-file. Load it with:",
+        "#   ovs-ofctl -O OpenFlow13 bundle BRIDGE FILE",
+        *(
+            f"group add_or_mod {group_text(group)},bucket=output:{port}"
+            for group, port in sorted(table.groups.items())
+        ),
+        *(
+            f"flow add cookie={e.cookie:#x},{match_text(e)} actions={actions_text(e)}"
+            for e in entries
+        ),
+    ]
+    absent = f"there is no store at {site.store_path}, so the file has no blocks"
+    return BootFile(
+        switch=name,
+        text="\n".join(lines) + "\n",
+        entries=len(entries),
+        blocks=blocks,
+        warnings=[] if site.store_path.exists() else [absent],
+    )
+
+
+def _lasts(entry: Entry, table: Table) -> bool:
+    if entry.priority >= Band.BLOCK:
+        return any(claim.deadline is None for claim in table.claims_on(entry.cookie))
+    return entry.priority < Band.BYPASS and entry.counts_as is None
+
+
+def _seat_someone(cluster: ClusterManager) -> None:
+    """An empty cluster would drop everything, or skip the firewall, until a controller came."""
+    if not cluster.seated:
+        members = list(cluster.config.members)
+        usable = [name for name in members if name not in cluster.membership.drained] or members
+        cluster.seating = seating.reseat(cluster.seating, usable, cluster.wanted, cluster.domain)
+        cluster.refit()

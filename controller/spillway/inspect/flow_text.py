@@ -1,0 +1,52 @@
+"""Entries in the words of `ovs-ofctl`, which engineers know and Open vSwitch reads."""
+
+from spillway.backends.openflow.entries import ETH_ARP, ETH_IP, Entry, Group, Match
+
+_FRAMES = {ETH_ARP: "arp", ETH_IP[4]: "ip", ETH_IP[6]: "ipv6"}
+_PROTOCOLS = {
+    ("ip", 6): "tcp",
+    ("ip", 17): "udp",
+    ("ipv6", 6): "tcp6",
+    ("ipv6", 17): "udp6",
+    ("ipv6", 58): "icmp6",
+}
+_MULTICAST = "01:00:00:00:00:00/01:00:00:00:00:00"
+
+
+def match_text(entry: Entry) -> str:
+    return ",".join([f"priority={entry.priority}", *_fields(entry.match)])
+
+
+def actions_text(entry: Entry) -> str:
+    """Of an entry from a `Table`, which has turned each `Via` into real outputs."""
+    actions = (
+        f"group:{to.id}" if isinstance(to, Group) else f"output:{to}" for to in entry.outputs
+    )
+    return ",".join(actions) or "drop"
+
+
+def group_text(group: int) -> str:
+    return f"group_id={group},type=indirect"
+
+
+def _fields(match: Match) -> list[str]:
+    kinds = []
+    if match.eth_type is not None:
+        frame = _FRAMES[match.eth_type]
+        kinds.append(frame if match.proto is None else _PROTOCOLS[frame, match.proto])
+    family = "ipv6" if match.eth_type == ETH_IP[6] else "nw"
+    values = {
+        "in_port": match.in_port,
+        "dl_dst": _MULTICAST if match.multicast else None,
+        f"{family}_src": match.src,
+        f"{family}_dst": match.dst,
+        "tp_src": _port(match.src_port, match.src_port_mask),
+        "tp_dst": _port(match.dst_port, match.dst_port_mask),
+        "icmpv6_type": match.icmpv6_type,
+        "tcp_flags": match.tcp_flags,
+    }
+    return [*kinds, *(f"{name}={value}" for name, value in values.items() if value is not None)]
+
+
+def _port(port: int | None, mask: int | None) -> object:
+    return port if mask is None else f"{port}/{mask:#x}"

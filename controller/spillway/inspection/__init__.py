@@ -1,1 +1,0 @@
-"""Answers that change nothing: traces, previews and the boot file."""

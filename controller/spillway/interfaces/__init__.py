@@ -1,0 +1,1 @@
+"""What the services need of a back end and of a store."""

@@ -1,0 +1,84 @@
+"""Several firewalls that share a domain's default path."""
+
+import heapq
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, StrictInt, model_validator
+
+from spillway.api.firewall import MAX_MEMBERS, Hold, Level
+from spillway.api.settings import BadKey, Duration, Section
+from spillway.api.values import Address, Id, IPNetwork
+from spillway.model.units import Rate, SwitchPort
+
+
+class Firewall(Section):
+    lan_port: SwitchPort
+    wan_port: SwitchPort
+
+
+class Member(Firewall):
+    # On the link that carries the members' state.
+    address: Address
+
+
+class Cluster(Section):
+    members: Annotated[dict[Id, Member], Field(min_length=1, max_length=MAX_MEMBERS)]
+    active: Annotated[StrictInt, Field(ge=1)] | None = None
+    standby: Annotated[StrictInt, Field(ge=0)] | None = None
+    slots: Annotated[StrictInt, Field(ge=1, le=256)] = 32
+    when_all_fail: Literal["closed", "open"] = "closed"
+    heartbeat: Annotated[Duration, Field(ge=0.02)] = 0.25
+    silence: Duration = 1.0
+    hold_down: Duration = 5.0
+    level: Level = "established"
+    hold: Hold = "none"
+    hold_limit: Annotated[Duration, Field(le=1)] = 0.05
+    ruleset: Path | None = None
+    capacity: Rate = 10e9
+    sustain: Duration = 300.0
+
+    @property
+    def actives(self) -> int:
+        standby = min(1, len(self.members) - 1) if self.standby is None else self.standby
+        return self.active or len(self.members) - standby
+
+    @property
+    def standbys(self) -> int:
+        return min(1, len(self.members) - self.actives) if self.standby is None else self.standby
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not 0 < self.actives <= len(self.members) - max(0, self.standbys):
+            raise BadKey(
+                "active" if self.active else "standby",
+                f"there are {len(self.members)} members; active and standby may add up to that, "
+                "and one must be active",
+            )
+        if self.silence < 3 * self.heartbeat:
+            raise BadKey("silence", "must be at least three times heartbeat")
+        if self.hold != "none" and self.level == "none":
+            raise BadKey("hold", 'at level "none" there is no state to wait for')
+        owners: dict[object, str] = {}
+        for name, member in self.members.items():
+            key, address = f"members.{name}.address", member.address
+            if address.version != 4 or address.is_multicast or address.is_unspecified:
+                raise BadKey(key, "expected the member's IPv4 address on the link between members")
+            if (owner := owners.setdefault(address, name)) != name:
+                raise BadKey(key, f"member {owner} has it too; each needs its own")
+        return self
+
+
+def cut_into_slots(prefixes: Sequence[IPNetwork], count: int) -> list[IPNetwork]:
+    """Halve the largest prefixes until each family has so many. IPv4 first, in address order."""
+    slots: list[IPNetwork] = []
+    for version in (4, 6):
+        heap = sorted(
+            (p.prefixlen, int(p.network_address), p) for p in prefixes if p.version == version
+        )
+        while 0 < len(heap) < count and heap[0][2].num_addresses > 1:
+            for half in heapq.heappop(heap)[2].subnets():
+                heapq.heappush(heap, (half.prefixlen, int(half.network_address), half))
+        slots += [prefix for _, _, prefix in sorted(heap, key=lambda each: each[1])]
+    return slots

@@ -1,0 +1,1 @@
+"""The service that balances a domain's traffic over its sensors."""

@@ -1,0 +1,213 @@
+"""Which sensor groups may be sent traffic: by their ports, their reports and the operator."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from spillway.api.messages import Code, Load, Refusal
+from spillway.model.topology import DomainConfig
+
+MAX_PROCESSES = 256
+# Each failure doubles a group's wait, up to this many times `hold_down`. After so long without
+# one, the failures are forgotten.
+MOST_DAMPING = 64
+_TOLERABLE_DROPS = 0.001
+
+
+class State(StrEnum):
+    UP = "up"
+    # Up, and not yet given all of its share. That is the balancer's to tell, and never `Health`'s.
+    FILLING = "filling"
+    # Sound again, but not yet trusted to stay so.
+    WAITING = "waiting"
+    SILENT = "silent"
+    DOWN = "down"
+    DRAINED = "drained"
+    DISABLED = "disabled"
+
+
+class _Report(NamedTuple):
+    load: Load
+    at: float
+    # When the same process last reported before, and so the time that this report covers.
+    since: float | None
+
+
+@dataclass
+class _Sensor:
+    port: int
+    # None until the switch has said.
+    down: bool | None = None
+    silent: bool = False
+    # None for a sensor that has never reported, and is not expected to.
+    heard_at: float | None = None
+    reports: dict[str, _Report] = field(default_factory=dict)
+
+    @property
+    def state(self) -> State:
+        return State.DOWN if self.down else State.SILENT if self.silent else State.UP
+
+
+@dataclass
+class _Group:
+    sensors: dict[str, _Sensor]
+    faulty: bool = False
+    damping: int = 1
+    back_at: float = -math.inf
+
+    def any_sensor(self, state: State) -> bool:
+        return any(sensor.state is state for sensor in self.sensors.values())
+
+    @property
+    def reports(self) -> bool:
+        return any(s.heard_at is not None and not s.silent for s in self.sensors.values())
+
+    def reported_after(self, then: float) -> bool:
+        """Twice, by every sensor that reports: once may be the first after an outage."""
+        return all(
+            sensor.heard_at is None
+            or any(r.since is not None and r.since > then for r in sensor.reports.values())
+            for sensor in self.sensors.values()
+        )
+
+
+class Health:
+    def __init__(self, domain: DomainConfig, serving: Collection[str], now: float) -> None:
+        self.drained: set[str] = set()
+        self._domain = domain
+        self._serving = set(serving)
+        self._loads_taken_at = now
+        self._groups = {
+            name: _Group({sensor: _Sensor(port) for sensor, port in group.sensors.items()})
+            for name, group in domain.sensor_groups.items()
+        }
+        self._sensors = {n: s for group in self._groups.values() for n, s in group.sensors.items()}
+
+    @property
+    def reporting(self) -> list[str]:
+        return [name for name, sensor in self._sensors.items() if sensor.heard_at is not None]
+
+    def expect(self, names: Collection[str], now: float) -> None:
+        """These reported before a restart. Those out of service must do so again."""
+        for name in self._sensors.keys() & names:
+            group = self._domain.group_of_sensor[name]
+            self._sensors[name].heard_at = now
+            self._sensors[name].silent = group not in self._serving
+
+    def report(self, name: str, process: str, load: Load, now: float) -> None:
+        sensor = self._sensors[name]
+        if process not in sensor.reports:
+            sensor.reports = dict(self._fresh(sensor, now))
+            if len(sensor.reports) >= MAX_PROCESSES:
+                raise Refusal(Code.TOO_LARGE, f"{name} already has {MAX_PROCESSES} processes")
+        last = sensor.reports.get(process)
+        sensor.reports[process] = _Report(load, now, last.at if last else None)
+        sensor.heard_at, sensor.silent = now, False
+
+    def see_ports(self, is_up: Callable[[int], bool], now: float) -> set[str]:
+        """Return the groups of which a port has just gone down."""
+        fallen = set()
+        for name, sensor in self._sensors.items():
+            before, sensor.down = sensor.down, not is_up(sensor.port)
+            if sensor.down and before is False:
+                fallen.add(self._domain.group_of_sensor[name])
+        self._damp(now)
+        return fallen
+
+    def restore(self, name: str) -> None:
+        """The operator vouches for a group: its record is wiped, and its silence forgiven."""
+        self.drained.discard(name)
+        group = self._groups[name]
+        group.faulty, group.damping, group.back_at = False, 1, -math.inf
+        for sensor in group.sensors.values():
+            sensor.heard_at, sensor.silent, sensor.reports = None, False, {}
+
+    def serving(self, now: float) -> set[str]:
+        """The groups to use now. Failing sound ones, a copy to a doubtful one does no harm."""
+        self._find_silent(now)
+        self._damp(now)
+        states = {name: self.state(name, now) for name in self._domain.enabled_groups}
+        allowed = {name for name, state in states.items() if state is not State.DRAINED}
+        self._serving = (
+            {name for name in allowed if states[name] is State.UP}
+            or self._prefer_present({n for n in allowed if states[n] is State.WAITING})
+            or self._prefer_present({n for n in allowed if self._groups[n].any_sensor(State.UP)})
+            or self._prefer_present(
+                {n for n in allowed if self._groups[n].any_sensor(State.SILENT)}
+            )
+            or self._prefer_present(allowed)
+        )
+        return self._serving
+
+    def state(self, name: str, now: float) -> State:
+        group = self._groups[name]
+        if not self._domain.sensor_groups[name].enabled:
+            return State.DISABLED
+        if name in self.drained:
+            return State.DRAINED
+        for fault in (State.DOWN, State.SILENT):
+            if group.any_sensor(fault):
+                return fault
+        return State.WAITING if group.faulty or now < group.back_at else State.UP
+
+    def sensor_state(self, name: str, now: float) -> State:
+        sensor = self._sensors[name]
+        return State.SILENT if not sensor.down and self._overdue(sensor, now) else sensor.state
+
+    def load_of(self, name: str, now: float) -> Load | None:
+        """That of the sensor's busiest process."""
+        loads = [report.load for _, report in self._fresh(self._sensors[name], now)]
+        return max(loads, key=_strain, default=None)
+
+    def take_loads(self, changed_at: float, now: float) -> dict[str, float]:
+        """By group, the worst load newly reported of traffic as it has been since `changed_at`."""
+        loads: dict[str, float] = {}
+        for name, group in self._groups.items():
+            reports = [r for sensor in group.sensors.values() for _, r in self._fresh(sensor, now)]
+            # Wait for every process, or an idle one would speak for a busy one.
+            whole = all((r.at if r.since is None else r.since) >= changed_at for r in reports)
+            if whole and any(report.at >= self._loads_taken_at for report in reports):
+                loads[name] = max(_strain(report.load) for report in reports)
+        self._loads_taken_at = now
+        return loads
+
+    def _prefer_present(self, names: set[str]) -> set[str]:
+        return names & self._serving or names
+
+    def _fresh(self, sensor: _Sensor, now: float) -> Iterator[tuple[str, _Report]]:
+        oldest = now - self._domain.balancer.silence
+        return ((name, report) for name, report in sensor.reports.items() if report.at > oldest)
+
+    def _overdue(self, sensor: _Sensor, now: float) -> bool:
+        return sensor.heard_at is not None and now - sensor.heard_at > self._domain.balancer.silence
+
+    def _find_silent(self, now: float) -> None:
+        """When all fall quiet together, the fault lies in how they report, and nothing should move.
+
+        So it takes a witness: another group that went on reporting, unless no other reports.
+        """
+        for group in self._groups.values():
+            for sensor in group.sensors.values():
+                if sensor.heard_at is not None and not sensor.silent and self._overdue(sensor, now):
+                    after = sensor.heard_at + self._domain.balancer.silence / 2
+                    others = [other for other in self._groups.values() if other is not group]
+                    reporting = [other for other in others if other.reports]
+                    sensor.silent = any(g.reported_after(after) for g in reporting or others)
+
+    def _damp(self, now: float) -> None:
+        hold_down = self._domain.balancer.hold_down
+        for group in self._groups.values():
+            faulty = group.any_sensor(State.DOWN) or group.any_sensor(State.SILENT)
+            if faulty and not group.faulty:
+                forgotten = now > group.back_at + MOST_DAMPING * hold_down
+                group.damping = 1 if forgotten else min(2 * group.damping, MOST_DAMPING)
+            elif group.faulty and not faulty:
+                group.back_at = now + group.damping * hold_down
+            group.faulty = faulty
+
+
+def _strain(load: Load) -> float:
+    """A sensor that drops packets is above 1, whatever its processor says."""
+    return load.load if load.dropped < _TOLERABLE_DROPS else 1 / max(1 - load.dropped, 0.1)

@@ -1,0 +1,1 @@
+"""The stores, which keep state across a restart."""

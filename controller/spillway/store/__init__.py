@@ -1,1 +1,0 @@
-"""What outlasts the process: the SQLite store, its history and the audit trail."""

@@ -1,0 +1,56 @@
+"""What each client may ask for. Every check raises a `Refusal` that says what would pass."""
+
+import logging
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from time import monotonic
+
+from spillway.api.messages import Code, Refusal
+
+
+@dataclass
+class RateLimit:
+    """A token bucket."""
+
+    rate: float
+    burst: int
+    _debt: float = 0.0
+    _at: float = 0.0
+
+    def spend(self, now: float) -> None:
+        self._debt = max(0.0, self._debt - (now - self._at) * self.rate)
+        self._at = now
+        if self._debt + 1 > self.burst:
+            raise Refusal(Code.RATE_LIMITED, f"more than {self.rate:g} requests a second")
+        self._debt += 1
+
+
+LINES_AT_ONCE = 20
+LINES_A_SECOND = 1.0
+
+
+class RateLimitedLog:
+    """Each kind of line has its own limit, and the next that is written counts those left out."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._limits: dict[str, RateLimit] = defaultdict(
+            lambda: RateLimit(LINES_A_SECOND, LINES_AT_ONCE)
+        )
+        self._left_out = Counter[str]()
+
+    def info(self, line: str, *values: object) -> None:
+        self._write(logging.INFO, line, values)
+
+    def warning(self, line: str, *values: object) -> None:
+        self._write(logging.WARNING, line, values)
+
+    def _write(self, level: int, line: str, values: tuple[object, ...]) -> None:
+        try:
+            self._limits[line].spend(monotonic())
+        except Refusal:
+            self._left_out[line] += 1
+            return
+        if count := self._left_out.pop(line, 0):
+            line, values = f"{line} (after %d such lines that were left out)", (*values, count)
+        self._log.log(level, line, *values)

@@ -1,0 +1,203 @@
+"""Records which background work has failed, for status, health and metrics."""
+
+import asyncio
+import logging
+import time
+from collections.abc import (
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+)
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any, TypeVar
+
+from spillway.api.status import Fault
+from spillway.util import metrics
+
+log = logging.getLogger(__name__)
+
+# Work that is not tried again shows as failed for this long, unless the like of it succeeds.
+SHOWN_FOR = 600.0
+MAX_FAULTS = 256
+_MAX_ERROR = 300
+
+
+class Faults:
+    """It is the loop's exception handler, so it also hears of every callback that raises."""
+
+    def __init__(self) -> None:
+        # By name and domain, each with the monotonic time at which it is forgotten.
+        self._faults: dict[tuple[str, str | None], tuple[Fault, float]] = {}
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        # A peer that hangs up is no fault of the controller's.
+        if error is None or isinstance(error, ConnectionError):
+            loop.default_exception_handler(context)
+        else:
+            self.add(_first_function(error), error)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+        before = loop.get_exception_handler()
+        loop.set_exception_handler(self)
+        try:
+            yield
+        finally:
+            loop.set_exception_handler(before)
+
+    def add(
+        self, name: str, error: BaseException, domain: str | None = None, *, retried: bool = False
+    ) -> None:
+        """What is `retried` stays until it is cleared."""
+        where = f" of domain {domain}" if domain else ""
+        log.error("background work failed: %s%s", name, where, exc_info=error)
+        metrics.TASK_FAILURES.inc()
+        old = next((f for f in self.current() if (f.name, f.domain) == (name, domain)), None)
+        if old is None and len(self._faults) >= MAX_FAULTS:
+            return
+        fault = Fault(
+            name=name,
+            domain=domain,
+            error=repr(error)[:_MAX_ERROR],
+            since=old.since if old else time.time(),
+            failures=old.failures + 1 if old else 1,
+            retried=retried,
+        )
+        self._faults[name, domain] = fault, float("inf") if retried else monotonic() + SHOWN_FOR
+
+    def clear(self, name: str, domain: str | None = None) -> None:
+        self._faults.pop((name, domain), None)
+
+    def let_lapse(self, name: str, domain: str | None) -> None:
+        if found := self._faults.get((name, domain)):
+            self._faults[name, domain] = found[0], monotonic() + SHOWN_FOR
+
+    def current(self) -> list[Fault]:
+        now = monotonic()
+        self._faults = {key: each for key, each in self._faults.items() if each[1] > now}
+        return [fault for fault, _ in self._faults.values()]
+
+
+def faults_of_loop() -> Faults:
+    """Those of the controller that runs in this loop. Without one, a fault is only logged."""
+    handler = asyncio.get_running_loop().get_exception_handler()
+    return handler if isinstance(handler, Faults) else Faults()
+
+
+def _first_function(error: BaseException) -> str:
+    """The name of the callback or the task that raised it."""
+    trace = error.__traceback__
+    while trace is not None:
+        if not trace.tb_frame.f_globals.get("__name__", "").startswith("asyncio."):
+            return trace.tb_frame.f_code.co_qualname
+        trace = trace.tb_next
+    return "a callback"
+
+
+T = TypeVar("T")
+
+FIRST_BACK_OFF = 0.1
+LONGEST_BACK_OFF = 10.0
+# A job works again once it has run for two of its rounds and this long.
+SETTLE_TIME = 2.0
+
+
+@dataclass(frozen=True)
+class Job:
+    """Work that must not be left undone. It has to be safe to run again after it has failed."""
+
+    name: str
+    run: Callable[[], Awaitable[object]]
+    # For an endless job, the seconds in which it does each of its duties once.
+    period: float | None = None
+    domain: str | None = None
+
+
+def report(name: str, error: BaseException, domain: str | None = None) -> None:
+    """Show in status an unforeseen error that its caller goes on from."""
+    faults_of_loop().add(name, error, domain)
+
+
+class Tasks:
+    """Background tasks. Unlike in a `TaskGroup`, one that fails is reported and the rest go on."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[object]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run it once. A failure shows in status until another task of its function succeeds."""
+        task = asyncio.create_task(work, name=getattr(work, "__qualname__", "a task"))
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def keep(self, job: Job) -> asyncio.Task[None]:
+        """Run it until it returns. After a failure it shows in status, and starts again."""
+        return self.start(_supervise(job))
+
+    async def wait(self) -> None:
+        """Wait for those that are running now."""
+        if self._running:
+            await asyncio.wait(self._running)
+
+    async def drain(self) -> None:
+        """Wait until none is running."""
+        while self._running:
+            await self.wait()
+
+    def abandon(self) -> None:
+        """Cancel them all, without waiting. None takes another step but to clean up."""
+        for task in self._running:
+            task.cancel()
+
+    async def cancel(self) -> None:
+        self.abandon()
+        await self.wait()
+
+    def _finished(self, task: asyncio.Task[object]) -> None:
+        self._running.discard(task)
+        if task.cancelled():
+            return
+        if error := task.exception():
+            report(task.get_name(), error)
+        else:
+            faults_of_loop().clear(task.get_name())
+
+
+async def _supervise(job: Job) -> None:
+    faults, loop, this = faults_of_loop(), asyncio.get_running_loop(), asyncio.current_task()
+    assert this is not None
+    back_off = 0.0
+
+    def recovered() -> None:
+        nonlocal back_off
+        back_off = 0.0
+        faults.clear(job.name, job.domain)
+
+    try:
+        while True:
+            settled = job.period and loop.call_later(2 * job.period + SETTLE_TIME, recovered)
+            try:
+                await job.run()
+                break
+            except (Exception, asyncio.CancelledError) as error:
+                # Awaiting a future that another has cancelled must not end the job unnoticed.
+                if this.cancelling():
+                    raise
+                faults.add(job.name, error, job.domain, retried=True)
+            finally:
+                if settled:
+                    settled.cancel()
+            back_off = min(2 * back_off or FIRST_BACK_OFF, LONGEST_BACK_OFF)
+            await asyncio.sleep(back_off)
+    except asyncio.CancelledError:
+        # A reload proves nothing. The job that takes this one's place has yet to work.
+        faults.let_lapse(job.name, job.domain)
+        raise
+    if back_off:
+        recovered()
