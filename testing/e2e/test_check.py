@@ -188,7 +188,7 @@ async def test_a_probe_sees_through_a_switch_that_ignores_things(rig, cables, mo
         return add(self, xid, unmasked, 0)
 
     monkeypatch.setattr(v1_3.OpenFlow13, "add", carelessly)
-    monkeypatch.setattr("spillway.backends.openflow.trials._EXPIRY_PATIENCE", 2.0)
+    monkeypatch.setattr("spillway.backends.openflow.trials._EXPIRY_WAIT", 2.0)
     text = await spillway(f"check {rig.folder}/spillway.toml --probe", status=1)
     assert re.search("port_masks +no +it takes such entries, but does not keep them", text)
     assert "lacks timeouts, needed by Spillway" in text

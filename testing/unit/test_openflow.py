@@ -7,6 +7,7 @@ from ipaddress import ip_network
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from os_ken.ofproto import ofproto_protocol
 
 from spillway.backends.openflow import wire
 from spillway.backends.openflow.connection import DIALECTS
@@ -37,7 +38,7 @@ def test_messages_come_out_whole_however_the_stream_is_cut(bodies, size):
 @pytest.mark.parametrize(
     "data", [b"GET / HTTP/1.1\r\n", b"\x04\x02\x00\x07\0\0\0\0", message(2, version=1)]
 )
-def test_what_is_not_the_agreed_version_is_garbled(data, agreed):
+def test_what_is_not_the_agreed_version_is_a_protocol_error(data, agreed):
     with pytest.raises(wire.ProtocolError):
         list(framer(agreed).feed(data))
 
@@ -60,7 +61,7 @@ def test_version_negotiation(version, bitmap, agreed):
 
 
 @given(st.integers(0, 200), st.integers(0, 40), st.binary(min_size=0, max_size=120))
-def test_a_damaged_table_is_garbled_or_yields_no_more_rows_than_fit(length, match_length, rest):
+def test_a_damaged_table_is_refused_or_yields_no_more_rows_than_fit(length, match_length, rest):
     for version, header in ((4, 8), (1, 4)):
         body = bytes(header) + struct.pack("!H48xH", length, match_length) + rest
         with suppress(wire.ProtocolError):
@@ -68,7 +69,7 @@ def test_a_damaged_table_is_garbled_or_yields_no_more_rows_than_fit(length, matc
 
 
 @given(st.sampled_from(list(DIALECTS.values())), st.binary(max_size=140))
-def test_damaged_ports_and_errors_are_garbled_or_read(dialect, body):
+def test_damaged_ports_and_errors_are_refused_or_read(dialect, body):
     for parse in (dialect().parse_ports, dialect().parse_port_status, dialect().parse_error):
         with suppress(wire.ProtocolError):
             assert parse(body) is not None
@@ -121,6 +122,13 @@ def test_the_other_requests_are_what_os_ken_makes_too(xid, entry, table):
     codec.table = table
     assert codec.add(xid, entry, 9) == codec.encode_addition(xid, entry, 9)
     assert codec.delete(xid, cookie, entry.place) == codec.encode_deletion(xid, cookie, entry.place)
-    assert codec.read_request(xid, entry) == codec.encode_reading(xid, cookie)
-    for dialect in (each() for each in DIALECTS.values()):
-        assert dialect.barrier(xid) == dialect.encode_barrier(xid)
+    assert codec.read_request(xid, entry) == codec.encode_read(xid, cookie)
+
+
+@pytest.mark.parametrize("version", DIALECTS)
+def test_a_barrier_is_what_os_ken_makes(version):
+    datapath = ofproto_protocol.ProtocolDesc(version)
+    barrier = datapath.ofproto_parser.OFPBarrierRequest(datapath)
+    barrier.set_xid(0x01020304)
+    barrier.serialize()
+    assert DIALECTS[version]().barrier(0x01020304) == barrier.buf

@@ -7,8 +7,9 @@ import pytest
 from spillway.backends.openflow.counters import Rates
 from spillway.backends.openflow.default_paths import default_entries, outside_entries, piece_entries
 from spillway.backends.openflow.domain_rates import SensorRates
+from spillway.backends.openflow.entries import Row
 from spillway.backends.openflow.table import Table
-from spillway.backends.openflow.table_diff import Row, TableDiff
+from spillway.backends.openflow.table_diff import TableDiff
 from spillway.backends.openflow.v1_0 import OpenFlow10
 from spillway.model.topology import SwitchConfig
 from support import sites

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from spillway.api.holds import Target
 from spillway.api.settings import ConfigError
-from spillway.backends.openflow.entries import ACK, FIN, RST, SYN
+from spillway.backends.openflow.entries import ACK, FIN, RST, SYN, Row
 from spillway.backends.openflow.standing import count_standing, cover
 from spillway.backends.openflow.table import Table
-from spillway.backends.openflow.table_diff import Row, TableDiff
+from spillway.backends.openflow.table_diff import TableDiff
 from spillway.config.load import load
 from spillway.inspect.matching import matches
 from spillway.model.hold import covers_standing

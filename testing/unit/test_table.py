@@ -3,8 +3,9 @@
 import pytest
 
 from spillway.api.messages import Refusal
+from spillway.backends.openflow.entries import Row
 from spillway.backends.openflow.table import Claim, Table
-from spillway.backends.openflow.table_diff import MAX_TIMEOUT, Row, TableDiff, hard_timeout
+from spillway.backends.openflow.table_diff import MAX_TIMEOUT, TableDiff, hard_timeout
 from spillway.model.shunt import Key
 from spillway.model.topology import SwitchConfig
 from support import sites

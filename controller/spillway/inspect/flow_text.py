@@ -1,4 +1,4 @@
-"""Entries in the words of `ovs-ofctl`, which engineers know and Open vSwitch reads."""
+"""Write entries in the syntax of `ovs-ofctl`, which engineers know and Open vSwitch reads."""
 
 from spillway.backends.openflow.entries import ETH_ARP, ETH_IP, Entry, Group, Match
 
@@ -18,7 +18,7 @@ def match_text(entry: Entry) -> str:
 
 
 def actions_text(entry: Entry) -> str:
-    """Of an entry from a `Table`, which has turned each `Via` into real outputs."""
+    """Write the actions of an entry from a `Table`, which has resolved its outputs."""
     actions = (
         f"group:{to.id}" if isinstance(to, Group) else f"output:{to}" for to in entry.outputs
     )

@@ -11,8 +11,10 @@ _IPV6_FRAGMENT = 44
 
 @dataclass(frozen=True)
 class Packet:
+    """The fields of a packet that entries can match."""
+
     in_port: int
-    # For a frame that is not IP.
+    # The Ethernet type is needed only for a frame that is not IP.
     eth_type: int | None = None
     src: IPAddress | None = None
     dst: IPAddress | None = None
@@ -26,7 +28,10 @@ class Packet:
     multicast: bool = False
 
     def as_read(self) -> Self:
-        """What Open vSwitch reads from it: no ports in a fragment, and no flags in a later one."""
+        """Return the fields as Open vSwitch reads them.
+
+        It reads no ports from any fragment, and no flags from a later one.
+        """
         if self.src is None:
             return self
         read = replace(self, eth_type=ETH_IP[self.src.version])
@@ -45,7 +50,7 @@ def matches_hosts(match: Match, packet: Packet) -> bool:
 
 
 def matches(match: Match, read: Packet, *, any_port: bool = False) -> bool:
-    """`read` is a packet `as_read`. With `any_port`, it may have entered anywhere."""
+    """Whether a match takes a packet from `as_read`. `any_port` ignores where it entered."""
     flags = match.tcp_flags
     return (
         (any_port or match.in_port in (None, read.in_port))

@@ -1,4 +1,4 @@
-"""What a config needs of a switch, against what a probe has found."""
+"""Compare what a config needs of a switch with what a probe has found."""
 
 from collections.abc import Iterator
 
@@ -6,12 +6,12 @@ from spillway.api.inspection import Probe
 from spillway.config.schema import Config
 
 _ALWAYS = ("prefixes", "tcp_ports", "udp_ports", "outputs", "timeouts")
-# Those that are keys of a switch.
+# A switch's section of the config can claim or turn off each of these.
 _CLAIMED = ("tcp_flags", "port_masks", "groups")
 
 
 def needs(config: Config, name: str) -> dict[str, str]:
-    """Each capability that is needed, and by what."""
+    """Return each capability that the switch must have, with what needs it."""
     needed = dict.fromkeys(_ALWAYS, "Spillway")
     switch = config.switches[name]
     if not switch.allow_syn and any(d.firewalls for d in config.domains_on(name).values()):
@@ -26,6 +26,7 @@ def needs(config: Config, name: str) -> dict[str, str]:
 
 
 def faults(config: Config, name: str, probe: Probe) -> Iterator[str]:
+    """Yield the reasons why the config cannot work on this switch."""
     needed = needs(config, name)
     for finding in probe.findings:
         if finding.works is False and (by := needed.get(finding.capability)):
@@ -36,6 +37,7 @@ def faults(config: Config, name: str, probe: Probe) -> Iterator[str]:
 
 
 def hints(config: Config, name: str, probe: Probe) -> Iterator[str]:
+    """Yield what the operator should know, but what does not stop the config from working."""
     unused = {key for key in _CLAIMED if getattr(config.switches[name], key) is False}
     for finding in probe.findings:
         if finding.works and finding.capability in unused:

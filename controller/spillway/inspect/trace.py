@@ -13,10 +13,10 @@ from spillway.model.topology import DomainConfig
 
 
 class Pass(NamedTuple):
-    """Once through the table."""
+    """One pass of a packet through the table."""
 
     in_port: int
-    # None if no entry matches, so that the switch drops it.
+    # The entry is None if none matches. The switch then drops the packet.
     entry: Entry | None
     ports: tuple[int, ...]
 
@@ -24,7 +24,8 @@ class Pass(NamedTuple):
 def walk(
     entries: Collection[Entry], groups: Mapping[int, int], domain: DomainConfig, packet: Packet
 ) -> Iterator[Pass]:
-    across = {wall.lan_port: wall.wan_port for wall in domain.firewalls}
+    """Follow a packet through the table, and through firewalls that let everything pass."""
+    across = {firewall.lan_port: firewall.wan_port for firewall in domain.firewalls}
     across |= {outside: inside for inside, outside in across.items()}
     read, entered = packet.as_read(), [packet.in_port]
     for in_port in entered:
@@ -42,7 +43,7 @@ def ports_of(entry: Entry, groups: Mapping[int, int]) -> list[int]:
 
 
 def usual_port(domain: DomainConfig, src: IPAddress) -> int:
-    """Where a packet from this address enters, unless it is forged."""
+    """Return the port where a packet from this address enters, unless the address is forged."""
     if domain.wan_port is not None:
         return domain.lan_port_of(src) or domain.wan_port
     sensors = {port for _, port in domain.ports()}
@@ -57,17 +58,17 @@ def place_of(domain: DomainConfig, port: int) -> Place:
             if number == port:
                 return Place(port=port, kind="sensor", name=sensor, group=group)
     members = domain.cluster.members if domain.cluster else {}
-    for wall in domain.firewalls:
-        if port in (wall.lan_port, wall.wan_port):
-            name = next((name for name, member in members.items() if member is wall), None)
-            side = "inside" if port == wall.lan_port else "outside"
+    for firewall in domain.firewalls:
+        if port in (firewall.lan_port, firewall.wan_port):
+            name = next((name for name, member in members.items() if member is firewall), None)
+            side = "inside" if port == firewall.lan_port else "outside"
             return Place(port=port, kind="firewall", name=name, side=side)
     kind = "lan" if port in domain.lan_ports else "wan" if port == domain.wan_port else "tap"
     return Place(port=port, kind=kind)
 
 
 def purpose_of(entry: Entry) -> str:
-    band = max(band for band in Band if band <= entry.priority)
+    band = entry.band
     if band is Band.STANDING:
         return "standing bypass" if entry.counts_as else "exception to a standing bypass"
     if band is Band.CATCH_ALL or band is Band.ASSIGNMENT:

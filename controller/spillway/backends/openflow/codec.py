@@ -1,7 +1,7 @@
-"""What the controller needs of a version of OpenFlow.
+"""The messages that the controller needs from any version of OpenFlow.
 
-os-ken encodes the requests. Replies are read with `struct`: few fields are needed, and os-ken
-takes hundreds of times as long over a large table.
+os-ken encodes the requests. Replies are parsed with `struct`, because few of their fields are
+needed and os-ken takes hundreds of times as long over a large table.
 """
 
 import struct
@@ -11,21 +11,22 @@ from typing import Any, ClassVar, NamedTuple
 
 from os_ken.ofproto import ofproto_protocol
 
-from spillway.backends.openflow.entries import Entry, Place
-from spillway.backends.openflow.table_diff import Row
-from spillway.backends.openflow.wire import TLV, unpack
+from spillway.backends.openflow.entries import Entry, Place, Row
+from spillway.backends.openflow.wire import TLV, frame, unpack
 
-# All ones is how a switch says that it has no such counter.
 EVERY_BIT = 2**64 - 1
 _PORT_DELETED = 1
 _MORE_PARTS = 1
 
 
 def counter(value: int) -> int | None:
+    """Return None for a counter that the switch lacks, which it reports as all ones."""
     return None if value == EVERY_BIT else value
 
 
 class SwitchError(NamedTuple):
+    """Why a change did not take effect in the switch."""
+
     text: str
     table_full: bool
 
@@ -34,7 +35,7 @@ class SwitchError(NamedTuple):
 
 
 class Port(NamedTuple):
-    """The numbers are OpenFlow's own bitmaps."""
+    """A port as the switch describes it. The fields from `config` on are OpenFlow's bitmaps."""
 
     number: int
     mac: str
@@ -48,7 +49,7 @@ class Port(NamedTuple):
 
     @property
     def up(self) -> bool:
-        """The lowest bits say that it is switched off, and that it has no link."""
+        """Bit 0 means switched off in `config`, and no link in `state`."""
         return not (self.config | self.state) & 1
 
 
@@ -61,16 +62,17 @@ class Slice(NamedTuple):
 
 
 class Codec(ABC):
-    """One for each connection."""
+    """Encodes and parses one version of OpenFlow. Each connection has its own codec."""
 
     version: ClassVar[int]
     name: ClassVar[str]
     # Whether it matches IPv6 and TCP flags, and keeps the counters of an entry that is added again.
     modern: ClassVar[bool]
-    # What does not work with it, for status.
+    # The features that do not work in this version, in the words that status shows.
     lost: ClassVar[tuple[str, ...]] = ()
     highest_port: ClassVar[int]
-    # Kinds of messages.
+    # The message types whose numbers differ between versions.
+    barrier_request: ClassVar[int]
     barrier_reply: ClassVar[int]
     read_reply: ClassVar[int]
     ports_reply: ClassVar[int]
@@ -81,7 +83,6 @@ class Codec(ABC):
         self.table = 0
         self._datapath = ofproto_protocol.ProtocolDesc(self.version)
         self._parser = self._datapath.ofproto_parser
-        self._barrier = self.encode_barrier(0)[:4]
 
     def features_request(self, xid: int) -> bytes:
         return self._encode(self._parser.OFPFeaturesRequest(self._datapath), xid)
@@ -96,48 +97,46 @@ class Codec(ABC):
         return self._encode(self._parser.OFPSetConfig(self._datapath, flags, packet_in_length), xid)
 
     def barrier(self, xid: int) -> bytes:
-        """It is only a header, which ends with the transaction id."""
-        return self._barrier + xid.to_bytes(4)
-
-    def encode_barrier(self, xid: int) -> bytes:
-        return self._encode(self._parser.OFPBarrierRequest(self._datapath), xid)
+        """Every batch ends with a barrier. It is a bare header, so os-ken is not needed."""
+        return frame(self.version, self.barrier_request, xid)
 
     def can_hold(self, entry: Entry) -> bool:
+        """Whether this version can express the entry's match."""
         return True
 
     def has_more_parts(self, kind: int, body: bytes) -> bool:
         return kind == self.read_reply and bool(unpack(TLV, body)[1] & _MORE_PARTS)
 
     def parse_port_status(self, body: bytes) -> tuple[int, Port | None]:
-        """A port's number, and the port unless it is gone."""
+        """Return the port's number, and the port itself unless it has been removed."""
         port = self._parse_port(body, 8)
         return port.number, None if body[0] == _PORT_DELETED else port
 
     @abstractmethod
     def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
-        """Adding an entry that exists restarts its timeout.
+        """Encode the addition of an entry. If the entry exists, its timeout starts again.
 
-        There is no idle timeout: the switch would end one direction of a shunt without the other.
+        There is no idle timeout, which would end one direction of a shunt without the other.
         """
 
     @abstractmethod
     def delete(self, xid: int, cookie: int, place: Place) -> bytes:
-        """Strictly, so that it takes one entry at most, even if the switch ignores the cookie."""
+        """Encode a strict delete. It takes one entry at most, even if the cookie is ignored."""
 
     @abstractmethod
     def read_request(self, xid: int, entry: Entry, mask: int = EVERY_BIT) -> bytes:
-        """Ask for one entry, by these bits of its cookie. The reply may hold others too."""
+        """Ask for an entry by these bits of its cookie. The reply may list other entries too."""
 
     @abstractmethod
     def slices(self, entries: int) -> list[Slice]:
-        """Requests that between them read a table of about this size."""
+        """Return requests that together read a whole table of about this size."""
 
     @abstractmethod
     def ports_request(self, xid: int) -> bytes: ...
 
     @abstractmethod
     def parse_rows(self, body: bytes) -> Iterator[Row]:
-        """The entries in one part of the reply to `read_request`."""
+        """Yield the entries in one part of the reply to `read_request`."""
 
     @abstractmethod
     def parse_ports(self, body: bytes) -> list[Port]: ...

@@ -1,7 +1,7 @@
-"""One OpenFlow connection: requests out, and futures for their replies.
+"""One OpenFlow connection: it sends requests, and matches the replies to them.
 
 Every request is written before its method returns. The switch therefore sees changes in the
-order in which they were made, whoever awaits them.
+order in which they were made, whether or not anyone awaits them.
 """
 
 import asyncio
@@ -22,8 +22,7 @@ from typing import NamedTuple, cast
 from spillway.api.values import IPAddress
 from spillway.backends.openflow import wire
 from spillway.backends.openflow.codec import EVERY_BIT, Codec, Port, SwitchError
-from spillway.backends.openflow.entries import Entry, Place
-from spillway.backends.openflow.table_diff import Row
+from spillway.backends.openflow.entries import Entry, Place, Row
 from spillway.backends.openflow.v1_0 import OpenFlow10
 from spillway.backends.openflow.v1_3 import OpenFlow13
 from spillway.backends.openflow.wire import Message, ProtocolError
@@ -32,7 +31,8 @@ DIALECTS: dict[int, type[Codec]] = {each.version: each for each in (OpenFlow10, 
 MAX_PORTS = 65_536
 MAX_REPLY_BYTES = 128 * 1024 * 1024
 MAX_UNSENT_BYTES = 16 * 1024 * 1024
-# A request takes several rounds of the loop, and meets this many rows in each.
+# A table is parsed this many rows at a time. A client's request needs several passes of the event
+# loop, and waits for one such step in each.
 _ROWS_AT_ONCE = 32
 
 # For each cookie, the entry to add and its hard timeout, or the place to delete it from.
@@ -40,7 +40,7 @@ Changes = Mapping[int, tuple[Entry, int] | Place]
 
 
 class Disconnected(Exception):
-    pass
+    """The connection closed before the reply came. The message says why."""
 
 
 @dataclass
@@ -52,10 +52,10 @@ class Reply:
 
 @dataclass
 class _Exchange:
-    """Some messages, the last of which the switch answers with a message of kind `ends_with`."""
+    """Messages that are sent together. The switch answers the last with one of type `ends_with`."""
 
     ends_with: int
-    # Resolves to None if the connection closes first.
+    # The result is None if the connection closes first.
     done: asyncio.Future[Reply | None]
     xids: list[int] = field(default_factory=list)
     cookies: dict[int, int] = field(default_factory=dict)
@@ -93,10 +93,10 @@ class _Rows(NamedTuple):
 
 
 class Connection(asyncio.Protocol):
-    """Closes itself if the peer is garbled, or owes a reply and gives none for `timeout` s."""
+    """A peer's connection. It closes on a protocol error, or if a reply is `timeout` s overdue."""
 
     address: IPAddress
-    # Known once `identify` has returned.
+    # The codec is known once `identify` has returned.
     dialect: Codec
 
     def __init__(self, timeout: float, on_open: Callable[["Connection"], None]) -> None:
@@ -107,10 +107,10 @@ class Connection(asyncio.Protocol):
         self._xid = 0
         self._exchanges: dict[int, _Exchange] = {}
         self._watchdog: asyncio.TimerHandle | None = None
-        # None for a port that has been removed.
+        # The switch's ports by number. A port that has been removed maps to None.
         self.ports: dict[int, Port | None] = {}
         self.on_port_change: Callable[[], None] = lambda: None
-        # Resolves to the reason.
+        # The result is the reason why the connection closed.
         self.closed: asyncio.Future[str] = self._loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -119,9 +119,9 @@ class Connection(asyncio.Protocol):
             self.close("the peer left at once")
             return
         self.address = ipaddress.ip_address(peer[0].partition("%")[0])
-        self._greeting = self._begin(wire.HELLO)
-        self._next_xid(self._greeting)
-        self._send(self._greeting, [wire.hello(DIALECTS)])
+        self._hello = self._begin(wire.HELLO)
+        self._next_xid(self._hello)
+        self._send(self._hello, [wire.hello(DIALECTS)])
         self._on_open(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -143,15 +143,16 @@ class Connection(asyncio.Protocol):
             self._finish(next(iter(self._exchanges.values())), None)
 
     async def identify(self) -> int:
-        """The switch's datapath id."""
-        await Pending(self, self._greeting.done).reply()
+        """Wait for the peer's hello, and return its datapath id."""
+        await Pending(self, self._hello.done).reply()
         reply = await self._ask(self.dialect.features_request, wire.FEATURES_REPLY).reply()
         return int(wire.unpack("!Q", reply.bodies[0])[0])
 
     async def list_ports(self) -> None:
+        """Ask the switch for its ports, and put them into `ports`."""
         reply = await self._ask(self.dialect.ports_request, self.dialect.ports_reply).reply()
         for port in (port for body in reply.bodies for port in self.dialect.parse_ports(body)):
-            # Every change is announced, so an announcement is never older than this list.
+            # The switch announces every change, so what it has announced is at least as new.
             if port.number not in self.ports:
                 self._note_port(port.number, port)
 
@@ -162,16 +163,16 @@ class Connection(asyncio.Protocol):
         return _Rows(sent, dialect, entry.cookie & mask, mask)
 
     async def read_config(self) -> tuple[int, int] | None:
-        """The switch's flags and its length of a packet-in, if it tells them."""
+        """Return the switch's flags and packet-in length, or None if it does not tell them."""
         reply = await self._ask(self.dialect.config_request, wire.CONFIG_REPLY, True).reply()
         return wire.unpack(wire.TLV, reply.bodies[0]) if reply.bodies else None
 
     async def read_table(self, entries: int) -> AsyncIterator[list[Row]]:
-        """Every row of a table of about this size, in steps that hold up neither end for long."""
+        """Yield every row of a table of about this size, in steps that stall neither end."""
         dialect = self.dialect
         for request, bits, mask in dialect.slices(entries):
             for body in (await self._ask(request, dialect.read_reply).reply()).bodies:
-                # A switch that ignored the mask would have each row counted many times.
+                # Without this filter, a switch that ignores the mask would repeat every row.
                 rows = (row for row in dialect.parse_rows(body) if row.cookie & mask == bits)
                 while some := list(islice(rows, _ROWS_AT_ONCE)):
                     yield some
@@ -236,12 +237,12 @@ class Connection(asyncio.Protocol):
         else:
             self._exchanges.update(dict.fromkeys(exchange.xids, exchange))
             if self._watchdog is None:
-                self._rewind_watchdog()
+                self._restart_watchdog()
             self._write(b"".join(messages))
         return Pending(self, exchange.done)
 
     def _write(self, data: bytes) -> None:
-        # A transport that has failed says so a moment later, and warns of each write until then.
+        # A failed transport reports its loss a moment later, and logs each write until then.
         if not self.closed.done() and not self._transport.is_closing():
             self._transport.write(data)
             if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
@@ -256,7 +257,7 @@ class Connection(asyncio.Protocol):
                     "the peer offers neither OpenFlow 1.3 nor 1.0; enable 1.3 on it"
                 )
             self._framer.version, self.dialect = version, DIALECTS[version]()
-            self._finish(self._greeting, Reply())
+            self._finish(self._hello, Reply())
         elif message.kind == wire.ECHO_REQUEST:
             self._write(self.dialect.echo_reply(message.xid, message.body))
         elif message.kind == wire.PORT_STATUS:
@@ -285,7 +286,7 @@ class Connection(asyncio.Protocol):
                 raise ProtocolError(f"a reply is larger than {MAX_REPLY_BYTES} bytes")
             exchange.reply.bodies.append(message.body)
             if self.dialect.has_more_parts(message.kind, message.body):
-                self._rewind_watchdog()
+                self._restart_watchdog()
             else:
                 self._finish(exchange, exchange.reply)
 
@@ -294,14 +295,14 @@ class Connection(asyncio.Protocol):
             del self._exchanges[xid]
         if not exchange.done.cancelled():
             exchange.done.set_result(reply)
-        self._rewind_watchdog()
+        self._restart_watchdog()
 
-    def _rewind_watchdog(self) -> None:
+    def _restart_watchdog(self) -> None:
         if self._watchdog is not None:
             self._watchdog.cancel()
             self._watchdog = None
         if self._exchanges:
-            self._watchdog = self._loop.call_later(self._timeout, self._give_up)
+            self._watchdog = self._loop.call_later(self._timeout, self._time_out)
 
-    def _give_up(self) -> None:
+    def _time_out(self) -> None:
         self.close(f"no reply for {self._timeout:g} s")

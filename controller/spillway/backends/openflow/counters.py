@@ -1,6 +1,8 @@
-"""The current rate of one entry of a shunt, timed by the switch's own clock."""
+"""Turn the byte counters of entries into rates, in bits a second.
 
-from bisect import bisect
+A switch's counters move in steps of up to half a second, so every rate is taken over a longer span.
+"""
+
 from collections import Counter, deque
 from collections.abc import Iterable, KeysView, Set
 from dataclasses import dataclass
@@ -8,15 +10,21 @@ from typing import NamedTuple
 
 from spillway.backends.openflow.entries import Band, Entry, Output
 
-# Counters move in steps of up to half a second, which would swamp a shorter span.
+# A shunt's rate is measured over at least this many seconds.
 _SHORTEST_SPAN = 1.9
+# A switch credits packets late, so an entry younger than this may count some that preceded it.
+_SETTLED = 1.0
+# The rates of a domain's paths are averaged over this many seconds.
+WINDOW = 4.0
 
 
 @dataclass(slots=True)
 class RateEstimator:
+    """The present rate of one entry of a shunt, timed by the switch's own clock."""
+
     age: float
     octets: int
-    # Bits a second; None until two readings of the same counter lie far enough apart.
+    # The rate is None until two readings of the same counter lie far enough apart.
     rate: float | None = None
 
     def observe(self, age: float, octets: int) -> None:
@@ -30,16 +38,14 @@ class RateEstimator:
         self.age, self.octets = age, octets
 
 
-# A switch credits packets late, and some that preceded an entry go to the new one.
-_SETTLED = 1.0
-
-
 class _Sample(NamedTuple):
     age: float
     octets: int
 
 
 class Rates:
+    """The rates of entries by cookie, each measured from when it was last taken."""
+
     def __init__(self) -> None:
         self._since: dict[int, _Sample] = {}
         self._latest: dict[int, _Sample] = {}
@@ -68,7 +74,10 @@ class Rates:
         return self._latest[cookie].octets if cookie in self._latest else 0
 
     def take(self, cookies: list[int], shortest: float) -> float | None:
-        """The entries' rate since it was last taken, if all were read `shortest` seconds apart."""
+        """Return the entries' total rate since it was last taken, and start a new span.
+
+        Return None, and start nothing, unless every entry's span is at least `shortest` seconds.
+        """
         rate = 0.0
         for cookie in cookies:
             if (since := self._since.get(cookie)) is None:
@@ -82,16 +91,13 @@ class Rates:
         return rate
 
 
-# A switch's counters move in steps of up to half a second, which this many seconds even out.
-WINDOW = 4.0
-_BANDS = sorted(Band)
-
-
 class Way(NamedTuple):
+    """What entries have in common if their traffic takes the same path."""
+
     in_port: int | None
     band: Band
     outputs: tuple[Output, ...]
-    # Whether its bytes are a shunt's. The fragments that a wide shunt turns away are not.
+    # Whether the bytes count for a shunt. The fragments that a wide shunt turns away do not.
     shunted: bool
 
 
@@ -102,8 +108,11 @@ class _Span(NamedTuple):
 
 
 class Traffic:
+    """The bytes that all of a switch's entries carried in the last `WINDOW` seconds, by path."""
+
     def __init__(self) -> None:
-        # Each counter at the last reading of the table, and since. None if its past is unknown.
+        # Each entry's counter at the last reading of the table, and in the present reading. A value
+        # is None if the entry has not been read yet.
         self._counts: dict[int, int | None] = {}
         self._fresh: dict[int, int | None] = {}
         self._octets: Counter[Way] = Counter()
@@ -111,23 +120,23 @@ class Traffic:
         self._read_at: float | None = None
 
     def clear(self) -> None:
-        """After a gap in the readings, nobody knows when the bytes passed."""
+        """Start again after a gap in the readings, since it is unknown when its bytes passed."""
         self._counts, self._fresh = {}, {}
         self._octets, self._spans, self._read_at = Counter(), deque(), None
 
     def observe(self, entry: Entry, count: int, *, gone: bool = False) -> None:
+        """Take in an entry's counter. `gone` says that this is its last reading."""
         before = self._counts.pop(entry.cookie, None if self._read_at is None else 0)
         before = self._fresh.pop(entry.cookie, before)
         if not gone:
             self._fresh[entry.cookie] = count
         if before is not None and count != before:
-            band = _BANDS[bisect(_BANDS, entry.priority) - 1]
-            way = Way(entry.match.in_port, band, entry.outputs, entry.counts_as is not None)
+            way = Way(entry.match.in_port, entry.band, entry.outputs, entry.counts_as is not None)
             # A counter that has fallen has started again.
             self._octets[way] += count - before if count > before else count
 
     def end_reading(self, now: float, skipped: Set[int]) -> None:
-        """The whole table has been read, but for the entries that changed meanwhile."""
+        """End a reading of the whole table, which `skipped` the entries that changed meanwhile."""
         for cookie in skipped:
             if self._read_at is None or cookie in self._counts:
                 self._fresh.setdefault(cookie, self._counts.get(cookie))
@@ -139,7 +148,7 @@ class Traffic:
         self._read_at, self._octets = now, Counter()
 
     def rates(self) -> dict[Way, float] | None:
-        """Bits a second, once the table has been read twice."""
+        """Return each path's rate, or None until the table has been read twice."""
         if not self._spans or (seconds := self._spans[-1].ended - self._spans[0].began) <= 0:
             return None
         octets: Counter[Way] = Counter()

@@ -1,4 +1,7 @@
-"""The ways into a domain. They are all that tells one mode from another."""
+"""The entries that carry a domain's traffic when no shunt applies.
+
+The modes of a domain differ only in their ingress paths. Every other entry is made from those.
+"""
 
 from collections.abc import Iterator
 from ipaddress import collapse_addresses
@@ -7,6 +10,7 @@ from typing import NamedTuple
 
 from spillway.api.values import IPAddress, IPNetwork
 from spillway.backends.openflow.entries import (
+    ABOVE_EVERY_PREFIX,
     ETH_ARP,
     ETH_IP,
     PROTOCOLS,
@@ -22,18 +26,22 @@ from spillway.model.cluster import Firewall
 from spillway.model.slots import cells, slot_of
 from spillway.model.topology import DomainConfig
 
+_NEIGHBOUR_SOLICITATION, _NEIGHBOUR_ADVERTISEMENT = 135, 136
+
 
 class IngressPath(NamedTuple):
-    # None for any port.
+    """A port where traffic enters a domain, and where that traffic goes next."""
+
+    # The port is None if a passive domain takes traffic from any port.
     port: int | None
     direction: Direction
-    # The next hop, by default and around the firewall. A passive domain has neither.
+    # The next hop by default, and the next hop around the firewall. A passive domain has neither.
     onward: tuple[Output, ...] = ()
     direct: tuple[int, ...] = ()
 
 
 def ingress_paths(domain: DomainConfig, host: IPAddress | None = None) -> list[IngressPath]:
-    """With `host`, what heads for the LAN goes to that local host's port alone."""
+    """Return a domain's ingress paths. With `host`, inbound traffic goes only to its LAN port."""
     if domain.wan_port is None:
         return [IngressPath(port, way) for port in domain.tap_ports or [None] for way in Direction]
     lan_port = None if host is None else domain.lan_port_of(host)
@@ -52,15 +60,11 @@ def ingress_paths(domain: DomainConfig, host: IPAddress | None = None) -> list[I
 
 
 def ingress_paths_of_host(domain: DomainConfig, host: IPAddress) -> list[IngressPath]:
-    """Those that a local host's own traffic takes. From another LAN port, its address is forged."""
+    """Return the ingress paths of a local host. On any other LAN port its address is forged."""
     own = domain.lan_port_of(host)
     return [
         i for i in ingress_paths(domain, host) if i.port == own or i.port not in domain.lan_ports
     ]
-
-
-_NEIGHBOUR_SOLICITATION, _NEIGHBOUR_ADVERTISEMENT = 135, 136
-_ABOVE_EVERY_PREFIX = 200
 
 
 def default_entries(domain: DomainConfig, coverage: Coverage) -> list[Entry]:
@@ -72,7 +76,7 @@ def default_entries(domain: DomainConfig, coverage: Coverage) -> list[Entry]:
 
 
 def most_entries(domain: DomainConfig) -> int:
-    """How many default entries there can be, with the balancer's budget used up."""
+    """Return how many default entries there are when the balancer has used up its budget."""
     adaptive = domain.balancer.adaptive and domain.sensor_groups
     pieces = domain.budget if adaptive else len(even_split(domain).pieces) + 1
     pieces += len(domain.slots)
@@ -80,7 +84,10 @@ def most_entries(domain: DomainConfig) -> int:
 
 
 def piece_entries(domain: DomainConfig, piece: Piece) -> Iterator[Entry]:
-    """Copy each direction where it enters, by its local address, so both reach one group."""
+    """Yield the entries that copy one piece of the assignment to its sensor group.
+
+    Each direction is matched by its local address where it enters, so both reach the same group.
+    """
     copies = domain.sensor_ports(piece.group)
     for cell in cells(domain, piece.prefix):
         for port, direction, onward, _ in ingress_paths(domain, cell.network_address):
@@ -89,7 +96,7 @@ def piece_entries(domain: DomainConfig, piece: Piece) -> Iterator[Entry]:
 
 
 def fixed_entries(domain: DomainConfig, default_group: str) -> list[Entry]:
-    """Those that do not depend on the assignment."""
+    """Return the default entries that do not depend on the assignment."""
     copies = domain.sensor_ports(default_group)
     entries = outside_entries(domain, default_group)
     entries += [Entry(Band.CATCH_ALL, Match(port), hop) for port, hop in _onward(domain).items()]
@@ -102,7 +109,7 @@ def fixed_entries(domain: DomainConfig, default_group: str) -> list[Entry]:
 
 
 def outside_entries(domain: DomainConfig, default_group: str) -> list[Entry]:
-    """IP traffic that no piece takes."""
+    """Return the entries for IP traffic that no piece of the assignment matches."""
     copies = domain.sensor_ports(default_group)
     return [
         Entry(Band.CATCH_ALL + 1, Match(port, eth_type=eth_type), (*hop, *copies))
@@ -112,10 +119,11 @@ def outside_entries(domain: DomainConfig, default_group: str) -> list[Entry]:
 
 
 def _onward(domain: DomainConfig) -> dict[int | None, tuple[Output, ...]]:
-    return {inlet.port: inlet.onward for inlet in ingress_paths(domain)}
+    return {path.port: path.onward for path in ingress_paths(domain)}
 
 
 def _local_to_local(domain: DomainConfig, copies: tuple[int, ...]) -> Iterator[Entry]:
+    """Yield the entries for traffic from one LAN port to another."""
     onward = _onward(domain)
     for port in domain.lan_ports:
         others = [lan for lan in domain.lan if lan.port != port]
@@ -137,7 +145,10 @@ def _address_lookups(port: int) -> Iterator[Match]:
 
 
 def _tapped_local_to_local(domain: DomainConfig, copies: tuple[int, ...]) -> Iterator[Entry]:
-    """On a tap such a packet matches two pieces, and its answer might pick the other."""
+    """Yield the entries that send tapped traffic between local hosts to the default group.
+
+    Such a packet matches two pieces, so its answer might otherwise reach another group.
+    """
     for version in ETH_IP:
         family = [prefix for prefix in domain.prefixes if prefix.version == version]
         prefixes: list[IPNetwork] = list(collapse_addresses(family))  # type: ignore[type-var]
@@ -146,13 +157,14 @@ def _tapped_local_to_local(domain: DomainConfig, copies: tuple[int, ...]) -> Ite
 
 
 def _from_sensors(domain: DomainConfig) -> Iterator[Entry]:
+    """Yield the entries that drop what sensors send, in a domain that takes any port."""
     if domain.takes_any_port:
         for _, port in domain.ports():
-            yield Entry(Band.LOCAL + _ABOVE_EVERY_PREFIX, Match(port), ())
+            yield Entry(Band.LOCAL + ABOVE_EVERY_PREFIX, Match(port), ())
 
 
 def _broadcasts_from_wan(domain: DomainConfig, copies: tuple[int, ...]) -> Iterator[Entry]:
-    """A subnet's broadcast address lies in one prefix, but is meant for every port."""
+    """Yield the entries that send a subnet's broadcasts to every LAN port, not just to one."""
     if len(domain.lan) > 1:
         for prefix in domain.prefixes:
             match = Match(domain.wan_port, multicast=True, dst=prefix)
@@ -160,6 +172,7 @@ def _broadcasts_from_wan(domain: DomainConfig, copies: tuple[int, ...]) -> Itera
 
 
 def out_of_firewall(domain: DomainConfig, firewall: Firewall) -> Iterator[Entry]:
+    """Yield the entries for traffic that has passed a firewall."""
     assert domain.wan_port is not None
     inside = firewall.lan_port
     yield Entry(Band.CATCH_ALL, Match(firewall.wan_port), (domain.wan_port,))
@@ -169,6 +182,6 @@ def out_of_firewall(domain: DomainConfig, firewall: Firewall) -> Iterator[Entry]
             for prefix in lan.prefixes:
                 match = Match(inside, dst=prefix)
                 yield Entry(Band.CATCH_ALL + prefix.prefixlen, match, (lan.port,))
-        # As from the WAN, where there is no firewall: broadcasts are for every port.
+        # A broadcast goes to every LAN port, whichever prefix its address lies in.
         match = Match(inside, multicast=True)
-        yield Entry(Band.CATCH_ALL + _ABOVE_EVERY_PREFIX, match, domain.lan_ports)
+        yield Entry(Band.CATCH_ALL + ABOVE_EVERY_PREFIX, match, domain.lan_ports)

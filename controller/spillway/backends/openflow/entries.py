@@ -1,6 +1,7 @@
-"""Entries of a flow table, in no particular OpenFlow version."""
+"""Flow entries as plain values, independent of the OpenFlow version."""
 
 import hashlib
+from bisect import bisect
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, IntEnum
 from functools import lru_cache
@@ -14,15 +15,21 @@ ETH_IP = {4: 0x0800, 6: 0x86DD}
 PROTOCOLS = {"tcp": 6, "udp": 17, "icmpv6": 58}
 FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 
-# The top 16 bits of a cookie, "SP", tell our entries from other programs'.
+# The top 16 bits of a cookie, "SP", tell Spillway's entries from those of other programs.
 COOKIE_MARK = 0x5350 << 48
 COOKIE_MARK_MASK = 0xFFFF << 48
-# The priority of entries that are not meant for packets. They lie under every catch-all.
+# A marker is an entry that names a controller. Its cookie begins with one of these marks, and the
+# other 48 bits are the controller's id. The two marks agree in the bits of the mask.
+OWNER_MARK, WAITING_MARK = 0x5352 << 48, 0x5353 << 48
+MARKER_MASK = 0xFFFE << 48
+# The priority of markers and trial entries. No packet reaches them, since a catch-all ranks higher.
 UNREACHED = 1
+# Within a band, a prefix ranks by its length. This rank beats them all.
+ABOVE_EVERY_PREFIX = 200
 
 
 class Band(IntEnum):
-    """An entry's priority is its band plus a rank below 1000; narrower matches rank higher."""
+    """A range of priorities. An entry's priority is its band plus a rank: narrower is higher."""
 
     CATCH_ALL = 1000
     ASSIGNMENT = 2000
@@ -34,17 +41,20 @@ class Band(IntEnum):
     BLOCK = 7000
 
 
+_BANDS = sorted(Band)
+
+
 class Direction(Enum):
     OUT = "out"
     IN = "in"
 
 
 class Via(NamedTuple):
-    """Whichever member of a cluster serves a slot. A `Table` turns it into real outputs."""
+    """An output to whichever cluster member serves a slot. `Table` turns it into real outputs."""
 
-    # Tells the domain.
+    # The WAN port identifies the domain.
     wan_port: int
-    # None for traffic with no local address.
+    # The slot is None for traffic that has no local address.
     slot: int | None
     direction: Direction
 
@@ -59,6 +69,8 @@ Output = int | Group | Via
 
 
 class Flags(NamedTuple):
+    """The TCP flags that a packet must have, among those in the mask."""
+
     value: int
     mask: int
 
@@ -68,7 +80,10 @@ class Flags(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """None matches anything. There is no VLAN field: tagged and untagged frames fare alike."""
+    """The fields that a packet must have. A field that is None matches anything.
+
+    There is no VLAN field, so tagged and untagged frames are treated alike.
+    """
 
     in_port: int | None
     multicast: bool | None = None
@@ -80,7 +95,7 @@ class Match:
     dst_port: int | None = None
     icmpv6_type: int | None = None
     tcp_flags: Flags | None = None
-    # With one of these, the port stands for all that agree with it in these bits.
+    # With a mask, the port stands for every port that agrees with it in the mask's bits.
     src_port_mask: int | None = None
     dst_port_mask: int | None = None
 
@@ -89,6 +104,7 @@ class Match:
             object.__setattr__(self, "eth_type", ETH_IP[prefix.version])
 
     def __str__(self) -> str:
+        """Cookies are hashed from this text, so it must never change."""
         return ",".join(
             [
                 f"{name}={value if type(value) is int else _spelled(value)}"
@@ -102,17 +118,17 @@ _FIELDS = tuple(each.name for each in fields(Match))
 _values_of = attrgetter(*_FIELDS)
 
 
-# Spelling is the dearest part of an entry, and others with the same values follow at once.
+# Formatting addresses is the slowest part of making an entry, and a shunt's entries share them.
 @lru_cache(maxsize=1024, typed=True)
 def _spelled(value: object) -> str:
     return spell_prefix(value) if isinstance(value, IPNetwork) else str(value)
 
 
 class Place(NamedTuple):
-    """What tells one entry of a switch's table from all others, and so names it in a delete."""
+    """The priority and match that identify an entry in a switch, and so name it in a delete."""
 
     priority: int
-    # Ours, or in the switch's own encoding.
+    # A match that was read from the switch stays in the switch's own encoding.
     match: Match | bytes
 
 
@@ -129,8 +145,8 @@ class Entry:
     cookie: int = field(init=False)
 
     def __post_init__(self) -> None:
-        # Cookies outlive the controller in the switch. Only the fields that are set go into
-        # the hash, so that a version with more fields still recognises them.
+        # Cookies stay in the switch across an upgrade. Only the match fields that are set go into
+        # the hash, so a version with more fields computes the same cookies.
         digest = hashlib.blake2b(f"{self.priority} {self.match}".encode(), digest_size=6).digest()
         object.__setattr__(self, "cookie", COOKIE_MARK | int.from_bytes(digest))
 
@@ -138,9 +154,36 @@ class Entry:
     def place(self) -> Place:
         return Place(self.priority, self.match)
 
+    @property
+    def band(self) -> Band:
+        """The band of an entry that packets can reach."""
+        return _BANDS[bisect(_BANDS, self.priority) - 1]
+
+
+class Row(NamedTuple):
+    """An entry as a switch reports it."""
+
+    cookie: int
+    # The outputs are None if the entry does anything that none of Spillway's would.
+    outputs: tuple[Output, ...] | None
+    # The seconds until the switch removes the entry, or None if it never will.
+    time_left: int | None
+    # A count is None if the switch has no such counter.
+    byte_count: int | None
+    priority: int = 0
+    # The seconds since the entry was added.
+    age: float = 0.0
+    # The match stays in the switch's own encoding.
+    match: bytes = b""
+    packet_count: int | None = None
+
+    @property
+    def place(self) -> Place:
+        return Place(self.priority, self.match)
+
 
 def with_cookie(entry: Entry, cookie: int) -> Entry:
-    """A copy that does not bear our mark, and which reconciliation therefore leaves alone."""
+    """Copy an entry under another cookie. Without Spillway's mark, reconciliation ignores it."""
     copy = replace(entry)
     object.__setattr__(copy, "cookie", cookie)
     return copy
@@ -150,10 +193,14 @@ def is_ours(cookie: int) -> bool:
     return cookie & COOKIE_MARK_MASK == COOKIE_MARK
 
 
+def is_marker(cookie: int) -> bool:
+    return cookie & MARKER_MASK == OWNER_MARK
+
+
 def is_our_priority(priority: int) -> bool:
     return priority == UNREACHED or Band.CATCH_ALL <= priority < Band.BLOCK + 1000
 
 
 def is_bypass(entry: Entry) -> bool:
-    """Whether it takes packets around the firewall, for a shunt or for a standing bypass."""
+    """Whether the entry takes packets around the firewall, for a shunt or for a standing bypass."""
     return entry.counts_as is not None and entry.priority < Band.WHITELIST

@@ -14,7 +14,7 @@ _MACHINE_ID = Path("/etc/machine-id")
 
 
 class KnownSwitch(BaseModel, frozen=True):
-    # Those of its ports. They tell it from another device with the same datapath id.
+    # The MAC addresses of its ports tell it from another device with the same datapath id.
     macs: frozenset[str] = frozenset()
     # The ids of the groups that this controller has written to it.
     groups: frozenset[int] = frozenset()
@@ -24,7 +24,7 @@ class KnownSwitch(BaseModel, frozen=True):
 
 class _Contents(BaseModel):
     seed: str = Field(default_factory=secrets.token_hex)
-    # By datapath id.
+    # The switches, by datapath id.
     switches: dict[int, KnownSwitch] = {}
 
 

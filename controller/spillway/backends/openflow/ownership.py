@@ -1,25 +1,39 @@
 """Check that the connected device is the right switch, and that this is its controller.
 
 A datapath id proves neither: a spare may have the same one, and a switch obeys every controller
-that it is pointed at.
+that it is pointed at. So the controller remembers the MAC addresses of the switch's ports in the
+`.identity` file beside the store, and writes its own id into the table as a marker.
 """
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from ipaddress import ip_network
 from time import monotonic
 
 from spillway.api.values import IPAddress
-from spillway.backends.openflow import markers as ownership
 from spillway.backends.openflow.connection import MAX_PORTS, Connection
+from spillway.backends.openflow.entries import (
+    COOKIE_MARK_MASK,
+    MARKER_MASK,
+    OWNER_MARK,
+    UNREACHED,
+    WAITING_MARK,
+    Entry,
+    Match,
+    with_cookie,
+)
 from spillway.backends.openflow.identity import Identity, KnownSwitch
 
 # A second controller or switch is reported for this long after it was last seen. Open vSwitch
 # tries to connect at least every 8 s.
 _REPORTED_FOR = 15
 _NO_MAC = "00:00:00:00:00:00"
+_MARKER_MATCH = Match(None, dst=ip_network("240.0.0.2/32"))
 
 
 class Ownership:
+    """Decides whether one switch of the config is in dispute."""
+
     def __init__(self, name: str, dpid: int, ports: Collection[int], identity: Identity) -> None:
         """`ports` are those that the config uses."""
         # Whether the connected device is not the one that was met before.
@@ -28,13 +42,15 @@ class Ownership:
         self._dpid = dpid
         self._ports = ports
         self._identity = identity
+        # The id of another controller that has left a waiting marker.
         self._waiting: int | None = None
-        self._twin: tuple[IPAddress | None, float] = None, -math.inf
-        self._unsaved: str | None = None
+        # Where and when another device with this datapath id last tried to connect.
+        self._duplicate: tuple[IPAddress | None, float] = None, -math.inf
+        self._save_error: str | None = None
 
     @property
     def dispute(self) -> str | None:
-        """Why nothing that the connected device confirms can be trusted, if that is so."""
+        """Why the connected device's confirmations cannot be trusted, or None if they can."""
         if (owner := self._known.owner) is not None:
             return (
                 f"it belongs to another controller ({owner:012x}), so this one changes nothing; "
@@ -49,18 +65,22 @@ class Ownership:
 
     @property
     def warning(self) -> str | None:
-        address, seen_at = self._twin
+        """A problem that status should show, but that does not stop the controller."""
+        address, seen_at = self._duplicate
         if self._waiting is not None:
             return f"another controller ({self._waiting:012x}) is connected too; remove one of them"
         if monotonic() - seen_at < _REPORTED_FOR:
             return f"another device, at {address}, is trying to connect with its datapath id"
-        return self._unsaved
+        return self._save_error
 
     def note_twin(self, address: IPAddress) -> None:
-        self._twin = address, monotonic()
+        self._duplicate = address, monotonic()
 
     def recognises(self, connection: Connection) -> bool:
-        """By the ports that the config uses, since a spare may copy the bridge's own MAC."""
+        """Whether the device has a known MAC address, or is the first that was ever met.
+
+        Only the config's ports count if it has any, since a spare may copy the bridge's own MAC.
+        """
         macs, known = _macs(connection, self._ports) or _macs(connection), self._known.macs
         return not known or not known.isdisjoint(macs)
 
@@ -68,19 +88,19 @@ class Ownership:
         self.stranger = not self.recognises(connection)
 
     def others_among(self, groups: Mapping[int, int | None]) -> dict[int, int | None]:
-        """Those of the switch's groups that this controller has never written."""
+        """Return those of the switch's groups that this controller has never written."""
         return {group: port for group, port in groups.items() if group not in self._known.groups}
 
     def note_groups(self, groups: Iterable[int]) -> None:
         self._remember(groups=self._known.groups.union(groups))
 
     async def claim(self, connection: Connection) -> bool:
-        """Mark the table as this controller's, unless it is another's. Say whether it may write."""
+        """Mark the table as this controller's if it is not another's, and return whether it is."""
         me = self._identity.controller
-        marker = ownership.owner_marker(me)
-        cookies = [row.cookie for row in await connection.read(marker, ownership.MARKER_MASK)]
-        known, owner = self._known, ownership.owner_in(cookies)
-        self._waiting = ownership.waiting_in(cookies)
+        marker = _owner_marker(me)
+        cookies = [row.cookie for row in await connection.read(marker, MARKER_MASK)]
+        known, owner = self._known, _marked_by(cookies, OWNER_MARK)
+        self._waiting = _marked_by(cookies, WAITING_MARK)
         # Addresses are added and not replaced, since a switch that shuts down may drop its ports.
         macs = known.macs if self.stranger else known.macs | _macs(connection)
         self._remember(
@@ -89,18 +109,18 @@ class Ownership:
             owner=known.owner if owner is None else None if owner == me else owner,
         )
         if self._known.owner is not None:
-            waiting = ownership.waiting_marker(me)
+            waiting = _waiting_marker(me)
             await connection.change({waiting.cookie: (waiting, _REPORTED_FOR)}).reply()
             return False
         if owner is None and self._identity.is_lasting:
-            # If the switch refuses it, it refuses other entries too, and status shows that.
+            # A switch that refuses the marker refuses other entries too, and status shows that.
             await connection.change({marker.cookie: (marker, 0)}).reply()
         return True
 
     async def adopt(self, connection: Connection) -> None:
-        """Take the operator's word that this device is the switch, and this its controller."""
+        """Accept the operator's word that this device is the switch, and this its controller."""
         me = self._identity.controller
-        marker, waiting = ownership.owner_marker(me), ownership.waiting_marker(me)
+        marker, waiting = _owner_marker(me), _waiting_marker(me)
         await connection.change({marker.cookie: (marker, 0), waiting.cookie: waiting.place}).reply()
         self.stranger = False
         self._remember(macs=_macs(connection), owner=None)
@@ -110,9 +130,26 @@ class Ownership:
         return self._identity.switch(self._dpid)
 
     def _remember(self, **changes: object) -> None:
-        self._unsaved = self._identity.remember(self._dpid, self._known.model_copy(update=changes))
+        self._save_error = self._identity.remember(
+            self._dpid, self._known.model_copy(update=changes)
+        )
 
 
 def _macs(connection: Connection, only: Collection[int] | None = None) -> frozenset[str]:
     ports = (port for port in connection.ports.values() if port and port.mac != _NO_MAC)
     return frozenset(port.mac for port in ports if only is None or port.number in only)
+
+
+def _owner_marker(controller: int) -> Entry:
+    """Make the marker of the table's owner. Any other controller's would replace it."""
+    return with_cookie(Entry(UNREACHED, _MARKER_MATCH, ()), OWNER_MARK | controller)
+
+
+def _waiting_marker(controller: int) -> Entry:
+    """Make the marker of a controller that is connected too, and leaves the table to its owner."""
+    return with_cookie(Entry(UNREACHED + 1, _MARKER_MATCH, ()), WAITING_MARK | controller)
+
+
+def _marked_by(cookies: list[int], kind: int) -> int | None:
+    """Return the id of the controller that has a marker of this kind among the cookies."""
+    return next((c & ~COOKIE_MARK_MASK for c in cookies if c & COOKIE_MARK_MASK == kind), None)

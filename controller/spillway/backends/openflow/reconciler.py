@@ -1,7 +1,7 @@
-"""Read a switch's table, and send it what differs from the table that it should hold.
+"""Read a switch's table, and send it what differs from the table that it should have.
 
-Default paths go first, so that an empty switch forwards at once. Then come the blocks, then the
-bypasses that they beat, and last the deletions.
+Default paths are sent first, so that an empty switch forwards at once. Blocks come next, then the
+bypasses that the blocks override, and the deletes come last.
 """
 
 import asyncio
@@ -28,48 +28,49 @@ _GIVES_WAY = SwitchError("its table is full, and blocks and default paths come f
 _EVICTED = SwitchError("its table is full", True)
 _NOT_DELETED = SwitchError("it keeps entries that it was told to delete; clear its table", False)
 _FRAGMENT_MODE, _NORMAL = 0b11, 0
+_EVICTED_AT_ONCE = 500
 
 
 class Reconciler:
-    """One for each connection on which the controller may write."""
+    """Repairs a switch's table. There is one for each connection that the controller writes to."""
 
     def __init__(self, name: str, table: Table, connection: Connection) -> None:
         self.writer = Writer(connection, table, self._note_changes)
-        # What the last pass found.
+        # The results of the last pass.
         self.refused: Errors = {}
         self.problem: str | None = None
         self.counts_bytes = True
         self._name = name
         self._table = table
         self._connection = connection
-        self._survey: TableDiff | None = None
+        self._diff: TableDiff | None = None
         # What the last pass deleted, and which of those the pass before it had deleted too.
         self._deleted: set[int] = set()
-        self._lasting: set[int] = set()
+        self._deleted_twice: set[int] = set()
         self._passes = 0
 
     @property
     def has_leftovers(self) -> bool:
         """Whether the switch has entries that it was told to delete."""
-        return bool(self.writer.not_deleted or self._lasting)
+        return bool(self.writer.not_deleted or self._deleted_twice)
 
     async def run_pass(self, *, trusted: bool) -> Errors:
-        """Return the entries that were refused, and those that must give way to make room.
+        """Reconcile once. Return the entries that were refused or must go to make room.
 
         A device that is not `trusted` gets no bypass or whitelist, and its counters are ignored.
         """
         table, writer = self._table, self.writer
-        self._survey = survey = TableDiff(table, counting=trusted)
-        survey.changed.update(writer.unconfirmed())
+        self._diff = diff = TableDiff(table, counting=trusted)
+        diff.changed.update(writer.unconfirmed())
         async for rows in self._connection.read_table(len(table) + table.foreign_entries):
-            survey.take(rows, monotonic())
-        paths, self.counts_bytes = survey.finish(monotonic()), survey.counts_bytes
-        await self._delete_misplaced(survey.misplaced)
+            diff.take(rows, monotonic())
+        paths, self.counts_bytes = diff.finish(monotonic()), diff.counts_bytes
+        await self._delete_misplaced(diff.misplaced)
         errors = await writer.send(paths, Lane.FORWARDING)
-        no_path_taken = bool(errors) and len(errors) == len(paths) > 1
+        refused_every_path = bool(errors) and len(errors) == len(paths) > 1
 
         missing, blocks, others = list[int](), list[int](), list[int]()
-        for found in survey.repairs(monotonic()):
+        for found in diff.repairs(monotonic()):
             missing += found.missing_blocks
             blocks += found.other_blocks
             others += found.others if trusted else ()
@@ -79,12 +80,14 @@ class Reconciler:
         writer.blocks_in_place = trusted and all(e is OVERDUE for e in refused_blocks.values())
         errors |= refused_blocks
         errors |= await writer.send([*blocks, *highest_first(table, others)], Lane.BULK)
-        deletions, self._survey = survey.deletions(), None
+        deletions, self._diff = diff.deletions(), None
         errors |= await self._delete(deletions)
 
         self.refused = errors = {c: error for c, error in errors.items() if error is not OVERDUE}
         giving_way = await self._make_room(len(deletions))
-        self.problem = _describe(errors, self._name, no_path_taken) or await self._keep_fragments()
+        self.problem = (
+            _describe(errors, self._name, refused_every_path) or await self._fix_fragment_mode()
+        )
         added = len(paths) + len(missing) + len(blocks) + len(others)
         if not errors and (added or deletions or not self._passes):
             log.info("switch %s: added %d entries, deleted %d", self._name, added, len(deletions))
@@ -92,13 +95,13 @@ class Reconciler:
         return dict.fromkeys(giving_way, _GIVES_WAY) | errors
 
     async def _delete(self, cookies: list[int]) -> Errors:
-        """An entry that the last pass deleted too counts as refused, whatever the switch says."""
+        """Delete entries. One that the last pass also deleted counts as refused."""
         writer, unwanted = self.writer, self._table.unwanted
-        self._lasting = self._deleted.intersection(cookies)
+        self._deleted_twice = self._deleted.intersection(cookies)
         errors = await writer.send(cookies, Lane.BULK)
         self._deleted = set(cookies) - errors.keys()
         writer.not_deleted.intersection_update(unwanted)
-        return dict.fromkeys(self._lasting, _NOT_DELETED) | errors
+        return dict.fromkeys(self._deleted_twice, _NOT_DELETED) | errors
 
     async def _delete_misplaced(self, cookies: Collection[int]) -> None:
         """Delete every entry that has one of these cookies. The right one is then added again."""
@@ -109,7 +112,11 @@ class Reconciler:
                     connection.change({cookie: row.place})
 
     async def _make_room(self, freed: int) -> list[int]:
-        """Return the entries of shunts that must end. If those are too few, evict more."""
+        """Make room for the blocks and default paths that a full table refused.
+
+        Return the entries of the shunts that must end for that. If those are too few, delete
+        standing bypasses and blocks as well.
+        """
         table = self._table
         no_room = {cookie for cookie, error in self.refused.items() if error.table_full}
         giving_way = to_make_room(table, no_room, freed)
@@ -120,13 +127,13 @@ class Reconciler:
             self.writer.blocks_in_place = False
             self.refused |= dict.fromkeys(evicted, _EVICTED)
             places = ((w.entry.cookie, w.entry.place) for w in map(table.wanted, evicted) if w)
-            while some := dict(islice(places, 500)):
+            while some := dict(islice(places, _EVICTED_AT_ONCE)):
                 await self._connection.change(some).reply()
             await self.writer.send(default_paths_among(table, no_room), Lane.FORWARDING)
         return giving_way
 
-    async def _keep_fragments(self) -> str | None:
-        """Keep the switch's handling of IP fragments normal, which the entries count on."""
+    async def _fix_fragment_mode(self) -> str | None:
+        """Set the fragment mode to normal, as the entries need. Return the problem, if any."""
         connection = self._connection
         if (config := await connection.read_config()) and config[0] & _FRAGMENT_MODE != _NORMAL:
             flags, length = config[0] & ~_FRAGMENT_MODE, config[1]
@@ -139,25 +146,27 @@ class Reconciler:
         return None
 
     def _note_changes(self, cookies: Collection[int]) -> None:
+        """Discard what has been read of entries that are about to change."""
         table = self._table
-        if self._survey is not None:
-            self._survey.changed.update(cookies)
+        if self._diff is not None:
+            self._diff.changed.update(cookies)
         table.rates.forget(cookies)
         if not self._connection.dialect.modern:
             now = monotonic()
             for cookie in cookies:
                 for claim in table.claims_on(cookie):
                     if cookie in claim.meter.readings:
-                        # The counter is about to start again.
+                        # The switch is about to reset this entry's counter.
                         claim.observe(cookie, None, now)
 
 
-def _describe(errors: Errors, name: str, no_path_taken: bool) -> str | None:
+def _describe(errors: Errors, name: str, refused_every_path: bool) -> str | None:
+    """Sum up a pass's errors for status."""
     if not errors:
         return None
-    # What only waits for the blocks is not the cause.
+    # An entry that only waits for the blocks is not the cause, so any other error is preferred.
     error = min(errors.values(), key=lambda each: (each is BLOCKS_FIRST, each))
-    hint = f"; if this table is read-only, set switches.{name}.table"
-    return f"refuses {len(errors)} entries: {error}" + hint * (
-        no_path_taken and not error.table_full
-    )
+    problem = f"refuses {len(errors)} entries: {error}"
+    if refused_every_path and not error.table_full:
+        problem += f"; if this table is read-only, set switches.{name}.table"
+    return problem

@@ -1,4 +1,4 @@
-"""A shunt, and the entries that make it happen."""
+"""The entries that carry out a shunt."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,6 +7,7 @@ from functools import partial
 from spillway.api.messages import Action, Flow, Prefix
 from spillway.backends.openflow.default_paths import ingress_paths, ingress_paths_of_host
 from spillway.backends.openflow.entries import (
+    ABOVE_EVERY_PREFIX,
     ACK,
     FIN,
     PROTOCOLS,
@@ -22,17 +23,18 @@ from spillway.model.shunt import End, Shunt, ends_of
 from spillway.model.topology import DomainConfig
 from spillway.util.prefix_map import host_prefix
 
+# DATA matches the packets that neither open nor close a connection. NO_SYN ranks just below it,
+# and so takes the packets that close one.
 DATA = Flags(ACK, ACK | SYN | FIN | RST)
 NO_SYN = Flags(0, SYN)
-_ABOVE_EVERY_PREFIX = 200
 _ABOVE_EVERY_FLOW = 100
 # A guard ranks this far above the entries that it covers, and below the fragments' entries.
 _GUARD = 50
-_BLOCKED_FRAGMENTS = _ABOVE_EVERY_PREFIX + _ABOVE_EVERY_FLOW
+_BLOCKED_FRAGMENTS = ABOVE_EVERY_PREFIX + _ABOVE_EVERY_FLOW
 
 
 def shunt_entries(shunt: Shunt, domain: DomainConfig, *, tcp_flags: bool) -> tuple[Entry, ...]:
-    """The entries of a shunt whose request `limits.admit` has passed."""
+    """Return the entries of a shunt. Its request must have passed the controller's limits."""
     match = shunt.request.match
     if shunt.action is Action.BLOCK or isinstance(match, Prefix):
         return tuple(_block(match, domain))
@@ -40,7 +42,7 @@ def shunt_entries(shunt: Shunt, domain: DomainConfig, *, tcp_flags: bool) -> tup
 
 
 def guard_of(entry: Entry) -> Entry | None:
-    """The entry that keeps a bypass's or a whitelist's packets on the default path.
+    """Return the entry that keeps a bypass's or a whitelist's packets on the default path.
 
     The two entries for one direction of a TCP connection have the same guard.
     """
@@ -70,25 +72,25 @@ def _narrowness(local: End, remote: End) -> int:
 
 
 def _block(what: Flow | Prefix, domain: DomainConfig) -> Iterator[Entry]:
-    """Drop at every way into the domain, and in no other domain on the same switch."""
+    """Yield entries that drop on each ingress path, and so spare the switch's other domains."""
     for port, direction, _, _ in ingress_paths(domain):
         if isinstance(what, Prefix):
             rank = what.prefix.prefixlen
             matches = Match(port, src=what.prefix), Match(port, dst=what.prefix)
         else:
             local, remote = ends_of(what, domain)
-            rank = _ABOVE_EVERY_PREFIX + (what.proto is not None) + _narrowness(local, remote)
+            rank = ABOVE_EVERY_PREFIX + (what.proto is not None) + _narrowness(local, remote)
             matches = _one_way(port, what, local, remote), _one_way(port, what, remote, local)
         for match in matches:
             yield Entry(Band.BLOCK + rank, match, (), direction)
             if match.src_port or match.dst_port:
-                # A fragment shows no ports, so all between the two hosts have to go.
+                # A fragment shows no ports, so every fragment between the two hosts is dropped.
                 fragments = replace(match, src_port=0, dst_port=0)
                 yield Entry(Band.BLOCK + _BLOCKED_FRAGMENTS, fragments, (), direction)
 
 
 def _pass(shunt: Shunt, flow: Flow, domain: DomainConfig, tcp_flags: bool) -> Iterator[Entry]:
-    """A bypass or a whitelist. They differ only in their band and in the next hop."""
+    """Yield the entries of a bypass or a whitelist, which differ only in band and next hop."""
     local, remote = ends_of(flow, domain)
     mirror, whitelist = shunt.request.mirror, shunt.action is Action.WHITELIST
     band = Band.WHITELIST if whitelist else Band.MIRRORED_BYPASS if mirror else Band.BYPASS
@@ -106,6 +108,6 @@ def _pass(shunt: Shunt, flow: Flow, domain: DomainConfig, tcp_flags: bool) -> It
         else:
             yield Entry(priority, match(), data, direction, usual)
         if flow.open_ports == 2:
-            # Fragments read as port 0 with no flags, and would otherwise match the above.
+            # Fragments read as port 0 with no flags, so they would match the entries above.
             fragments = replace(match(), src_port=0, dst_port=0)
             yield Entry(band + _ABOVE_EVERY_FLOW, fragments, usual)

@@ -1,7 +1,7 @@
 """The entries of standing bypasses.
 
 They rank below local-to-local traffic and below every shunt. Fragments read as port 0, which
-no range holds, so they take the default path.
+no range contains, so they take the default path.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,13 +21,15 @@ _EXCEPTIONS = Band.STANDING + 100
 
 
 class Ports(NamedTuple):
+    """A block of ports that one match can take."""
+
     first: int
-    # None for one port.
+    # The mask is None for a single port.
     mask: int | None
 
 
 def cover(ranges: Iterable[range], *, masks: bool) -> Iterator[Ports]:
-    """The fewest matches that take exactly these ports."""
+    """Yield the fewest matches that take exactly these ports."""
     for ports in ranges:
         port = ports.start
         while port < ports.stop:
@@ -52,7 +54,7 @@ def pass_entries(
 
 
 def exception_entries(host: IPAddress, domain: DomainConfig, group: str | None) -> Iterator[Entry]:
-    """Keep on the default path what "any peer" must not take in: a forged local source, say."""
+    """Yield the entries that keep some peers on the default path, such as a forged local source."""
     copies, own, peers = domain.sensor_ports(group), ip_network(host), _never_peers(host, domain)
     for port, direction, onward, _ in ingress_paths_of_host(domain, host):
         for peer in peers:
@@ -61,7 +63,7 @@ def exception_entries(host: IPAddress, domain: DomainConfig, group: str | None) 
 
 
 def count_standing(domain: DomainConfig, switch: SwitchConfig) -> int:
-    """Without making them: a mistaken range may need hundreds of thousands."""
+    """Count a domain's standing entries without making them: a mistake may need very many."""
     bypasses, able = domain.standing_bypasses.values(), Capabilities().allowed_by(switch)
     count = sum(
         len([*exception_entries(host, domain, None)]) for host in {b.host for b in bypasses}

@@ -1,4 +1,4 @@
-"""Compare the table that a switch holds with the one it should hold."""
+"""Compare the table that a switch has with the one that it should have. There is no I/O here."""
 
 import heapq
 import math
@@ -10,54 +10,34 @@ from spillway.backends.openflow.entries import (
     Band,
     Output,
     Place,
+    Row,
     is_bypass,
+    is_marker,
     is_our_priority,
     is_ours,
 )
-from spillway.backends.openflow.markers import is_marker
 from spillway.backends.openflow.table import Table, Wanted
 
 MAX_TIMEOUT = 0xFFFF
-# A switch counts whole seconds, and its answer takes a moment to arrive.
+# A timeout may be this many seconds off: a switch counts whole seconds, and its reply takes time.
 SLACK = 2
 _SORTED_AT_ONCE = 1000
 
 
-class Row(NamedTuple):
-    """An entry as a switch reports it."""
-
-    cookie: int
-    # None if the entry does anything that none of ours would.
-    outputs: tuple[Output, ...] | None
-    # Seconds until the switch removes it; None if it never will.
-    time_left: int | None
-    # None if the switch has no such counter.
-    byte_count: int | None
-    priority: int = 0
-    # Seconds since it was added.
-    age: float = 0.0
-    # In the switch's own encoding.
-    match: bytes = b""
-    packet_count: int | None = None
-
-    @property
-    def place(self) -> Place:
-        return Place(self.priority, self.match)
-
-
 def hard_timeout(wanted: Wanted, now: float) -> int:
-    """The timeout that ends an entry even if the controller is dead; 0 is OpenFlow's "never"."""
+    """Return the timeout that ends an entry even if the controller is dead. 0 means never."""
     if wanted.deadline is None:
         return 0
     seconds = max(1, math.ceil(wanted.deadline - now))
     if seconds <= MAX_TIMEOUT:
         return seconds
-    # Beyond 16 bits the entry must be added again later. Should no controller be there to
-    # do so, a bypass had better end too soon, and a block too late.
+    # A timeout has 16 bits, so this entry must be added again later. If no controller is there to
+    # do that, it is safer for a bypass to end too soon, and for a block to end too late.
     return 0 if wanted.entry.priority >= Band.BLOCK else MAX_TIMEOUT
 
 
-def is_current(row: Row, wanted: Wanted, now: float) -> bool:
+def _is_current(row: Row, wanted: Wanted, now: float) -> bool:
+    """Whether the switch's entry has the wanted outputs, in any order, and the wanted timeout."""
     if row.outputs is None or not _same_outputs(row.outputs, wanted.entry.outputs):
         return False
     timeout = hard_timeout(wanted, now)
@@ -77,40 +57,43 @@ def _is_copied(priority: int) -> bool:
     return priority < Band.BYPASS or Band.MIRRORED_BYPASS <= priority < Band.WHITELIST
 
 
-def is_expendable(wanted: Wanted) -> bool:
-    """Whether it is a bypass's or a whitelist's: without it, traffic takes the default path."""
+def _is_expendable(wanted: Wanted) -> bool:
+    """Whether a bypass or a whitelist wants the entry. Traffic can do without those."""
     return wanted.deadline is not None and wanted.entry.priority < Band.BLOCK
 
 
 def to_make_room(table: Table, refused: Collection[int], freed: int) -> list[int] | None:
-    """The entries that must give way to the blocks and default paths that a full table refused.
+    """Choose the shunts' entries that must make room for refused blocks and default paths.
 
-    Those nearest their deadlines go first. None if no such entry was refused.
+    `freed` entries have just been deleted. Entries nearest their deadlines are chosen first.
+    Return None if the table refused no block and no default path.
     """
-    needed = sum(not is_expendable(w) for cookie in refused if (w := table.wanted(cookie)))
+    needed = sum(not _is_expendable(w) for cookie in refused if (w := table.wanted(cookie)))
     if not needed:
         return None
-    held = ((table.wanted(cookie), cookie) for cookie in table.cookies() if cookie not in refused)
-    expendable = ((w.deadline, cookie) for w, cookie in held if w and is_expendable(w))
+    present = (
+        (table.wanted(cookie), cookie) for cookie in table.cookies() if cookie not in refused
+    )
+    expendable = ((w.deadline, cookie) for w, cookie in present if w and _is_expendable(w))
     return [cookie for _, cookie in heapq.nsmallest(needed - freed, expendable)]
 
 
 def to_evict(table: Table, refused: Collection[int], freed: int) -> list[int]:
-    """What must go too, if `freed` entries are too few for what a full table refused.
+    """Choose what else must go, if `freed` entries are too few for what a full table refused.
 
-    All standing bypasses give way to a block. Blocks give way only to default paths.
+    All standing bypasses go to make room for a block. Blocks go only for default paths.
     """
     paths = len(default_paths_among(table, refused))
     blocks = sum(_is_block(table, cookie) for cookie in refused)
     if paths + blocks <= freed:
         return []
     standing = [c for c in table.default_cookies() if table.wanted(c) and not _is_path(table, c)]
-    held = (c for c in table.cookies() if c not in refused and _is_block(table, c))
-    return [*standing, *deque(held, maxlen=max(0, paths - freed))]
+    present = (c for c in table.cookies() if c not in refused and _is_block(table, c))
+    return [*standing, *deque(present, maxlen=max(0, paths - freed))]
 
 
 def default_paths_among(table: Table, cookies: Container[int]) -> list[int]:
-    """Highest first."""
+    """Return those of the cookies that belong to default paths, highest priority first."""
     paths = (c for c in table.default_cookies() if c in cookies and _is_path(table, c))
     return highest_first(table, paths)
 
@@ -129,37 +112,40 @@ def _is_path(table: Table, cookie: int) -> bool:
 
 
 class Repairs(NamedTuple):
-    """Entries of shunts and standing bypasses that must be sent, in this order."""
+    """The entries of shunts and standing bypasses that must be sent, in the order of the fields."""
 
     missing_blocks: list[int]
-    # Those that the switch has, but with another timeout or other actions.
+    # The switch has these blocks, but with another timeout or other actions.
     other_blocks: list[int]
     others: list[int]
 
 
 class TableDiff:
-    """One reading of a switch's table, taken in part by part.
+    """Compares one reading of a switch's table, part by part, and passes its counters on.
 
-    The table goes on changing meanwhile. Cookies put into `changed` are left alone, since
-    what the reading says of them is out of date.
+    The wanted table goes on changing meanwhile. Cookies that are put into `changed` are left
+    alone, since what the reading says of them is out of date.
     """
 
     def __init__(self, table: Table, *, counting: bool = True) -> None:
-        """Without `counting`, the switch's counters are not taken for the shunts'."""
+        """Without `counting`, the switch's counters are ignored."""
         self.changed: set[int] = set()
-        # Cookies of ours on an entry with another match or priority, which no addition replaces.
+        # Wanted cookies that were found on an entry with another match or priority. Adding the
+        # right entry would not replace those, so they must be deleted.
         self.misplaced: set[int] = set()
         self.counts_bytes = True
         self._counting = counting
         self._matches: dict[int, int] = {}
         self._table = table
-        # Entries that are not known to be right, and whether the switch has each at all.
-        # Not a set, which the garbage collector would walk while requests wait.
-        self._suspects = dict.fromkeys(table.cookies(), False)
-        self._strays: dict[int, Place] = {}
-        self._gone = dict(table.unwanted)
+        # The wanted entries that have not been seen to be right, and whether the switch has each.
+        # The garbage collector skips a dict of numbers, but would walk a set while requests wait.
+        self._unverified = dict.fromkeys(table.cookies(), False)
+        # Spillway's entries that the switch has, but that are no longer wanted.
+        self._stale: dict[int, Place] = {}
+        # The deletes that were unconfirmed when the reading began. The reading settles them.
+        self._unconfirmed_deletes = dict(table.unwanted)
         self._foreign = 0
-        self._rivals = 0
+        self._overriding = 0
 
     def take(self, rows: Iterable[Row], now: float) -> None:
         for row in rows:
@@ -168,63 +154,63 @@ class TableDiff:
             if wanted := self._table.wanted(row.cookie):
                 self._take_wanted(row, wanted, now)
             elif is_ours(row.cookie) and is_our_priority(row.priority):
-                self._strays[row.cookie] = row.place
+                self._stale[row.cookie] = row.place
             elif not is_marker(row.cookie):
                 self._foreign += 1
-                self._rivals += row.priority >= Band.CATCH_ALL
+                self._overriding += row.priority >= Band.CATCH_ALL
 
     def finish(self, now: float) -> list[int]:
         """End the reading, and return the entries of default paths that must be sent."""
         table = self._table
-        table.foreign_entries, table.rival_entries = self._foreign, self._rivals
+        table.foreign_entries, table.rival_entries = self._foreign, self._overriding
         for cookie in self.misplaced:
             del self._matches[cookie]
         table.matches = self._matches
         self.misplaced -= self.changed
-        self._suspects |= dict.fromkeys(self.misplaced, True)
-        for cookie, place in self._gone.items():
+        self._unverified |= dict.fromkeys(self.misplaced, True)
+        for cookie, place in self._unconfirmed_deletes.items():
             if cookie not in self.changed and table.unwanted.get(cookie) is place:
                 del table.unwanted[cookie]
-        table.unwanted |= {c: place for c, place in self._strays.items() if c not in self.changed}
+        table.unwanted |= {c: place for c, place in self._stale.items() if c not in self.changed}
         if self._counting and self.counts_bytes:
             table.traffic.end_reading(now, self.changed)
-        paths = default_paths_among(table, self._suspects)
+        paths = default_paths_among(table, self._unverified)
         for cookie in paths:
-            del self._suspects[cookie]
+            del self._unverified[cookie]
         return [cookie for cookie in paths if cookie not in self.changed]
 
     def repairs(self, now: float) -> Iterator[Repairs]:
-        """What else must be sent, a few entries at a time. An overdue entry is not added back."""
-        suspects = list(self._suspects)
-        for start in range(0, len(suspects), _SORTED_AT_ONCE):
+        """Yield what else must be sent, a part at a time. An overdue entry is not added back."""
+        unverified = list(self._unverified)
+        for start in range(0, len(unverified), _SORTED_AT_ONCE):
             found = Repairs([], [], [])
-            for cookie in suspects[start : start + _SORTED_AT_ONCE]:
+            for cookie in unverified[start : start + _SORTED_AT_ONCE]:
                 if cookie in self.changed or (wanted := self._table.wanted(cookie)) is None:
                     continue
-                if not self._suspects[cookie]:
+                if not self._unverified[cookie]:
                     if wanted.is_overdue(now):
                         continue
                     for claim in self._table.claims_on(cookie) if self._counting else ():
                         claim.observe(cookie, None, now)
                 if wanted.entry.priority < Band.BLOCK:
                     found.others.append(cookie)
-                elif self._suspects[cookie]:
+                elif self._unverified[cookie]:
                     found.other_blocks.append(cookie)
                 else:
                     found.missing_blocks.append(cookie)
             yield found
 
     def deletions(self) -> list[int]:
-        """Lowest first, or a bypass would for a moment outlast the exceptions above it."""
-        strays = (cookie for cookie in self._strays if cookie not in self.changed)
-        return sorted(strays, key=lambda cookie: self._strays[cookie].priority)
+        """Return the stale entries, lowest first, so that no bypass outlasts its exceptions."""
+        stale = (cookie for cookie in self._stale if cookie not in self.changed)
+        return sorted(stale, key=lambda cookie: self._stale[cookie].priority)
 
     def _take_wanted(self, row: Row, wanted: Wanted, now: float) -> None:
         self._check_place(row, wanted)
-        if current := is_current(row, wanted, now):
-            self._suspects.pop(row.cookie, None)
+        if current := _is_current(row, wanted, now):
+            self._unverified.pop(row.cookie, None)
         else:
-            self._suspects[row.cookie] = True
+            self._unverified[row.cookie] = True
         if not self._counting:
             return
         claims = self._table.claims_on(row.cookie)
@@ -241,9 +227,12 @@ class TableDiff:
             claim.gauge(row.cookie, row.age, row.byte_count)
 
     def _check_place(self, row: Row, wanted: Wanted) -> None:
-        """Switches word a match as they like, so it is compared with their own last word."""
+        """Note an entry whose priority or match has changed under its cookie.
+
+        Switches encode a match as they like, so it is compared with what this one last reported.
+        """
         match = hash(row.match)
-        # Moved one by one: freeing a whole table's at the end would hold up requests.
+        # The hashes are moved one by one, since freeing them all at the end would delay requests.
         known = self._matches.setdefault(row.cookie, self._table.matches.pop(row.cookie, match))
         if match != known or row.priority != wanted.entry.priority:
             self.misplaced.add(row.cookie)

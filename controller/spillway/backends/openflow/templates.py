@@ -1,6 +1,7 @@
-"""OpenFlow 1.3 requests, made from what os-ken made of another of the same shape.
+"""Fast encoding of OpenFlow 1.3 flow-mods, by filling in message templates.
 
-os-ken takes a fifth of a millisecond over an entry, and entries differ only in a few fixed places.
+os-ken takes 0.2 ms to encode an entry, yet entries of one shape differ only at a few fixed offsets.
+So os-ken encodes the first entry of each shape, and later ones are patched into a copy of that.
 """
 
 import struct
@@ -15,11 +16,13 @@ from spillway.backends.openflow.wire import padded
 
 MAX_SHAPES = 4096
 
-# The transaction id and the cookie; the hard timeout and the priority; the match's length.
+# The transaction id and the cookie.
 _IDS, _IDS_AT = struct.Struct("!IQ"), 4
-_TERMS, _TERMS_AT = struct.Struct("!HH"), 28
-# The cookie's mask, the table and the command; and a deletion's filters by port and group.
-_KIND, _KIND_AT = struct.Struct("!QBB"), 16
+# The cookie's mask, the table and the command.
+_COMMAND, _COMMAND_AT = struct.Struct("!QBB"), 16
+# The hard timeout and the priority.
+_TIMEOUT, _TIMEOUT_AT = struct.Struct("!HH"), 28
+# A delete's filters by output port and by group.
 _FILTERS_AT, _NO_FILTERS = 36, struct.pack("!II", ofp.OFPP_ANY, ofp.OFPG_ANY)
 _MATCH_AT = 48
 _FIELD = struct.Struct("!HBB")
@@ -38,30 +41,18 @@ _PREFIXES = {
 }
 
 
-class MessageTemplate:
-    """For requests that differ only in their transaction id and their cookie."""
-
-    _SAMPLE = b"a cookie"
-
-    def __init__(self, encode: Callable[[int, int], bytes]) -> None:
-        before, self._after = encode(0, int.from_bytes(self._SAMPLE)).split(self._SAMPLE)
-        self._start, self._between = before[:_IDS_AT], before[_IDS_AT + 4 :]
-
-    def fill(self, xid: int, cookie: int) -> bytes:
-        return self._start + xid.to_bytes(4) + self._between + cookie.to_bytes(8) + self._after
-
-
 class _Template(NamedTuple):
     message: bytes
-    # Each field of the match that varies, its place, and its size or whether a mask follows.
+    # The name, offset and size of each number in the match.
     numbers: list[tuple[str, int, int]]
+    # The name and offset of each prefix in the match, and whether a mask follows it.
     prefixes: list[tuple[str, int, bool]]
-    # The place of each action's port or group.
+    # The offset of each action's port or group.
     outputs: list[int]
 
 
 class Templates:
-    """For additions and deletions. They depend on no switch, so all connections share them."""
+    """Encodes additions and deletes. All connections share the templates, up to `MAX_SHAPES`."""
 
     _templates: ClassVar[dict[object, _Template]] = {}
 
@@ -71,15 +62,15 @@ class Templates:
     def add(self, xid: int, table: int, entry: Entry, hard_timeout: int) -> bytes:
         message = self._fill(entry.match, entry.outputs)
         _IDS.pack_into(message, _IDS_AT, xid, entry.cookie)
-        _KIND.pack_into(message, _KIND_AT, 0, table, ofp.OFPFC_ADD)
-        _TERMS.pack_into(message, _TERMS_AT, hard_timeout, entry.priority)
+        _COMMAND.pack_into(message, _COMMAND_AT, 0, table, ofp.OFPFC_ADD)
+        _TIMEOUT.pack_into(message, _TIMEOUT_AT, hard_timeout, entry.priority)
         return bytes(message)
 
     def delete(self, xid: int, table: int, cookie: int, priority: int, match: Match) -> bytes:
         message = self._fill(match, ())
         _IDS.pack_into(message, _IDS_AT, xid, cookie)
-        _KIND.pack_into(message, _KIND_AT, EVERY_BIT, table, ofp.OFPFC_DELETE_STRICT)
-        _TERMS.pack_into(message, _TERMS_AT, 0, priority)
+        _COMMAND.pack_into(message, _COMMAND_AT, EVERY_BIT, table, ofp.OFPFC_DELETE_STRICT)
+        _TIMEOUT.pack_into(message, _TIMEOUT_AT, 0, priority)
         message[_FILTERS_AT : _FILTERS_AT + len(_NO_FILTERS)] = _NO_FILTERS
         return bytes(message)
 
@@ -104,6 +95,7 @@ class Templates:
 
 
 def _shape(match: Match, outputs: tuple[Output, ...]) -> object:
+    """Return a key that is equal for the entries that can share a template."""
     src, dst = match.src, match.dst
     return (
         tuple(map(type, outputs)),
@@ -115,6 +107,7 @@ def _shape(match: Match, outputs: tuple[Output, ...]) -> object:
 
 
 def _template_of(message: bytes) -> _Template:
+    """Find the fields that vary in a flow-mod that os-ken has encoded."""
     template = _Template(message, [], [], [])
     (length,) = struct.unpack_from("!2xH", message, _MATCH_AT)
     at = _MATCH_AT + 4

@@ -1,7 +1,7 @@
-"""Try what a switch can do, with entries that no packet reaches.
+"""Find out what a switch can do, by adding entries that no packet reaches.
 
-They lie under a catch-all of ours, and name addresses that are never routed. Each trial is one
-burst that adds, reads back and deletes, so that no reconciliation can come between.
+The entries rank below a catch-all, and match addresses that are never routed. Each trial is sent
+in one burst that adds, reads back and deletes, so that no reconciliation can come in between.
 """
 
 import asyncio
@@ -11,11 +11,6 @@ from functools import partial
 from ipaddress import ip_network
 from itertools import count
 from time import monotonic
-from typing import Any
-
-from os_ken.ofproto import ofproto_protocol
-from os_ken.ofproto import ofproto_v1_3 as ofp
-from os_ken.ofproto import ofproto_v1_3_parser as parser
 
 from spillway.api.inspection import Finding
 from spillway.backends.openflow.connection import Connection, Pending
@@ -33,17 +28,20 @@ from spillway.backends.openflow.shunt_entries import DATA, NO_SYN
 from spillway.backends.openflow.table import Table
 from spillway.backends.openflow.v1_3 import OpenFlow13
 
-# Ours by its top byte. No cluster has it, since no WAN port is 0.
+# This id has Spillway's mark in its top byte. No cluster uses it, since no WAN port is 0.
 _GROUP = 0x53000000
-# Ends an entry whose deletion never arrives.
-_BACKSTOP = 30
-_EXPIRY_PATIENCE = 5.0
-# Reconciliation would delete an entry with our own mark, and so feign a timeout.
+# This timeout removes a trial entry whose delete never arrives.
+_CLEANUP_TIMEOUT = 30
+# The seconds that a switch is given to expire an entry whose timeout is 1 s.
+_EXPIRY_WAIT = 5.0
+# Reconciliation would delete an entry with Spillway's own mark, which would look like a timeout.
 _FOREIGN_COOKIE = 0x5351 << 48
 _NOT_IN_1_0 = "OpenFlow 1.0 lacks it"
 
 
 class Trials:
+    """Runs trials on one connected switch. Each gives a `Finding`."""
+
     def __init__(self, table: Table, connection: Connection) -> None:
         self._table = table
         self._connection = connection
@@ -55,12 +53,13 @@ class Trials:
         self._tcp = Match(self._in_port, dst=ip_network("240.0.0.1/32"), proto=PROTOCOLS["tcp"])
 
     async def optional_features(self) -> list[Finding]:
-        """The trials that are made whenever a switch connects. They take a few round trips."""
+        """Run the trials that every new connection gets. They take a few round trips."""
         return [*await self._matches("tcp_flags", "port_masks"), await self._groups()]
 
     async def everything(self, counts_bytes: bool) -> list[Finding]:
+        """Run every trial, for `spillway check --probe`. That takes a few seconds."""
         findings = await self._matches()
-        outputs = await self._hold("outputs", [Entry(UNREACHED, self._tcp, self._ports)])()
+        outputs = await self._try_entries("outputs", [Entry(UNREACHED, self._tcp, self._ports)])()
         if outputs.works:
             outputs = _found("outputs", True, f"{len(self._ports)} in one entry")
         others = await self._groups(), await self._timeouts(), self._counters(counts_bytes)
@@ -70,7 +69,8 @@ class Trials:
         port, tcp = self._in_port, self._tcp
         udp = replace(tcp, proto=PROTOCOLS["udp"])
         ipv6 = Match(port, dst=ip_network("100::1/128"), proto=PROTOCOLS["icmpv6"])
-        # A switch that ignores a field, and does not say so, lets one entry replace the other.
+        # Each trial's entries differ in one field. If the switch silently ignores that field, one
+        # entry replaces the other.
         differing = {
             "prefixes": [Match(port, dst=ip_network(f"240.0.0.0/{n}")) for n in (24, 32)],
             "tcp_ports": [replace(tcp, dst_port=n) for n in (0, 9)],
@@ -84,15 +84,19 @@ class Trials:
             "multicast": [Match(port, m, ETH_IP[4], dst=tcp.dst) for m in (True, None)],
         }
         return [
-            await self._hold(name, [Entry(UNREACHED, match, ()) for match in differing[name]])()
+            await self._try_entries(
+                name, [Entry(UNREACHED, match, ()) for match in differing[name]]
+            )()
             for name in only or differing
         ]
 
-    def _hold(self, name: str, entries: list[Entry]) -> Callable[[], Awaitable[Finding]]:
-        """Send the whole trial now, and return what awaits its finding."""
+    def _try_entries(self, name: str, entries: list[Entry]) -> Callable[[], Awaitable[Finding]]:
+        """Send a whole trial now, and return a function that waits for its finding."""
         connection, burst = self._connection, None
         if all(map(self._dialect.can_hold, entries)):
-            added = connection.change({entry.cookie: (entry, _BACKSTOP) for entry in entries})
+            added = connection.change(
+                {entry.cookie: (entry, _CLEANUP_TIMEOUT) for entry in entries}
+            )
             readings = [connection.read(entry) for entry in entries]
             # Without a barrier, a switch may delete first and read afterwards.
             connection.change({})
@@ -121,10 +125,9 @@ class Trials:
         assert isinstance(port, int)
         taken = await connection.read_groups()
         group = next(number for number in count(_GROUP) if number not in taken)
-        delete = partial(_encode, parser.OFPGroupMod, ofp.OFPGC_DELETE, ofp.OFPGT_INDIRECT, group)
         made = [connection.change_groups({group: port}, known) for known in ((), (group,))]
-        used = self._hold("groups", [Entry(UNREACHED, self._tcp, (Group(group),))])
-        await connection.attempt([delete]).reply()
+        used = self._try_entries("groups", [Entry(UNREACHED, self._tcp, (Group(group),))])
+        await connection.attempt([partial(dialect.delete_group, group=group)]).reply()
         return await _refusal("groups", *made) or await used()
 
     async def _timeouts(self) -> Finding:
@@ -136,12 +139,12 @@ class Trials:
                 return refusal
             if not await first:
                 return _found("timeouts", None, "the entry was gone before it could be read")
-            deadline = monotonic() + _EXPIRY_PATIENCE
+            deadline = monotonic() + _EXPIRY_WAIT
             while monotonic() < deadline:
                 await asyncio.sleep(0.25)
                 if not await connection.read(entry):
                     return _found("timeouts", True)
-            return _found("timeouts", False, f"an entry of 1 s lasted over {_EXPIRY_PATIENCE:g} s")
+            return _found("timeouts", False, f"an entry of 1 s lasted over {_EXPIRY_WAIT:g} s")
         finally:
             await connection.change({entry.cookie: entry.place}).reply()
 
@@ -154,12 +157,9 @@ class Trials:
         return _found("counters", None, "no default entry has counted a byte; is there traffic?")
 
     async def _bundles(self) -> Finding:
-        if not isinstance(self._dialect, OpenFlow13):
+        if not isinstance(dialect := self._dialect, OpenFlow13):
             return _found("bundles", False, _NOT_IN_1_0)
-        steps = [
-            partial(_encode, parser.ONFBundleCtrlMsg, _GROUP, step, ofp.ONF_BF_ATOMIC, [])
-            for step in (ofp.ONF_BCT_OPEN_REQUEST, ofp.ONF_BCT_DISCARD_REQUEST)
-        ]
+        steps = [partial(s, bundle=_GROUP) for s in (dialect.open_bundle, dialect.discard_bundle)]
         return await _refusal("bundles", self._connection.attempt(steps)) or _found("bundles", True)
 
 
@@ -172,17 +172,10 @@ def _found(name: str, works: bool | None, detail: str = "") -> Finding:
 
 
 async def _refusal(name: str, *changes: Pending) -> Finding | None:
+    """Return the finding for the first change that the switch refused, or None."""
     for change in changes:
         for error in (await change.reply()).errors.values():
             if error.table_full:
                 return _found(name, None, "the table is full")
             return _found(name, False, f"refused: {error}")
     return None
-
-
-def _encode(kind: Any, *fields_and_xid: Any) -> bytes:
-    *fields, xid = fields_and_xid
-    message = kind(ofproto_protocol.ProtocolDesc(ofp.OFP_VERSION), *fields)
-    message.set_xid(xid)
-    message.serialize()
-    return bytes(message.buf)

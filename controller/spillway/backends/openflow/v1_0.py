@@ -1,4 +1,4 @@
-"""OpenFlow 1.0."""
+"""The codec for OpenFlow 1.0."""
 
 import struct
 from collections.abc import Iterator
@@ -8,8 +8,7 @@ from os_ken.ofproto import ofproto_v1_0 as ofp
 from os_ken.ofproto import ofproto_v1_0_parser as parser
 
 from spillway.backends.openflow.codec import EVERY_BIT, Codec, Port, Slice, SwitchError, counter
-from spillway.backends.openflow.entries import ETH_IP, Entry, Match, Place
-from spillway.backends.openflow.table_diff import Row
+from spillway.backends.openflow.entries import ETH_IP, Entry, Match, Place, Row
 from spillway.backends.openflow.wire import TLV, ProtocolError, tlvs, unpack
 
 _ALL_TABLES = 0xFF
@@ -21,7 +20,7 @@ _FEATURES_HEADER = 24
 
 
 class OpenFlow10(Codec):
-    """It cannot name an entry by its cookie, so requests go by the match."""
+    """OpenFlow 1.0 cannot select entries by cookie, so reads and deletes go by the match."""
 
     version = ofp.OFP_VERSION
     name = "1.0"
@@ -33,6 +32,7 @@ class OpenFlow10(Codec):
         "exact byte counts of a shunt that is renewed or shared",
     )
     highest_port = ofp.OFPP_MAX
+    barrier_request = ofp.OFPT_BARRIER_REQUEST
     barrier_reply = ofp.OFPT_BARRIER_REPLY
     read_reply = ofp.OFPT_STATS_REPLY
     ports_reply = ofp.OFPT_FEATURES_REPLY
@@ -60,12 +60,12 @@ class OpenFlow10(Codec):
         return self._encode(message, xid)
 
     def read_request(self, xid: int, entry: Entry, mask: int = EVERY_BIT) -> bytes:
-        return self._encode_reading(xid, _match(entry.match))
+        return self._encode_read(xid, _match(entry.match))
 
     def slices(self, entries: int) -> list[Slice]:
-        return [Slice(lambda xid: self._encode_reading(xid, parser.OFPMatch()), 0, 0)]
+        return [Slice(lambda xid: self._encode_read(xid, parser.OFPMatch()), 0, 0)]
 
-    def _encode_reading(self, xid: int, match: Any) -> bytes:
+    def _encode_read(self, xid: int, match: Any) -> bytes:
         message = parser.OFPFlowStatsRequest(self._datapath, 0, match, _ALL_TABLES, ofp.OFPP_NONE)
         return self._encode(message, xid)
 
@@ -99,7 +99,7 @@ def _match(match: Match | bytes) -> Any:
         return parser.OFPMatch.parse(match, 0)
     fields: dict[str, object] = {
         "in_port": match.in_port,
-        # There are no masks on Ethernet addresses. A broadcast is the case that matters.
+        # 1.0 cannot mask an Ethernet address. Of all multicast, broadcast is what matters here.
         "dl_dst": _BROADCAST if match.multicast else None,
         "dl_type": match.eth_type,
         "nw_proto": match.proto,
@@ -114,6 +114,7 @@ def _match(match: Match | bytes) -> Any:
 
 
 def _outputs(actions: bytes) -> tuple[int, ...] | None:
+    """Return an entry's output ports, or None if it has any other action."""
     ports = []
     for action, value in tlvs(actions):
         if action != ofp.OFPAT_OUTPUT:

@@ -1,4 +1,4 @@
-"""OpenFlow 1.3."""
+"""The codec for OpenFlow 1.3."""
 
 import struct
 from collections.abc import Iterator
@@ -9,9 +9,8 @@ from os_ken.ofproto import ofproto_v1_3 as ofp
 from os_ken.ofproto import ofproto_v1_3_parser as parser
 
 from spillway.backends.openflow.codec import EVERY_BIT, Codec, Port, Slice, SwitchError, counter
-from spillway.backends.openflow.entries import PROTOCOLS, Entry, Group, Match, Output, Place
-from spillway.backends.openflow.table_diff import Row
-from spillway.backends.openflow.templates import MessageTemplate, Templates
+from spillway.backends.openflow.entries import PROTOCOLS, Entry, Group, Match, Output, Place, Row
+from spillway.backends.openflow.templates import Templates
 from spillway.backends.openflow.wire import TLV, ProtocolError, padded, tlvs, unpack
 
 _GROUP_BIT = "01:00:00:00:00:00"
@@ -19,9 +18,12 @@ _GROUP_BIT = "01:00:00:00:00:00"
 _FLOW_STATS = struct.Struct("!H2xIIHHH6xQQQ2xH")
 _MATCH_OFFSET = 48
 _MULTIPART_HEADER = 8
-# A switch answers nothing else while it lists entries. But it searches all of them for each slice.
+# The offsets of the fields that vary in a flow statistics request. The mask follows the cookie.
+_READ_XID_AT, _READ_TABLE_AT, _READ_COOKIE_AT = 4, 16, 32
+# A switch answers nothing else while it lists entries, so a table is read in slices. Their number
+# is limited, because the switch searches its whole table for each one.
 _ENTRIES_IN_A_SLICE, _MAX_SLICES = 1024, 128
-# Length, type and id; and a bucket with one action: its type, and its port.
+# A group's length, type and id; and the action type and port of a bucket with one action.
 _GROUP, _PLAIN_BUCKET = struct.Struct("!HBxI"), struct.Struct("!16xH2xI8x")
 
 
@@ -30,6 +32,7 @@ class OpenFlow13(Codec):
     name = "1.3"
     modern = True
     highest_port = ofp.OFPP_MAX
+    barrier_request = ofp.OFPT_BARRIER_REQUEST
     barrier_reply = ofp.OFPT_BARRIER_REPLY
     read_reply = ports_reply = ofp.OFPT_MULTIPART_REPLY
     _port = struct.Struct("!I4x6s2x16s6I8x")
@@ -37,8 +40,7 @@ class OpenFlow13(Codec):
     def __init__(self) -> None:
         super().__init__()
         self._templates = Templates(self.encode_addition)
-        # By table.
-        self._readings: dict[int, MessageTemplate] = {}
+        self._read_template = self.encode_read(0, 0)
 
     def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
         return self._templates.add(xid, self.table, entry, hard_timeout)
@@ -49,21 +51,25 @@ class OpenFlow13(Codec):
         return self._templates.delete(xid, self.table, cookie, place.priority, place.match)
 
     def read_request(self, xid: int, entry: Entry, mask: int = EVERY_BIT) -> bytes:
-        if mask != EVERY_BIT:
-            return self.encode_reading(xid, entry.cookie & mask, mask)
-        if self.table not in self._readings:
-            self._readings[self.table] = MessageTemplate(self.encode_reading)
-        return self._readings[self.table].fill(xid, entry.cookie)
+        return self._read(xid, entry.cookie & mask, mask)
 
     def slices(self, entries: int) -> list[Slice]:
-        """By the lowest bits of the cookies, which in ours are a hash."""
+        """Divide the table by the lowest bits of the cookies, which in Spillway's are a hash."""
         count = min(_MAX_SLICES, 1 << (entries // _ENTRIES_IN_A_SLICE).bit_length())
         return [
-            Slice(partial(self.encode_reading, cookie=bits, mask=count - 1), bits, count - 1)
+            Slice(partial(self._read, cookie=bits, mask=count - 1), bits, count - 1)
             for bits in range(count)
         ]
 
+    def _read(self, xid: int, cookie: int, mask: int) -> bytes:
+        message = bytearray(self._read_template)
+        struct.pack_into("!I", message, _READ_XID_AT, xid)
+        message[_READ_TABLE_AT] = self.table
+        struct.pack_into("!QQ", message, _READ_COOKIE_AT, cookie, mask)
+        return bytes(message)
+
     def encode_addition(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
+        """Encode with os-ken what `add` fills into a template."""
         actions = [
             parser.OFPActionGroup(to.id) if isinstance(to, Group) else parser.OFPActionOutput(to)
             for to in entry.outputs
@@ -81,7 +87,7 @@ class OpenFlow13(Codec):
         return self._encode(message, xid)
 
     def encode_deletion(self, xid: int, cookie: int, place: Place) -> bytes:
-        """The cookie spares another program's entry that has taken the place of ours."""
+        """Encode a delete with os-ken. Its cookie spares a foreign entry in the same place."""
         message = parser.OFPFlowMod(
             self._datapath,
             cookie=cookie,
@@ -91,11 +97,11 @@ class OpenFlow13(Codec):
             priority=place.priority,
             out_port=ofp.OFPP_ANY,
             out_group=ofp.OFPG_ANY,
-            match=_Reported(place.match) if isinstance(place.match, bytes) else _match(place.match),
+            match=_RawMatch(place.match) if isinstance(place.match, bytes) else _match(place.match),
         )
         return self._encode(message, xid)
 
-    def encode_reading(self, xid: int, cookie: int, mask: int = EVERY_BIT) -> bytes:
+    def encode_read(self, xid: int, cookie: int, mask: int = EVERY_BIT) -> bytes:
         message = parser.OFPFlowStatsRequest(
             self._datapath, table_id=self.table, cookie=cookie, cookie_mask=mask
         )
@@ -113,8 +119,22 @@ class OpenFlow13(Codec):
         message = parser.OFPGroupMod(self._datapath, command, ofp.OFPGT_INDIRECT, group, [bucket])
         return self._encode(message, xid)
 
+    def delete_group(self, xid: int, group: int) -> bytes:
+        message = parser.OFPGroupMod(self._datapath, ofp.OFPGC_DELETE, ofp.OFPGT_INDIRECT, group)
+        return self._encode(message, xid)
+
+    def open_bundle(self, xid: int, bundle: int) -> bytes:
+        return self._control_bundle(xid, bundle, ofp.ONF_BCT_OPEN_REQUEST)
+
+    def discard_bundle(self, xid: int, bundle: int) -> bytes:
+        return self._control_bundle(xid, bundle, ofp.ONF_BCT_DISCARD_REQUEST)
+
+    def _control_bundle(self, xid: int, bundle: int, step: int) -> bytes:
+        message = parser.ONFBundleCtrlMsg(self._datapath, bundle, step, ofp.ONF_BF_ATOMIC, [])
+        return self._encode(message, xid)
+
     def parse_groups(self, body: bytes) -> Iterator[tuple[int, int | None]]:
-        """Each group's id, and its port if it is as plain as ours are."""
+        """Yield each group's id, with its port if it is an indirect group with a single output."""
         offset = _MULTIPART_HEADER
         while offset < len(body):
             length, kind, group = unpack(_GROUP, body, offset)
@@ -151,8 +171,8 @@ class OpenFlow13(Codec):
         return SwitchError(str(ofp.ofp_error_code_to_str(*error)), full)
 
 
-class _Reported(parser.OFPMatch):  # type: ignore[misc]
-    """A match that goes back to the switch as it came, with any fields that os-ken lacks."""
+class _RawMatch(parser.OFPMatch):  # type: ignore[misc]
+    """A match that is sent back exactly as the switch reported it, even if os-ken lacks a field."""
 
     def __init__(self, encoded: bytes) -> None:
         super().__init__()
@@ -187,9 +207,10 @@ def _masked(port: int | None, mask: int | None) -> object:
     return port if mask is None else (port, mask)
 
 
-# A table has few distinct instructions, each of them many times.
+# A table repeats a few distinct instructions many times.
 @lru_cache(maxsize=1024)
 def _outputs(instructions: bytes) -> tuple[Output, ...] | None:
+    """Return an entry's ports and groups, or None if it has any other instruction or action."""
     ports: list[Output] = []
     for kind, instruction in tlvs(instructions):
         if kind != ofp.OFPIT_APPLY_ACTIONS:

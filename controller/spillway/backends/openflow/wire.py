@@ -12,7 +12,7 @@ _VERSION_BITMAP = 1
 
 
 class ProtocolError(Exception):
-    """The peer does not speak OpenFlow as we do."""
+    """The peer has sent something that is not valid in the agreed version of OpenFlow."""
 
 
 class Message(NamedTuple):
@@ -23,10 +23,10 @@ class Message(NamedTuple):
 
 
 class Framer:
-    """Cuts a byte stream into messages. Holds at most one unfinished message, so 64 KiB."""
+    """Cuts a byte stream into messages. It buffers one unfinished message: 64 KiB at most."""
 
     def __init__(self) -> None:
-        # Until this is set, only a hello is in order.
+        # Until the version is set, only a hello is accepted.
         self.version: int | None = None
         self._buffer = bytearray()
 
@@ -44,15 +44,19 @@ class Framer:
             yield Message(version, kind, xid, body)
 
 
+def frame(version: int, kind: int, xid: int, body: bytes = b"") -> bytes:
+    return _HEADER.pack(version, kind, _HEADER.size + len(body), xid) + body
+
+
 def hello(versions: Collection[int]) -> bytes:
-    """os-ken leaves out the list of versions."""
+    """Encode a hello that lists these versions. os-ken's own hello leaves the list out."""
     bitmap = struct.pack("!HHI", _VERSION_BITMAP, 8, sum(1 << version for version in versions))
-    return _HEADER.pack(max(versions), HELLO, _HEADER.size + len(bitmap), 0) + bitmap
+    return frame(max(versions), HELLO, 0, bitmap)
 
 
 def agree(theirs: Message, ours: Collection[int]) -> int | None:
-    """The version that a peer's hello settles on, if it is one of ours."""
-    # In 1.0 the body has no meaning.
+    """Return the version that a peer's hello settles on, or None if it is not one of ours."""
+    # In OpenFlow 1.0 the body of a hello has no meaning.
     for kind, value in tlvs(theirs.body if theirs.version > 1 else b""):
         if kind == _VERSION_BITMAP:
             (bitmap,) = unpack("!I", value)
@@ -62,6 +66,7 @@ def agree(theirs: Message, ours: Collection[int]) -> int | None:
 
 
 def unpack(layout: struct.Struct | str, data: bytes, offset: int = 0) -> tuple[Any, ...]:
+    """Unpack a peer's bytes, and raise `ProtocolError` if there are too few."""
     try:
         if isinstance(layout, str):
             return struct.unpack_from(layout, data, offset)
@@ -75,6 +80,7 @@ def padded(length: int) -> int:
 
 
 def tlvs(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yield the type and value of each element in a list such as an entry's actions."""
     offset = 0
     while offset < len(data):
         kind, length = unpack(TLV, data, offset)
