@@ -1,8 +1,8 @@
-"""Join Zeek to the controller, and join them again whenever anything goes wrong.
+"""Connect Zeek to the controller, and reconnect after any fault.
 
-The bridge remembers nothing. Zeek knows which shunts it wants, and says so again at the start
-of every session. So every fault has one remedy, a new session: a lost event, a request that
-has gone stale, a restart on either side. Nothing is ever replayed.
+The bridge keeps no state. Zeek knows which shunts it wants, and sends them again at the start of
+every session. A new session therefore repairs every fault: a lost event, a stale request, or a
+restart on either side. The bridge never replays a message.
 """
 
 import asyncio
@@ -23,7 +23,8 @@ from spillway_bridge.transport import Connect, Transport, ZeekLost
 
 log = logging.getLogger(__name__)
 
-# The bridge's only queue: with this many operations unanswered, it stops reading from Zeek.
+# The bridge stops reading from Zeek while this many operations are unanswered. It has no other
+# queue.
 MAX_IN_FLIGHT = 256
 STALE_AFTER = 2.0
 PING_INTERVAL = 1.0
@@ -32,6 +33,8 @@ RETRY_INTERVAL = 0.25
 
 
 class Session:
+    """Forwards messages between one connection to Zeek and one stream to the controller."""
+
     def __init__(self, zeek: Transport, controller: Stream, welcome: m.Welcome) -> None:
         self.synced = False
         self._zeek = zeek
@@ -39,14 +42,14 @@ class Session:
         self._welcome = welcome
         self._id = secrets.token_hex(8)
         self._in_flight: Counter[str] = Counter()
-        self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._permits = asyncio.Semaphore(MAX_IN_FLIGHT)
 
     async def run(self) -> None:
-        """Runs until it raises `ZeekLost` or `Unreachable`."""
+        """Forward messages in both directions until `ZeekLost` or `Unreachable` is raised."""
         await self._zeek.send(events.hello(self._id, self._welcome))
-        await race(self._carry_requests(), self._carry_outcomes(), self._ping())
+        await race(self._forward_requests(), self._forward_outcomes(), self._ping())
 
-    async def _carry_requests(self) -> NoReturn:
+    async def _forward_requests(self) -> NoReturn:
         expected = 1
         while True:
             event = await self._next_from_zeek()
@@ -54,13 +57,13 @@ class Session:
                 raise ZeekLost(f"events from Zeek were lost: expected {expected}, got {event.seq}")
             expected += 1
             if isinstance(event.content, events.Request):
-                await self._take_room(event.content.id)
+                await self._acquire_permit(event.content.id)
                 _check_fresh(event.sent)
                 await self._controller.send_json(event.content.json)
             elif isinstance(event.content, m.Refused):
                 await self._zeek.send(events.refusal(event.content))
             elif event.content is not None:
-                await self._pass_on(event.content, event.sent)
+                await self._forward(event.content, event.sent)
 
     async def _next_from_zeek(self) -> events.FromZeek:
         try:
@@ -74,31 +77,32 @@ class Session:
             ) from None
         return event
 
-    async def _pass_on(self, op: m.Op, sent: float) -> None:
+    async def _forward(self, op: m.Op, sent: float) -> None:
         if isinstance(op, m.LoadOp):
-            # It gets no answer, so it takes no room. If it is stale, the next will do.
+            # A load report gets no answer, so it needs no permit. A stale report is dropped,
+            # because the next one replaces it.
             if time.time() - sent <= STALE_AFTER:
                 await self._controller.send(op)
             return
         if not isinstance(op, m.SyncOp | m.ListenOp):
-            await self._take_room(op.id)
+            await self._acquire_permit(op.id)
         if isinstance(op, m.RenewOp):
             _check_fresh(sent)
         await self._controller.send(op)
 
-    async def _take_room(self, shunt_id: str) -> None:
-        await self._room.acquire()
+    async def _acquire_permit(self, shunt_id: str) -> None:
+        await self._permits.acquire()
         self._in_flight[shunt_id] += 1
 
-    async def _carry_outcomes(self) -> NoReturn:
+    async def _forward_outcomes(self) -> NoReturn:
         while True:
             match event := await self._controller.receive():
                 case m.Outcome():
-                    self._answered(event.id)
+                    self._release_permit(event.id)
                     await self._zeek.send(events.outcome(event))
                 case m.Refused():
                     if event.op != "load":
-                        self._answered(event.id or "")
+                        self._release_permit(event.id or "")
                     await self._zeek.send(events.refusal(event))
                 case m.Synced(last=False):
                     await self._zeek.send(events.pull(self._id))
@@ -107,18 +111,19 @@ class Session:
                 case reports.FeedLost():
                     await self._zeek.send(events.feed_lost(event))
                 case m.Synced():
-                    # Not before: reports must not pile up in front of a Zeek that is not there.
+                    # The bridge asks for reports only after the sync, so that they cannot pile up
+                    # while Zeek is absent.
                     if self._welcome.reports and not self.synced:
                         await self._controller.send(m.ListenOp())
                     self.synced = True
                     log.info("Zeek and the controller are in step")
 
-    def _answered(self, shunt_id: str) -> None:
+    def _release_permit(self, shunt_id: str) -> None:
         if shunt_id in self._in_flight:
             self._in_flight[shunt_id] -= 1
             if not self._in_flight[shunt_id]:
                 del self._in_flight[shunt_id]
-            self._room.release()
+            self._permits.release()
 
     async def _ping(self) -> NoReturn:
         while True:
@@ -132,6 +137,8 @@ def _check_fresh(sent: float) -> None:
 
 
 class Bridge:
+    """Runs one session after another, and waits for Zeek or the controller in between."""
+
     def __init__(self, connect_zeek: Connect, client: Client) -> None:
         self._connect_zeek = connect_zeek
         self._client = client
@@ -143,11 +150,11 @@ class Bridge:
                 if not await self._try_session():
                     await self._wait_for_zeek()
             except (ZeekLost, Unreachable, m.Refusal) as fault:
-                self._outage.note(fault)
+                self._outage.report(fault)
             await asyncio.sleep(RETRY_INTERVAL)
 
     async def _try_session(self) -> bool:
-        """Hold one session until it fails; return False at once if there is no Zeek."""
+        """Run one session until it fails. Return False at once if Zeek cannot be reached."""
         async with AsyncExitStack() as stack:
             controller = await stack.enter_async_context(self._client.stream())
             welcome = await controller.receive()
@@ -156,9 +163,9 @@ class Bridge:
             try:
                 zeek = await stack.enter_async_context(self._connect_zeek())
             except ZeekLost as fault:
-                self._outage.note(fault)
-                # No one is reading any control channel, so watched shunts need not wait out
-                # their grace.
+                self._outage.report(fault)
+                # Without Zeek, nothing reads the control channels. An empty sync ends the watched
+                # shunts now, instead of after their grace period.
                 await controller.send(m.SyncOp(last=True))
                 return False
             session = Session(zeek, controller, welcome)

@@ -18,6 +18,7 @@ DEFAULT_ZEEK = "ws://127.0.0.1:27750"
 
 
 def transport_for(url: str) -> Connect:
+    """Return the function that connects to Zeek at `url`, by WebSocket or by native Broker."""
     parts = re.fullmatch(r"(ws|broker)://(\[[0-9a-fA-F:]+\]|[\w.-]+):([0-9]{1,5})/?", url)
     if parts is None or not 0 < int(parts[3]) < 65536:
         raise ValueError(
@@ -34,15 +35,16 @@ _url_option = click.option(
     default=DEFAULT_URL,
     show_default=True,
     show_envvar=True,
-    help="The controller's API.",
+    help="The URL of the controller's API.",
 )
 _token_option = click.option(
     "--token-file",
     type=click.Path(path_type=Path),
-    help="A file with the token. Default: SPILLWAY_TOKEN, or the file SPILLWAY_TOKEN_FILE.",
+    help="Read the token from this file. The default is SPILLWAY_TOKEN, "
+    "or the file that SPILLWAY_TOKEN_FILE names.",
 )
 _check_option = click.option(
-    "--check", is_flag=True, help="Check these settings, and connect to nothing."
+    "--check", is_flag=True, help="Check these settings and exit, without connecting."
 )
 
 
@@ -51,7 +53,7 @@ _check_option = click.option(
     "--zeek",
     default=DEFAULT_ZEEK,
     show_default=True,
-    help="Zeek's manager, as ws://HOST:PORT or broker://HOST:PORT.",
+    help="The URL of Zeek's manager, as ws://HOST:PORT or broker://HOST:PORT.",
 )
 @_url_option
 @_token_option
@@ -94,7 +96,7 @@ def main(
 @click.option(
     "--trust-clients",
     is_flag=True,
-    help="Report from a log in the stdio format, in which whoever logs in can forge records.",
+    help="Accept a log in the stdio format. Any user who logs in can forge records in it.",
 )
 @_url_option
 @_token_option
@@ -110,7 +112,7 @@ def dtn(
     log_format: str,
     check: bool,
 ) -> None:
-    """On a transfer node: report its encrypted control channels, from the server's log."""
+    """Report a transfer node's encrypted control channels, from its GridFTP server's log."""
     try:
         access = Access(url, token_file, ca_file)
     except ValueError as error:

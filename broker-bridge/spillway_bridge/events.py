@@ -1,4 +1,7 @@
-"""Zeek's events as API messages, and back. The package's manager/bridge.zeek is the other half."""
+"""Translate Zeek's events into API messages, and API messages into Zeek's events.
+
+The Zeek package's manager/bridge.zeek declares the same events.
+"""
 
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -50,17 +53,23 @@ _MAX_TEXT = 4096
 
 
 class Request(NamedTuple):
-    """A `RequestOp` as JSON. A transfer waits for it, so only the controller checks it."""
+    """A `RequestOp` that is already encoded as JSON.
+
+    A transfer is waiting for it, so the bridge leaves its validation to the controller.
+    """
 
     id: str
     json: bytes
 
 
 class FromZeek(NamedTuple):
+    """A decoded event from Zeek."""
+
     session: str
     seq: int
     sent: float
-    # What to pass on; a refusal, if the event makes no valid operation; None for a pong.
+    # This is the operation to forward. It is a refusal if the event is not a valid operation, and
+    # None if the event is a pong.
     content: Request | m.Op | m.Refused | None
 
 
@@ -83,7 +92,7 @@ def _decoded(value: Value) -> Value:
 
 def _request(fields: dict[str, Value]) -> Request:
     shunt_id = str(fields.pop("id"))
-    # A flat event has no optional fields: "" and 0 stand for what is left out.
+    # A flat event has no optional fields, so Zeek sends "" or 0 for a field that is absent.
     shunt: dict[str, object] = {key: value for key, value in fields.items() if value}
     shunt["match"] = {key: shunt.pop(key) for key in _MATCH_FIELDS if key in shunt}
     shunt["watched_hosts"] = [shunt.pop(key) for key in _WATCH_FIELDS if key in shunt]
@@ -127,21 +136,21 @@ def refusal(event: m.Refused) -> ZeekEvent:
 
 
 def report(event: reports.Relayed) -> ZeekEvent:
-    head, said = (event.feed, event.seq, float(event.report.clock)), event.report
+    head, entry = (event.feed, event.seq, float(event.report.clock)), event.report
     args: tuple[Value, ...]
-    match said:
+    match entry:
         case reports.Alive():
             args = ()
         case reports.Open():
-            hosts = str(said.client or ""), str(said.server), " ".join(map(str, event.addresses))
-            args = said.session, *hosts, quote(said.user), quote(said.subject)
+            hosts = str(entry.client or ""), str(entry.server), " ".join(map(str, event.addresses))
+            args = entry.session, *hosts, quote(entry.user), quote(entry.subject)
         case reports.Command():
-            args = said.session, quote(said.text)
+            args = entry.session, quote(entry.text)
         case reports.Reply():
-            args = said.session, said.code, quote(said.text)
+            args = entry.session, entry.code, quote(entry.text)
         case reports.Close():
-            args = said.session, quote(said.lost)
-    return ZeekEvent(f"{_MODULE}dtn_{said.op}_v1", (*head, *args))
+            args = entry.session, quote(entry.lost)
+    return ZeekEvent(f"{_MODULE}dtn_{entry.op}_v1", (*head, *args))
 
 
 def feed_lost(event: reports.FeedLost) -> ZeekEvent:

@@ -1,4 +1,4 @@
-"""Native Broker, through the Python bindings that are installed with Zeek."""
+"""The native Broker transport, which uses the Python bindings that are installed with Zeek."""
 
 import asyncio
 import importlib
@@ -16,7 +16,7 @@ from spillway_bridge.transport import (
     ZeekLost,
 )
 
-# Events that the bindings hold for us before they make Zeek wait.
+# The bindings queue this many events before they make Zeek wait.
 QUEUE_SIZE = 1024
 
 
@@ -33,7 +33,7 @@ def load_bindings() -> Any:
     return broker
 
 
-class Native:
+class BrokerTransport:
     def __init__(self, broker: Any, endpoint: Any, events: Any, statuses: Any) -> None:
         self._broker = broker
         self._endpoint = endpoint
@@ -41,9 +41,9 @@ class Native:
         self._statuses = statuses
         self._received: deque[Any] = deque()
 
-    async def peered(self) -> None:
-        while not any(code == self._broker.SC.PeerAdded for code in self._news()):
-            await self._readable()
+    async def wait_until_peered(self) -> None:
+        while not any(code == self._broker.SC.PeerAdded for code in self._poll_statuses()):
+            await self._wait_until_readable()
 
     async def send(self, event: ZeekEvent) -> None:
         args = (self._broker.Count(arg) if type(arg) is int else arg for arg in event.args)
@@ -51,27 +51,27 @@ class Native:
 
     async def receive(self) -> ZeekEvent:
         while not self._received:
-            await self._readable()
+            await self._wait_until_readable()
             try:
                 self._received += self._events.poll()
             except (ValueError, TypeError) as error:
                 raise ZeekLost(f"Zeek sent a message that cannot be read: {error}") from None
-            self._news()
+            self._poll_statuses()
         _topic, message = self._received.popleft()
         event = self._broker.zeek.Event(message)
         if not event.valid():
             raise ZeekLost("Zeek sent a message that is not an event")
         return ZeekEvent(event.name(), tuple(map(self._value, event.args())))
 
-    def _news(self) -> list[Any]:
-        """The codes of the peering's latest statuses. Raises `ZeekLost` if it has failed."""
-        news, codes = self._statuses.poll(), self._broker.SC
-        for item in news:
+    def _poll_statuses(self) -> list[Any]:
+        """Return the peering's new status codes. Raise `ZeekLost` if the peering has failed."""
+        statuses, codes = self._statuses.poll(), self._broker.SC
+        for item in statuses:
             if isinstance(item, self._broker.Error):
                 raise ZeekLost("the Broker peering failed")
             if item.code() in (codes.PeerLost, codes.PeerRemoved):
                 raise ZeekLost("the Broker peering ended")
-        return [item.code() for item in news]
+        return [item.code() for item in statuses]
 
     def _value(self, arg: Any) -> Value:
         if isinstance(arg, self._broker.Count):
@@ -80,7 +80,7 @@ class Native:
             return arg
         raise ZeekLost("Zeek sent an event that is not flat")
 
-    async def _readable(self) -> None:
+    async def _wait_until_readable(self) -> None:
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
         descriptors = self._events.fd(), self._statuses.fd()
         for descriptor in descriptors:
@@ -93,17 +93,17 @@ class Native:
 
 
 @asynccontextmanager
-async def connect(broker: Any, host: str, port: int) -> AsyncIterator[Native]:
+async def connect(broker: Any, host: str, port: int) -> AsyncIterator[BrokerTransport]:
     with ExitStack() as stack:
         endpoint = stack.enter_context(broker.Endpoint())
         events = stack.enter_context(endpoint.make_subscriber(TO_BRIDGE, QUEUE_SIZE))
         statuses = stack.enter_context(endpoint.make_status_subscriber(True))
-        transport = Native(broker, endpoint, events, statuses)
-        # `peer` would block the loop. With no retry interval, this tries once.
+        transport = BrokerTransport(broker, endpoint, events, statuses)
+        # `peer` would block the event loop. A retry interval of 0 makes Broker try only once.
         endpoint.peer_nosync(host, port, 0.0)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
-                await transport.peered()
+                await transport.wait_until_peered()
         except (TimeoutError, ZeekLost) as error:
             reason = str(error) or "timed out"
             raise ZeekLost(f"no Zeek at broker://{host}:{port}: {reason}") from None

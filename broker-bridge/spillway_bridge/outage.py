@@ -1,4 +1,4 @@
-"""Tell of a fault once."""
+"""Log a lasting fault only once."""
 
 import logging
 
@@ -8,15 +8,15 @@ log = logging.getLogger(__name__)
 
 
 class Outage:
-    """Complains once for each outage, not at each attempt."""
+    """Logs a fault when it begins or changes, and not at each retry."""
 
     def __init__(self) -> None:
-        self._complaint = ""
+        self._last_message = ""
 
-    def note(self, fault: Exception) -> None:
-        if str(fault) != self._complaint:
-            self._complaint = str(fault)
-            log.warning("%s; trying again", printable(self._complaint))
+    def report(self, fault: Exception) -> None:
+        if str(fault) != self._last_message:
+            self._last_message = str(fault)
+            log.warning("%s; trying again", printable(self._last_message))
 
     def end(self) -> None:
-        self._complaint = ""
+        self._last_message = ""

@@ -1,4 +1,4 @@
-"""What the bridge needs from a way of reaching Zeek."""
+"""The interface that the bridge needs from a connection to Zeek."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -8,7 +8,7 @@ TO_BRIDGE = "spillway/to-bridge"
 TO_ZEEK = "spillway/to-zeek"
 CONNECT_TIMEOUT = 5.0
 
-# Zeek's string, count, double and bool. Events are flat, so nothing else occurs.
+# These are Zeek's string, count, double and bool. The events are flat, so no other type occurs.
 Value = str | int | float | bool
 
 
@@ -18,7 +18,7 @@ class ZeekEvent(NamedTuple):
 
 
 class ZeekLost(Exception):
-    """Zeek cannot be reached, or can no longer be followed."""
+    """Zeek cannot be reached, or its stream of events can no longer be trusted."""
 
 
 class Transport(Protocol):

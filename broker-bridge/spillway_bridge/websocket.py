@@ -1,4 +1,4 @@
-"""Zeek's WebSocket API, which carries events in Broker's JSON format."""
+"""The WebSocket transport, which carries events in Broker's JSON format."""
 
 import asyncio
 import json
@@ -56,7 +56,7 @@ def decode(frame: str) -> ZeekEvent:
         raise ZeekLost(f"Zeek sent a frame that is not a flat event: {frame[:100]!r}") from None
 
 
-class WebSocket:
+class WebSocketTransport:
     def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         self._socket = socket
 
@@ -70,7 +70,7 @@ class WebSocket:
         try:
             frame = await self._socket.receive()
         except (aiohttp.ClientError, OSError) as error:
-            # It has tried to answer a ping.
+            # aiohttp answers pings while it receives, and that write can fail.
             raise ZeekLost(f"lost Zeek: {error}") from None
         if frame.type is not aiohttp.WSMsgType.TEXT:
             raise ZeekLost(f"lost Zeek: {frame.extra or 'the WebSocket closed'}")
@@ -78,7 +78,7 @@ class WebSocket:
 
 
 @asynccontextmanager
-async def connect(url: str) -> AsyncIterator[WebSocket]:
+async def connect(url: str) -> AsyncIterator[WebSocketTransport]:
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(aiohttp.ClientSession())
         try:
@@ -96,4 +96,4 @@ async def connect(url: str) -> AsyncIterator[WebSocket]:
                     raise ValueError("it refused the subscription")
         except (aiohttp.ClientError, OSError, ValueError, TypeError, KeyError) as error:
             raise ZeekLost(f"no Zeek at {url}: {str(error) or 'timed out'}") from None
-        yield WebSocket(socket)
+        yield WebSocketTransport(socket)

@@ -226,7 +226,7 @@ def test_a_log_that_shows_no_login_gets_one_hint(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(reporter, "QUIET_HINT_AFTER", 0)
     quiet = reporter.Reporter(tmp_path / "log", False, None)
     for _ in range(2):
-        quiet._tell(Reader().sessions)
+        quiet._log_faults(Reader().sessions)
     assert caplog.text.count(sessions.OPTIONS) == 1
 
 
@@ -320,7 +320,7 @@ def test_a_terse_log_is_noticed(log):
     reader, dialogue = Reader(), (b"session.message", b"[CLIENT]", b"[SERVER]")
     kept = [whole for whole in records_of(log) if not any(word in whole[0] for word in dialogue)]
     assert reader.read(line for whole in kept for line in whole) == []
-    assert reader.faults == {Fault.TERSE: 1}
+    assert reader.faults == {Fault.NO_DIALOGUE: 1}
 
 
 def test_the_quietest_session_makes_room(monkeypatch):
@@ -328,7 +328,7 @@ def test_the_quietest_session_makes_room(monkeypatch):
     reader = Reader()
     found = reader.read(line.replace(b"27571", b"%d" % n) for n in (1, 2, 3) for line in LOGGED_IN)
     assert brief(found) == ["open", "open", "close", "open"]
-    assert (found[2].session, reader.faults) == (found[0].session, {Fault.CROWDED: 1})
+    assert (found[2].session, reader.faults) == (found[0].session, {Fault.TOO_MANY_SESSIONS: 1})
 
 
 NOISE = st.binary(max_size=200).map(lambda noise: noise.replace(b"\n", b""))
@@ -337,7 +337,7 @@ BAD_LINES = st.one_of(
     NOISE.map(lambda noise: (said("client", "RETR /a") + b"\xff" + noise, Fault.NOT_UTF8)),
     st.text('abc ="[]', max_size=50).map(lambda text: (text.encode(), Fault.MALFORMED)),
     st.integers(0, 88).map(lambda n: (said("client", "RETR /a")[: n % 60], Fault.MALFORMED)),
-    st.integers(4096, 300_000).map(lambda n: (HEAD + b"x" * n, Fault.HUGE)),
+    st.integers(4096, 300_000).map(lambda n: (HEAD + b"x" * n, Fault.LINE_TOO_LONG)),
 )
 
 

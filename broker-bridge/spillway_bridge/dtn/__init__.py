@@ -1,1 +1,4 @@
-"""Runs on a transfer node, and reports what its server logs of encrypted control channels."""
+"""The reporter runs on a transfer node, and reports encrypted control channels to Zeek.
+
+It reads them from the GridFTP server's log.
+"""

@@ -1,7 +1,7 @@
-"""Choose, from one session's commands and replies, the little that may leave the host.
+"""Select the few commands and replies of an FTP session that may leave the host.
 
-Text is left out unless it is listed here. So a password, a delegated credential or a directory
-listing stays behind even in a command that we have never heard of.
+The reporter sends only the text that this module lists. A password, a delegated credential or a
+directory listing therefore stays on the host, even in an unknown command.
 """
 
 import re
@@ -12,27 +12,32 @@ from spillway_bridge.dtn.records import Record
 _TRANSFERS = {"RETR", "ERET", "GET", "STOR", "STOU", "APPE", "ESTO", "PUT"}
 _TRANSFERS |= {"LIST", "NLST", "MLSD", "MLSR"}
 _WITH_ARGUMENT = _TRANSFERS | {"CWD", "XCWD", "SIZE", "PORT", "EPRT", "SPOR", "ALLO"}
-# Zeek's state machine does nothing with these. It is told of any other, and distrusts it.
+# Zeek's state machine ignores these commands. Every other command is reported, and Zeek distrusts
+# the ones that it does not know.
 _UNREPORTED = {"USER", "PASS", "ACCT", "ADAT", "FEAT", "HELP", "NOOP", "SYST", "STAT", "TYPE"}
 _UNREPORTED |= {"MODE", "OPTS", "PBSZ", "PROT", "DCAU", "DCSC", "SBUF", "REST", "MLST", "MLSC"}
 _UNREPORTED |= {"MDTM", "MFMT", "CKSM", "SCKS", "MKD", "RMD", "DELE", "QUIT"}
 _UNREPORTED |= {"SITE HELP", "SITE CLIENTINFO", "SITE TASKID"}
-# Addresses, the working directory and a size.
+# These replies carry an address, the working directory or a file's size.
 _REPLIES_WITH_TEXT = {127, 129, 227, 229, 257, 213}
 
 
 class Unreadable(Exception):
-    """The session can no longer be followed. The message has none of its text."""
+    """The session can no longer be followed. The message never quotes the session's text."""
 
 
 class Dialogue:
-    """Globus logs a command when it starts on it, so there is never more than one under way."""
+    """Turns one session's commands and replies into reports.
+
+    Globus logs a command when it starts to run it, so at most one command is in progress.
+    """
 
     def __init__(self, session: str) -> None:
         self._session = session
         self._verb: str | None = None
-        # Only a transfer can revoke, so any other command waits for the server to accept it.
-        self._held: str | None = None
+        # This command is reported once the server accepts it. Only a transfer command can revoke a
+        # shunt, so only those are reported at once.
+        self._pending: str | None = None
 
     def command(self, record: Record) -> list[Report]:
         if self._verb is not None:
@@ -46,39 +51,40 @@ class Dialogue:
         self._verb = verb
         if verb in _UNREPORTED:
             return []
-        if verb in _WITH_ARGUMENT and (doubt := _doubt_in(record, verb, argument)):
+        if verb in _WITH_ARGUMENT and (reason := _why_untrusted(record, verb, argument)):
             if verb == "SIZE":
                 return []
-            raise Unreadable(doubt)
+            raise Unreadable(reason)
         text = f"{verb} {argument}" if verb in _WITH_ARGUMENT and argument else verb
         if verb in _TRANSFERS:
             return [Command(session=self._session, text=text)]
-        self._held = text
+        self._pending = text
         return []
 
     def reply(self, record: Record) -> list[Report]:
         code, verb = int(record.text[:3]), self._verb
         if not 100 <= code < 700:
             raise Unreadable("a reply is invalid")
-        # Markers, and refusals of commands that the server does not log.
+        # Skip progress markers, and refusals of commands that the server does not log.
         if 110 <= code < 120 or (verb is None and code >= 400):
             return []
         if verb is None:
             raise Unreadable("a reply answers no command")
         if code < 200 and verb not in _TRANSFERS:
             raise Unreadable("an unknown command starts a transfer")
-        held, self._held = self._held, None
+        pending, self._pending = self._pending, None
         if code >= 200:
             self._verb = None
-        if verb not in _TRANSFERS and (held is None or code >= 300):
+        if verb not in _TRANSFERS and (pending is None or code >= 300):
             return []
-        # Made only now: with the clock of a slow command's start, Zeek would take it for late.
-        accepted = [Command(session=self._session, text=held)] if held else []
+        # The report of the command is created only now. If it carried the time at which a slow
+        # command began, Zeek would treat it as late.
+        accepted = [Command(session=self._session, text=pending)] if pending else []
         return [*accepted, Reply(session=self._session, code=code, text=_text_of(record, code))]
 
 
-def _doubt_in(record: Record, verb: str, argument: str) -> str:
-    """Why the server may have got another argument than its log shows; or ""."""
+def _why_untrusted(record: Record, verb: str, argument: str) -> str:
+    """Return why the server may have received another argument than its log shows, or ""."""
     if record.cut:
         return "the server has cut a command short in its log"
     # stdio_ng expands "%" in a client's text as printf does. That can add a level for ".." to

@@ -1,4 +1,4 @@
-"""Read one line of a Globus GridFTP server's log, in the `stdio` or the `stdio_ng` format."""
+"""Parse one line of a Globus GridFTP server's log, in the `stdio` or the `stdio_ng` format."""
 
 import re
 from contextlib import suppress
@@ -11,11 +11,12 @@ from spillway.api.values import IPAddress
 
 
 class Kind(Enum):
-    # A process has started for one session. `text` is the server's end of the control channel,
-    # if the format gives it, and then the client's.
+    # These two mean that a process has started for one session. In LISTENING, `text` is the
+    # server's end of the control channel, if the format gives it. In CONNECTED, it is the client's
+    # end.
     LISTENING = auto()
     CONNECTED = auto()
-    # `text` is the certificate's name, and then the account.
+    # `text` is the certificate's name in CERTIFIED, and the account in AUTHORIZED.
     CERTIFIED = auto()
     AUTHORIZED = auto()
     COMMAND = auto()
@@ -34,7 +35,7 @@ class Record(NamedTuple):
     time: float
     kind: Kind
     text: str = ""
-    # The server has left out the end.
+    # This is true if the server truncated the record.
     cut: bool = False
     # stdio_ng gives the certificate's name together with the account.
     name: str = ""
@@ -45,7 +46,8 @@ _STDIO_HEAD = re.compile(rb"\[(\d{1,10})\] \w{3} (\w{3} [ \d]\d \d\d:\d\d:\d\d \
 CUT = re.compile(r" \*\*\* TRUNCATED \d+ bytes\Z")
 _NG_PREFIX = "event=globus-gridftp-server."
 
-# Each matches from the start of a record, where a client has no say. The first that fits counts.
+# Each pattern is anchored at the start of a record, which a client cannot influence. The first
+# pattern that matches is used.
 _NG = [
     (Kind.COMMAND, r'session\.message sender=client msg="(?P<text>[^"]*)  "'),
     (Kind.REPLY, r'session\.message sender=server msg="(?P<text>\d{3}[ -][^"]*)  "'),
@@ -76,7 +78,7 @@ _BODIES = {
 
 
 def parse(line: bytes, now: float) -> Record | None:
-    """None if the line does not begin a record."""
+    """Return the record that this line begins, or None if it begins none."""
     try:
         if head := _NG_HEAD.match(line):
             ng, pid, time = True, int(head[2]), datetime.fromisoformat(head[1].decode()).timestamp()
@@ -102,20 +104,20 @@ def parse(line: bytes, now: float) -> Record | None:
     return record
 
 
-def swallowed(line: bytes) -> list[int]:
-    """The processes whose records begin inside this line, as after a write that broke off."""
+def embedded_pids(line: bytes) -> list[int]:
+    """Return the processes whose records begin inside this line, as after an interrupted write."""
     found = [int(head[2]) for head in _NG_HEAD.finditer(line, 1)]
     return found + [int(head[1]) for head in _STDIO_HEAD.finditer(line, 1)]
 
 
 def _local_time(text: str, now: float) -> float:
-    # When the clocks go back, an hour has two meanings.
+    # A local time is ambiguous in the hour when the clocks go back, so take the one nearer to now.
     moment = datetime.strptime(text, "%b %d %H:%M:%S %Y")
     return min((moment.replace(fold=n).timestamp() for n in (0, 1)), key=lambda t: abs(t - now))
 
 
 def address_of(contact: str) -> IPAddress | None:
-    """The host in "HOST:PORT"; None if the server has logged its name."""
+    """Return the address in "HOST:PORT", or None if the server logged a host name."""
     with suppress(ValueError):
         address = ip_address(contact.rpartition(":")[0].strip("[]").partition("%")[0])
         return (address.ipv4_mapped if isinstance(address, IPv6Address) else None) or address
@@ -123,6 +125,6 @@ def address_of(contact: str) -> IPAddress | None:
 
 
 def subject_of(name: str) -> str:
-    """A certificate's name as x509.log spells it: "/O=Grid/CN=A" is "CN=A,O=Grid"."""
+    """Spell a certificate's name as x509.log does: "/O=Grid/CN=A" becomes "CN=A,O=Grid"."""
     parts = re.split(r"/(?=[A-Za-z0-9.]+=)", name)
     return ",".join(re.sub(r'([,+"\\<>;])', r"\\\1", part) for part in reversed(parts) if part)

@@ -1,6 +1,7 @@
-"""Send a server's log to the controller as reports, and start afresh whenever anything fails.
+"""Send a server's log to the controller as reports, and start a new feed after any fault.
 
-There is no queue. A feed begins at the end of the log, with the sessions that begin after it.
+A feed is one connection's run of reports. It starts at the end of the log, and covers only the
+sessions that begin later. The reporter queues nothing.
 """
 
 import asyncio
@@ -24,9 +25,10 @@ log = logging.getLogger(__name__)
 
 POLL_INTERVAL = 0.004
 RETRY_INTERVAL = 0.25
-# Each kind of fault is told when it first occurs, and then at most this often.
-TELL_INTERVAL = 60.0
-# At its default level the server logs nothing of a session, which looks just like no session.
+# Each kind of fault is logged when it first occurs, and then at most this often.
+WARNING_INTERVAL = 60.0
+# The reporter logs a hint if it sees no login for this long. At its default log level the server
+# logs nothing of a session, which looks the same as an idle server.
 QUIET_HINT_AFTER = 60.0
 
 
@@ -37,20 +39,20 @@ class Reporter:
         self._client = client
         self._outage = Outage()
         self._faults: Counter[Fault] = Counter()
-        # For each kind, the count that was last told, and when the next may be.
-        self._told: dict[Fault, tuple[int, float]] = {}
+        # For each kind of fault, this has the count last logged and when the next may be logged.
+        self._logged: dict[Fault, tuple[int, float]] = {}
         self._hint_at: float | None = time.monotonic() + QUIET_HINT_AFTER
 
     async def run(self) -> NoReturn:
         while True:
             try:
-                await self._feed()
+                await self._run_feed()
             except (Unreachable, Refusal, LogUnreadable) as fault:
-                self._outage.note(fault)
+                self._outage.report(fault)
             await asyncio.sleep(RETRY_INTERVAL)
 
-    async def _feed(self) -> None:
-        # A log that cannot be read is no reason to open feed after feed.
+    async def _run_feed(self) -> None:
+        # Check the log first, so that an unreadable log does not open one feed after another.
         Tail(self._path).close()
         async with self._client.report_stream() as stream:
             if isinstance(answer := await stream.receive(), Refused):
@@ -59,30 +61,30 @@ class Reporter:
             with closing(Tail(self._path)) as tail:
                 self._outage.end()
                 log.info("reporting the sessions that begin in %s from now on", self._path)
-                await race(self._follow(tail, sessions, stream), _hear(stream))
+                await race(self._follow(tail, sessions, stream), _log_refusals(stream))
 
     async def _follow(self, tail: Tail, sessions: Sessions, stream: ReportStream) -> NoReturn:
         drained_at, alive_at = time.time(), 0.0
         while True:
             began = time.time()
-            # From this loop, so that it stops if the reading does.
+            # The reading loop sends the keepalive itself, so that it stops if the reading stops.
             if time.monotonic() >= alive_at:
                 alive_at = time.monotonic() + reports.ALIVE_INTERVAL
                 await stream.send(reports.Alive())
             for line in tail.read(time.monotonic(), sessions):
                 for report in sessions.take(line, time.time(), drained_at):
                     await stream.send(report)
-            self._tell(sessions)
+            self._log_faults(sessions)
             if tail.drained:
                 drained_at = began
             await asyncio.sleep(POLL_INTERVAL if tail.drained else 0)
 
-    def _tell(self, sessions: Sessions) -> None:
+    def _log_faults(self, sessions: Sessions) -> None:
         now = time.monotonic()
         for fault, total in self._faults.items():
-            told, due = self._told.get(fault, (0, now))
-            if total > told and now >= due:
-                self._told[fault] = total, now + TELL_INTERVAL
+            logged, due = self._logged.get(fault, (0, now))
+            if total > logged and now >= due:
+                self._logged[fault] = total, now + WARNING_INTERVAL
                 log.warning("%s: %s (%d so far)", self._path, fault.value, total)
         if sessions.logins:
             self._hint_at = None
@@ -94,7 +96,7 @@ class Reporter:
             )
 
 
-async def _hear(stream: ReportStream) -> NoReturn:
+async def _log_refusals(stream: ReportStream) -> NoReturn:
     while True:
         if isinstance(event := await stream.receive(), Refused):
             log.warning("the controller refused a report: %s", printable(event.reason))

@@ -7,29 +7,32 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-# Globus cuts a record at 2,048 bytes, and stdio writes up to this many in one piece.
+# Globus truncates a record at 2,048 bytes, and stdio writes up to this many bytes in one piece.
 MAX_LINE = 4095
 MAX_FILES = 16
 _READ_SIZE = 64 * 1024
-_MARK_SIZE = 256
-# A server process may open the old file just before a rotation, and write a little later.
+_COMPARED_BYTES = 256
+# A rotated file stays open for at least this long. A server process may open it just before the
+# rotation, and write a little later.
 _LINGER = 10.0
 
 
 class Gap(Enum):
-    HUGE = "a line of the log is too long"
+    """A reason why lines of the log were lost."""
+
+    LINE_TOO_LONG = "a line of the log is too long"
     TRUNCATED = "the log was truncated"
     DROPPED = "the log was rotated too often"
 
 
 class Line(NamedTuple):
-    # Tells the files apart.
+    # Each file that is opened gets a new number.
     file: int
     content: bytes | Gap
 
 
 class LogUnreadable(Exception):
-    pass
+    """The log cannot be followed. The message tells the operator why."""
 
 
 class _File:
@@ -39,36 +42,40 @@ class _File:
         self.status = os.fstat(descriptor)
         self.current_at = 0.0
         self._offset = self.status.st_size if from_end else 0
-        # The bytes before the offset. If they change, the file was cut, however it has grown since.
-        size = min(self._offset, _MARK_SIZE)
-        self._mark = os.pread(descriptor, size, self._offset - size)
+        # These are the bytes just before the offset. If they change, the file was truncated, even
+        # if it has grown again since.
+        size = min(self._offset, _COMPARED_BYTES)
+        self._last_bytes = os.pread(descriptor, size, self._offset - size)
         self._partial = b""
-        self._skipping = self._mark[-1:] not in (b"", b"\n")
+        self._skipping = self._last_bytes[-1:] not in (b"", b"\n")
         self.drained = True
 
     def read(self) -> Iterator[bytes | Gap]:
-        size = len(self._mark)
+        size = len(self._last_bytes)
         data = os.pread(self.descriptor, size + _READ_SIZE, self._offset - size)
-        if not data.startswith(self._mark):
-            self._offset, self._mark, self._partial, self._skipping = 0, b"", b"", False
+        if not data.startswith(self._last_bytes):
+            self._offset, self._last_bytes, self._partial, self._skipping = 0, b"", b"", False
             self.drained = False
             yield Gap.TRUNCATED
             return
         self._offset += len(data) - size
-        self._mark, self.drained = data[-_MARK_SIZE:], len(data) - size < _READ_SIZE
+        self._last_bytes, self.drained = data[-_COMPARED_BYTES:], len(data) - size < _READ_SIZE
         *lines, self._partial = (self._partial + data[size:]).split(b"\n")
         for line in lines:
             if not self._skipping:
-                yield line if len(line) <= MAX_LINE else Gap.HUGE
+                yield line if len(line) <= MAX_LINE else Gap.LINE_TOO_LONG
             self._skipping = False
         if len(self._partial) > MAX_LINE:
             if not self._skipping:
-                yield Gap.HUGE
+                yield Gap.LINE_TOO_LONG
             self._partial, self._skipping = b"", True
 
 
 class Tail:
-    """Starts at the end. A rotated file is kept open, since its sessions go on writing to it."""
+    """Follows a log from its current end.
+
+    A rotated file stays open, because the sessions that began in it go on writing to it.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -81,18 +88,22 @@ class Tail:
 
     @property
     def drained(self) -> bool:
-        """Whether the last `read` got all that there was."""
+        """Return whether the last `read` reached the end of every file."""
         return all(file.drained for file in self._files)
 
     def read(self, now: float, in_use: Container[int]) -> Iterator[Line]:
-        """`in_use` are the files that live sessions write to."""
+        """Yield the new lines.
+
+        `in_use` has the numbers of the files that live sessions write to.
+        """
         try:
             self._notice_rotation(now)
             if len(self._files) > MAX_FILES:
                 yield Line(self._drop(self._files[0]), Gap.DROPPED)
-            # Newest first: the daemon tells of a session's end in an older file than the session.
+            # Read the newest file first. The daemon logs the end of a session in an older file than
+            # the one that the session writes to.
             for file in self._files[::-1]:
-                self._check_room(file.descriptor)
+                self._check_disk_space(file.descriptor)
                 yield from (Line(file.number, content) for content in file.read())
                 if now - file.current_at > _LINGER and file.number not in in_use:
                     self._drop(file)
@@ -121,7 +132,7 @@ class Tail:
         try:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 raise LogUnreadable(f"{self._path} is not a plain file; give the server's -l file")
-            self._check_room(descriptor)
+            self._check_disk_space(descriptor)
             self._opened += 1
             self._files.append(_File(descriptor, self._opened, from_end=from_end))
         except (OSError, LogUnreadable):
@@ -129,8 +140,11 @@ class Tail:
             raise
         return self._files[-1]
 
-    def _check_room(self, descriptor: int) -> None:
-        """A server that cannot write its log goes on serving, and only seems to be quiet."""
+    def _check_disk_space(self, descriptor: int) -> None:
+        """Raise if the disk is full.
+
+        A server that cannot write its log goes on serving, and would look idle.
+        """
         disk = os.fstatvfs(descriptor)
         if disk.f_blocks and not disk.f_bavail:
             raise LogUnreadable(f"the file system of {self._path} is full, so records may be lost")

@@ -1,7 +1,7 @@
-"""Where each of the server's processes connects for data, whether or not it is reported.
+"""Track the address to which each server process connects for data, reported or not.
 
-A client chooses that address. If it gives the same one to a session that is reported and to one
-that is not, Zeek would take the connections of both for the first's.
+The client chooses that address. If it gives the same one to a reported session and to an unreported
+one, Zeek would attribute the connections of both to the reported session.
 """
 
 import re
@@ -11,32 +11,35 @@ from ipaddress import IPv4Address, IPv6Address
 from spillway.api.values import IPAddress
 from spillway_bridge.dtn.records import Kind, Record
 
-# None is an address that cannot be read, and so may be any.
+# None stands for an address that cannot be parsed, which may equal any other.
 Target = tuple[IPAddress, int] | None
 
 MAX_PROCESSES = 16384
-_NAMING = re.compile(r"\s*(?:(?:PORT|EPRT|SPOR)\b(.*)|(?:GET|PUT)\b.*?\bport\s*=(.*))", re.I)
+_PORT_COMMAND = re.compile(r"\s*(?:(?:PORT|EPRT|SPOR)\b(.*)|(?:GET|PUT)\b.*?\bport\s*=(.*))", re.I)
 _ANY = frozenset[Target]([None])
 
 
 class Targets:
     def __init__(self) -> None:
-        # By process. A target counts once the server has accepted it.
-        self._asked: dict[int, frozenset[Target]] = {}
+        # The key is the process id. A target counts only once the server has accepted it.
+        self._requested: dict[int, frozenset[Target]] = {}
         self._accepted: dict[int, frozenset[Target]] = {}
 
     def note(self, record: Record) -> list[int]:
-        """Returns the other processes that share a target with this one, if it may now connect."""
+        """Record any target that this record names or accepts.
+
+        If its process may now connect, return the other processes that have the same target.
+        """
         pid = int(record.text) if record.kind is Kind.REAPED else record.pid
         if record.kind in (Kind.LISTENING, Kind.CLOSED, Kind.REAPED):
-            self._asked.pop(pid, None)
+            self._requested.pop(pid, None)
             self._accepted.pop(pid, None)
-        elif record.kind is Kind.COMMAND and (naming := _NAMING.match(record.text)):
-            words = (naming[1] or naming[2] or "").rstrip("; ").split()
-            _put(self._asked, pid, frozenset(map(_parse, words)) if words else _ANY)
+        elif record.kind is Kind.COMMAND and (command := _PORT_COMMAND.match(record.text)):
+            words = (command[1] or command[2] or "").rstrip("; ").split()
+            _put(self._requested, pid, frozenset(map(_parse, words)) if words else _ANY)
         elif record.kind is Kind.REPLY and not record.text.startswith("11"):
-            asked = self._asked.pop(pid, None)
-            if record.text[0] in "12" and (own := asked or self._accepted.get(pid)):
+            requested = self._requested.pop(pid, None)
+            if record.text[0] in "12" and (own := requested or self._accepted.get(pid)):
                 _put(self._accepted, pid, own)
                 return [
                     other
