@@ -1,4 +1,4 @@
-"""Holds, as the API takes and shows them. docs/holds.md is the reference."""
+"""The messages about holds, and the syntax of a hold's target."""
 
 import re
 from dataclasses import dataclass
@@ -19,13 +19,13 @@ _LIKE_AN_ADDRESS = re.compile(
 
 @dataclass(frozen=True)
 class Target:
-    """A prefix, a policy or, with neither, everything."""
+    """What a hold covers: a prefix, a policy or, with neither, everything."""
 
     prefix: IPNetwork | None = None
     policy: str | None = None
 
     def __str__(self) -> str:
-        """As `parse_target` reads it."""
+        """Write the target so that `parse_target` reads it back."""
         if (name := self.policy) is None:
             return str(self.prefix or _ALL)
         odd = name.lower() == _ALL or name.startswith(_POLICY) or name != name.strip()
@@ -51,42 +51,60 @@ TargetText = Annotated[Text, Field(min_length=1), AfterValidator(lambda t: str(p
 
 
 class HoldRequest(Inbound):
+    """A request to end some bypasses and whitelists, and to refuse new ones for a while."""
+
     target: TargetText
+    """A prefix, a policy or `all`. Write `policy:NAME` if the name looks like either other."""
     duration: Seconds
+    """How long the hold lasts, in seconds."""
     reason: Text = ""
+    """Why. It is recorded, and told to the clients that are refused."""
 
 
 class HoldView(Outbound):
+    """A hold, or an operator's revoke that keeps a shunt from coming back."""
+
     id: str
+    """The hold's id."""
     target: str
+    """What the hold covers."""
     reason: str
+    """The reason that the operator gave."""
     actor: str
+    """The operator that placed the hold."""
     since: float
+    """When the hold was placed, in seconds since the epoch."""
     until: float
-    # None for every domain.
+    """When the hold ends, in seconds since the epoch."""
     domains: list[str] | None = None
-    # False until it is stored, and all that it covers has left the switches.
+    """The domains that the hold covers. Null for all."""
     confirmed: bool = True
+    """False until the hold is stored and every shunt that it covers has left the switches."""
 
 
 class HoldList(Outbound):
     holds: list[HoldView]
-    # The newest of the revokes that still keep their shunts from coming back.
+    """The holds in force."""
     revokes: list[HoldView] = Field(default_factory=list)
+    """The newest of the revokes that still keep their shunts from coming back."""
 
 
 class HoldPreview(Outbound):
     """What a hold would end."""
 
     shunts: int
-    # Bits a second that would return to a firewall, and to the sensors.
+    """How many shunts would end."""
     rate: float
+    """The bits a second that would return to a firewall."""
     sensor_rate: float
-    # How many of the shunts have no rate yet, and so are missing from those.
+    """The bits a second that would return to the sensors."""
     unmeasured: int
+    """How many of the shunts have no rate yet, and so are missing from those rates."""
     busiest: list[ShuntView]
-    # The standing bypasses that it would suspend, as DOMAIN/NAME. The rates include theirs.
+    """The 20 busiest of the shunts."""
     standing: list[str]
-    # Some policies of the live shunts, for one who has misspelt a name.
+    """The standing bypasses that would be suspended, as DOMAIN/NAME. The rates include theirs."""
     policies: list[str]
+    """Some policies of the live shunts, to help with a misspelt name."""
     warnings: list[str] = Field(default_factory=list)
+    """Warnings about the standing bypasses."""

@@ -2,95 +2,126 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from spillway.api.messages import ShuntView
-from spillway.api.values import Address, Id, Outbound, Port
+from spillway.api.values import Address, Id, Outbound, Params, Port
 
 
-class TraceQuery(BaseModel):
-    """A packet. A port that is left out is one that no entry names."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class TraceQuery(Params):
+    """A packet to trace. A port that is left out stands for one that no entry names."""
 
     src: Address
+    """The source address."""
     dst: Address
+    """The destination address."""
     proto: Annotated[int, Field(ge=0, le=255)] = 6
+    """The IP protocol number."""
     src_port: Port | None = None
+    """The source port."""
     dst_port: Port | None = None
-    # TCP's, as in its header. The default is a bare ACK, as on data.
+    """The destination port."""
     flags: Annotated[int, Field(ge=0, le=255)] = 0x10
+    """The byte of TCP flags. The default is a bare ACK, as on data."""
     fragment: Literal["first", "later"] | None = None
+    """Which fragment the packet is, if it is one."""
     in_port: Annotated[int, Field(ge=1, le=0xFFFFFF00)] | None = None
+    """The switch port where the packet enters. The default is where its source lives."""
     domain: Id | None = None
+    """The domain. The default is each that has one of the addresses."""
 
 
 class EntryView(Outbound):
-    """An entry or a group, in the words of `ovs-ofctl`."""
+    """A flow entry or a group, in the syntax of `ovs-ofctl`."""
 
     match: str
+    """The entry's priority and match."""
     actions: str
+    """The entry's actions."""
     purpose: str
-    # Those that claim it, as client/id.
+    """What the entry is for."""
     shunts: list[str]
+    """The shunts that use the entry, as CLIENT/ID."""
 
 
 class TableView(Outbound):
-    """The table that the controller keeps a switch at."""
+    """The table that the controller wants a switch to have."""
 
     entries: list[EntryView]
+    """The flow entries and groups."""
 
 
 class Place(Outbound):
     """What a switch port is cabled to."""
 
     port: int
-    # lan, wan, tap, firewall or sensor.
+    """The switch port."""
     kind: str
-    # Of a sensor, or of a cluster's member.
+    """`lan`, `wan`, `tap`, `firewall` or `sensor`."""
     name: str | None = None
+    """The name of the sensor, or of the cluster's member."""
     group: str | None = None
-    # Of a firewall: inside or outside.
+    """The sensor's group."""
     side: str | None = None
+    """The side of the firewall: `inside` or `outside`."""
 
 
 class Hop(Outbound):
-    """Once through the switch."""
+    """One pass through the switch."""
 
     enters: Place
-    # None if no entry matches.
+    """Where the packet enters."""
     entry: EntryView | None
+    """The entry that it matches. Null if there is none."""
     leaves: list[Place]
+    """Where the packet and its copies leave."""
 
 
 class Path(Outbound):
+    """A packet's path through one domain."""
+
     domain: str
+    """The domain."""
     switch: str
+    """The domain's switch."""
     hops: list[Hop]
-    # Those that decide the path.
+    """Each pass through the switch, in order."""
     shunts: list[ShuntView]
+    """The shunts that decide the path."""
     standing_bypass: str | None
-    # Some of the shunts that name these hosts, and do not decide it.
+    """The standing bypass that decides the path, if one does."""
     other_shunts: list[ShuntView]
-    # Why the switch may be doing otherwise.
+    """Some of the shunts that name these hosts and do not decide the path."""
     warnings: list[str]
+    """Why the switch may be doing something else."""
 
 
 class Trace(Outbound):
-    # One for each domain that the packet crosses.
     paths: list[Path]
+    """One path for each domain that the packet crosses."""
 
 
 class Finding(Outbound):
+    """The result of trying one capability."""
+
     capability: str
-    # None if the trial could not tell.
+    """What was tried."""
     works: bool | None
+    """Whether it works. Null if the trial could not tell."""
     detail: str = ""
+    """More about the result, for people."""
 
 
 class Probe(Outbound):
+    """What a switch can do."""
+
     switch: str
+    """The switch's name."""
     openflow: str
+    """The OpenFlow version in use."""
     findings: list[Finding]
+    """The result for each capability."""
     ports_up: list[int]
+    """The ports that have a link."""
     ports_down: list[int]
+    """The ports that have none."""

@@ -1,4 +1,4 @@
-"""What clients and the controller say to each other. docs/api.md is the reference."""
+"""The messages about shunts, over HTTP and on a client's stream."""
 
 from enum import StrEnum
 from typing import Annotated, Literal, Self
@@ -17,32 +17,52 @@ MAX_PAGE = 1000
 
 
 class Action(StrEnum):
+    """What a shunt does with its traffic."""
+
     BYPASS = "bypass"
+    """The traffic skips the firewall and the sensors."""
     WHITELIST = "whitelist"
+    """The traffic skips the sensors, and still takes the firewall."""
     BLOCK = "block"
+    """The traffic is dropped."""
 
 
 class Code(StrEnum):
     """Why a request was refused."""
 
     INVALID = "invalid"
+    """The request is malformed."""
     UNAUTHORIZED = "unauthorized"
+    """The request has no known token."""
     FORBIDDEN = "forbidden"
+    """The request is outside the client's role or limits."""
     TOO_WIDE = "too_wide"
+    """The match covers more than the client may shunt."""
     NOT_FOUND = "not_found"
+    """There is no such shunt, hold, sensor, group, switch or route."""
     CONFLICT = "conflict"
+    """The id names another shunt or hold, a watched control channel has moved, or the change is
+    not possible now, as with a drain that would lose connections."""
     ENDED = "ended"
+    """The id belongs to a shunt that has ended. Choose a new id."""
     HELD = "held"
+    """An operator's hold or revoke rules the shunt out. Do not retry at once."""
     OBSERVED = "observed"
+    """The domain is observe-only. The request is recorded, and its id is used up."""
     TOO_LARGE = "too_large"
+    """The body is too large, or a sensor has too many processes."""
     RATE_LIMITED = "rate_limited"
+    """The client has made too many requests or connections. Try again shortly."""
     TABLE_FULL = "table_full"
+    """The switch's table is full, or the client's share of it is."""
     SWITCH_ERROR = "switch_error"
+    """The switch refused an entry."""
     UNAVAILABLE = "unavailable"
+    """The switch or the store cannot be used at the moment. Try again."""
 
 
 class Refusal(Exception):
-    """A request that was turned down, having changed nothing."""
+    """Raised for a request that is refused. The request has changed nothing."""
 
     def __init__(self, code: str, reason: str) -> None:
         super().__init__(reason)
@@ -51,13 +71,18 @@ class Refusal(Exception):
 
 
 class Flow(Inbound):
-    """Both directions between two hosts. A port that is left out is open."""
+    """Both directions between two hosts. A port that is left out matches any port."""
 
     proto: Literal["tcp", "udp"] | None = None
+    """The protocol. Only a block with no port may leave it out."""
     orig_h: Address
+    """The address of the host that opens the connection."""
     orig_p: Port | None = None
+    """The port of that host."""
     resp_h: Address
+    """The address of the host that accepts the connection."""
     resp_p: Port | None = None
+    """The port of that host."""
 
     @property
     def open_ports(self) -> int:
@@ -85,6 +110,7 @@ class Prefix(Inbound):
     """Everything to or from an address or a prefix."""
 
     prefix: Network
+    """An address or a prefix. Only a block takes one."""
 
     def __str__(self) -> str:
         return str(self.prefix)
@@ -96,29 +122,45 @@ def _kind_of_match(value: object) -> str:
 
 
 class ShuntRequest(Inbound):
+    """A request for a shunt."""
+
     action: Action
+    """What to do with the traffic."""
     match: Annotated[
         Annotated[Flow, Tag("flow")] | Annotated[Prefix, Tag("address")],
         Discriminator(_kind_of_match),
     ]
+    """The traffic: two hosts, or for a block a prefix."""
     domain: Id | None = None
+    """The domain. It is needed only where the addresses do not identify it."""
     lifetime: Seconds | None = None
+    """Seconds until the deadline. The default is 3600, or `max_lifetime` if that is less."""
     permanent: bool = False
-    # An operator means this block to cut off much of the site or of the Internet.
+    """Make a block that has no end."""
     wide: bool = False
+    """An operator confirms that this block may cut off much of the site or of the Internet."""
     idle_timeout: Seconds | None = None
+    """Seconds without traffic after which it ends. The default is 300, and none for a block."""
     mirror: bool = False
+    """Keep copying a bypass's traffic to the sensors."""
     watched: bool = False
-    # The ends of the control channel, if they are not the match's, and for how many seconds
-    # the client must have seen it without a break.
+    """End the shunt if its client goes away. This works only on a stream."""
     watched_hosts: Annotated[list[Address], Field(max_length=2)] = Field(default_factory=list)
+    """The two ends of the control channel, if they are not the match's. The shunt ends if they
+    move to another sensor group."""
     watched_for: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
-    # The feed of reports that it rests on, in place of a sensor's sight.
+    """Refuse the shunt if those hosts have changed sensor group within so many seconds."""
     feed: Id | None = None
+    """The reporter session that authorised a watched shunt. One host must be the reporter's, and
+    the shunt ends when that session does."""
     policy: Text = ""
+    """A label: the policy that allowed the transfer. A hold can name it."""
     user: Text = ""
+    """A label: the user of the transfer."""
     path: Text = ""
+    """A label: the file that is transferred."""
     note: Text = ""
+    """A label: an owner, a ticket or a reason."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -143,109 +185,155 @@ class ShuntRequest(Inbound):
 
 
 class Renewal(Inbound):
+    """A request to move a shunt's deadline."""
+
     lifetime: Seconds
+    """Seconds from now until the new deadline."""
 
 
 class Load(Inbound):
-    """What a sensor says of itself."""
+    """A sensor's report of its load."""
 
-    # 1 is all that it can take.
     load: Share
-    # Its share of the packets since its last report.
+    """The load, from 0 to 1. At 1 the sensor can take no more."""
     dropped: Share = 0.0
+    """The share of packets that the sensor has lost since its last report."""
 
 
 class Size(Inbound):
-    """How many of a cluster's members should be active. None is the config's number."""
+    """The size of a firewall cluster."""
 
     active: Annotated[int, Field(ge=1)] | None
+    """How many members should be active. Null returns to the config's number."""
 
 
 class Done(Outbound):
-    # False for a change that has not yet reached the switch.
+    """The answer to a change."""
+
     confirmed: bool = True
+    """False if the change is stored but has not yet reached the switch."""
 
 
 class ShuntView(Outbound):
-    """A shunt as it stands. Times are seconds since the epoch."""
+    """A live or ended shunt. Times are seconds since the epoch."""
 
     client: str
+    """The client that asked for the shunt."""
     id: str
+    """The id that the client chose."""
     domain: str
+    """The shunt's domain."""
     action: Action
+    """The action as granted. In a domain with no firewall, a bypass becomes a whitelist."""
     match: Flow | Prefix
+    """The traffic that the shunt covers."""
     mirror: bool
+    """Whether the sensors still get a copy."""
     watched: bool
+    """Whether the shunt ends if its client goes away."""
     policy: str
+    """The request's `policy` label."""
     user: str
+    """The request's `user` label."""
     path: str
+    """The request's `path` label."""
     note: str
+    """The request's `note` label."""
     installed_at: float
+    """When the shunt was first installed."""
     deadline: float | None
+    """When the shunt ends at the latest. Null for a permanent block."""
     idle_timeout: float | None
+    """Seconds without traffic after which the shunt ends. Null for none."""
     bytes_out: int
+    """The bytes that the switch has counted from the local side."""
     bytes_in: int
+    """The bytes that the switch has counted towards the local side."""
     bytes_complete: bool
+    """False if the switch may have carried more than was counted."""
     ended_at: float | None = None
+    """When the shunt ended. Null while it is live."""
     end_reason: str = ""
-    # Bits a second, both directions. None once it has ended, and while it is not known.
+    """Why the shunt ended, for people."""
     rate: float | None = None
-    # It was never installed, since its domain was observe-only.
+    """Bits a second in both directions. Null if it is unknown, or the shunt has ended."""
     observed: bool = False
+    """True if the shunt was never installed, because its domain was observe-only."""
 
 
 class Outcome(Outbound):
+    """The state of a shunt after a request, a renewal, a revoke or its end."""
+
     type: Literal["outcome"] = "outcome"
     id: str
+    """The id that the client chose."""
     status: Literal["installed", "ended"]
+    """Whether the shunt is live or has ended."""
     reason: str = ""
-    # The client that asked for the end, unless idleness, a deadline or a fault brought it.
+    """Why the shunt ended, or why it was granted with another action."""
     revoked_by: str | None = None
-    # Set if the connections of a bypass that has ended may not get through the firewall.
+    """The client that revoked the shunt. Null if it ended in another way."""
     warning: str = ""
-    # False for an end that has not yet reached the switch, or the store.
+    """Why the connections of an ended bypass may stall at the firewall, if they may."""
     confirmed: bool = True
-    # None for an id that was revoked before it was requested.
+    """False for an end that has not yet reached the switch or the store, and for a live shunt
+    that the switch is not known to have."""
     shunt: ShuntView | None = None
+    """The shunt. Null for an id that was revoked before it was requested."""
 
 
 class ShuntPage(Outbound):
+    """One page of a list of shunts."""
+
     shunts: list[ShuntView]
+    """The shunts on this page."""
     next: str | None
+    """The value of `after` for the next page. Null on the last page."""
 
 
 class RequestOp(Inbound):
+    """Ask for a shunt. An id that has ended gets its outcome, and not a refusal."""
+
     op: Literal["request"] = "request"
     id: Id
+    """The id that the client chooses."""
     shunt: ShuntRequest
+    """The request."""
 
 
 class RenewOp(Renewal):
+    """Move a shunt's deadline. An id that has ended gets its outcome, and not a refusal."""
+
     op: Literal["renew"] = "renew"
     id: Id
+    """The shunt's id."""
 
 
 class RevokeOp(Inbound):
+    """End a shunt."""
+
     op: Literal["revoke"] = "revoke"
     id: Id
+    """The shunt's id."""
     reason: Text = ""
+    """Why, for the history and the audit trail."""
 
 
 class LoadOp(Load):
-    """`id` is the sensor's name. Only a refusal is answered."""
+    """Report a sensor's load. Only a refusal is answered."""
 
     op: Literal["load"] = "load"
     id: Id
+    """The sensor's name."""
 
 
 class SyncOp(Inbound):
-    """Ask for a `Synced` once all that came before is answered.
-
-    With `last`, the client has now asked again for every shunt that it still watches.
-    """
+    """Ask for a `synced` event once every earlier operation has been answered."""
 
     op: Literal["sync"] = "sync"
     last: bool
+    """True once the client has asked again for every shunt that it still watches. Its other
+    watched shunts then end."""
 
 
 class ListenOp(Inbound):
@@ -255,17 +343,25 @@ class ListenOp(Inbound):
 
 
 class Welcome(Outbound):
+    """The first event on a client's stream."""
+
     type: Literal["welcome"] = "welcome"
     client: str
+    """The name of the client."""
     early_bypass: bool
+    """Whether the client may ask for bypasses with an open port."""
     max_lifetime: float
-    # Whether any reporter reports to this client.
+    """The longest lifetime that the client may ask for, in seconds."""
     reports: bool = False
+    """Whether any reporter reports to this client."""
 
 
 class Synced(Outbound):
+    """The answer to a `sync` operation."""
+
     type: Literal["synced"] = "synced"
     last: bool
+    """The operation's `last`."""
 
 
 Op = RequestOp | RenewOp | RevokeOp | LoadOp | SyncOp | ListenOp

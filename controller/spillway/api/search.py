@@ -2,45 +2,61 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from spillway.api.messages import Action, ShuntView
-from spillway.api.values import Outbound
+from spillway.api.values import Outbound, Params
 
 MAX_FOUND = 100
 
 
 class Identity(Outbound):
     name: str
+    """The name of the token's client."""
     role: str
+    """The client's role."""
 
 
-class Search(BaseModel):
-    # Words that a shunt must all have. An address or a prefix matches either end.
+class Search(Params):
     q: Annotated[str, Field(max_length=200)] = ""
+    """Words that a shunt must all have. An address or a prefix matches either end."""
     action: Action | None = None
+    """Only shunts with this action."""
     sort: Literal["rate", "bytes", "deadline", "installed_at"] = "rate"
+    """The value to sort by."""
     descending: bool = True
+    """Put the largest value first."""
     offset: Annotated[int, Field(ge=0, le=1_000_000)] = 0
+    """How many matching shunts to skip."""
     limit: Annotated[int, Field(ge=1, le=MAX_FOUND)] = 25
-    # CLIENT/ID of shunts to give as well, between commas.
+    """The most shunts to return."""
     follow: Annotated[str, Field(max_length=4096)] = ""
+    """Shunts to return whether they match or not, as CLIENT/ID, separated by commas."""
 
 
 class PolicyTotal(Outbound):
+    """The live bypasses of one policy."""
+
     policy: str
+    """The policy's name."""
     shunts: int
-    # None while none of them has a known rate.
+    """How many bypasses it has."""
     rate: float | None
+    """Their bits a second. Null while none of them has a known rate."""
 
 
 class Found(Outbound):
-    # The controller's clock, which deadlines are by.
+    """The result of a search."""
+
     now: float
+    """The controller's clock, by which the deadlines are set."""
     total: int
+    """How many live shunts the token may see."""
     matching: int
+    """How many of them match."""
     shunts: list[ShuntView]
-    # Those of `follow` that are still live.
+    """The matching shunts on this page."""
     followed: list[ShuntView]
-    # The policies whose bypasses carry most, whatever was searched for.
+    """The shunts of `follow` that are still live."""
     policies: list[PolicyTotal]
+    """The policies whose bypasses carry most, whatever was searched for."""

@@ -1,4 +1,4 @@
-"""How the controller stands, as the API shows it. Rates are bits a second."""
+"""The controller's status, as the API shows it. Rates are bits a second."""
 
 from pydantic import Field
 
@@ -8,150 +8,223 @@ from spillway.api.values import Outbound
 
 class SwitchStatus(Outbound):
     name: str
+    """The switch's name."""
     dpid: str
+    """Its datapath id, in hex."""
     state: str
+    """`disconnected`, `disputed`, `reconciling`, `degraded` or `ready`."""
     problem: str | None
-    # The version in use, once it has connected.
+    """What needs attention, if anything does."""
     openflow: str | None
-    # The optional features that it turned out not to have, and in words what does not work.
+    """The OpenFlow version in use. Null until the switch has connected."""
     lacks: list[str] = Field(default_factory=list)
+    """The optional features that the switch has turned out not to have."""
     lost: list[str]
+    """What does not work for lack of those features, in words."""
     entries: int
+    """How many entries the controller has in the table."""
     foreign_entries: int
-    # Those of them with a priority that can take packets from ours.
+    """How many entries others have put there."""
     rival_entries: int
+    """How many foreign entries have a priority that can take packets from the controller's."""
     max_entries: int
+    """The size of the table."""
 
 
 class SensorStatus(Outbound):
     name: str
+    """The sensor's name."""
     port: int
+    """Its switch port."""
     state: str
-    # None unless it has reported lately.
+    """Its state, such as `up`, `silent` or `down`."""
     load: float | None
+    """Its load, from 0 to 1. Null unless it has reported lately."""
     dropped: float | None
+    """The share of packets that it has lost. Null unless it has reported lately."""
 
 
 class GroupStatus(Outbound):
     name: str
+    """The sensor group's name."""
     state: str
+    """`up`, `filling`, `waiting`, `silent`, `down`, `drained` or `disabled`."""
     capacity: float
+    """The bits a second that the group can take."""
     rate: float
+    """The bits a second that are copied to the group."""
     sensors: list[SensorStatus]
+    """The group's sensors."""
 
 
 class Oversized(Outbound):
-    """A prefix that by itself sends its group more than that can take."""
+    """A prefix that alone sends its sensor group more than the group can take."""
 
     prefix: str
+    """The prefix."""
     group: str
+    """Its sensor group."""
     rate: float
+    """Its bits a second."""
 
 
 class MemberStatus(Outbound):
     name: str
+    """The name of the cluster's member."""
     state: str
-    # Of the local addresses.
+    """`active`, `standby`, `waiting`, `joining`, `silent`, `down` or `drained`."""
     share: float
+    """Its share of the local addresses."""
     slots: list[str]
+    """The prefixes whose traffic it carries."""
     rate: float
+    """The bits a second that it passes."""
     ruleset: str | None
+    """The SHA-256 of its rules. Null if they are not the controller's."""
     problem: str | None
+    """What needs attention, if anything does."""
 
 
 class ClusterStatus(Outbound):
     members: list[MemberStatus]
+    """The cluster's members."""
     wanted_active: int
+    """How many members should be active."""
     wanted_standby: int
-    # How many more active members the load has needed for a while; negative for fewer.
+    """How many members should stand by."""
     need: int
+    """How many more active members the sustained load needs. It is negative for fewer."""
     ruleset: str | None
+    """The SHA-256 of the controller's rules, if it has any."""
     problem: str | None
+    """What needs attention, if anything does."""
 
 
 class StandingStatus(Outbound):
-    """A standing bypass. Its bytes are the switch's counts, since it got the entries."""
+    """A standing bypass. The switch has counted its bytes since it got the entries."""
 
     name: str
+    """Its name."""
     host: str
+    """Its local host."""
     proto: str
+    """Its protocol."""
     ports: str
+    """Its ports and ranges."""
     side: str
+    """Whose ports they are."""
     allow_syn: bool
-    # Why it is, if it is.
+    """Whether SYNs skip the firewall too."""
     suspended: str | None
+    """Why it is suspended, if it is."""
     problem: str | None
+    """What needs attention, if anything does."""
     entries: int
+    """How many entries it takes."""
     bytes_out: int
+    """The bytes from the host."""
     bytes_in: int
+    """The bytes to the host."""
     rate: float
+    """Its bits a second."""
 
 
 class PathRates(Outbound):
-    """Both directions together, over the last few seconds. A path that a mode lacks has 0."""
+    """The bits a second on each path, in both directions together, over the last few seconds. A
+    path that the domain's mode lacks has 0."""
 
     lan: float = 0.0
+    """The traffic on the LAN ports."""
     wan: float = 0.0
+    """The traffic on the WAN port."""
     tap: float = 0.0
-    # What is sent into the firewall, whitelisted traffic included.
+    """The traffic from the taps."""
     firewall: float = 0.0
-    # Between LAN and WAN with no shunt and no firewall: inline, or a cluster that has failed open.
+    """The traffic that is sent into the firewall, whitelisted traffic included."""
     direct: float = 0.0
+    """The traffic with no shunt and no firewall: inline, or when a cluster has failed open."""
     bypass: float = 0.0
+    """The traffic that is bypassed."""
     whitelist: float = 0.0
+    """The traffic that is whitelisted."""
     blocked: float = 0.0
+    """The traffic that is dropped by blocks."""
     local: float = 0.0
-    # What is copied to each sensor group.
+    """The traffic between local hosts."""
     groups: dict[str, float]
+    """The traffic that is copied to each sensor group."""
 
 
 class DomainStatus(Outbound):
     name: str
+    """The domain's name."""
     switch: str
+    """Its switch."""
     mode: str
+    """`science-dmz`, `inline` or `passive`."""
     problem: str | None
+    """What needs attention, if anything does."""
     early_bypass: bool
-    # No shunt is installed in it; those that would be are in the history.
+    """Whether bypasses with an open port are possible."""
     observe_only: bool = False
+    """Whether shunts are only recorded in the history, and not installed."""
     assignment: dict[str, list[str]]
+    """The prefixes of each sensor group."""
     max_prefixes: int
+    """The most prefixes that the assignment may have."""
     groups: list[GroupStatus]
+    """The sensor groups."""
     oversized: list[Oversized]
-    # IP traffic with no local address: where it is copied, and how much there has been.
+    """The prefixes that alone are too much for their groups."""
     default_group: str | None
+    """The group that gets IP traffic with no local address."""
     outside_bytes: int
+    """How much such traffic the switch has counted."""
     shunts: dict[str, int]
+    """The number of live shunts for each action."""
     standing_bypasses: list[StandingStatus]
-    # Each firewall agent, and whether it is connected.
+    """The standing bypasses."""
     agents: dict[str, bool]
-    # Why a connection that comes back from a bypass may stall, if it may.
+    """Whether each firewall agent is connected."""
     return_warning: str | None
+    """Why a connection that returns from a bypass may stall, if it may."""
     cluster: ClusterStatus | None
-    # None while the switch's counters cannot be read.
+    """The firewall cluster, if the domain has one."""
     rates: PathRates | None = None
+    """The rate on each path. Null while the switch's counters cannot be read."""
 
 
 class Fault(Outbound):
     """Background work of the controller that has failed, and has not worked since."""
 
     name: str
-    # None if it is not one domain's.
+    """The name of the work."""
     domain: str | None
+    """Its domain. Null if it belongs to the whole controller."""
     error: str
+    """The latest error."""
     since: float
+    """When it first failed, in seconds since the epoch."""
     failures: int
-    # Whether the controller keeps starting it again.
+    """How often it has failed since."""
     retried: bool
+    """Whether the controller keeps starting it again."""
 
 
 class Status(Outbound):
     version: str
-    # Why the last reload failed, if it did. The config from before it is still in force.
+    """The controller's version."""
     reload_problem: str | None = None
-    # Why the store cannot be written, if it cannot.
+    """Why the last reload failed, if it did. The config from before it is still in force."""
     store_problem: str | None = None
+    """Why the store cannot be written, if it cannot."""
     faults: list[Fault] = Field(default_factory=list)
+    """The background work that has failed."""
     switches: list[SwitchStatus]
+    """The switches."""
     domains: list[DomainStatus]
+    """The domains."""
     streams: dict[str, int]
+    """The number of open streams of each connected client."""
     holds: list[HoldView] = Field(default_factory=list)
+    """The holds in force."""

@@ -1,4 +1,4 @@
-"""The plain values that requests and the config are made of, and how their faults are worded."""
+"""The plain values that requests and the config are made of, and the messages' base classes."""
 
 import ipaddress
 import re
@@ -45,7 +45,7 @@ def parse_address(value: object) -> IPAddress:
 
 
 def spell(address: IPAddress) -> str:
-    """What `str` gives, but faster."""
+    """Return what `str` gives, but faster."""
     return socket.inet_ntoa(address.packed) if address.version == 4 else str(address)
 
 
@@ -104,7 +104,7 @@ def printable(text: str) -> str:
 
 
 def explain(error: ValidationError) -> str:
-    """Name the first few fields at fault, on one line."""
+    """Describe the first few invalid fields, on one line."""
     faults = [
         f"{'.'.join(map(str, fault['loc']))[:100] or 'body'}: "
         f"{fault['msg'].removeprefix('Value error, ')[:300]}"
@@ -142,20 +142,35 @@ def format_duration(seconds: float) -> str:
 
 
 class Inbound(BaseModel):
-    """From a client. A misspelt field could widen a match, so none is ignored."""
+    """A message from a client. An unknown field is refused, because a typo could widen a match."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", strict=True, use_attribute_docstrings=True
+    )
+
+
+class Params(BaseModel):
+    """The fields of a URL's path and query. An unknown field is refused, because a misspelt
+    filter could widen what is shown or done."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
 
 class Outbound(BaseModel):
-    """From the controller. Clients ignore the fields that later versions add."""
+    """A message from the controller. Clients ignore the fields that later versions add."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
 
 class Refused(Outbound):
+    """The answer to a request that was refused."""
+
     type: Literal["refused"] = "refused"
     code: str
+    """Why it was refused, for programs."""
     reason: str
+    """Why it was refused, for people. The wording may change."""
     op: str | None = None
+    """On a stream, the kind of operation that was refused."""
     id: str | None = None
+    """On a stream, the id that the operation named."""

@@ -16,11 +16,19 @@ ONE_TOKEN = "give exactly one of token_file and token_sha256"
 
 
 class Role(StrEnum):
+    """What a client's token may do."""
+
     READER = "reader"
+    """Sees everything in its domains, and changes nothing."""
     CLIENT = "client"
+    """Asks for shunts, sees and revokes its own, and reports sensors' loads."""
     FIREWALL = "firewall"
+    """A firewall's agent: a `client` of one domain that also learns of all its bypasses."""
     REPORTER = "reporter"
+    """Only reports a transfer node's transfers."""
     OPERATOR = "operator"
+    """Does what a `client` does. Within its domains it also sees everything, revokes anyone's
+    shunts, places holds, and drains sensors and firewalls."""
 
     @property
     def sees_all(self) -> bool:
@@ -50,26 +58,55 @@ _REPORTER_KEYS = {
 
 
 class ClientConfig(Section):
+    """A token and its limits. They bound what a wrong script or a compromised sensor can open."""
+
     role: Role = Role.CLIENT
+    """What the token may do."""
     token_file: Path | None = None
+    """A file that holds the token. Give this or `token_sha256`; only the client that
+    `scipass.client` names may have neither."""
     token_sha256: Digests | None = None
+    """The token's SHA-256 digest in hex, or a list of up to 8 that are all valid."""
     actions: Annotated[tuple[Action, ...], Listed] = (Action.BYPASS, Action.WHITELIST)
+    """The actions that it may ask for. The default is all three for an operator, and `["bypass",
+    "block"]` for a firewall."""
     domains: Annotated[tuple[Id, ...], Listed] | None = None
+    """The domains where it may ask and read. The default is all. To block remote addresses,
+    Zeek's client must have only one."""
     local_nets: Networks | None = None
+    """The local hosts that its shunts may touch. The default is all. With this set, it blocks a
+    remote host only together with a local one."""
     sensors: Annotated[tuple[Id, ...], Listed] | None = None
+    """The sensors whose load it may report. The default is all in its domains, and none for a
+    firewall."""
     open_ports: Annotated[StrictInt, Field(ge=0, le=2)] = 1
+    """How many ports a bypass or whitelist may leave open. Only an operator may leave both open,
+    or one of a UDP bypass. The default is 2 for an operator, and 0 for a firewall."""
     widest_block_ipv4: Annotated[StrictInt, Field(ge=1, le=32)] = 32
+    """The shortest IPv4 prefix that it may block. The default for an operator is 8."""
     widest_block_ipv6: Annotated[StrictInt, Field(ge=1, le=128)] = 64
+    """The shortest IPv6 prefix that it may block. The default for an operator is 16."""
     max_lifetime: Duration = 86400.0
+    """The longest that a shunt lasts from its first install, renewals included. The default for
+    an operator is 365 days."""
     permanent_blocks: StrictBool = False
+    """Whether its blocks may have no end. The default for an operator is `true`."""
     rate: Annotated[float, Field(gt=0, le=1e6, strict=True)] = 200.0
+    """How many requests and renewals it may make a second. Blocks are counted apart, and revokes
+    are never limited. For a reporter it counts reports, and the default is 1000."""
     burst: Annotated[StrictInt, Field(ge=1, le=1_000_000)] = 1000
+    """How many of them it may make at once. The default for a reporter is 5000."""
     table_share: Annotated[float, Field(gt=0, le=1, strict=True)] = 0.5
+    """The share of a switch's table that it may fill. Its blocks may go beyond that by the
+    switch's `block_reserve`. The default for an operator is 1.0."""
     never_bypass: Networks = ()
+    """Prefixes that its bypasses and whitelists may not touch, besides the domain's."""
     never_block: Networks = ()
-    # A reporter's: its node's own addresses, and the client that gets its reports.
+    """Prefixes that its blocks may not touch, besides the domain's."""
     addresses: Annotated[tuple[Address, ...], Listed, Field(max_length=64)] = ()
+    """The addresses of a reporter's own transfer node. A reporter needs this."""
     report_to: Id | None = None
+    """The client that gets a reporter's reports. A reporter needs this."""
 
     @property
     def has_token(self) -> bool:

@@ -1,4 +1,4 @@
-"""What every listener has: an address, and TLS unless plain text is asked for by name."""
+"""The keys that every listener has: an address, and TLS unless plain text is asked for by name."""
 
 import hashlib
 import re
@@ -27,18 +27,22 @@ Digests = Annotated[frozenset[bytes], PlainValidator(_read_digests)]
 
 class Tls(Section):
     certificate: Path
+    """The PEM file of the listener's certificate, followed by any intermediate ones."""
     key: Path
+    """The PEM file of the certificate's private key, without a passphrase."""
 
 
 class MutualTls(Tls):
-    # Peers must show a certificate that this has signed.
     ca: Path
+    """The PEM file of the CA that must have signed each switch's certificate."""
 
 
 class Listening(Section):
     listen: ListenAddress
     tls: Tls | None = None
+    """The certificate and key for TLS. Without this, the listener speaks plain text."""
     allow_plaintext: StrictBool = False
+    """Allow an address beyond loopback without TLS."""
 
     @property
     def listens(self) -> bool:
@@ -59,7 +63,7 @@ class Listening(Section):
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A listener, with its certificates read."""
+    """A listener's address and its loaded certificates."""
 
     address: Listen
     context: ssl.SSLContext | None = None
@@ -68,7 +72,7 @@ class Endpoint:
 
     @property
     def terms(self) -> tuple[object, ...]:
-        """While these stay the same, so may the connections that were let in on them."""
+        """The settings whose change makes a reload close the listener's open connections."""
         return self.address, self.context is None, self.trust
 
 

@@ -16,30 +16,53 @@ from spillway.model.units import ListenAddress, parse_listen
 
 
 class ApiConfig(Listening):
+    """The listener for the API, the dashboard, the metrics and the health routes."""
+
     listen: ListenAddress = parse_listen(f"127.0.0.1:{DEFAULT_PORT}")
+    """The address and port. Beyond loopback it needs `tls` or `allow_plaintext`."""
     watch_grace: Duration = 10.0
+    """How long a watched shunt waits for its client to reconnect before it ends."""
 
 
 class OpenFlowConfig(Listening):
+    """The listener for switches."""
+
     listen: ListenAddress = parse_listen("127.0.0.1:6653")
+    """The address and port to which switches connect. Use a management network."""
     tls: MutualTls | None = None
+    """The certificate and key for TLS, and the CA of the switches. The default is plain text."""
     poll_interval: Duration = 1.0
+    """The pause between readings of a switch's table. It grows up to tenfold if they are slow."""
     timeout: Duration = 5.0
+    """A switch that owes a reply for this long is disconnected."""
 
 
 class StoreConfig(Section):
+    """The SQLite store of shunts, holds and the audit trail."""
+
     path: Path = Path("spillway.db")
+    """The store's file. A change takes a restart."""
     retention: Duration = 400 * 86400.0
+    """How long ended shunts and the audit trail are kept."""
 
 
 class Config(Section):
+    """The controller's config file. Relative paths start from the file's folder."""
+
     api: ApiConfig = ApiConfig()
+    """The listener for the API."""
     openflow: OpenFlowConfig = OpenFlowConfig()
+    """The listener for switches."""
     store: StoreConfig = StoreConfig()
+    """The store of shunts, holds and the audit trail."""
     scipass: SciPassConfig = SciPassConfig()
+    """The routes for SciPass's clients. They are off by default."""
     switches: Annotated[dict[Id, SwitchConfig], Field(min_length=1, max_length=64)]
+    """The switches, by name."""
     domains: Annotated[dict[Id, DomainConfig], Field(min_length=1, max_length=256)]
+    """The protected networks, by name."""
     clients: Annotated[dict[Id, ClientConfig], Field(min_length=1, max_length=256)]
+    """The API's clients, by name."""
 
     def domains_on(self, switch: str) -> dict[str, DomainConfig]:
         return {name: domain for name, domain in self.domains.items() if domain.switch == switch}
@@ -49,7 +72,7 @@ class Config(Section):
         return {name: self.domains[name] for name in names}
 
     def agents_of(self, domain: str) -> list[str]:
-        """The clients that are the domain's firewalls."""
+        """Return the names of the clients that are the domain's firewall agents."""
         return [
             name
             for name, client in self.clients.items()

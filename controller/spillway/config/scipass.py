@@ -17,12 +17,17 @@ Alias = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class SciPassDomain(Section):
-    """An alias is the name that a domain, a group or a sensor had in SciPass."""
+    """The names that a domain and its sensors had in SciPass, and its idle timeout."""
 
     alias: Alias | None = None
+    """The domain's name in SciPass's URLs and answers. Its own name works in URLs too."""
     idle_timeout: Duration | None = None
+    """The idle timeout of a flow that gives none. The default is 5 minutes for a good flow, and
+    none for a bad one."""
     group_aliases: dict[Id, Alias] = Field(default_factory=dict)
+    """The SciPass name of each sensor group, as `{ name = "old name" }`."""
     sensor_aliases: dict[Id, Alias] = Field(default_factory=dict)
+    """The SciPass name of each sensor, as `{ name = "old name" }`."""
 
     def group_name(self, group: str) -> str:
         return self.group_aliases.get(group, group)
@@ -32,12 +37,20 @@ class SciPassDomain(Section):
 
 
 class SciPassConfig(Listening):
+    """The `/scipass` routes, which have a listener of their own."""
+
     enabled: StrictBool = False
+    """Serve the routes."""
     listen: ListenAddress = parse_listen(f"127.0.0.1:{DEFAULT_PORT}")
+    """The address and port. Beyond loopback it needs `tls` or `allow_plaintext`."""
     client: Id | None = None
+    """The client whose limits apply to requests without a token. Only it may have no token."""
     open_to: Annotated[Networks, Field(max_length=1024)] = ()
+    """The source prefixes that need no token. It needs `client`."""
     lifetime: Duration = 86400.0
+    """The longest that a flow lasts. The client's `max_lifetime` caps it."""
     domains: dict[Id, SciPassDomain] = Field(default_factory=dict)
+    """The old names and the idle timeout of each domain."""
 
     @property
     def listens(self) -> bool:
@@ -56,7 +69,7 @@ class SciPassConfig(Listening):
         return self
 
     def check_names(self, clients: Collection[str], domains: Mapping[str, DomainConfig]) -> None:
-        """Every name refers to something, and no URL would mean two things."""
+        """Check that every name refers to something, and that no URL would mean two things."""
         _check_known("scipass.client", [self.client] if self.client else [], clients)
         _check_known("scipass.domains", self.domains, domains)
         for name, old in self.domains.items():

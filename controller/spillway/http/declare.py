@@ -20,9 +20,10 @@ from dataclasses import dataclass
 from typing import Any, get_type_hints
 
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from spillway.api.messages import Code, Refusal
+from spillway.api.values import Params as Params
 from spillway.api.values import printable
 from spillway.app.controller import Controller
 from spillway.config.clients import ClientConfig, Role
@@ -38,12 +39,6 @@ OVERSEERS = frozenset(role for role in Role if role.sees_all)
 OPERATORS = frozenset({Role.OPERATOR})
 
 Handler = Callable[..., Awaitable[BaseModel | web.StreamResponse]]
-
-
-class Params(BaseModel):
-    """A misspelt filter could widen what is shown or done, so none is ignored."""
-
-    model_config = ConfigDict(extra="forbid")
 
 
 @dataclass(frozen=True)

@@ -15,29 +15,48 @@ from spillway.model.units import Rate, SwitchPort
 
 class Firewall(Section):
     lan_port: SwitchPort
+    """The switch port to the firewall's inside."""
     wan_port: SwitchPort
+    """The switch port to the firewall's outside."""
 
 
 class Member(Firewall):
-    # On the link that carries the members' state.
     address: Address
+    """The member's IPv4 address on the link that carries the members' state."""
 
 
 class Cluster(Section):
     members: Annotated[dict[Id, Member], Field(min_length=1, max_length=MAX_MEMBERS)]
+    """The firewalls, each under the name of its agent's client."""
     active: Annotated[StrictInt, Field(ge=1)] | None = None
+    """How many members carry traffic. The default is all but the standbys."""
     standby: Annotated[StrictInt, Field(ge=0)] | None = None
+    """How many members should be ready to take over. The default is one, if one is left."""
     slots: Annotated[StrictInt, Field(ge=1, le=256)] = 32
+    """Into how many parts each address family is cut. Each part can cost an entry for each LAN
+    and WAN port."""
     when_all_fail: Literal["closed", "open"] = "closed"
+    """With no member left, `"closed"` drops traffic that has no bypass, and `"open"` passes it
+    unfiltered."""
     heartbeat: Annotated[Duration, Field(ge=0.02)] = 0.25
+    """How often the agents report."""
     silence: Duration = 1.0
+    """A member counts as silent after this long. It is at least three times `heartbeat`."""
     hold_down: Duration = 5.0
+    """How long a member that has failed waits before it is used, if there is another."""
     level: Level = "established"
+    """Which connections are replicated: none, the established ones, or handshakes too."""
     hold: Hold = "none"
+    """Whether the last packet of a TCP handshake waits until a peer has received the connection,
+    or has written it to its table."""
     hold_limit: Annotated[Duration, Field(le=1)] = 0.05
+    """The longest that such a packet waits."""
     ruleset: Path | None = None
+    """A file of nftables rules for the members, of up to 512 KiB."""
     capacity: Rate = 10e9
+    """The bits a second that one member can pass."""
     sustain: Duration = 300.0
+    """How long a load must last before status asks for more members, or fewer."""
 
     @property
     def actives(self) -> int:

@@ -23,15 +23,21 @@ def _parse_ports(value: object) -> range:
 
 class StandingBypass(Section):
     host: Address
+    """One local address. A host with IPv4 and IPv6 needs two standing bypasses."""
     proto: Literal["tcp", "udp"]
+    """The protocol."""
     ports: Annotated[
         tuple[Annotated[range, PlainValidator(_parse_ports)], ...],
         Listed,
         Field(min_length=1, max_length=64),
     ]
-    # Whose ports they are. The other end's may be any.
+    """Ports and ranges, such as `[5001, "5201-5210"]`."""
     side: Literal["host", "peer", "either"] = "host"
+    """Whose ports they are: the host's, for tests that it serves; the peer's, for those that it
+    starts; or either's. The other end may use any port."""
     allow_syn: StrictBool = False
+    """Let SYNs skip the firewall too. Around a firewall, a TCP standing bypass needs this or a
+    switch that matches TCP flags."""
 
     @property
     def sides(self) -> tuple[Side, ...]:

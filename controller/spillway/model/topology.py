@@ -22,22 +22,39 @@ MAX_PREFIXES = 16_384
 
 class SensorGroup(Section):
     sensors: Annotated[dict[Id, SwitchPort], Field(min_length=1, max_length=16)]
+    """Each sensor's name and switch port. All sensors of a group get the same copy."""
     capacity: Rate = 10e9
+    """The bits a second that the group can take, such as `"500M"`."""
     enabled: StrictBool = True
+    """With `false`, the group gets no traffic."""
     description: Text = ""
+    """A label for people."""
 
 
 class BalancerConfig(Section):
     adaptive: StrictBool = True
+    """With `false`, addresses are shared by capacity, and move only while their group is out of
+    service."""
     interval: Duration = 10.0
+    """The time from one round to the next. Keep it several times `openflow.poll_interval`."""
     max_prefixes: Annotated[StrictInt, Field(ge=1, le=MAX_PREFIXES)] | None = None
+    """The most prefixes in the table, of which one stays spare. A prefix takes 2 entries for
+    each tap, or 1 for each LAN and WAN port. The default is the number of local prefixes plus 16
+    for each group, and at least 128."""
     longest_ipv4: Annotated[StrictInt, Field(ge=1, le=32)] = 32
+    """No IPv4 prefix is split beyond this length."""
     longest_ipv6: Annotated[StrictInt, Field(ge=1, le=128)] = 128
+    """No IPv6 prefix is split beyond this length."""
     tolerance: Annotated[float, Field(ge=0.03, le=10, strict=True)] = 0.15
+    """How far above its share a group may stay."""
     min_load: Annotated[float, Field(ge=0, le=1, strict=True)] = 0.02
+    """Traffic is not balanced while every group is below this share of its capacity."""
     use_load: StrictBool = True
+    """Move traffic away from sensors that report too much load."""
     silence: Duration = 30.0
+    """A sensor that has reported counts as silent after this long without a report."""
     hold_down: Duration = 10.0
+    """How long a group must be healthy before it is used again."""
 
     def bits_to_split(self, prefix: IPNetwork) -> int:
         """How many times over a prefix may still be halved."""
@@ -65,17 +82,31 @@ def _read_taps(value: object) -> object:
 
 class SwitchConfig(Section):
     dpid: Annotated[int, PlainValidator(parse_dpid)]
+    """The datapath id: a TOML integer, or a string of hex digits, with or without `0x` or
+    `dpid:`, leading zeros, and colons, dashes or dots."""
     address: Address | None = None
+    """The only address from which the switch may connect. The default is any."""
     certificate_sha256: Digests | None = None
-    # With None, each is used if the switch has it.
+    """The fingerprint of the switch's certificate, or a list of up to 8. It needs
+    `openflow.tls`. The default is any certificate that the CA has signed."""
     tcp_flags: StrictBool | None = None
+    """Whether to match TCP flags. By default they are used if the switch has them. With `true`,
+    a probe fails if it does not."""
     groups: StrictBool | None = None
+    """Whether to use OpenFlow groups. The values are as for `tcp_flags`."""
     port_masks: StrictBool | None = None
-    # Whether to install exact TCP bypasses although their SYNs cannot be kept out.
+    """Whether to match ports under a mask. The values are as for `tcp_flags`. The room for a
+    standing bypass is counted with masks only if this is `true`."""
     allow_syn: StrictBool = False
+    """Install exact TCP bypasses although the switch does not match TCP flags. **The peer can
+    then open a new connection on the same ports, unseen by the firewall.**"""
     table: Annotated[StrictInt, Field(ge=0, le=254)] = 0
+    """The OpenFlow table to use. A change takes a restart."""
     max_entries: Annotated[StrictInt, Field(ge=1, le=500_000)] = 2000
+    """The size of the table. A reload is refused if the default paths and the present blocks
+    would not fit."""
     block_reserve: Annotated[float, Field(ge=0, lt=1, strict=True)] = 0.1
+    """The share of the table that only blocks may use."""
 
     @property
     def reserved_entries(self) -> int:
@@ -84,34 +115,58 @@ class SwitchConfig(Section):
 
 class Lan(Section):
     port: SwitchPort
+    """The switch port. Each LAN port must be a separate layer 2 segment."""
     prefixes: Annotated[Networks, Field(min_length=1, max_length=1024)]
+    """The local prefixes behind the port. They may not overlap."""
 
 
 class DomainConfig(Section):
     switch: Id
+    """The name of the domain's switch."""
     mode: Mode = "science-dmz"
+    """How the domain is cabled. Each mode takes only its own keys for ports."""
     lan: Annotated[tuple[Lan, ...], Listed, Field(min_length=1, max_length=64)] = ()
+    """The ports towards the campus. Required unless the mode is passive."""
     wan_port: SwitchPort | None = None
+    """The port to the outside. Required unless the mode is passive."""
     firewall: Firewall | None = None
+    """The ports to the firewall. A Science DMZ needs this or `cluster`."""
     cluster: Cluster | None = None
-    # In a passive domain, none stands for any.
+    """Several firewalls, in place of `firewall`."""
     tap_ports: Annotated[
         tuple[SwitchPort, ...], BeforeValidator(_read_taps), Field(max_length=64)
     ] = ()
+    """The ports that carry copies, or `"any"` for all but the sensors'. A domain that takes any
+    port is alone on its switch. Required if the mode is passive."""
     local_prefixes: Annotated[Networks, Field(min_length=1, max_length=256)] = ()
+    """The local prefixes, which may not overlap. Required if the mode is passive. Each tap needs
+    an entry for each pair of them in one address family; adjacent ones that form a larger prefix
+    count as one."""
     sensor_groups: Annotated[dict[Id, SensorGroup], Field(max_length=256, default_factory=dict)]
+    """The groups of sensors that share the traffic, by name. Required if the mode is passive."""
     default_group: Id | None = None
+    """The group that gets IP traffic with two local addresses or none. The default is the first
+    enabled group by name. Another takes over while it is out of service."""
     balancer: BalancerConfig = BalancerConfig()
+    """How traffic is balanced over the sensor groups."""
     early_bypass: StrictBool = False
+    """Allow TCP bypasses with an open port, before the connection exists. It needs a switch that
+    matches TCP flags."""
     observe_only: StrictBool = False
-    # Whether the firewall takes back a connection after a bypass. None leaves that to its agent.
+    """Record what would be installed, and install no shunt."""
     survives_return: StrictBool | None = None
+    """`false` says that connections stall when they return from a bypass, and `true` that the
+    firewall needs no agent. By default it depends on whether the agent is connected."""
     return_wait: Annotated[Duration, Field(le=5)] = 0.1
+    """How long the end of a bypass waits for the firewall's agent."""
     never_bypass: Networks = ()
+    """No bypass or whitelist may touch these prefixes, local or remote."""
     never_block: Networks = ()
+    """No block may touch these prefixes."""
     standing_bypasses: Annotated[
         dict[Id, StandingBypass], Field(max_length=64, default_factory=dict)
     ]
+    """Bypasses with no timeout, each between one local host and any peer, by name."""
 
     @property
     def forwards(self) -> bool:
