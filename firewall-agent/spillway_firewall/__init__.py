@@ -1,1 +1,1 @@
-"""The agent for Linux firewalls: between conntrack and the controller's API."""
+"""The agent for Linux firewalls, which connects conntrack to the controller's API."""

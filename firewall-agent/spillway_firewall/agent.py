@@ -1,4 +1,4 @@
-"""The running agent: conntrack's events in, and sessions with the controller, again and again."""
+"""The running agent, which follows conntrack's events and stays connected to the controller."""
 
 import asyncio
 import logging
@@ -14,10 +14,10 @@ from spillway_firewall import host
 from spillway_firewall.cluster.member import Member
 from spillway_firewall.config import Config
 from spillway_firewall.conntrack import Conntrack, Events, Overflow
-from spillway_firewall.keeper import Keeper
-from spillway_firewall.protection import Protection
+from spillway_firewall.owned_prefixes import OwnedPrefixes
+from spillway_firewall.refresher import ConntrackRefresher
+from spillway_firewall.rule_monitor import RuleMonitor
 from spillway_firewall.shunter import Shunter
-from spillway_firewall.territory import Territory
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +26,16 @@ RETRY_INTERVAL = 0.25
 
 async def run(config: Config, client: Client) -> NoReturn:
     while True:
-        # It subscribes first and lists afterwards, so that no connection falls between the two.
-        with closing(Events()) as events, closing(Conntrack()) as conntrack, suppress(_Alone):
+        # The agent subscribes to events before it lists the table, so that it misses no connection.
+        with closing(Events()) as events, closing(Conntrack()) as conntrack, suppress(_LeftCluster):
             await Agent(config, client, conntrack, events).run()
 
 
-async def _fail_with_callbacks() -> NoReturn:
-    """asyncio would only log a callback's fault, and the agent would go on as if it were well."""
+async def _raise_callback_errors() -> NoReturn:
+    """Raise the first exception from any callback of the event loop.
+
+    asyncio would only log it, and the agent would go on running with a broken part.
+    """
     loop, faults = asyncio.get_running_loop(), asyncio.Queue[BaseException]()
 
     def handle(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -44,34 +47,36 @@ async def _fail_with_callbacks() -> NoReturn:
     raise await faults.get()
 
 
-class _Alone(Exception):
-    """The firewall is no longer in a cluster, and the agent starts afresh."""
+class _LeftCluster(Exception):
+    """The firewall is no longer in a cluster, so the agent must start again with no state."""
 
 
 class Agent:
+    """Passes conntrack's events and the controller's messages to the agent's parts."""
+
     def __init__(
         self, config: Config, client: Client, conntrack: Conntrack, events: Events
     ) -> None:
         self._client = client
         self._conntrack = conntrack
         self._events = events
-        self._territory = territory = Territory()
-        self._shunter = Shunter(config, conntrack, territory)
-        self._keeper = Keeper(conntrack, territory, host.timeouts(), config.linger)
-        self._protection = Protection(config.cluster, may_close=config.cluster.is_member)
-        self._member = Member(config.cluster, conntrack, territory, self._protection)
-        self._complaint = ""
+        self._owned = owned = OwnedPrefixes()
+        self._shunter = Shunter(config, conntrack, owned)
+        self._refresher = ConntrackRefresher(conntrack, owned, host.timeouts(), config.linger)
+        self._monitor = RuleMonitor(config.cluster, may_close=config.cluster.is_member)
+        self._member = Member(config.cluster, conntrack, owned, self._monitor)
+        self._last_warning = ""
 
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
         loop.add_reader(self._events.fileno(), self._read_events)
         try:
             await race(
-                _fail_with_callbacks(),
-                self._protection.run(self._member.rules_changed),
-                self._hold_sessions(),
-                self._keeper.search(),
-                self._keeper.refresh(),
+                _raise_callback_errors(),
+                self._monitor.run(self._member.rules_changed),
+                self._run_sessions(),
+                self._refresher.search(),
+                self._refresher.refresh(),
                 self._member.run(),
             )
         finally:
@@ -81,67 +86,69 @@ class Agent:
         try:
             for entry, gone, sender in self._events.read():
                 if sender != self._conntrack.socket_id:
-                    self._shunter.see(entry, gone)
-                    self._keeper.see(entry, gone)
+                    self._shunter.handle_event(entry, gone)
+                    self._refresher.handle_event(entry, gone)
         except Overflow:
-            log.warning("conntrack events were lost; listing the table again")
-            self._look_again()
+            log.warning("conntrack events were lost, so the agent lists the table again")
+            self._rescan()
 
-    def _look_again(self) -> None:
-        self._shunter.list_again()
-        self._keeper.look_again()
+    def _rescan(self) -> None:
+        self._shunter.rescan()
+        self._refresher.rescan()
 
-    async def _hold_sessions(self) -> NoReturn:
+    async def _run_sessions(self) -> NoReturn:
         while True:
             try:
                 async with self._client.firewall_stream() as stream:
-                    in_step = asyncio.Event()
+                    synced = asyncio.Event()
                     await race(
-                        self._follow(stream, in_step),
+                        self._receive(stream, synced),
                         self._member.serve(stream),
-                        self._shunt(in_step),
+                        self._shunt(synced),
                     )
             except (Unreachable, Refusal) as fault:
-                if str(fault) != self._complaint:
-                    self._complaint = str(fault)
-                    log.warning("%s; trying again", printable(self._complaint))
+                if str(fault) != self._last_warning:
+                    self._last_warning = str(fault)
+                    log.warning("%s; trying again", printable(self._last_warning))
             await asyncio.sleep(RETRY_INTERVAL)
 
-    async def _shunt(self, in_step: asyncio.Event) -> NoReturn:
-        # By then it knows which connections are its own.
-        await in_step.wait()
+    async def _shunt(self, synced: asyncio.Event) -> NoReturn:
+        # Only after the sync does the agent know which connections it owns.
+        await synced.wait()
         async with self._client.stream() as stream:
             await self._shunter.serve(stream)
 
-    async def _follow(self, stream: FirewallStream, in_step: asyncio.Event) -> NoReturn:
-        self._keeper.begin_session()
-        ordered = False
+    async def _receive(self, stream: FirewallStream, synced: asyncio.Event) -> NoReturn:
+        self._refresher.begin_sync()
+        configured = False
         while True:
             match event := await stream.receive():
                 case firewall.Keep():
                     for bypass in event.bypasses:
-                        self._keeper.keep(bypass)
+                        self._refresher.keep(bypass)
                 case firewall.InStep():
-                    if self._member.has_orders and not ordered:
-                        raise _Alone
-                    await self._keeper.in_step()
-                    await self._protection.tried.wait()
-                    in_step.set()
-                    self._complaint = ""
+                    if self._member.has_config and not configured:
+                        raise _LeftCluster
+                    await self._refresher.finish_sync()
+                    await self._monitor.first_check_done.wait()
+                    synced.set()
+                    self._last_warning = ""
                     log.info("the firewall and the controller are in step")
                 case firewall.Return():
-                    # A connection of this bypass may have opened a moment ago.
+                    # Read pending events first, in case a connection of this bypass has just
+                    # opened.
                     self._read_events()
-                    await self._keeper.take_back(event)
+                    await self._refresher.hand_back(event)
                     await stream.send(firewall.ReadyOp(key=event.key))
-                case firewall.Orders():
-                    # Replicas are many, and no business of this member's until it takes them over.
+                case firewall.MemberConfig():
+                    # conntrackd's writes of replicas cause many events, and a member does not need
+                    # them until it takes those connections over.
                     self._events.ignore_requests()
-                    ordered = True
-                    if event.region != self._territory.region:
-                        self._territory.follow(event.region)
-                        self._look_again()
-                    self._member.take(event)
+                    configured = True
+                    if event.region != self._owned.region:
+                        self._owned.reconfigure(event.region)
+                        self._rescan()
+                    self._member.handle(event)
                 case _:
-                    self._member.take(event)
+                    self._member.handle(event)
             await asyncio.sleep(0)

@@ -14,11 +14,10 @@ from spillway.api.client import DEFAULT_URL
 from spillway.api.settings import ConfigError, read_settings
 from spillway.api.values import parse_dpid, parse_network, printable
 from spillway.util.logs import log_option, start_logging
-from spillway_firewall import agent, host, nfshunt, reopening
-from spillway_firewall import rules as plumbing
+from spillway_firewall import agent, host, mark_rules, nfshunt, port_reuse
 from spillway_firewall.config import ClusterConfig, Config
-from spillway_firewall.coverage import Ruleset
-from spillway_firewall.protection import Protection
+from spillway_firewall.rule_monitor import RuleMonitor
+from spillway_firewall.ruleset_audit import LoadedRuleset
 
 _FILE = click.Path(path_type=Path)
 _config_option = click.option(
@@ -48,18 +47,21 @@ def _load(path: Path | None) -> Config:
 @click.group()
 @click.version_option(package_name="spillway")
 def main() -> None:
-    """Shunt what a Linux firewall's rules mark, and take bypassed connections back."""
+    """Shunt the connections that a Linux firewall marks, and help bypassed ones return to it."""
 
 
 @main.command()
 @_config_option
 @click.option(
-    "--url", help=f"The controller's API. Default: the config's, SPILLWAY_URL, {DEFAULT_URL}."
+    "--url",
+    help="The URL of the controller's API. The default is the config's url, "
+    f"then SPILLWAY_URL, then {DEFAULT_URL}.",
 )
 @click.option(
     "--token-file",
     type=_FILE,
-    help="Default: the config's, SPILLWAY_TOKEN, or the file SPILLWAY_TOKEN_FILE.",
+    help="Read the token from this file. The default is the config's token_file, "
+    "then SPILLWAY_TOKEN, then the file that SPILLWAY_TOKEN_FILE names.",
 )
 @ca_option
 @log_option
@@ -76,9 +78,10 @@ def run(
         config = _load(path)
         url = url or config.url or os.environ.get("SPILLWAY_URL", DEFAULT_URL)
         if config.cluster.is_member:
-            # Even if it cannot go on. The running agent reports what fails here.
+            # Close an unfiltered bridge first, in case the agent cannot start. If this fails, the
+            # running agent reports it.
             with suppress(host.HostError):
-                Protection(config.cluster, may_close=True).apply()
+                RuleMonitor(config.cluster, may_close=True).apply()
         access = Access(url, token_file or config.token_file, ca_file or config.ca_file)
         host.check()
         access.serve(lambda client: agent.run(config, client))
@@ -99,22 +102,25 @@ def boot(path: Path | None, log_format: str) -> None:
             cluster = _load(path).cluster
         finally:
             # A mistake in the config must not leave the bridge open.
-            Protection(cluster, may_close=True).apply()
+            RuleMonitor(cluster, may_close=True).apply()
 
 
 @main.command()
 @_config_option
 @_json_option
 def check(path: Path | None, as_json: bool) -> None:
-    """Check the config, and name what crosses this firewall unfiltered. Change nothing."""
+    """Check the config and the host, and list any traffic that crosses the firewall unfiltered.
+
+    This command changes nothing.
+    """
     errors, warnings = [], []
     try:
         config = _load(path)
         host.check()
-        host.nft("--check", "-f", "-", stdin=reopening.RULES)
-        ruleset = Ruleset.read()
+        host.nft("--check", "-f", "-", stdin=port_reuse.RULES)
+        ruleset = LoadedRuleset.read()
         if config.cluster.take_ruleset and not ruleset.filters():
-            warnings = ["it has no rules yet; check again once it has the controller's"]
+            warnings = ["the firewall has no rules yet; check again once it has the controller's"]
         errors = host.faults() + ([] if warnings else ruleset.gaps())
     except (ConfigError, host.HostError) as error:
         errors = str(error).splitlines()
@@ -131,9 +137,11 @@ def check(path: Path | None, as_json: bool) -> None:
 @_config_option
 @click.option("--lan", metavar="INTERFACE", help="The bridge's port towards the LAN.")
 @click.option("--wan", metavar="INTERFACE", help="The bridge's port towards the WAN.")
-@click.option("--apply", is_flag=True, help="Load them on this host, in place of printing them.")
+@click.option(
+    "--apply", is_flag=True, help="Load the rules on this host, instead of printing them."
+)
 def rules(kind: str, path: Path | None, lan: str | None, wan: str | None, apply: bool) -> None:
-    """Print the rules that turn a line of policy into a mark."""
+    """Print the marking rules, with which one line of policy can mark a connection."""
     with _plain_errors():
         config = _load(path)
         lan, wan = lan or config.lan_interface, wan or config.wan_interface
@@ -142,9 +150,12 @@ def rules(kind: str, path: Path | None, lan: str | None, wan: str | None, apply:
                 raise ValueError("name the bridge's ports, with --lan and --wan")
             lan, wan = lan or "lan0", wan or "wan0"
             click.echo(
-                f"These are for ports {lan} and {wan}; name yours with --lan and --wan.", err=True
+                f"These rules are for ports {lan} and {wan}; name yours with --lan and --wan.",
+                err=True,
             )
-        text = (plumbing.nftables if kind == "nftables" else plumbing.iptables)(config, lan, wan)
+        text = (mark_rules.nftables if kind == "nftables" else mark_rules.iptables)(
+            config, lan, wan
+        )
         if not apply:
             click.echo(text, nl=False)
         elif missing := {lan, wan} - {name for _, name in socket.if_nameindex()}:
@@ -158,10 +169,14 @@ def rules(kind: str, path: Path | None, lan: str | None, wan: str | None, apply:
 
 @main.command("import")
 @click.argument("file", type=_FILE)
-@click.option("--local", multiple=True, metavar="PREFIX", help="A local prefix. Give each one.")
+@click.option(
+    "--local", multiple=True, metavar="PREFIX", help="A local prefix. Repeat this for each one."
+)
 @click.option("--wan-port", type=int, help='The "fast" port that faces the WAN.')
 @click.option("--dpid", help="The switch's datapath id.")
-@click.option("-o", "--output", "folder", type=_FILE, default=".", help="The folder to write in.")
+@click.option(
+    "-o", "--output", "folder", type=_FILE, default=".", help="Write the files in this folder."
+)
 @_json_option
 def import_(
     file: Path,
@@ -171,7 +186,7 @@ def import_(
     folder: Path,
     as_json: bool,
 ) -> None:
-    """Turn nfshunt.json into firewall.toml, the controller's spillway.toml, and their tokens."""
+    """Convert nfshunt.json into firewall.toml, the controller's spillway.toml, and tokens."""
     with _plain_errors():
         prefixes = [parse_network(prefix) for prefix in local]
         answers = nfshunt.Answers(prefixes, wan_port, None if dpid is None else parse_dpid(dpid))

@@ -1,4 +1,4 @@
-"""Conntrack's entries as values. The numbers are those of the kernel's nfnetlink_conntrack.h."""
+"""Conntrack's entries as values. The constants come from the kernel's nfnetlink_conntrack.h."""
 
 import socket
 import struct
@@ -16,6 +16,8 @@ SEEN_REPLY, ASSURED, CONFIRMED = 0x2, 0x4, 0x8
 
 
 class Field(IntEnum):
+    """An attribute of a conntrack entry."""
+
     ORIGINAL = 1
     REPLY = 2
     STATUS = 3
@@ -29,7 +31,7 @@ class Field(IntEnum):
 
 
 class State(IntEnum):
-    """Of a TCP connection."""
+    """The state of a TCP connection."""
 
     NONE = 0
     SYN_SENT = 1
@@ -43,21 +45,21 @@ class State(IntEnum):
     SIMULTANEOUS_OPEN = 9
 
 
-# One end has closed, and the other may go on sending for hours.
+# In these states one end has closed, and the other may go on sending for hours.
 HALF_CLOSED = State.FIN_WAIT, State.CLOSE_WAIT
 CLOSED = State.LAST_ACK, State.TIME_WAIT, State.CLOSE
 
-# Within a tuple, and within each of its two parts.
+# These are the attributes of a tuple, and of its two parts.
 ADDRESSES, TRANSPORT = 1, 2
 PROTOCOL, SOURCE_PORT, DESTINATION_PORT = 1, 2, 3
 _SOURCE_BY_LENGTH = {4: 1, 16: 3}
-# Within the protocol's information.
+# These are the attributes and flags inside `Field.PROTOCOL_INFO`.
 TCP_INFO, TCP_STATE, TCP_FLAGS = 1, 1, (4, 5)
 LIBERAL, UNACKNOWLEDGED, HIGHEST_ACK_KNOWN = 0x08, 0x10, 0x20
 
 
 class Key(NamedTuple):
-    """One direction of a connection. The kernel finds an entry by either."""
+    """One direction of a connection. The kernel finds an entry by either direction."""
 
     proto: int
     src: bytes
@@ -67,7 +69,7 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, flow: Flow) -> "Key":
-        """An open port becomes 0."""
+        """Return the key of a flow. A port that the flow leaves open becomes 0."""
         proto = UDP if flow.proto == "udp" else TCP
         return cls(
             proto, flow.orig_h.packed, flow.orig_p or 0, flow.resp_h.packed, flow.resp_p or 0
@@ -82,7 +84,7 @@ class Key(NamedTuple):
         return Key(self.proto, self.dst, self.dst_port, self.src, self.src_port)
 
     def flow(self) -> Flow:
-        """Raises `ValueError` for what no shunt can name, such as port 0."""
+        """Return this key as a flow. Raise `ValueError` if no shunt can match it, as for port 0."""
         return Flow(
             proto=PROTOCOLS[self.proto],
             orig_h=ip_address(self.src),
@@ -118,7 +120,10 @@ class Key(NamedTuple):
 
 
 class Entry:
-    """Most events concern no one, so fields are decoded only when they are asked for."""
+    """One entry of the conntrack table.
+
+    The agent ignores most events, so an entry decodes its fields only when they are read.
+    """
 
     def __init__(self, fields: dict[int, bytes]) -> None:
         self._fields = fields
@@ -152,12 +157,16 @@ class Entry:
 
     @property
     def state(self) -> int | None:
-        """None for UDP, and in an event that changed something else."""
+        """The TCP state. It is None for UDP, and in an event that changed another field."""
         return self._tcp[TCP_STATE][0] if self._tcp else None
 
     @property
-    def stuck(self) -> bool:
-        """Having lost count, the kernel may await an ACK for good, and keep a short timeout."""
+    def awaits_ack(self) -> bool:
+        """Whether a liberal entry is waiting for an ACK.
+
+        The kernel has lost track of its sequence numbers, so it may wait for ever, and it keeps the
+        timeout short meanwhile.
+        """
         flags = (self._tcp.get(direction, b"\0")[0] for direction in TCP_FLAGS)
         return any(each & LIBERAL and each & UNACKNOWLEDGED for each in flags)
 
@@ -167,13 +176,17 @@ class Entry:
         return netlink.attributes(info.get(TCP_INFO, b""))
 
     @property
-    def findable(self) -> bool:
-        """Whether its key finds it again."""
+    def has_unique_key(self) -> bool:
+        """Whether a lookup by key finds this entry again."""
         return not self.zone and self.key.proto not in (socket.IPPROTO_ICMP, socket.IPPROTO_ICMPV6)
 
     @property
     def established(self) -> bool:
-        """A firewall that picks up connections midway calls one stray ACK established, too."""
+        """Whether the connection is established and has had a reply.
+
+        The state alone is not enough: a firewall that picks connections up midway calls a single
+        stray ACK established.
+        """
         return bool(self.status & SEEN_REPLY) and self.state in (None, State.ESTABLISHED)
 
     def _number(self, field: Field) -> int:
@@ -181,18 +194,20 @@ class Entry:
 
 
 def _layout(size: int) -> tuple[struct.Struct, tuple[bytes, ...]]:
-    """Where a tuple's five values lie in the kernel's usual order, and what lies between them."""
+    """Return the kernel's usual layout of a tuple, and the bytes between its five values."""
     layout = struct.Struct(f"!8s{size}s4s{size}s8sB7sH6sH2x")
     example = Key(TCP, bytes(size), 0, bytes(size), 0).encode()[4:]
     return layout, layout.unpack(example)[::2]
 
 
-_USUAL = {layout.size: (layout, between) for layout, between in map(_layout, (4, 16))}
+_USUAL_LAYOUTS = {layout.size: (layout, between) for layout, between in map(_layout, (4, 16))}
 
 
 def _key(data: bytes) -> Key:
-    # Walking the attributes would be most of the work for an event.
-    if (usual := _USUAL.get(len(data))) and (found := usual[0].unpack(data))[::2] == usual[1]:
+    # Try the usual layout first, because walking the attributes is most of the cost of an event.
+    if (usual := _USUAL_LAYOUTS.get(len(data))) and (found := usual[0].unpack(data))[::2] == usual[
+        1
+    ]:
         src, dst, proto, src_port, dst_port = found[1::2]
         return Key(proto, src, src_port, dst, dst_port)
     parts = netlink.attributes(data)

@@ -1,4 +1,4 @@
-"""What the agent needs of its host, and the programs that it runs there."""
+"""Check the host's settings, and run programs on it."""
 
 import os
 import shutil
@@ -12,17 +12,17 @@ from spillway_firewall.conntrack import Events
 
 _SYSCTL = Path("/proc/sys")
 _EVENTS = "net.netfilter.nf_conntrack_events"
-_MEND_EVENTS = f"run `sysctl {_EVENTS}=1`"
-# By IP version, what the bridge's settings call its rules.
+_EVENTS_REMEDY = f"run `sysctl {_EVENTS}=1`"
+# The bridge's settings use these names for the rules of each IP version.
 IP_TABLES = {"IPv4": "iptables", "IPv6": "ip6tables"}
 
 
 class HostError(Exception):
-    """The message says what to do."""
+    """The host lacks something that the agent needs. The message gives the remedy."""
 
 
 class Timeouts(NamedTuple):
-    """The kernel's, in seconds, for a connection that is in use."""
+    """The kernel's timeouts for a connection that is in use, in seconds."""
 
     tcp: int
     udp: int
@@ -49,24 +49,24 @@ def check() -> None:
             f"cannot reach conntrack ({error}); run `modprobe nf_conntrack_netlink`"
         ) from None
     if events == 0:
-        raise HostError(f"conntrack events are off; {_MEND_EVENTS}")
+        raise HostError(f"conntrack events are off; {_EVENTS_REMEDY}")
     if not any(map(bridges_call, IP_TABLES)):
         raise HostError(_unbridged("traffic", *IP_TABLES.values()))
 
 
 def faults() -> list[str]:
-    """The settings that are wrong, though the agent can run with them."""
+    """Return a message for each setting that is wrong but does not stop the agent."""
     found = [_unbridged(v, table) for v, table in IP_TABLES.items() if not bridges_call(v)]
     if sysctl(_EVENTS) == 2:
         found.append(
             "connections that open while the agent is down raise no events, "
-            f"and are not replicated; {_MEND_EVENTS}"
+            f"and are not replicated; {_EVENTS_REMEDY}"
         )
     return found
 
 
 def settings() -> list[int | None]:
-    """Those that decide what is filtered, to tell when one changes."""
+    """Return the settings that decide what is filtered, so that a caller can notice a change."""
     tagged = (sysctl(f"net.bridge.bridge-nf-filter-{kind}-tagged") for kind in ("vlan", "pppoe"))
     return [sysctl(_EVENTS), *tagged, *map(bridges_call, IP_TABLES)]
 
@@ -101,8 +101,8 @@ def run(program: str, *arguments: str, stdin: str = "", timeout: float = 30.0) -
     except (OSError, subprocess.TimeoutExpired) as error:
         raise HostError(f"cannot run {name}: {error}") from None
     if done.returncode != 0:
-        said = " ".join((done.stderr or done.stdout).split())
-        raise HostError(f"{name} failed: {printable(said)[:1000]}")
+        output = " ".join((done.stderr or done.stdout).split())
+        raise HostError(f"{name} failed: {printable(output)[:1000]}")
     return done.stdout
 
 
@@ -111,6 +111,7 @@ def nft(*arguments: str, stdin: str = "") -> str:
 
 
 def bridges_call(version: str) -> bool:
+    """Return whether bridged traffic of this IP version reaches Netfilter."""
     table = IP_TABLES[version]
     if (everywhere := sysctl(f"net.bridge.bridge-nf-call-{table}")) is None:
         return False

@@ -1,4 +1,4 @@
-"""NFShunt's layout of the connection mark, and what a marked connection should get."""
+"""NFShunt's layout of the connection mark, and the shunt that a mark asks for."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,8 @@ from spillway_firewall.config import Config, Verdict
 from spillway_firewall.connections import CLOSED, HALF_CLOSED, PROTOCOLS, Entry
 
 
-class Part(NamedTuple):
-    """Four bits of the mark, and the flag that says that they are set."""
+class MarkField(NamedTuple):
+    """A four-bit field of the mark, and the flag that says that it is set."""
 
     flag: int
     shift: int
@@ -24,32 +24,33 @@ class Part(NamedTuple):
         return mark >> self.shift & 0xF if mark & self.flag else None
 
 
-IN_PORT, OUT_PORT, ACTION = Part(1 << 30, 24), Part(1 << 29, 20), Part(1 << 28, 16)
+IN_PORT, OUT_PORT, ACTION = MarkField(1 << 30, 24), MarkField(1 << 29, 20), MarkField(1 << 28, 16)
 
 
 class Declined(Exception):
-    """The mark asks for something that cannot be had."""
+    """The mark asks for a shunt that cannot be installed. The message says why."""
 
 
 def asked_for(mark: int, config: Config) -> Action | None:
+    """Return the action that a mark asks for, if any. Raise `Declined` if it is unknown."""
     if (number := ACTION.read(mark)) is None:
         return None
     if (verdict := config.mark_actions.get(number)) is None:
         known = ", ".join(f"{n} ({each})" for n, each in config.mark_actions.items())
         raise Declined(
             f"mark {mark:#010x} has action {number}, and mark_actions has only {known}; "
-            "add it there, or mend the rule"
+            "add it there, or correct the rule"
         )
     return {Verdict.SHUNT: Action.BYPASS, Verdict.BLOCK: Action.BLOCK}.get(verdict)
 
 
 def is_due(entry: Entry, action: Action, config: Config) -> bool:
-    """Whether a connection should get its shunt now. Raises `Declined` if it never can."""
+    """Return whether a connection should get its shunt now. Raise `Declined` if it never can."""
     ports = IN_PORT.read(entry.mark), OUT_PORT.read(entry.mark)
     if None in ports:
         raise Declined(
             f"mark {entry.mark:#010x} names no input or no output port; "
-            "load the plumbing that `spillway-firewall rules` prints"
+            "load the marking rules that `spillway-firewall rules` prints"
         )
     if set(ports) != {config.lan_number, config.wan_number}:
         raise Declined(
@@ -64,5 +65,5 @@ def is_due(entry: Entry, action: Action, config: Config) -> bool:
         raise Declined("it is under NAT, which the switch would not do for it")
     if entry.state in CLOSED or entry.state in HALF_CLOSED:
         return False
-    # No connection may be opened through a bypass.
+    # A bypass waits for the handshake, because no connection may open through one.
     return action is Action.BLOCK or entry.established

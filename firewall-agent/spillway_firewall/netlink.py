@@ -1,4 +1,7 @@
-"""Netfilter's netlink, with `struct`: pyroute2 decodes too slowly for a busy table."""
+"""A small client for Netfilter's netlink.
+
+It uses `struct` directly, because pyroute2 decodes too slowly for a busy table.
+"""
 
 import array
 import errno
@@ -13,14 +16,15 @@ REQUEST, ACK, DUMP, EXCLUSIVE, CREATE = 0x1, 0x4, 0x300, 0x200, 0x400
 
 _NETLINK_NETFILTER = 12
 _SO_ATTACH_FILTER, _SO_RCVBUFFORCE = 26, 33
-# Classic BPF: load the header's sender; if it is 0, keep the message; else drop it.
+# This classic BPF program loads the header's sender, and keeps the message only if that is 0.
 _ONLY_SENDER_0 = (0x20, 0, 0, 12), (0x15, 0, 1, 0), (0x06, 0, 0, 0xFFFFFFFF), (0x06, 0, 0, 0)
 _ERROR, _DONE = 2, 3
 _NESTED = 0x8000
 _KIND_MASK = 0x3FFF
 _DATAGRAM = 1 << 16
 _TIMEOUT = 10.0
-# Length, kind, flags, sequence number and sender; then Netfilter's family, version and resource.
+# A message begins with its length, kind, flags, sequence number and sender. Netfilter adds a
+# family, a version and a resource.
 _HEADER = struct.Struct("=IHHII")
 _NETFILTER_HEADER = struct.Struct("!BBH")
 _ATTRIBUTE = struct.Struct("=HH")
@@ -28,7 +32,7 @@ _ATTRIBUTE = struct.Struct("=HH")
 
 class Message(NamedTuple):
     kind: int
-    # The socket whose request caused it; 0 if a packet or a timer did.
+    # This is the socket whose request caused the message, or 0 if a packet or a timer did.
     sender: int
     attributes: dict[int, bytes]
 
@@ -55,14 +59,14 @@ def attributes(data: bytes, start: int = 0, end: int | None = None) -> dict[int,
 
 
 class Socket:
-    """Every fault is an `OSError`."""
+    """A netlink socket to Netfilter. Its methods raise `OSError` for every fault."""
 
     def __init__(self, groups: int = 0, buffer: int = 0) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)
         try:
             if buffer:
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
-                # In a container, the host's limit stands.
+                # A container may not exceed the host's limit.
                 with suppress(PermissionError):
                     self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, buffer)
             self._socket.bind((0, groups))
@@ -83,7 +87,7 @@ class Socket:
     def ask(
         self, kind: int, flags: int, family: int, body: bytes, resource: int = 0
     ) -> Iterator[Message]:
-        """Send a request and yield its answers. Read them all before the next."""
+        """Send a request and yield its answers. Read them all before sending another request."""
         self.send(kind, flags if flags & DUMP == DUMP else flags | ACK, family, body, resource)
         while True:
             for message in _messages(self._socket.recv(_DATAGRAM)):
@@ -91,24 +95,27 @@ class Socket:
                     return
                 yield message
 
-    def stop_waiting(self) -> None:
+    def set_nonblocking(self) -> None:
         self._socket.setblocking(False)
 
     def ignore_requests(self) -> None:
-        """Have the kernel drop the events that any program's requests cause."""
+        """Make the kernel drop the events that are caused by any program's requests."""
         program = array.array("B", b"".join(struct.pack("HBBI", *step) for step in _ONLY_SENDER_0))
         where = struct.pack("HP", len(_ONLY_SENDER_0), program.buffer_info()[0])
         self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, where)
 
-    def receive(self, most: int) -> Iterator[Message]:
-        """What has arrived, after `stop_waiting`. Raises ENOBUFS where some has been lost."""
+    def receive(self, limit: int) -> Iterator[Message]:
+        """Yield the messages that have arrived, from at most `limit` datagrams.
+
+        Call `set_nonblocking` first. This raises ENOBUFS if messages were lost.
+        """
         with suppress(BlockingIOError):
-            for _ in range(most):
+            for _ in range(limit):
                 yield from filter(None, _messages(self._socket.recv(_DATAGRAM)))
 
 
 def _messages(data: bytes) -> Iterator[Message | None]:
-    """None stands for the end of an answer."""
+    """Yield the messages in a datagram, and None for the end of an answer."""
     start = 0
     while start < len(data):
         length, kind, _, _, sender = _HEADER.unpack_from(data, start)

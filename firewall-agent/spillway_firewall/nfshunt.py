@@ -1,4 +1,4 @@
-"""NFShunt's JSON config, as one for the agent and one for the controller."""
+"""Convert NFShunt's JSON config into one config for the agent and one for the controller."""
 
 import json
 from collections.abc import Sequence
@@ -18,20 +18,20 @@ from spillway_firewall.config import Config, Verdict
 AGENT_TOKEN, ADMIN_TOKEN = "firewall.token", "admin.token"
 
 
-def _no_truth_value(value: object) -> object:
+def _reject_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
 
 
-_Number = BeforeValidator(_no_truth_value)
+_Number = BeforeValidator(_reject_bool)
 _SwitchPort = Annotated[int, _Number, Field(ge=1, le=0xFFFFFF00)]
 
 
 class _Side(BaseModel):
     fast: _SwitchPort
     slow: _SwitchPort
-    # NFShunt's manual spells it one way, and its sample the other.
+    # NFShunt's manual and its sample config spell this key differently.
     physdevin: Annotated[
         int, _Number, Field(ge=0, le=15, validation_alias=AliasChoices("physdevin", "physdev"))
     ]
@@ -51,7 +51,7 @@ class _NFShunt(BaseModel):
 
 @dataclass(frozen=True)
 class Answers:
-    """What NFShunt's config does not say."""
+    """The facts that NFShunt's config lacks, which the operator gives as options."""
 
     local: Sequence[IPNetwork]
     wan_port: int | None
@@ -63,7 +63,7 @@ class Imported:
     agent: str
     controller: str
     notes: list[str]
-    # By the name of its file.
+    # The key is the name of the token's file.
     tokens: dict[str, str]
 
 

@@ -1,4 +1,4 @@
-"""Small asyncio tools."""
+"""Small asyncio helpers."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -6,19 +6,19 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_TURN = 100
+_BATCH_SIZE = 100
 
 
-async def in_turns(items: Iterable[T], pause: float = 0.0) -> AsyncIterator[T]:
-    """The items as they are now. Other work, such as a heartbeat, has its turn after each few."""
+async def in_batches(items: Iterable[T], pause: float = 0.0) -> AsyncIterator[T]:
+    """Iterate over a copy of the items, and let other tasks run after each batch."""
     for count, item in enumerate(list(items), start=1):
         yield item
-        if count % _TURN == 0:
+        if count % _BATCH_SIZE == 0:
             await asyncio.sleep(pause)
 
 
-class Latest(Generic[T]):
-    """A queue of one, in which a newer value replaces the older."""
+class LatestValue(Generic[T]):
+    """A queue of length one, in which a new value replaces the old one."""
 
     def __init__(self) -> None:
         self._queue: asyncio.Queue[T] = asyncio.Queue(1)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from spillway.api.messages import Refusal
-from spillway_firewall import reopening
+from spillway_firewall import port_reuse
 from spillway_lab import mishaps
 from spillway_lab.crowd import Crowd, member_serving
 from spillway_lab.lab import running
@@ -107,7 +107,7 @@ def test_a_replica_admits_no_new_connection_on_its_ports(lab):
         with client, server:
             crosses(server, client)
             # The entry that judged its SYN ends, and must not take the replicas along.
-            run("conntrack", "-D", "--zone", reopening.ZONE, host=standby.name)
+            run("conntrack", "-D", "--zone", port_reuse.ZONE, host=standby.name)
             later, other = tcp_pair()
             with later, other:
                 until_replicated(lab, later)

@@ -120,14 +120,14 @@ def test_a_hung_peer_delays_one_packet_and_a_dead_agent_none(lab):
     with reconfigured(lab, hold="written"):
         active, standby = arranged(lab, held=True)
         agent = lab.agents[active.name]
-        before = agent.output().count("held in vain")
+        before = agent.output().count("no acknowledgement from")
         with frozen(lab.agents[standby.name]):
             for _ in range(5):
                 client, server = tcp_pair()
                 with client, server:
                     crosses(client, server)
-            assert agent.output().count("held in vain") <= before + 1
-            assert f"held in vain for {standby.address_on('sync')}" in agent.output()
+            assert agent.output().count("no acknowledgement from") <= before + 1
+            assert f"no acknowledgement from {standby.address_on('sync')}" in agent.output()
         agent.process.kill()
         agent.process.wait()
         assert "NFQUEUE" in run("iptables", "-t", "mangle", "-S", host=active.name)

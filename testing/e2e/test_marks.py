@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from spillway_firewall import reopening
+from spillway_firewall import port_reuse
 from spillway_lab import gridftp
 from spillway_lab.crowd import repeating
 from spillway_lab.firewall import ALONE
@@ -366,7 +366,7 @@ def test_a_connection_under_nat_is_declined_with_the_reason(lab):
     [
         (0x71270000, "has action 7, and mark_actions has only .* add it there"),
         (0x75210000, "has ports 5 and 2, but lan_number and wan_number are 1 and 2"),
-        (0x10010000, "names no input or no output port; load the plumbing"),
+        (0x10010000, "names no input or no output port; load the marking rules"),
     ],
 )
 def test_an_unknown_mark_or_port_number_says_what_to_do(lab, mark, message):
@@ -402,7 +402,7 @@ def test_what_the_host_lacks_is_named_with_its_remedy(lab):
 def test_the_agent_changes_none_of_the_sites_rules_unless_it_is_told_to(lab):
     def tables():
         listing = run("nft", "--stateless", "list", "ruleset", host=FIREWALL)
-        return [t for t in listing.split("table ") if not t.startswith(f"inet {reopening.TABLE}")]
+        return [t for t in listing.split("table ") if not t.startswith(f"inet {port_reuse.TABLE}")]
 
     before = tables()
     with agent_stopped(lab):
@@ -426,8 +426,8 @@ def test_the_benchmark_runs():
 
 def test_a_fault_in_a_callback_ends_the_agent_so_that_it_is_started_again(lab):
     script = (
-        "from spillway_firewall import cli, keeper;"
-        "keeper.Keeper.see = lambda *_: 1 / 0;"
+        "from spillway_firewall import cli, refresher;"
+        "refresher.ConntrackRefresher.handle_event = lambda *_: 1 / 0;"
         "cli.main(['run', '-c', '/run/lab/firewall.toml'])"
     )
     with agent_stopped(lab):

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from spillway.api.holds import HoldRequest
-from spillway_firewall.keeper import MAX_PER_STANDING
+from spillway_firewall.refresher import MAX_PER_STANDING
 from spillway_lab.lab import Settings, running
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.processes import run, wait_for

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from spillway.api.holds import HoldRequest
-from spillway_firewall.keeper import MAX_PER_MATCH
+from spillway_firewall.refresher import MAX_PER_MATCH
 from spillway_lab import gridftp
 from spillway_lab.lab import ALLOWED, DOWNLOADS, Settings, running
 from spillway_lab.network import DTN, FIREWALL, REMOTE

@@ -19,8 +19,8 @@ from spillway_firewall import host, marks, netlink
 from spillway_firewall.cli import main
 from spillway_firewall.config import Config
 from spillway_firewall.connections import SEEN_REPLY, TCP, UDP, Entry, Field, Key, State
-from spillway_firewall.keeper import Keeper
-from spillway_firewall.territory import Territory
+from spillway_firewall.owned_prefixes import OwnedPrefixes
+from spillway_firewall.refresher import ConntrackRefresher
 from support.sites import flow
 
 NFSHUNT = {
@@ -190,12 +190,12 @@ def test_a_kernel_without_br_netfilter_is_told_how_to_load_it(tmp_path, monkeypa
 
 def test_the_end_of_a_rejoin_has_no_work_for_bypasses_that_are_still_live():
     # None of the connections crosses this member, so it needs no conntrack.
-    elsewhere = Territory(Region(local=[], slots=[], outside=False))
-    keeper = Keeper(None, elsewhere, host.Timeouts(300, 30), 60)
+    elsewhere = OwnedPrefixes(Region(local=[], slots=[], outside=False))
+    refresher = ConntrackRefresher(None, elsewhere, host.Timeouts(300, 30), 60)
     bypasses = [Bypass(key=f"z/{n}", match=flow(n + 1), seconds_left=60) for n in range(1000)]
     for _ in range(2):
-        keeper.begin_session()
+        refresher.begin_sync()
         for bypass in bypasses:
-            keeper.keep(bypass)
+            refresher.keep(bypass)
     # A walk over them would pause after each hundred.
-    assert list(keeper.in_step().__await__()) == []
+    assert list(refresher.finish_sync().__await__()) == []

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spillway.api.firewall import BeatOp, Census, Region, Resend, ResentOp
+from spillway.api.firewall import BeatOp, Region, Resend, ResentOp, SyncCheck
 from spillway.api.settings import ConfigError
 from spillway.backends.openflow.default_paths import most_entries
 from spillway.backends.openflow.groups import routes
@@ -16,7 +16,7 @@ from spillway.firewalls.catch_up import CatchUp
 from spillway.firewalls.demand import Demand
 from spillway.firewalls.membership import Membership
 from spillway.model.slots import SlotAssignment, carry_over, reseat, slot_of
-from spillway_firewall.cluster.hold_peers import Codec
+from spillway_firewall.cluster.handshakes import PeerCodec
 from spillway_firewall.connections import TCP, Key
 from support import sites
 from support.model import Packet, outputs, table_of
@@ -150,7 +150,7 @@ def test_a_census_waits_for_every_active_member_and_starts_over_if_they_change()
     catch_up.resent("fw4", ResentOp(round=2, sample=[sites.flow(4)]), 3)
     assert (sent["fw1"], sent["fw3"]) == ([Resend(round=1), Resend(round=2)], [])
     catch_up.resent("fw1", ResentOp(round=2, sample=[sites.flow(2)]), 4)
-    assert sent["fw3"] == [Census(epoch=7, sample=[sites.flow(4), sites.flow(2)], region=region)]
+    assert sent["fw3"] == [SyncCheck(epoch=7, sample=[sites.flow(4), sites.flow(2)], region=region)]
 
 
 @pytest.mark.parametrize(
@@ -179,12 +179,12 @@ ITEMS = [
 
 @given(st.data())
 def test_a_peer_takes_only_what_a_member_has_signed_and_only_once(data):
-    number, datagram = Codec("10.0.0.1", "secret").state(ITEMS)
-    peer, at = Codec("10.0.0.2", "secret"), data.draw(st.integers(0, len(datagram) - 1))
+    number, datagram = PeerCodec("10.0.0.1", "secret").state(ITEMS)
+    peer, at = PeerCodec("10.0.0.2", "secret"), data.draw(st.integers(0, len(datagram) - 1))
     changed = datagram[:at] + bytes([datagram[at] ^ 1]) + datagram[at + 1 :]
     assert [peer.read(each, "10.0.0.1") for each in (changed, datagram[:at])] == [None, None]
     assert peer.read(datagram, "10.0.0.3") is None
-    assert Codec("10.0.0.2", "another").read(datagram, "10.0.0.1") is None
+    assert PeerCodec("10.0.0.2", "another").read(datagram, "10.0.0.1") is None
     assert peer.read(datagram, "10.0.0.1") == (number, ITEMS)
     assert peer.read(datagram, "10.0.0.1") is None
 

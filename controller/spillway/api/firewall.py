@@ -91,7 +91,7 @@ class Region(Outbound):
     """Whether traffic with no local address belongs to it too."""
 
 
-class Orders(Outbound):
+class MemberConfig(Outbound):
     """A member's settings. The controller sends them first, and again after each change."""
 
     type: Literal["orders"] = "orders"
@@ -177,7 +177,7 @@ class ResentOp(Inbound):
     """Some of the connections that were sent."""
 
 
-class Census(Outbound):
+class SyncCheck(Outbound):
     """The active members have sent their state again. A member that has the sample is synced."""
 
     type: Literal["census"] = "census"
@@ -190,7 +190,7 @@ class Census(Outbound):
 
 
 Op = ReadyOp | BeatOp | ResentOp
-Event = Keep | InStep | Return | Ruleset | Orders | Resend | Census
+Event = Keep | InStep | Return | Ruleset | MemberConfig | Resend | SyncCheck
 OP: TypeAdapter[Op] = TypeAdapter(Annotated[Op, Field(discriminator="op")])
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
-from spillway.api.firewall import Census, Event, Region, Resend, ResentOp
+from spillway.api.firewall import Event, Region, Resend, ResentOp, SyncCheck
 from spillway.api.messages import Flow
 
 _LONGEST_ROUND = 300.0
@@ -47,7 +47,7 @@ class CatchUp:
             return
         self._next_at = now + _SHORTEST_PAUSE
         for name in [name for name in epochs if set(sources) <= {name}]:
-            self._agents[name](Census(epoch=epochs[name], sample=[], region=None))
+            self._agents[name](SyncCheck(epoch=epochs[name], sample=[], region=None))
         is_due = gap or any(set(sources) - {name} for name in epochs)
         if is_due and self._agents.keys() >= set(sources):
             self._rounds += 1
@@ -63,7 +63,7 @@ class CatchUp:
             sample = [flow for flows in this.samples.values() for flow in flows]
             region = self._region_of(this.sources)
             for joiner, epoch in this.epochs.items():
-                self._agents[joiner](Census(epoch=epoch, sample=sample, region=region))
+                self._agents[joiner](SyncCheck(epoch=epoch, sample=sample, region=region))
             # Should a check fail, the active members spend at most half their time on this.
             self._round, self._next_at = None, now + max(_SHORTEST_PAUSE, now - this.began)
 

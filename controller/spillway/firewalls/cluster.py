@@ -258,9 +258,9 @@ class ClusterManager:
         gap = any(Fault.GAP in replication.faults(name).values() for name in self.seated)
         self._catch_up.step(epochs, self._sources(now), now, gap=gap)
 
-    def _orders(self, name: str, usable: list[str]) -> firewall.Orders:
+    def _orders(self, name: str, usable: list[str]) -> firewall.MemberConfig:
         config = self.config
-        return firewall.Orders(
+        return firewall.MemberConfig(
             heartbeat=config.heartbeat,
             silence=config.silence,
             level=config.level,

@@ -1,1 +1,1 @@
-"""The agent as a member of a firewall cluster. docs/cluster.md describes it."""
+"""The agent's work as a member of a firewall cluster. docs/reference/cluster.md describes it."""

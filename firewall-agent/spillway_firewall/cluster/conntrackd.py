@@ -13,13 +13,14 @@ from spillway.api.values import IPAddress, printable
 from spillway_firewall import host
 
 GROUP, PORT = "239.255.37.80", 3780
-_PATIENCE = 5.0
+_COMMAND_TIMEOUT = 5.0
 _BUFFER = 16 * 1024 * 1024
-# A close is passed on too, and a half-closed connection may have a long way to go.
+# The closing states are replicated too, and a half-closed connection may last a long time.
 _LASTING_STATES = "State Accept { ESTABLISHED CLOSE_WAIT TIME_WAIT CLOSE for TCP }"
 
-# FTFW, which resends what is lost, follows one sequence of messages and so suits only two members.
-# The internal cache has a member announce the end only of its own entries, and not of replicas.
+# The mode is NOTRACK, because FTFW, which resends lost messages, follows one sequence of messages
+# and so suits only two members. With the internal cache, a member announces the end of its own
+# entries only, and not of replicas.
 _CONFIG = """\
 Sync {{
     Mode NOTRACK {{
@@ -66,7 +67,10 @@ def own_addresses() -> list[IPAddress]:
 
 
 class Conntrackd:
-    """It outlives an agent that crashes, so that state is replicated until traffic has left."""
+    """The conntrackd process.
+
+    It outlives an agent that crashes, so that state is replicated until the traffic has moved away.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -96,32 +100,32 @@ class Conntrackd:
             if not self.running:
                 break
             with suppress(host.HostError):
-                # It has taken the whole table for its own, replicas included.
+                # At its start conntrackd treats the whole table as its own, replicas included.
                 return await self.disown()
-        said = " ".join((self._folder / "conntrackd.log").read_text(errors="replace").split())
+        output = " ".join((self._folder / "conntrackd.log").read_text(errors="replace").split())
         await self.stop()
-        raise host.HostError(f"conntrackd does not start: {printable(said[-500:])}")
+        raise host.HostError(f"conntrackd does not start: {printable(output[-500:])}")
 
     async def stop(self) -> None:
         if self._process is not None:
             self._process.kill()
             await asyncio.to_thread(self._process.wait)
         elif (self._folder / "conntrackd.sock").exists():
-            # An earlier agent's.
+            # Stop the conntrackd that an earlier agent left running.
             with suppress(host.HostError):
-                await self._ask("-k")
+                await self._control("-k")
         self._process = None
 
     async def disown(self) -> None:
-        """Its entries may now time out without that being announced."""
-        await self._ask("-f", "internal")
+        """Flush the internal cache, so that conntrackd does not announce the end of its entries."""
+        await self._control("-f", "internal")
 
     async def received(self) -> int:
-        """How many datagrams have come from other members. Each sends one a second at the least."""
+        """Return the number of datagrams from other members. Each sends at least one a second."""
         try:
-            count = re.search(r"(\d+) Pckts recv", await self._ask("-s"))
+            count = re.search(r"(\d+) Pckts recv", await self._control("-s"))
         except host.HostError:
-            # If it hangs, it has to be started again.
+            # Stop a conntrackd that does not answer, so that the replicator starts a new one.
             await self.stop()
             raise
         return int(count[1]) if count else 0
@@ -146,5 +150,7 @@ class Conntrackd:
             f"{self._folder}/conntrackd.conf",
         ]
 
-    async def _ask(self, *arguments: str) -> str:
-        return await asyncio.to_thread(host.run, *self._command(), *arguments, timeout=_PATIENCE)
+    async def _control(self, *arguments: str) -> str:
+        return await asyncio.to_thread(
+            host.run, *self._command(), *arguments, timeout=_COMMAND_TIMEOUT
+        )

@@ -1,4 +1,4 @@
-"""A member of a cluster: it follows the controller's orders, and says how it stands."""
+"""A cluster member, which applies the controller's configuration and sends it heartbeats."""
 
 import asyncio
 import logging
@@ -10,72 +10,77 @@ from spillway.api import firewall
 from spillway.api.client import FirewallStream
 from spillway.api.jobs import race
 from spillway_firewall import host
-from spillway_firewall.cluster import hold_queue
-from spillway_firewall.cluster.hold import Hold
+from spillway_firewall.cluster import handshakes
+from spillway_firewall.cluster.handshakes import HandshakeDelay
 from spillway_firewall.cluster.replicator import Replicator
-from spillway_firewall.cluster.rulesets import Rulesets
+from spillway_firewall.cluster.rulesets import RulesetLoader
 from spillway_firewall.config import ClusterConfig
 from spillway_firewall.conntrack import Conntrack
-from spillway_firewall.protection import Protection
-from spillway_firewall.tasks import Latest
-from spillway_firewall.territory import Territory
+from spillway_firewall.owned_prefixes import OwnedPrefixes
+from spillway_firewall.rule_monitor import RuleMonitor
+from spillway_firewall.tasks import LatestValue
 
 log = logging.getLogger(__name__)
 
-# How often it tries again what has failed. A change of the rules does not wait for this.
+# A step that has failed is retried this often. A change of the rules is handled at once.
 _ENFORCE_EVERY = 5.0
-# A change does not wait for the next heartbeat.
-_TELL_WITHIN = 0.05
+# A change of the member's status is reported within this time, ahead of the next heartbeat.
+_REPORT_WITHIN = 0.05
 
 
 class Member:
-    """Until its first orders it does nothing, so a firewall that is alone has one too."""
+    """Runs a member's replication, ruleset and handshake delay.
+
+    It is idle until the controller sends a `MemberConfig`, so a firewall outside any cluster has
+    one too.
+    """
 
     def __init__(
         self,
-        config: ClusterConfig,
+        settings: ClusterConfig,
         conntrack: Conntrack,
-        territory: Territory,
-        protection: Protection,
+        owned: OwnedPrefixes,
+        monitor: RuleMonitor,
     ) -> None:
-        self._config = config
-        self._protection = protection
+        self._settings = settings
+        self._monitor = monitor
         self._conntrack = conntrack
-        self._replicator = Replicator(config, conntrack, territory)
-        self._rulesets = Rulesets(config)
-        self._hold: Hold | None = None
-        self._orders: firewall.Orders | None = None
+        self._replicator = Replicator(settings, conntrack, owned)
+        self._loader = RulesetLoader(settings)
+        self._delay: HandshakeDelay | None = None
+        self._config: firewall.MemberConfig | None = None
         self._ruleset: str | None = None
         self._problem: str | None = None
         self._must_enforce, self._has_enforced = asyncio.Event(), asyncio.Event()
-        self._resends, self._censuses = Latest[firewall.Resend](), Latest[firewall.Census]()
+        self._resends = LatestValue[firewall.Resend]()
+        self._sync_checks = LatestValue[firewall.SyncCheck]()
 
     @property
-    def has_orders(self) -> bool:
-        return self._orders is not None
+    def has_config(self) -> bool:
+        return self._config is not None
 
     def rules_changed(self) -> None:
-        if self.has_orders:
+        if self.has_config:
             self._must_enforce.set()
 
-    def take(
-        self, event: firewall.Ruleset | firewall.Orders | firewall.Resend | firewall.Census
+    def handle(
+        self, event: firewall.Ruleset | firewall.MemberConfig | firewall.Resend | firewall.SyncCheck
     ) -> None:
         match event:
             case firewall.Ruleset():
                 self._ruleset = event.text
-            case firewall.Orders():
-                self._orders = event
+            case firewall.MemberConfig():
+                self._config = event
                 self._must_enforce.set()
-                if self._hold is not None:
-                    self._hold.follow(event)
+                if self._delay is not None:
+                    self._delay.reconfigure(event)
             case firewall.Resend():
                 self._resends.put(event)
-            case firewall.Census():
-                self._censuses.put(event)
+            case firewall.SyncCheck():
+                self._sync_checks.put(event)
 
     async def run(self) -> NoReturn:
-        """What goes on whether or not the controller is there."""
+        """Run the tasks that continue while the controller is disconnected."""
         replicator = self._replicator
         try:
             await race(
@@ -83,36 +88,36 @@ class Member:
                 replicator.supervise(),
                 replicator.refresh(),
                 replicator.probe(),
-                self._check(),
+                self._run_sync_checks(),
             )
         finally:
-            if self._hold is not None:
-                self._hold.close()
+            if self._delay is not None:
+                self._delay.close()
 
     async def serve(self, stream: FirewallStream) -> NoReturn:
-        await race(self._beat(stream), self._resend(stream))
+        await race(self._send_heartbeats(stream), self._resend(stream))
 
-    async def _beat(self, stream: FirewallStream) -> NoReturn:
-        # Before that, it does not know what rules it has.
+    async def _send_heartbeats(self, stream: FirewallStream) -> NoReturn:
+        # The member does not know which rules it has until it has first enforced them.
         await self._has_enforced.wait()
         last, due = None, 0.0
         while True:
-            assert self._orders is not None
-            replicator, rulesets = self._replicator, self._rulesets
-            gaps = "; ".join(self._protection.problems) or None
+            assert self._config is not None
+            replicator, loader = self._replicator, self._loader
+            gaps = "; ".join(self._monitor.problems) or None
             beat = firewall.BeatOp(
-                filtering=self._protection.filters,
-                ruleset=rulesets.running,
+                filtering=self._monitor.filters,
+                ruleset=loader.running,
                 epoch=replicator.epoch,
                 synced=replicator.synced,
                 hears_peers=replicator.hears_peers,
                 probes=replicator.probes,
-                problem=self._problem or rulesets.problem or replicator.problem or gaps,
+                problem=self._problem or loader.problem or replicator.problem or gaps,
             )
             if beat != last or monotonic() >= due:
-                last, due = beat, monotonic() + self._orders.heartbeat
+                last, due = beat, monotonic() + self._config.heartbeat
                 await stream.send(beat)
-            await asyncio.sleep(min(_TELL_WITHIN, due - monotonic()))
+            await asyncio.sleep(min(_REPORT_WITHIN, due - monotonic()))
 
     async def _resend(self, stream: FirewallStream) -> NoReturn:
         while True:
@@ -120,24 +125,24 @@ class Member:
             sample = await self._replicator.resend()
             await stream.send(firewall.ResentOp(round=event.round, sample=sample))
 
-    async def _check(self) -> NoReturn:
+    async def _run_sync_checks(self) -> NoReturn:
         while True:
-            await self._replicator.check(await self._censuses.get())
+            await self._replicator.check_sync(await self._sync_checks.get())
 
     async def _enforce(self) -> NoReturn:
         await self._must_enforce.wait()
-        await self._protection.tried.wait()
+        await self._monitor.first_check_done.wait()
         while True:
             self._must_enforce.clear()
-            assert self._orders is not None
+            assert self._config is not None
             try:
-                async with self._protection.lock:
+                async with self._monitor.lock:
                     loaded = await asyncio.to_thread(
-                        self._rulesets.enforce, self._orders, self._ruleset
+                        self._loader.enforce, self._config, self._ruleset
                     )
-                # conntrackd starts only behind its guard.
-                self._replicator.follow(self._orders)
-                await self._arrange_hold(self._orders, reload=loaded)
+                # conntrackd may start only after the rules that guard its port are loaded.
+                self._replicator.reconfigure(self._config)
+                await self._configure_delay(self._config, reload=loaded)
                 self._problem = None
             except (host.HostError, OSError) as error:
                 if str(error) != self._problem:
@@ -148,12 +153,12 @@ class Member:
                 async with asyncio.timeout(_ENFORCE_EVERY):
                     await self._must_enforce.wait()
 
-    async def _arrange_hold(self, orders: firewall.Orders, *, reload: bool) -> None:
-        wanted = orders.hold != "none" and self._config.interface is not None
-        if self._hold is not None and (not wanted or self._hold.address != orders.address):
-            await asyncio.to_thread(hold_queue.set_rule, False)
-            self._hold.close()
-            self._hold = None
-        if wanted and (reload or self._hold is None):
-            await asyncio.to_thread(hold_queue.set_rule, True)
-            self._hold = self._hold or Hold(self._orders or orders, self._conntrack)
+    async def _configure_delay(self, config: firewall.MemberConfig, *, reload: bool) -> None:
+        wanted = config.hold != "none" and self._settings.interface is not None
+        if self._delay is not None and (not wanted or self._delay.address != config.address):
+            await asyncio.to_thread(handshakes.set_rule, False)
+            self._delay.close()
+            self._delay = None
+        if wanted and (reload or self._delay is None):
+            await asyncio.to_thread(handshakes.set_rule, True)
+            self._delay = self._delay or HandshakeDelay(self._config or config, self._conntrack)

@@ -1,7 +1,8 @@
-"""Numbered probes, which show whose connections reach this member, and since when.
+"""Numbered probes, which show from which members replication arrives, and since when.
 
-A probe is a conntrack entry that no traffic can match, with its number in its mark. So it takes
-the whole way that a connection does: the kernel's event, conntrackd, the link, and conntrackd.
+A probe is a conntrack entry that no traffic can match, with its number in its mark. It therefore
+takes the same path as a connection: the kernel's event, the sender's conntrackd, the link, and the
+receiver's conntrackd.
 """
 
 import random
@@ -16,16 +17,16 @@ from spillway_firewall.conntrack import Conntrack
 
 # Each member uses this many entries in turn, so that a slow reader misses no number.
 _ENTRIES = 16
-_LIFE = 30
+_TIMEOUT = 30
 _DESTINATION = ip_address(GROUP).packed
 
 
 class Prober:
     def __init__(self, conntrack: Conntrack) -> None:
-        # The number of the probe that went just before the last complete resend.
+        # This is the number of the probe that was sent just before the last complete resend.
         self.resent_from = 0
         self._conntrack = conntrack
-        # Random, so that an earlier agent's probes cannot pass for this one's.
+        # The first number is random, so that an earlier agent's probes are not taken for ours.
         self._sent = random.randrange(1, 1 << 31)
         self._seen: dict[IPAddress, set[int]] = {}
         self._runs: dict[IPAddress, ProbeRun] = {}
@@ -35,14 +36,14 @@ class Prober:
 
     def send(self, address: IPAddress) -> int:
         self._sent += 1
-        self._conntrack.put(_key(address, self._sent), self._sent, _LIFE)
+        self._conntrack.put(_key(address, self._sent), self._sent, _TIMEOUT)
         return self._sent
 
     def read(self, members: Iterable[IPAddress]) -> None:
         before, self._seen = self._seen, {member: self._numbers_of(member) for member in members}
         self._runs = {member: run for member, run in self._runs.items() if member in self._seen}
         for member, numbers in self._seen.items():
-            # What is there at the first look may be old.
+            # The first reading of a member is ignored, because its probes may be old.
             for number in sorted(numbers - before.get(member, numbers)):
                 run = self._runs.get(member)
                 first = run.first if run and run.last + 1 == number else number
@@ -58,6 +59,10 @@ def is_probe(key: Key) -> bool:
 
 
 def _key(member: IPAddress, number: int) -> Key:
-    """The member goes into the ports, since conntrackd ignores entries with its own address."""
+    """Return a probe's key.
+
+    The member's address is encoded in the ports, because conntrackd ignores entries that have its
+    own address.
+    """
     high, low = divmod(int(member) & 0xFFFFFFFF, 1 << 16)
     return Key(UDP, (1 + number % _ENTRIES).to_bytes(4), high, _DESTINATION, low)

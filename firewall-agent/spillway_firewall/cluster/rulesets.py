@@ -1,4 +1,4 @@
-"""The rules that a member is told to have: the controller's ruleset, and the guard on its link."""
+"""Load a member's rules: the controller's ruleset, and the guard on the link between members."""
 
 import hashlib
 import logging
@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
-from spillway.api.firewall import Orders, digest_of
-from spillway_firewall import host, reopening
-from spillway_firewall.cluster import conntrackd, hold_peers
+from spillway.api.firewall import MemberConfig, digest_of
+from spillway_firewall import host, port_reuse
+from spillway_firewall.cluster import conntrackd, handshakes
 from spillway_firewall.config import ClusterConfig
 
 log = logging.getLogger(__name__)
 
-# The names of empty tables note what is loaded, and vanish with it when someone flushes it.
-_RULESET_NOTE, _GUARD_NOTE = "spillway_ruleset_", "spillway_guard_"
+# The name of an empty table records what is loaded. A flush removes it along with the rules.
+_RULESET_MARKER, _GUARD_MARKER = "spillway_ruleset_", "spillway_guard_"
 
 _RETRY_AFTER = 60.0
 
@@ -34,47 +34,51 @@ table inet spillway_guard {{
 """
 
 
-class Rulesets:
-    """Its methods run `nft`, and so belong in a thread."""
+class RulesetLoader:
+    """Loads the rules that a member lacks. Its methods run `nft`, so call them in a thread."""
 
-    def __init__(self, config: ClusterConfig) -> None:
-        # The digest of the controller's ruleset that is in force, if one is.
+    def __init__(self, settings: ClusterConfig) -> None:
+        # This is the digest of the controller's ruleset that is in force, or None.
         self.running: str | None = None
         self.problem: str | None = None
-        self._config = config
+        self._settings = settings
         self._refused: str | None = None
         self._retry_at = 0.0
         self._saved: str | None = None
 
-    def enforce(self, orders: Orders, ruleset: str | None) -> bool:
-        """Load what is missing, and say if anything was."""
-        if not self._config.is_member:
+    def enforce(self, config: MemberConfig, ruleset: str | None) -> bool:
+        """Load the rules that are missing, and return whether there were any."""
+        if not self._settings.is_member:
             return False
         tables = host.nft("list", "tables")
-        self.running = found[1] if (found := re.search(rf"{_RULESET_NOTE}(\w+)", tables)) else None
-        guard, note = self._guard(orders)
-        if self._config.take_ruleset and self._replace(ruleset, guard + note):
+        self.running = (
+            found[1] if (found := re.search(rf"{_RULESET_MARKER}(\w+)", tables)) else None
+        )
+        guard, marker = self._guard(config)
+        if self._settings.take_ruleset and self._replace(ruleset, guard + marker):
             return True
-        if guard and note.split()[-1] not in tables:
+        if guard and marker.split()[-1] not in tables:
             old = "".join(
-                f"delete table inet {t}\n" for t in re.findall(rf"{_GUARD_NOTE}\w+", tables)
+                f"delete table inet {t}\n" for t in re.findall(rf"{_GUARD_MARKER}\w+", tables)
             )
-            host.nft("-f", "-", stdin=old + guard + note)
+            host.nft("-f", "-", stdin=old + guard + marker)
             return True
         return False
 
-    def _guard(self, orders: Orders) -> tuple[str, str]:
-        """conntrackd believes whatever it is sent."""
-        if self._config.interface is None:
+    def _guard(self, config: MemberConfig) -> tuple[str, str]:
+        """Return the rules that admit only other members to the replication ports, and a marker.
+        conntrackd needs them because it has no authentication.
+        """
+        if self._settings.interface is None:
             return "", ""
         guard = _GUARD.format(
-            ports=f"{conntrackd.PORT}, {hold_peers.PORT}",
-            interface=self._config.interface,
-            members=", ".join(map(str, orders.members)),
+            ports=f"{conntrackd.PORT}, {handshakes.PORT}",
+            interface=self._settings.interface,
+            members=", ".join(map(str, config.members)),
         )
         return (
             guard,
-            f"add table inet {_GUARD_NOTE}{hashlib.sha256(guard.encode()).hexdigest()[:8]}\n",
+            f"add table inet {_GUARD_MARKER}{hashlib.sha256(guard.encode()).hexdigest()[:8]}\n",
         )
 
     def _replace(self, ruleset: str | None, guard: str) -> bool:
@@ -95,7 +99,7 @@ class Rulesets:
             log.info("loaded the controller's ruleset, %s", digest[:12])
         if self._saved != digest:
             try:
-                _save(_saved_path(self._config), ruleset)
+                _save(_saved_path(self._settings), ruleset)
             except OSError as error:
                 self.problem = (
                     f"cannot save its ruleset for a reboot: {error}; see cluster.state_dir"
@@ -105,11 +109,11 @@ class Rulesets:
         return must_load
 
 
-def restore(config: ClusterConfig, tables: Iterable[str]) -> bool:
-    """Load the controller's last good ruleset if none of its is loaded, and say if it was."""
-    if any(table.startswith(_RULESET_NOTE) for table in tables):
+def restore(settings: ClusterConfig, tables: Iterable[str]) -> bool:
+    """Load the saved ruleset unless one from the controller is loaded. Return whether it did."""
+    if any(table.startswith(_RULESET_MARKER) for table in tables):
         return False
-    path = _saved_path(config)
+    path = _saved_path(settings)
     try:
         _load(path.read_bytes().decode(), "")
     except FileNotFoundError:
@@ -122,19 +126,22 @@ def restore(config: ClusterConfig, tables: Iterable[str]) -> bool:
 
 
 def _load(ruleset: str, guard: str) -> None:
-    """In one transaction: no packet meets half a ruleset, and a bad one changes nothing."""
-    note = f"add table inet {_RULESET_NOTE}{digest_of(ruleset)}"
-    whole = f"flush ruleset; {ruleset}\n{note}\n{guard}{reopening.RULES}"
+    """Load a ruleset in one transaction.
+
+    No packet sees half of it, and a bad one changes nothing.
+    """
+    marker = f"add table inet {_RULESET_MARKER}{digest_of(ruleset)}"
+    whole = f"flush ruleset; {ruleset}\n{marker}\n{guard}{port_reuse.RULES}"
     host.nft("--check", "-f", "-", stdin=whole)
     host.nft("-f", "-", stdin=whole)
 
 
-def _saved_path(config: ClusterConfig) -> Path:
-    return Path(config.state_dir) / "ruleset.nft"
+def _saved_path(settings: ClusterConfig) -> Path:
+    return Path(settings.state_dir) / "ruleset.nft"
 
 
 def _save(path: Path, ruleset: str) -> None:
-    """After a power cut, the file is the old one or the new one, whole."""
+    """Save a ruleset atomically, so that a power cut leaves either the old file or the new one."""
     fresh = path.with_suffix(".new")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -144,7 +151,7 @@ def _save(path: Path, ruleset: str) -> None:
             os.fsync(file.fileno())
         fresh.replace(path)
     except OSError:
-        # The old one may allow what is now forbidden.
+        # Delete the old ruleset, because it may allow what is now forbidden.
         with suppress(OSError):
             path.unlink()
         raise

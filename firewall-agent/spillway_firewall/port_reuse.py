@@ -1,12 +1,13 @@
-"""Rules that make the firewall judge a new connection on the ports of an old one.
+"""The rules that make the firewall check a new connection which reuses an old one's ports.
 
-The firewall does not see a bypassed connection close, so its entry stays. Conntrack calls a SYN
-on those ports established, and the usual first rule would accept it unjudged. These rules drop
-that SYN, and look up its retransmission in a zone of its own, where it is new. If the site's
-rules accept it, the connection carries on in the old entry, which has noted the first SYN. If
-they refuse it, the entry is unharmed: its connection may only be silent.
+The firewall does not see a bypassed connection close, so its entry stays. Conntrack calls a SYN on
+those ports established, and the usual first rule would accept it unchecked. These rules drop that
+SYN, and look up its retransmission in a separate zone, where it is new. If the site's rules accept
+it, the connection continues in the old entry, which has recorded the first SYN. If they refuse it,
+the entry is unchanged, because the old connection may only be idle.
 
-All of it is in the kernel, so it holds while the agent or the controller is dead, and for replicas.
+The kernel does all of this, so it also works for replicas, and while the agent or the controller is
+down.
 """
 
 TABLE = "spillway_reopening"
@@ -16,7 +17,7 @@ RULE_COUNT = 7
 _SYN = "tcp flags & (syn | ack) == syn"
 _IPV4 = "ip saddr . tcp sport . ip daddr . tcp dport"
 _IPV6 = "ip6 saddr . tcp sport . ip6 daddr . tcp dport"
-# With a full set, such a SYN is dropped each time.
+# While a set is full, every such SYN is dropped.
 _SET = "flags dynamic, timeout; timeout 70s; size 65536;"
 
 RULES = f"""

@@ -1,4 +1,4 @@
-"""Keep the firewall from being open: at boot, and whenever its rules or settings change."""
+"""Keep the firewall from passing traffic unfiltered, at boot and after any change of its rules."""
 
 import asyncio
 import logging
@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import NoReturn
 
-from spillway_firewall import host, netlink, reopening
+from spillway_firewall import host, netlink, port_reuse
 from spillway_firewall.cluster import rulesets
 from spillway_firewall.config import ClusterConfig
-from spillway_firewall.coverage import Ruleset
+from spillway_firewall.ruleset_audit import LoadedRuleset
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY, _RETRY_AFTER = 0.25, 5.0
+_POLL_INTERVAL, _RETRY_AFTER = 0.25, 5.0
 _GET_GENERATION, _GENERATION = 0xA10, 1
 _CLOSED = "spillway_closed"
 _CLOSE = f"""
@@ -23,15 +23,17 @@ table bridge {_CLOSED} {{
 """
 
 
-class Protection:
+class RuleMonitor:
+    """Reloads the agent's rules when they go missing, and reports unfiltered traffic."""
+
     def __init__(self, config: ClusterConfig, *, may_close: bool) -> None:
-        """With `may_close`, a bridge that nothing filters forwards nothing."""
+        """With `may_close`, the monitor closes the bridge for as long as no rule filters it."""
         self.filters = not config.take_ruleset
         self.problems: list[str] = []
-        # Held by whoever changes the rules.
+        # Any task that changes the rules takes this lock.
         self.lock = asyncio.Lock()
-        # Set once it has first loaded its rules, or failed to.
-        self.tried = asyncio.Event()
+        # This is set after the first attempt to load the rules, even if it failed.
+        self.first_check_done = asyncio.Event()
         self._config = config
         self._may_close = may_close
         self._is_first = True
@@ -46,16 +48,16 @@ class Protection:
                     seen = state
                     on_change()
             except (host.HostError, OSError) as error:
-                self._report([f"cannot look after the firewall's rules: {error}"])
+                self._report([f"the agent cannot maintain the firewall's rules: {error}"])
                 seen = None
-            self.tried.set()
-            await asyncio.sleep(_LOOK_EVERY if seen else _RETRY_AFTER)
+            self.first_check_done.set()
+            await asyncio.sleep(_POLL_INTERVAL if seen else _RETRY_AFTER)
 
     def apply(self) -> None:
-        """Runs `nft`, and so belongs in a thread."""
-        ruleset = Ruleset.read()
+        """Check and repair the rules once. This runs `nft`, so async code calls it in a thread."""
+        ruleset = LoadedRuleset.read()
         if self._config.take_ruleset and rulesets.restore(self._config, ruleset.tables):
-            ruleset = Ruleset.read()
+            ruleset = LoadedRuleset.read()
         self.filters, closed = ruleset.filters(), _CLOSED in ruleset.tables
         if self.filters and closed:
             host.nft("delete", "table", "bridge", _CLOSED)
@@ -63,10 +65,10 @@ class Protection:
         elif self._may_close and not self.filters and not closed:
             host.nft("-f", "-", stdin=_CLOSE)
             closed = True
-        count = sum(len(chain.rules) for chain in ruleset.chains if chain.table == reopening.TABLE)
-        # What is there at the start may be an older agent's.
-        if self._is_first or count != reopening.RULE_COUNT:
-            host.nft("-f", "-", stdin=reopening.RULES)
+        count = sum(len(chain.rules) for chain in ruleset.chains if chain.table == port_reuse.TABLE)
+        # The first check always reloads these rules, because an older agent may have left its own.
+        if self._is_first or count != port_reuse.RULE_COUNT:
+            host.nft("-f", "-", stdin=port_reuse.RULES)
             self._is_first = False
         if closed and not self.filters:
             self._report(["its bridge is closed, since no rule filters what would cross it"])
@@ -83,7 +85,7 @@ class Protection:
 
 
 def _generation() -> bytes:
-    """Changes whenever the nftables ruleset does."""
+    """Return a value that changes whenever the nftables ruleset does."""
     with closing(netlink.Socket()) as socket:
         [answer] = socket.ask(_GET_GENERATION, 0, 0, b"")
     return answer.attributes[_GENERATION]

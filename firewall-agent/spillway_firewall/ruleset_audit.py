@@ -1,4 +1,7 @@
-"""What crosses this firewall's bridge unfiltered, by its settings and its loaded rules."""
+"""Find the traffic that crosses the firewall's bridge unfiltered.
+
+The audit reads the loaded rules and the bridge's settings.
+"""
 
 import json
 from collections import defaultdict
@@ -8,21 +11,21 @@ from typing import Any, NamedTuple
 
 from spillway_firewall import host
 
-# The agent's own tables, none of which holds the site's policy.
-_OURS = "spillway"
+# The names of the agent's tables begin with this. None of them has the site's filter rules.
+_AGENT_TABLE_PREFIX = "spillway"
 _BASELINE = "load table `bridge frames` from packaging/firewall/ruleset.nft"
 _IPV4, _IPV6, _DOT1Q, _DOT1AD, _PPPOE, _MPLS = 0x0800, 0x86DD, 0x8100, 0x88A8, 0x8864, 0x8847
 _TYPE_NAMES = {"ip": _IPV4, "ip6": _IPV6, "vlan": _DOT1Q, "8021q": _DOT1Q, "8021ad": _DOT1AD}
 
-# A frame's EtherTypes, the outermost first.
+# A frame is described by its EtherTypes, the outermost first.
 _Frame = tuple[int, ...]
-# What the bridge does not hand to the forward hook.
+# The bridge does not pass these frames to the forward hook.
 _UNSEEN: dict[str, list[_Frame]] = {
     "double-tagged frames (802.1Q or 802.1ad)": list(product((_DOT1Q, _DOT1AD), repeat=2)),
     "PPPoE frames": [(_PPPOE,), (_DOT1Q, _PPPOE)],
     "MPLS frames": [(_MPLS,), (_DOT1Q, _MPLS)],
 }
-# One statement of a rule, in nft's JSON.
+# This is one statement of a rule, in nft's JSON.
 _Statement = dict[str, Any]
 
 
@@ -34,12 +37,14 @@ class Chain(NamedTuple):
     rules: list[list[_Statement]]
 
 
-class Ruleset(NamedTuple):
+class LoadedRuleset(NamedTuple):
+    """The nftables ruleset that is in the kernel now."""
+
     tables: list[str]
     chains: list[Chain]
 
     @classmethod
-    def read(cls) -> "Ruleset":
+    def read(cls) -> "LoadedRuleset":
         try:
             listed = json.loads(host.nft("--json", "--terse", "list", "ruleset"))["nftables"]
         except ValueError as error:
@@ -55,15 +60,15 @@ class Ruleset(NamedTuple):
         return cls([each["table"]["name"] for each in listed if "table" in each], chains)
 
     def filters(self) -> bool:
-        """Whether the site's rules judge any bridged traffic at all."""
-        return any(self._judges(v) and host.bridges_call(v) for v in host.IP_TABLES)
+        """Return whether the site's rules filter any bridged traffic at all."""
+        return any(self._is_filtered(v) and host.bridges_call(v) for v in host.IP_TABLES)
 
     def gaps(self) -> list[str]:
-        """Each kind of traffic that crosses unfiltered, with its remedy."""
+        """Return a message, with the remedy, for each kind of traffic that crosses unfiltered."""
         gaps = [
             f"{version} crosses the firewall unfiltered: no rule on the forward hook judges it"
             for version in host.IP_TABLES
-            if not self._judges(version)
+            if not self._is_filtered(version)
         ]
         if not host.sysctl("net.bridge.bridge-nf-filter-vlan-tagged"):
             gaps.append(
@@ -71,9 +76,9 @@ class Ruleset(NamedTuple):
                 "run `sysctl net.bridge.bridge-nf-filter-vlan-tagged=1`"
             )
         pppoe_is_seen = host.sysctl("net.bridge.bridge-nf-filter-pppoe-tagged")
-        lists = [chain for chain in self._site_chains("bridge") if chain.policy == "drop"]
+        allowlists = [chain for chain in self._site_chains("bridge") if chain.policy == "drop"]
         for kind, frames in _UNSEEN.items():
-            passing = any(all(_may_accept(chain, each) for chain in lists) for each in frames)
+            passing = any(all(_may_accept(chain, each) for chain in allowlists) for each in frames)
             if passing and not (pppoe_is_seen and kind.startswith("PPPoE")):
                 gaps.append(f"{kind} cross the firewall unfiltered; {_BASELINE}")
         return gaps
@@ -84,18 +89,21 @@ class Ruleset(NamedTuple):
             for chain in self.chains
             if chain.family in families
             and chain.hook == "forward"
-            and not chain.table.startswith(_OURS)
+            and not chain.table.startswith(_AGENT_TABLE_PREFIX)
         ]
 
-    def _judges(self, version: str) -> bool:
-        """An empty chain that accepts, which is what a distribution installs, does not."""
+    def _is_filtered(self, version: str) -> bool:
+        """Return whether the site's rules filter this IP version.
+
+        An empty chain with an accept policy, as distributions install, does not count.
+        """
         family = "ip" if version == "IPv4" else "ip6"
         chains = self._site_chains("inet", family)
         return any(c.policy == "drop" or c.rules for c in chains) or _has_legacy_rules(family)
 
 
 def _may_accept(chain: Chain, frame: _Frame) -> bool:
-    """Whether some rule that accepts, or leaves the chain, is not just for other EtherTypes."""
+    """Return whether a rule that accepts, or that leaves the chain, could match this frame."""
     return any(
         any(statement.keys() & {"accept", "jump", "goto", "vmap"} for statement in rule)
         and not any(_excludes(statement, frame) for statement in rule)
@@ -104,6 +112,7 @@ def _may_accept(chain: Chain, frame: _Frame) -> bool:
 
 
 def _excludes(statement: _Statement, frame: _Frame) -> bool:
+    """Return whether this statement certainly does not match the frame's EtherTypes."""
     match statement.get("match", {}).get("left"):
         case {"payload": {"protocol": "ether", "field": "type"}}:
             types = {frame[0]}
@@ -123,13 +132,16 @@ def _excludes(statement: _Statement, frame: _Frame) -> bool:
             values = [value]
         case _:
             return False
-    # A range or a named set may hold anything.
+    # A range or a named set may contain any type.
     plain = all(isinstance(v, int | str) and not str(v).startswith("@") for v in values)
     return plain and types.isdisjoint(_TYPE_NAMES.get(value, value) for value in values)
 
 
 def _has_legacy_rules(family: str) -> bool:
-    """iptables-legacy's rules cannot be read with CAP_NET_ADMIN, so its table is trusted."""
+    """Return whether iptables-legacy has a filter table.
+
+    CAP_NET_ADMIN is not enough to read its rules, so the agent assumes that the table filters.
+    """
     try:
         return "filter" in Path(f"/proc/net/{family}_tables_names").read_text().split()
     except FileNotFoundError:

@@ -1,9 +1,12 @@
-"""The plumbing that lets one line of policy mark a connection. Reloading it keeps the policy."""
+"""Generate the marking rules, with which one line of policy can mark a connection.
+
+Loading them again keeps the site's policy.
+"""
 
 import re
 
 from spillway_firewall.config import INTERFACE_PATTERN, Config, Verdict
-from spillway_firewall.marks import ACTION, IN_PORT, OUT_PORT, Part
+from spillway_firewall.marks import ACTION, IN_PORT, OUT_PORT, MarkField
 
 _EVERY_BIT = 0xFFFFFFFF
 
@@ -128,11 +131,11 @@ def _blocking(config: Config) -> list[int]:
     return [number for number, verdict in config.mark_actions.items() if verdict is Verdict.BLOCK]
 
 
-def _is(mark: str, part: Part, number: int) -> str:
+def _is(mark: str, part: MarkField, number: int) -> str:
     return f"{mark} & {part.mask:#010x} == {part.bits(number):#010x}"
 
 
-def _set(mark: str, part: Part, number: int) -> str:
+def _set(mark: str, part: MarkField, number: int) -> str:
     return f"{mark} set {mark} & {_EVERY_BIT ^ part.mask:#010x} | {part.bits(number):#010x}"
 
 

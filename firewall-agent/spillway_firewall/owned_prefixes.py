@@ -1,4 +1,7 @@
-"""The connections that cross this firewall. In a cluster, its table also has all the others."""
+"""Decide which connections cross this firewall.
+
+In a cluster, a member's table also has replicas of every other member's connections.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -23,13 +26,16 @@ class _Ranges:
         return size == len(address) and address <= last
 
 
-class Territory:
-    """Until it has orders, a firewall is alone, and every connection is its own."""
+class OwnedPrefixes:
+    """The local prefixes that this firewall serves, as a container of connections.
+
+    A firewall owns every connection until the controller assigns it a region.
+    """
 
     def __init__(self, region: Region = _EVERYTHING) -> None:
-        self.follow(region)
+        self.reconfigure(region)
 
-    def follow(self, region: Region) -> None:
+    def reconfigure(self, region: Region) -> None:
         self.region = region
         self._local, self._slots = _Ranges(region.local), _Ranges(region.slots)
 
