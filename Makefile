@@ -12,7 +12,7 @@ COMPILE := $(BIN)/python -m compileall -q controller broker-bridge firewall-agen
 # Debian packages that only the tests need.
 TEST_PACKAGES := chromium curl libfaketime
 
-.PHONY: demo test lint packages
+.PHONY: demo test record lint packages
 
 demo: packages .venv/installed
 	@$(COMPILE)
@@ -22,6 +22,11 @@ test: EXTRA_PACKAGES = $(TEST_PACKAGES)
 test: packages lint .venv/wheels $(BIN)/promtool
 	@$(COMPILE)
 	$(ROOT) $(BIN)/python -m pytest $(ARGS)
+
+# Records the answers that testing/compatibility expects, from the commit that COMMIT names.
+COMMIT := 510c6b3
+record: packages .venv/installed-dev
+	$(ROOT) env RECORD=1 SPILLWAY_COMMIT=$(COMMIT) $(BIN)/python -m pytest testing/compatibility -k recorded
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
