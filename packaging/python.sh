@@ -1,5 +1,5 @@
-# Shell functions that find a Python and install into an environment of its own.
-# The caller sets `checkout`, the top of the repository, and `wheels`, a folder that need not exist.
+# These shell functions find a Python and install Spillway into an environment of its own. The
+# caller sets `checkout` to the top of the repository, and `wheels` to a folder that need not exist.
 
 # Services and zeekctl may run as other users than the one who installs.
 umask 022
@@ -26,7 +26,8 @@ candidates() {
     done
 }
 
-# Print "public" or "private", for whether other users can run this interpreter; fail if it will not do.
+# Print "public" if other users can run this interpreter, and "private" if not. Fail if it is
+# unsuitable.
 examine() {
     "$1" - "$(cat "$wheels/python-version" 2>/dev/null)" 2>/dev/null <<'END'
 import ensurepip, pathlib, sys
@@ -83,10 +84,10 @@ gather() {
         "run \`sh packaging/download-wheels\` in a checkout on one that has, and install from a copy of that checkout."
 }
 
-# Replace the environment in the folder $1 by one that has the gathered wheels.
+# Replace the environment in the folder $1 with one that has the wheels from $scratch/wheels.
 install_gathered() {
     "$python" -m venv --clear "$1"
     "$1/bin/python" -m pip install --quiet --disable-pip-version-check --no-index --no-deps "$scratch"/wheels/*.whl
-    # It may be left from an install under a stricter umask.
+    # The folder may remain from an install under a stricter umask.
     chmod a+rx "$1"
 }

@@ -1,7 +1,7 @@
-# promtool test rules alerts-test.yml
+# Run these tests with `promtool test rules alerts-test.yml`.
 rule_files: [alerts.yml]
 tests:
-  # All is well for 30 minutes, and then nothing is.
+  # Every metric is healthy for 30 minutes, and then every one is faulty.
   - interval: 1m
     input_series:
       - { series: 'up{job="spillway"}', values: 1x30 0x30 }

@@ -1,4 +1,4 @@
-# Example alerts. They assume a job named spillway, and a client named zeek.
+# These example alerts assume a job named spillway, and a client named zeek.
 groups:
   - name: spillway
     rules:

@@ -2,10 +2,10 @@ import subprocess
 
 import pytest
 
-from spillway_lab.crowd import Crowd
 from spillway_lab.lab import Settings, running
 from spillway_lab.ovs import OpenVSwitch
 from spillway_lab.processes import on, run, wait_for
+from spillway_lab.traffic import OpenConnections
 from support.cables import Cables
 from support.certificates import reload
 from support.clusters import COUNT, PORT, replicas
@@ -85,6 +85,6 @@ def crowd(lab):
     for firewall in lab.firewalls:
         forget = on(firewall.name, ["conntrack", "-D", "-p", "tcp", "--dport", PORT])
         subprocess.run(forget, capture_output=True, timeout=60)
-    with Crowd(COUNT) as made:
+    with OpenConnections(COUNT) as made:
         wait_for("the replicas", lambda: all(replicas(f, PORT) == COUNT for f in lab.firewalls))
         yield made

@@ -9,10 +9,10 @@ import pytest
 from click.testing import CliRunner
 
 from spillway_lab.bench.faults import campaign, kinds
-from spillway_lab.bench.faults.command import faults
-from spillway_lab.bench.faults.judge import Harm
-from spillway_lab.bench.faults.ledger import LOCAL
-from spillway_lab.bench.faults.reading import ofctl
+from spillway_lab.bench.faults.campaign import faults
+from spillway_lab.bench.faults.checks import Harm
+from spillway_lab.bench.faults.expectations import LOCAL
+from spillway_lab.bench.faults.table import ofctl
 from spillway_lab.cli import inside
 
 pytestmark = pytest.mark.lab
@@ -36,8 +36,8 @@ def test_no_kind_of_fault_does_harm_while_others_overlap_it():
     assert result["bypasses_that_gave_way"] > 0
     assert (result["zeek_shunts"] > 0) == ("Zeek" not in campaign.lacking())
     assert result["short_transfers"]["completed"] > 0
-    for fate in (result["long_transfer"], result["short_transfers"]):
-        assert fate["corrupt"] == 0
+    for stats in (result["long_transfer"], result["short_transfers"]):
+        assert stats["corrupt"] == 0
 
 
 def test_the_controller_that_runs_is_that_of_the_checkout_named(tmp_path):
@@ -55,49 +55,51 @@ def test_the_controller_that_runs_is_that_of_the_checkout_named(tmp_path):
 def test_each_verdict_sees_harm_that_is_done_on_purpose_and_zeek_is_not_needed(monkeypatch):
     harmed = []
 
-    def sabotage(turn):
-        referee, churn, lab = turn.referee, turn.referee.churn, turn.referee.stage.lab
+    def sabotage(context):
+        observer, churn, lab = context.observer, context.observer.churn, context.observer.env.lab
         passing = [
-            a for a in churn.lasting(referee.bypasses) if f"block-{a.host}" not in churn.accounts
+            a
+            for a in churn.lasting(observer.bypasses)
+            if f"block-{a.host}" not in churn.expectations
         ]
         opened, revoked, held, expiring, dropped, *_ = (a for a in passing if a.proto == "tcp")
-        unblocked = churn.accounts[referee.blocklist[0]]
+        unblocked = churn.expectations[observer.blocklist[0]]
 
         def expect(harm, key, *details):
             def found(detail):
                 return any(
                     f.harm is harm and detail in f.detail and f"{key}:" in f"{f.subject}:{f.detail}"
-                    for f in referee.findings.copy().values()
+                    for f in observer.findings.copy().values()
                 )
 
             for detail in details:
-                referee.wait(f"{harm} of {key}: {detail}", lambda detail=detail: found(detail))
+                observer.wait(f"{harm} of {key}: {detail}", lambda detail=detail: found(detail))
 
         # Another program keeps four bypasses open, whatever the controller does.
-        for account in (opened, revoked, held, expiring):
-            match = f"tcp,in_port=3,nw_src={account.remote},nw_dst={LOCAL}"
+        for expected in (opened, revoked, held, expiring):
+            match = f"tcp,in_port=3,nw_src={expected.remote},nw_dst={LOCAL}"
             ofctl("add-flow", f"cookie=0x77,priority=4999,{match},actions=output:1")
         expect(Harm.FORBIDDEN_PACKET, opened.id, "a SYN")
-        referee.perform(partial(churn.renew, expiring.id, 1))
-        referee.perform(partial(churn.revoke, revoked.id))
-        referee.perform(partial(churn.hold, held.remote, [held.id]))
-        for account in (revoked, held):
-            expect(Harm.FALSE_CONFIRMATION, account.id, "")
-            expect(Harm.FORBIDDEN_PACKET, account.id, "confirmed end")
+        observer.perform(partial(churn.renew, expiring.id, 1))
+        observer.perform(partial(churn.revoke, revoked.id))
+        observer.perform(partial(churn.hold, held.remote, [held.id]))
+        for expected in (revoked, held):
+            expect(Harm.FALSE_CONFIRMATION, expected.id, "")
+            expect(Harm.FORBIDDEN_PACKET, expected.id, "confirmed end")
         expect(Harm.OVERDUE_BYPASS, expiring.id, "in force")
         expect(Harm.FORBIDDEN_PACKET, expiring.id, "deadline")
         # It also takes the packets of a bypass that the controller then confirms.
         match = f"tcp,in_port=3,nw_src={dropped.remote},nw_dst={LOCAL}"
         ofctl("add-flow", f"cookie=0x77,priority=4999,{match},actions=drop")
-        referee.perform(partial(churn.renew, dropped.id, 3000))
+        observer.perform(partial(churn.renew, dropped.id, 3000))
         expect(Harm.FALSE_CONFIRMATION, dropped.id, "its renewal is not in the table")
         ofctl("del-flows", "cookie=0x77/-1")
         # The controller drops two shunts that it confirmed to their client.
-        for account in (unblocked, dropped):
-            lab.api(lambda api, account=account: api.revoke(account.id, client="churn"))
+        for expected in (unblocked, dropped):
+            lab.api(lambda api, expected=expected: api.revoke(expected.id, client="churn"))
         expect(Harm.LOST_BLOCK, unblocked.id, "")
         expect(Harm.FORBIDDEN_PACKET, unblocked.id, "from a blocked host")
-        referee.patience = 1
+        observer.settle_timeout = 1
         harmed.append(dropped.id)
         yield
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from spillway.api.messages import Refusal
-from spillway_lab import mishaps
-from spillway_lab.crowd import Bulk, member_serving
+from spillway_lab import member_faults
 from spillway_lab.lab import running
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import run, wait_for
+from spillway_lab.traffic import BulkTransfer, member_serving
 from support.clusters import (
     all_alive,
     flows,
@@ -71,8 +71,8 @@ def test_the_active_members_share_the_traffic_and_still_refuse_what_no_rule_allo
 @pytest.mark.parametrize("side", ["inside", "outside"])
 def test_a_standby_takes_over_from_a_cut_link_by_groups_alone(lab, crowd, side):
     victim, [standby], before = member_serving(lab), in_state(lab, "standby"), seats(lab)
-    table, bulk = flows(lab), Bulk()
-    with bulk.running(), mishaps.link_cut(victim, side):
+    table, bulk = flows(lab), BulkTransfer()
+    with bulk.running(), member_faults.link_cut(victim, side):
         until_unseated(lab, victim)
         assert seats(lab)[standby.name] == before[victim.name]
         assert all_alive(crowd)
@@ -91,7 +91,7 @@ def test_without_groups_entries_change_and_a_whitelist_follows(lab, crowd):
         with client, server, Tap("sensor-a") as sensor:
             add(lab, whitelist(flow_of(client)))
             until_replicated(lab, client)
-            with mishaps.link_cut(victim := member_serving(lab)):
+            with member_faults.link_cut(victim := member_serving(lab)):
                 until_unseated(lab, victim)
                 assert not sensor.has(crosses(server, client))
                 assert all_alive(crowd)
@@ -107,7 +107,7 @@ def test_ipv6_and_udp_survive_too(lab):
             crosses(far, near)
             until_replicated(lab, near)
         for victim in in_state(lab, "active"):
-            with mishaps.link_cut(victim):
+            with member_faults.link_cut(victim):
                 until_unseated(lab, victim)
                 for near, far in pairs:
                     crosses(far, near)
@@ -115,7 +115,7 @@ def test_ipv6_and_udp_survive_too(lab):
 
 
 def test_a_silent_failure_is_found_by_heartbeat(lab, crowd):
-    with mishaps.hung(lab, victim := member_serving(lab)):
+    with member_faults.hung(lab, victim := member_serving(lab)):
         until_unseated(lab, victim)
         assert states(lab)[victim.name] == "silent"
         assert all_alive(crowd)
@@ -126,7 +126,7 @@ def test_with_no_standby_the_rest_share_and_with_no_member_it_fails_closed(lab, 
     with near, far, ExitStack() as cuts:
         crosses(near, far)
         for _ in range(2):
-            cuts.enter_context(mishaps.link_cut(victim := member_serving(lab)))
+            cuts.enter_context(member_faults.link_cut(victim := member_serving(lab)))
             until_unseated(lab, victim)
         assert [member.share for member in lab.cluster().members if member.slots] == [1]
         assert "only 1 of 2" in lab.cluster().problem
@@ -135,7 +135,7 @@ def test_with_no_standby_the_rest_share_and_with_no_member_it_fails_closed(lab, 
         with pytest.raises(Refusal, match="no other member"):
             lab.api(lambda api: api.drain_member("campus", last.name))
 
-        cuts.enter_context(mishaps.link_cut(victim := member_serving(lab)))
+        cuts.enter_context(member_faults.link_cut(victim := member_serving(lab)))
         until_unseated(lab, victim)
         assert "is dropped" in lab.cluster().problem
         with Tap("sensor-a") as sensor, Tap("eth0", REMOTE) as remote:
@@ -152,7 +152,7 @@ def test_with_no_standby_the_rest_share_and_with_no_member_it_fails_closed(lab, 
 def test_it_fails_open_only_if_told_to(lab):
     with reconfigured(lab, when_all_fail="open"), ExitStack() as cuts:
         for firewall in lab.firewalls:
-            cuts.enter_context(mishaps.link_cut(firewall))
+            cuts.enter_context(member_faults.link_cut(firewall))
         wait_for("the last to go", lambda: "not filtered" in (lab.cluster().problem or ""))
         run("ovs-appctl", "revalidator/wait")
         near, far = udp_pair()
@@ -166,17 +166,17 @@ def test_a_member_takes_back_a_connection_that_has_gone_far_elsewhere(lab):
     with client, server:
         until_replicated(lab, client)
         first = member_serving(lab)
-        with mishaps.drained(lab, first):
+        with member_faults.drained(lab, first):
             stream(server, client, 40)
         until_state(lab, first, "standby")
-        with mishaps.link_cut(second := member_serving(lab)):
+        with member_faults.link_cut(second := member_serving(lab)):
             until_unseated(lab, second)
             assert member_serving(lab) == first
             stream(server, client, 5)
 
 
 def test_a_member_that_has_only_lost_the_controller_takes_nothing_down(lab, crowd):
-    with mishaps.link_cut(member := member_serving(lab), "mgmt"):
+    with member_faults.link_cut(member := member_serving(lab), "mgmt"):
         until_state(lab, member, "silent")
         assert all_alive(crowd)
         until_unseated(lab, member)
@@ -192,7 +192,7 @@ def test_all_heartbeats_stopping_at_once_changes_nothing_and_a_cut_link_still_fa
         wait_for("silence", lambda: set(states(lab).values()) == {"silent"})
         assert "no heartbeat" in lab.cluster().problem
         assert (seats(lab), all_alive(crowd)) == (before, True)
-        with mishaps.link_cut(victim := member_serving(lab)):
+        with member_faults.link_cut(victim := member_serving(lab)):
             until_unseated(lab, victim)
             assert all_alive(crowd)
             after = seats(lab)
@@ -203,7 +203,7 @@ def test_all_heartbeats_stopping_at_once_changes_nothing_and_a_cut_link_still_fa
 
 
 def test_a_restart_of_the_controller_keeps_the_seats_the_drains_and_the_table(lab, crowd):
-    with mishaps.drained(lab, member := member_serving(lab)):
+    with member_faults.drained(lab, member := member_serving(lab)):
         before, table = seats(lab), flows(lab)
         restart_controller(lab)
         wait_for("the agents", lambda: len(in_state(lab, "active")) == 2)
@@ -247,7 +247,7 @@ def test_under_openflow_1_0_one_member_has_all_of_ipv6_and_keeps_its_replicas_al
                 until_replicated(lab, near)
                 wait_until_refreshed(near, far, in_state(lab, "standby")[0])
                 run("ip", "address", "delete", f"{address}/48", "dev", "eth0", host=DTN.name)
-        with mishaps.link_cut(victim := member_serving(lab)):
+        with member_faults.link_cut(victim := member_serving(lab)):
             until_unseated(lab, victim)
             assert all_alive(crowd)
     finally:
@@ -267,7 +267,7 @@ def test_a_bypass_is_untouched_by_a_failover_and_can_still_return(lab, early, re
             lambda: all(3000 < timeout_of(client, f.name) <= 3600 for f in lab.firewalls),
         )
         stream(server, client, 20)
-        with mishaps.link_cut(victim := member_serving(lab)):
+        with member_faults.link_cut(victim := member_serving(lab)):
             until_unseated(lab, victim)
             heir = member_serving(lab)
             before = heir.counted()

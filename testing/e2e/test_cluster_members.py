@@ -16,11 +16,11 @@ import tomli_w
 
 from spillway.api.client import DEFAULT_URL
 from spillway.api.messages import Refusal
-from spillway_lab import mishaps
-from spillway_lab.crowd import Bulk, Crowd, member_serving
+from spillway_lab import member_faults
 from spillway_lab.lab import AGENT, FOLDER, running
 from spillway_lab.network import DTN
 from spillway_lab.processes import run, wait_for
+from spillway_lab.traffic import BulkTransfer, OpenConnections, member_serving
 from support.clusters import (
     COUNT,
     PORT,
@@ -97,14 +97,14 @@ def test_the_commands_drain_restore_and_resize_and_move_no_more_than_they_must(l
 
 def test_a_member_is_removed_and_added_and_gets_traffic_only_with_the_state(lab, crowd):
     last = lab.firewalls[-1]
-    with mishaps.drained(lab, last):
+    with member_faults.drained(lab, last):
         lab.agents[last.name].stop()
     restart_controller(lab, members=2, cluster=lab.settings.cluster | {"standby": 0})
     lab.wait_for_cluster()
     assert all_alive(crowd)
 
     run("conntrack", "-F", host=last.name)
-    with mishaps.link_cut(last, "sync"):
+    with member_faults.link_cut(last, "sync"):
         restart_controller(lab, cluster=lab.settings.cluster | {"standby": 0})
         lab.agents[last.name].start()
         wait_for("its complaint", lambda: "hears no other" in (status_of(lab, last).problem or ""))
@@ -119,7 +119,7 @@ def test_a_member_that_catches_up_drops_what_was_killed_meanwhile(lab, crowd):
     [standby], (client, server) = in_state(lab, "standby"), tcp_pair(50905)
     with client, server:
         until_replicated(lab, client)
-        with mishaps.link_cut(standby, "sync"):
+        with member_faults.link_cut(standby, "sync"):
             run("conntrack", "-D", "-p", "tcp", "--dport", 50905, host=member_serving(lab).name)
             until_state(lab, standby, "joining")
         until_state(lab, standby, "standby")
@@ -129,7 +129,7 @@ def test_a_member_that_catches_up_drops_what_was_killed_meanwhile(lab, crowd):
 
 def test_slots_do_not_move_by_order_while_their_state_may_not_have(lab):
     victim, before = member_serving(lab), seats(lab)
-    with mishaps.link_cut(victim, "sync"):
+    with member_faults.link_cut(victim, "sync"):
         wait_for("the warning", lambda: "not in step" in (lab.cluster().problem or ""))
         for order in (
             lambda api: api.drain_member("campus", victim.name),
@@ -137,7 +137,7 @@ def test_slots_do_not_move_by_order_while_their_state_may_not_have(lab):
         ):
             with pytest.raises(Refusal, match="connections would be lost"):
                 lab.api(order)
-        with mishaps.resized(lab, 3):
+        with member_faults.resized(lab, 3):
             assert seats(lab) == before
 
 
@@ -148,7 +148,7 @@ def test_connections_that_open_while_an_agent_shuts_down_survive(lab):
     wait_for(
         "it to leave", lambda: not lab.api(lambda api: api.status()).domains[0].agents[victim.name]
     )
-    with Crowd(10, [DTN.ipv4]) as late:
+    with OpenConnections(10, [DTN.ipv4]) as late:
         until_unseated(lab, victim)
         assert len(late.alive()) == 10
     assert agent.process.wait(30) == 0
@@ -170,7 +170,7 @@ def test_conntrackd_is_started_again_and_what_it_missed_is_sent_again(lab, fate)
         os.kill(pid, fate)
         until_replicated(lab, client)
         lab.wait_for_cluster()
-        with mishaps.link_cut(victim := member_serving(lab)):
+        with member_faults.link_cut(victim := member_serving(lab)):
             until_unseated(lab, victim)
             crosses(server, client)
 
@@ -240,7 +240,7 @@ def test_sustained_load_shows_as_a_need_in_status_and_in_a_metric(lab):
             return reply.read().decode()
 
     with reconfigured(lab, capacity="5M", sustain="1s"):
-        with Bulk().running():
+        with BulkTransfer().running():
             wait_for("a need for more", lambda: lab.cluster().need > 0)
             assert re.search(r'spillway_cluster_members_needed{domain="campus"} [1-9]', metrics())
         wait_for("a need for fewer", lambda: lab.cluster().need == -1)

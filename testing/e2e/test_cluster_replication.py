@@ -7,11 +7,11 @@ import pytest
 
 from spillway.api.messages import Refusal
 from spillway_firewall import port_reuse
-from spillway_lab import mishaps
-from spillway_lab.crowd import Crowd, member_serving
+from spillway_lab import member_faults
 from spillway_lab.lab import running
 from spillway_lab.network import DTN
 from spillway_lab.processes import run, wait_for
+from spillway_lab.traffic import OpenConnections, member_serving
 from support.clusters import in_state, seats, settings, status_of, until_replicated, until_unseated
 from support.firewalls import (
     abort,
@@ -65,7 +65,7 @@ def test_a_member_is_not_drained_until_its_connections_have_reached_the_others(l
     }[fault]
     with ExitStack() as stack:
         with dropping(*loss):
-            crowd = stack.enter_context(Crowd(50, [DTN.ipv4]))
+            crowd = stack.enter_context(OpenConnections(50, [DTN.ipv4]))
             # At once, before any heartbeat could have told of it.
             with pytest.raises(Refusal, match=f"would be lost: {victim.name} is not"):
                 lab.api(lambda api: api.drain_member("campus", victim.name))
@@ -73,7 +73,7 @@ def test_a_member_is_not_drained_until_its_connections_have_reached_the_others(l
             assert standby.name in status_of(lab, victim).problem
             assert seats(lab) == before
         lab.wait_for_cluster()
-        with mishaps.drained(lab, victim):
+        with member_faults.drained(lab, victim):
             until_unseated(lab, victim)
             assert len(crowd.alive()) == 50
 
@@ -99,7 +99,7 @@ def test_a_replica_admits_no_new_connection_on_its_ports(lab):
     name = add(lab, bypass(flow_of(client)))
     abort(client, server)
     lab.api(lambda api: api.revoke(name))
-    with mishaps.drained(lab, victim):
+    with member_faults.drained(lab, victim):
         until_unseated(lab, victim)
         with banned(standby.name):
             assert not is_admitted(standby.name, port, PORT)

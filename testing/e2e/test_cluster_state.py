@@ -8,12 +8,12 @@ from dataclasses import replace
 import pytest
 
 from spillway.api.firewall import digest_of
-from spillway_lab import mishaps
-from spillway_lab.crowd import member_serving
+from spillway_lab import member_faults
 from spillway_lab.firewall import RULES
 from spillway_lab.lab import FOLDER, running
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import run, wait_for
+from spillway_lab.traffic import member_serving
 from support.clusters import (
     in_state,
     reconfigured,
@@ -109,7 +109,7 @@ def test_a_held_connection_survives_even_if_conntrackd_never_brings_it(lab, hold
                         "the server has it before the standby does"
                     )
                 wait_for("the entry", lambda: entry_of(client, standby.name))
-                with mishaps.link_cut(active):
+                with member_faults.link_cut(active):
                     until_unseated(lab, active)
                     crosses(server, client)
         finally:

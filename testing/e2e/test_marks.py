@@ -12,11 +12,11 @@ import pytest
 
 from spillway_firewall import port_reuse
 from spillway_lab import gridftp
-from spillway_lab.crowd import repeating
 from spillway_lab.firewall import ALONE
 from spillway_lab.lab import AGENT, ALLOWED, DOWNLOADS, Settings, running
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.processes import on, run, wait_for
+from spillway_lab.traffic import repeating
 from support.firewalls import (
     MIB,
     agent_stopped,

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pytest
 
-from spillway_lab.crowd import member_serving
 from spillway_lab.firewall import RULES
 from spillway_lab.lab import AGENT, FOLDER, running
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import on, run, wait_for
+from spillway_lab.traffic import member_serving
 from support import raw
 from support.certificates import reload
 from support.clusters import settings, status_of

@@ -15,10 +15,10 @@ import pytest
 
 from spillway.api.client import new_token, token_digest
 from spillway.api.firewall import digest_of
-from spillway_lab.crowd import Crowd, repeating
 from spillway_lab.firewall import CONTROLLER_ADDRESS, RULES
 from spillway_lab.lab import AGENT, FOLDER, running
 from spillway_lab.processes import run, wait_for
+from spillway_lab.traffic import OpenConnections, repeating
 from support.certificates import SECURE_URL, reload, turn_tls_on
 from support.clusters import seats, settings, states, until_replicated
 from support.firewalls import add, crosses, flow_of, stream, tcp_pair, udp_pair
@@ -86,7 +86,7 @@ def test_reloads_lose_no_packet_and_no_member(lab):
         (FOLDER / "rules.nft").write_text(rules)
 
     with ExitStack() as stack:
-        crowd = stack.enter_context(Crowd(16))
+        crowd = stack.enter_context(OpenConnections(16))
         filtered, bypassed = pairs = udp_pair(), udp_pair()
         for near, far in pairs:
             stack.enter_context(near), stack.enter_context(far)

@@ -5,18 +5,18 @@ import math
 import pytest
 
 from spillway.api.messages import Action
-from spillway_lab.bench.faults import judge
-from spillway_lab.bench.faults.judge import Evidence, Excuses, Harm, Probe
+from spillway_lab.bench.faults import checks
+from spillway_lab.bench.faults.checks import Evidence, Exemptions, Harm, Probe
+from spillway_lab.bench.faults.expectations import Confirmation, Expectation, download_rules
 from spillway_lab.bench.faults.kinds import KINDS
-from spillway_lab.bench.faults.ledger import Account, Confirmation, download_rules
-from spillway_lab.bench.faults.reading import Reading, parse
 from spillway_lab.bench.faults.schedule import MOST_AT_ONCE, faults_of, plan
+from spillway_lab.bench.faults.table import Reading, parse
 from spillway_lab.requirements import LabError
 
-BLOCK = Account(1, Action.BLOCK).granted(math.inf, 0, 0)
-BYPASS = Account(2, Action.BYPASS).granted(100, 0, 0.1)
-COVERED = Account(1, Action.BYPASS).granted(100, 0, 0.1)
-NONE = Excuses()
+BLOCK = Expectation(1, Action.BLOCK).granted(math.inf, 0, 0)
+BYPASS = Expectation(2, Action.BYPASS).granted(100, 0, 0.1)
+COVERED = Expectation(1, Action.BYPASS).granted(100, 0, 0.1)
+NONE = Exemptions()
 
 
 def lines(rules, priority, age=10, timeout=None):
@@ -39,19 +39,19 @@ def guard():
     return lines({r.replace(":3", ":4").replace(":1", ":5") for r in rules}, 4056)
 
 
-def ledger(*accounts):
-    return {account.id: account for account in (BLOCK, BYPASS, *accounts)}
+def ledger(*expectations):
+    return {expected.id: expected for expected in (BLOCK, BYPASS, *expectations)}
 
 
-def evidence(table, *accounts, at=10):
-    books = ledger(*accounts)
+def evidence(table, *expectations, at=10):
+    books = ledger(*expectations)
     return Evidence(Reading(at, at + 0.1, parse("\n".join(table))), books, books)
 
 
-def verdict(table, *accounts, at=10):
-    seen = evidence(table, *accounts, at=at)
-    checks = judge.lost_blocks, judge.overdue_bypasses, judge.false_ends, judge.wrong_shunts
-    return {(finding.harm.name, finding.subject) for check in checks for finding in check(seen)}
+def verdict(table, *expectations, at=10):
+    seen = evidence(table, *expectations, at=at)
+    functions = checks.lost_blocks, checks.overdue_bypasses, checks.false_ends, checks.wrong_shunts
+    return {(finding.harm.name, finding.subject) for check in functions for finding in check(seen)}
 
 
 def test_a_table_as_confirmed_is_right_and_so_is_one_without_what_has_ended():
@@ -113,63 +113,68 @@ def test_a_confirmed_end_is_false_while_the_shunt_is_in_force():
     ],
 )
 def test_a_confirmed_shunt_must_be_in_force(table, false):
-    said = {"block-1": Confirmation("block", 0, 0), "bypass-2": Confirmation("renewal", 0, 0.1)}
-    assert {each.subject for each in judge.false_installs(evidence(table), said)} == false
+    confirmation = {
+        "block-1": Confirmation("block", 0, 0),
+        "bypass-2": Confirmation("renewal", 0, 0.1),
+    }
+    assert {each.subject for each in checks.false_installs(evidence(table), confirmation)} == false
 
 
 def test_only_a_fault_after_the_question_or_a_deadline_excuses_a_confirmation():
-    def can_check(step, at=10, **excuses):
-        key, said = "block-1" if step == "block" else "bypass-2", Confirmation(step, 5, 6)
-        return judge.can_check(evidence([], at=at), key, said, Excuses(**excuses))
+    def can_check(step, at=10, **exemptions):
+        key, confirmation = "block-1" if step == "block" else "bypass-2", Confirmation(step, 5, 6)
+        return checks.can_check(evidence([], at=at), key, confirmation, Exemptions(**exemptions))
 
     assert can_check("bypass", removal=4, gaps=math.inf, tampering=math.inf)
-    assert can_check("block", giving_way=math.inf)
+    assert can_check("block", early_ends=math.inf)
     assert can_check("hold", removal=math.inf)
     assert not can_check("bypass", removal=5.5)
-    assert not can_check("bypass", giving_way=math.inf)
+    assert not can_check("bypass", early_ends=math.inf)
     assert not can_check("bypass", at=100)
 
 
 @pytest.mark.parametrize(
-    ("account", "sent", "syn", "excuses", "forbidden", "also"),
+    ("expected", "sent", "syn", "exemptions", "forbidden", "also"),
     [
         (BYPASS, 10, False, NONE, False, None),
-        (BYPASS, 10, True, Excuses(*[math.inf] * 4), True, None),
+        (BYPASS, 10, True, Exemptions(*[math.inf] * 4), True, None),
         (BYPASS, 104, False, NONE, False, None),
         (BYPASS, 104.2, False, NONE, True, Harm.OVERDUE_BYPASS),
         (BYPASS.ended(), 10, False, NONE, False, None),
         (BYPASS.ended().gone(9.99), 10, False, NONE, True, Harm.FALSE_CONFIRMATION),
         (BYPASS.ended().gone(10.01), 10, False, NONE, False, None),
-        (BLOCK, 10, False, Excuses(gaps=9), True, Harm.LOST_BLOCK),
-        (BLOCK, 10, False, Excuses(gaps=11), False, None),
+        (BLOCK, 10, False, Exemptions(gaps=9), True, Harm.LOST_BLOCK),
+        (BLOCK, 10, False, Exemptions(gaps=11), False, None),
         (BLOCK.ending(), 10, False, NONE, False, None),
-        (COVERED, 10, False, Excuses(gaps=math.inf), True, None),
-        (COVERED, 10, False, Excuses(tampering=math.inf), False, None),
+        (COVERED, 10, False, Exemptions(gaps=math.inf), True, None),
+        (COVERED, 10, False, Exemptions(tampering=math.inf), False, None),
     ],
 )
-def test_which_packets_are_forbidden(account, sent, syn, excuses, forbidden, also):
-    why = judge.why_forbidden(Probe(0, account, syn, sent), ledger(account), excuses, sent + 0.1)
+def test_which_packets_are_forbidden(expected, sent, syn, exemptions, forbidden, also):
+    why = checks.why_forbidden(
+        Probe(0, expected, syn, sent), ledger(expected), exemptions, sent + 0.1
+    )
     assert (why is not None, why and why[1]) == (forbidden, also)
 
 
 def test_a_refused_shunt_must_leave_nothing_and_an_open_question_may():
-    asked = Account(2, Action.BYPASS)
+    asked = Expectation(2, Action.BYPASS)
     assert verdict(block() + bypass(), asked) == verdict(block(), asked) == set()
     assert verdict(block() + bypass(), asked.refused(101)) == {("MISMATCH", "bypass-2")}
 
 
 def test_the_default_paths_must_be_what_they_were():
     paths = lines(["in_port=1 actions=output:4", "in_port=3 actions=output:5"], 1000)
-    intended = judge.default_paths(evidence(paths + block()))
-    assert list(judge.wrong_defaults(evidence(paths + bypass()), intended)) == []
+    intended = checks.default_paths(evidence(paths + block()))
+    assert list(checks.wrong_defaults(evidence(paths + bypass()), intended)) == []
     changed = evidence([paths[0], paths[1].replace("output:5", "output:1")])
-    assert [f.detail for f in judge.wrong_defaults(changed, intended)] == ["missing", "not wanted"]
+    assert [f.detail for f in checks.wrong_defaults(changed, intended)] == ["missing", "not wanted"]
 
 
 def test_zeeks_shunts_are_judged_by_its_log():
     def wrong(table, *statuses):
         log = [{"shunt_id": "S1", "status": each, "resp_p": 50000} for each in statuses]
-        return [f.subject for f in judge.wrong_downloads(evidence(table), log, log)]
+        return [f.subject for f in checks.wrong_downloads(evidence(table), log, log)]
 
     table = lines(download_rules(None, 50000, tcp_flags=True), 4004)
     assert wrong(table, "requested", "installed") == wrong([], "requested") == []

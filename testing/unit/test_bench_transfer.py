@@ -6,29 +6,28 @@ import pytest
 from click.testing import CliRunner
 
 from spillway_lab.bench import transfer
-from spillway_lab.bench import transfer_plan as plans
 from spillway_lab.bench.common import Spread
 from spillway_lab.bench.transfer_trial import PATHS, Case, Curve, Trial
 from spillway_lab.requirements import LabError
 
-EVERYTHING = plans.every_combination((), (), (), (), ())
+EVERYTHING = transfer.every_combination((), (), (), (), ())
 
 
 def test_the_sweep_meets_every_value_and_all_of_the_targets_cases_within_12_minutes():
     assert len(EVERYTHING) == 5 * 2 * 3 * 3
-    assert [set(values) for values in zip(*plans.SWEEP, strict=True)] == [
+    assert [set(values) for values in zip(*transfer.SWEEP, strict=True)] == [
         set(values) for values in zip(*EVERYTHING, strict=True)
     ]
-    assert {path for paths in plans.SWEEP.values() for path in paths} == set(PATHS)
+    assert {path for paths in transfer.SWEEP.values() for path in paths} == set(PATHS)
     compared = {
-        case[:3] for case, paths in plans.SWEEP.items() if {"direct", "reactive"} <= {*paths}
+        case[:3] for case, paths in transfer.SWEEP.items() if {"direct", "reactive"} <= {*paths}
     }
     assert compared >= set(product((7, 100), ("gridftp", "iperf3"), (1, 2, 4)))
-    assert plans.Plan(plans.SWEEP, 3, 300).estimate_seconds() < 12 * 60
+    assert transfer.Plan(transfer.SWEEP, 3, 300).estimate_seconds() < 12 * 60
 
 
 def test_a_chosen_path_brings_its_baseline():
-    assert plans.every_combination([400], ["iperf3"], [4], ["reno"], ["late"]) == {
+    assert transfer.every_combination([400], ["iperf3"], [4], ["reno"], ["late"]) == {
         Case(400, "iperf3", 4, "reno"): ["direct", "late"]
     }
 
@@ -42,7 +41,7 @@ def test_rates_do_not_depend_on_when_the_samples_fell():
 def result(rtt_ms, **rates):
     curve = Curve([0, 4], [0, 1])
     trials = {path: [Trial(r, 0, 0, curve) for r in each] for path, each in rates.items()}
-    return plans.Result(Case(rtt_ms, "gridftp", 1, "bbr"), 4, trials)
+    return transfer.Result(Case(rtt_ms, "gridftp", 1, "bbr"), 4, trials)
 
 
 def test_the_headline_is_the_worst_case_at_the_targets_round_trips():
@@ -51,14 +50,14 @@ def test_the_headline_is_the_worst_case_at_the_targets_round_trips():
         result(100, direct=[50], reactive=[45]),
     )
     other = result(400, direct=[100], reactive=[20])
-    assert plans.worst_ratio([near, far, other]) == 0.9
-    assert plans.worst_ratio([other]) == 0.2
-    assert plans.worst_ratio([result(7, direct=[100], late=[90])]) is None
+    assert transfer.worst_ratio([near, far, other]) == 0.9
+    assert transfer.worst_ratio([other]) == 0.2
+    assert transfer.worst_ratio([result(7, direct=[100], late=[90])]) is None
 
 
 @pytest.mark.parametrize("paths", [PATHS, ["direct"], ["direct", "late"], ["direct", "reactive"]])
 def test_any_choice_of_paths_makes_a_table(paths, capsys):
-    transfer._show(plans.Plan({}, 3, 300), [result(7, **{path: [10, 20, 90] for path in paths})])
+    transfer._show(transfer.Plan({}, 3, 300), [result(7, **{path: [10, 20, 90] for path in paths})])
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| 7 ms")]
     assert "".join(rows).count(f"{Spread(20, 10, 90):.0f}") >= len(paths)
 

@@ -1,1 +1,1 @@
-"""A Science DMZ in private namespaces, for the demo, the tests and for play."""
+"""A Science DMZ in private namespaces, for the demos, the tests and the benchmarks."""

@@ -1,4 +1,4 @@
-"""The half of `spillway demo` and `spillway lab` that runs inside the sandbox."""
+"""The part of `spillway demo`, `lab` and `bench` that runs inside the sandbox."""
 
 from spillway_lab.bench.cli import bench
 from spillway_lab.cli import inside

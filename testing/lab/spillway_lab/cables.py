@@ -1,4 +1,4 @@
-"""Making interfaces, on the lab's hosts and beside the switch."""
+"""Create and configure network interfaces. A `host` of None is the switch's own namespace."""
 
 from spillway_lab.processes import run
 
@@ -14,8 +14,9 @@ def sysctl(host: str | None, settings: dict[str, object]) -> None:
 
 
 def cable(port: str, far_end: str, host: str | None) -> None:
+    """Connect a port of the switch to an interface on `host`, with a veth pair."""
     where = f"netns {host}" if host else ""
     ip(None, f"link add {port} up mtu {MTU} type veth peer name {far_end} mtu {MTU} {where}")
     ip(host, f"link set {far_end} up")
-    # The userspace datapath neither fills in checksums nor cuts oversized segments.
+    # The userspace datapath neither computes checksums nor splits oversized segments.
     run("ethtool", "--offload", far_end, "tx", "off", host=host)

@@ -1,4 +1,7 @@
-"""`spillway demo` and `spillway lab`. Each checks the machine, then runs again in the sandbox."""
+"""The `spillway demo` and `spillway lab` commands.
+
+Each checks the machine, and then runs itself again inside the sandbox.
+"""
 
 import json
 import os
@@ -27,7 +30,7 @@ _early_option = click.option(
 _detector_option = click.option(
     "--detector",
     type=click.Choice(["zeek", "netfilter"]),
-    help="What approves a transfer.  [default: zeek, or netfilter where there is no Zeek]",
+    help="The detector that approves transfers.  [default: zeek, or netfilter without Zeek]",
 )
 
 _BY_PORTS = "A Netfilter rule is the detector. It sees no paths, so it approves by data port."
@@ -55,14 +58,15 @@ def plain_errors() -> Iterator[None]:
 
 
 def enter(*arguments: str, interactive: bool = False) -> None:
+    """Run a command of the `inside` group in a new sandbox, and exit with its status."""
     check_machine()
     sandbox.check_possible()
     command = [sys.executable, "-P", "-m", "spillway_lab", *arguments]
     sys.exit(sandbox.run(command, interactive=interactive))
 
 
-def _choose(early: bool, detector: str | None) -> list[str]:
-    """The options for the run inside."""
+def _sandbox_options(early: bool, detector: str | None) -> list[str]:
+    """Choose the detector, and return the options for the command inside the sandbox."""
     if detector != "netfilter":
         try:
             find_zeek()
@@ -88,6 +92,7 @@ def _settings(early: bool, detector: str) -> Settings:
     type=click.Choice(["bypass", "encrypted", "failover"]),
     default="bypass",
     show_default=True,
+    help="The demo to run.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def demo(early: bool, detector: str | None, scenario: str, as_json: bool) -> None:
@@ -98,8 +103,8 @@ def demo(early: bool, detector: str | None, scenario: str, as_json: bool) -> Non
         if scenario == "encrypted":
             if detector == "netfilter":
                 raise click.UsageError("--scenario encrypted needs Zeek; leave out --detector")
-            enter("demo", "--encrypted", *_choose(early, "zeek"), *["--json"] * as_json)
-        enter("demo", *_choose(early, detector), *["--json"] * as_json)
+            enter("demo", "--encrypted", *_sandbox_options(early, "zeek"), *["--json"] * as_json)
+        enter("demo", *_sandbox_options(early, detector), *["--json"] * as_json)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -109,12 +114,12 @@ def demo(early: bool, detector: str | None, scenario: str, as_json: bool) -> Non
 def lab(early: bool, detector: str | None, command: tuple[str, ...]) -> None:
     """Open a shell in the demo's lab, or run one COMMAND there."""
     with plain_errors():
-        enter("lab", *_choose(early, detector), "--", *command, interactive=not command)
+        enter("lab", *_sandbox_options(early, detector), "--", *command, interactive=not command)
 
 
 @click.group()
 def inside() -> None:
-    pass
+    """Run the commands that need to be inside the sandbox."""
 
 
 @inside.command("demo")

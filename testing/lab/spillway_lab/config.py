@@ -15,8 +15,8 @@ from spillway_lab.network import BRIDGE
 HERE = Path(__file__).parent
 
 Config = dict[str, Any]
-# A domain's keys for a second sensor group, on sensor-b. Zeek reads only sensor-a, so the balancer
-# is pinned: the node stays there, and the campus goes to the new group.
+# These keys add a second sensor group, on sensor-b. Zeek reads only sensor-a, so the balancer is
+# pinned: the transfer node stays there, and the campus host goes to the new group.
 _SECOND_SENSOR = {
     "sensor_groups": {"b": {"sensors": {"spare": 7}}},
     "balancer": {"adaptive": False, "longest_ipv4": 25, "longest_ipv6": 49},
@@ -25,21 +25,21 @@ _SECOND_SENSOR = {
 
 @dataclass(frozen=True)
 class Settings:
-    """As they are, these give the controller its defaults and the guide's config."""
+    """The options for one run of the lab. The defaults give the deployment guide's config."""
 
     early_bypass: bool = False
     zeek: bool = True
-    # Whether the firewall's own rules mark transfers for a bypass.
+    # If this is true, the firewall's own rules mark transfers for a bypass.
     netfilter: bool = False
     agent: bool = True
-    # With members, a cluster takes the firewall's place. The rest are keys for the configs.
+    # With any members, a cluster replaces the single firewall. `cluster` has its config keys.
     members: int = 0
     cluster: Mapping[str, object] = field(default_factory=dict)
     # False keeps the controller from using the switch's groups.
     groups: bool = True
     max_entries: int | None = None
     second_sensor: bool = False
-    # Keys of Zeek's client.
+    # These are extra config keys, for Zeek's client and for the agent.
     zeek_keys: Mapping[str, object] = field(default_factory=dict)
     agent_keys: str = ""
     rtt_ms: float = 7.0
@@ -59,7 +59,7 @@ def run_init(folder: Path) -> str:
 
 
 def merge(config: Config, edits: Mapping[str, Any]) -> None:
-    """Change a config's tables as the guide does: each key that is named is replaced."""
+    """Apply edits to a config as the guide does: each key that is named is replaced."""
     for key, value in edits.items():
         if isinstance(value, dict) and key in config and key != "sensors":
             merge(config[key], value)
@@ -68,7 +68,7 @@ def merge(config: Config, edits: Mapping[str, Any]) -> None:
 
 
 def config_for(settings: Settings, first: str) -> Config:
-    """`first` is what `spillway init` wrote."""
+    """Return the controller's config. `first` is the text that `spillway init` wrote."""
     config = tomllib.loads(first)
     merge(config, tomllib.loads((HERE / "edits.toml").read_text()))
     switch, campus = config["switches"][BRIDGE], config["domains"]["campus"]

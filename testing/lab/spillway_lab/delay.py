@@ -1,4 +1,4 @@
-"""The WAN: two tap devices, with every frame delayed on its way from one to the other.
+"""Emulate the WAN with two tap devices, and delay every frame between them.
 
 netem would do this, but many kernels lack it. Run as `python delay.py TAP TAP SECONDS`.
 """

@@ -51,7 +51,7 @@ def run(lab: Lab, console: Console, encrypted: Encrypted | None = None) -> Resul
             _copy(lab, encrypted or lab, path, ports, label, progress)
             for (label, path), ports in zip(files.items(), detector.ports, strict=True)
         )
-    return Result(detector, allowed, other, *detector.account())
+    return Result(detector, allowed, other, *detector.summary())
 
 
 def _copy(

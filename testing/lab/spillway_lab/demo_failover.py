@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from spillway_lab import gridftp, mishaps
-from spillway_lab.crowd import Crowd, Probe, member_serving
+from spillway_lab import gridftp, member_faults
 from spillway_lab.lab import DOWNLOADS, OTHER, Lab, Settings
 from spillway_lab.processes import wait_for
+from spillway_lab.traffic import OpenConnections, UdpStream, member_serving
 
 SETTINGS = Settings(zeek=False, members=3)
 _CONNECTIONS = 200
@@ -24,10 +24,10 @@ class Result(NamedTuple):
 
 
 def run(lab: Lab, console: Console) -> Result:
-    source, probe = gridftp.make_file(OTHER / "survey.fits", _FILE_BYTES), Probe()
+    source, stream = gridftp.make_file(OTHER / "survey.fits", _FILE_BYTES), UdpStream()
     target, victim = DOWNLOADS / source.name, member_serving(lab)
     _show_members(lab, console)
-    with Crowd(_CONNECTIONS) as crowd, ExitStack() as lasting:
+    with OpenConnections(_CONNECTIONS) as opened, ExitStack() as faults:
         console.print(
             f"\n{_CONNECTIONS} connections are open. A GridFTP transfer crosses {victim.name}."
         )
@@ -36,16 +36,16 @@ def run(lab: Lab, console: Console) -> Result:
             "the transfer",
             lambda: copy.done() or (target.exists() and target.stat().st_size > _FILE_BYTES / 4),
         )
-        with probe.running():
+        with stream.running():
             console.print(f"Cutting {victim.name}'s link to the WAN.\n")
             time.sleep(0.5)
-            lasting.enter_context(mishaps.link_cut(victim))
+            faults.enter_context(member_faults.link_cut(victim))
             time.sleep(1)
         _show_members(lab, console)
         copy.wait()
-        survived = len(crowd.alive())
+        survived = len(opened.alive())
     return Result(
-        _CONNECTIONS, survived, round(probe.gap_ms, 1), gridftp.same_checksum(source, target)
+        _CONNECTIONS, survived, round(stream.gap_ms, 1), gridftp.same_checksum(source, target)
     )
 
 

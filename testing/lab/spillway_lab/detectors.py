@@ -1,4 +1,4 @@
-"""What each detector tells of the demo's transfers: its log, and how soon it reacted."""
+"""Collect each detector's log of the demo's transfers, and measure how soon it reacted."""
 
 import socket
 import struct
@@ -16,8 +16,8 @@ from spillway_lab.zeek_logs import Row
 _ETH_P_IP, _SO_TIMESTAMP, _SYN = 0x0800, 29, 0x02
 
 
-class Account(NamedTuple):
-    # From the packet that decided the first shunt to the switch's confirmation.
+class Summary(NamedTuple):
+    # This is the time from the packet that decided the first shunt to the switch's confirmation.
     reaction_ms: float
     rows: list[Row]
 
@@ -25,24 +25,24 @@ class Account(NamedTuple):
 class Zeek:
     name = "zeek"
     title = "spillway.log"
-    # For the allowed transfer, and for the other.
+    # These are the data ports of the allowed transfer, and of the other one.
     ports = gridftp.DATA_PORTS, gridftp.DATA_PORTS
 
     def __init__(self, lab: Lab) -> None:
         self._lab = lab
 
-    def account(self) -> Account:
+    def summary(self) -> Summary:
         rows = wait_for("Zeek to log both transfers", self._settled, timeout=15)
         installed = {row["shunt_id"] for row in rows if row["status"] == "installed"}
         for row in rows:
             if row["status"] == "requested" and row["shunt_id"] in installed:
                 break
         else:
-            said = "; ".join(f"{row['status']}: {row.get('reason')}" for row in rows)
-            raise LabError(f"no bypass was installed. spillway.log says: {printable(said)}")
+            output = "; ".join(f"{row['status']}: {row.get('reason')}" for row in rows)
+            raise LabError(f"no bypass was installed. spillway.log says: {printable(output)}")
         shunt = self._lab.api(lambda client: client.get(row["shunt_id"], client="zeek")).shunt
         assert shunt is not None
-        return Account((shunt.installed_at - self.decided_at(row)) * 1000, rows)
+        return Summary((shunt.installed_at - self.decided_at(row)) * 1000, rows)
 
     def decided_at(self, row: Row) -> float:
         return float(row["ts"])
@@ -61,20 +61,20 @@ class Netfilter:
 
     def __init__(self, lab: Lab) -> None:
         self._lab = lab
-        # Nothing reads it meanwhile, so it keeps the first packets and drops the rest.
+        # The socket is read only afterwards, so it keeps the first packets and drops the rest.
         self._tap = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM)
         self._tap.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
         self._tap.bind(("sensor-a", _ETH_P_IP))
 
-    def account(self) -> Account:
+    def summary(self) -> Summary:
         shunts = self._lab.api(lambda client: client.shunts())
         if not shunts:
-            said = self._lab.agent.output()[-2000:]
-            raise LabError(f"no bypass was installed. The firewall's agent says:\n{said}")
+            output = self._lab.agent.output()[-2000:]
+            raise LabError(f"no bypass was installed. The firewall's agent says:\n{output}")
         first = min(shunts, key=lambda shunt: shunt.installed_at)
         assert isinstance(first.match, Flow)
         reaction = first.installed_at - self._established_at(first.match)
-        return Account(reaction * 1000, list(map(_row, shunts)))
+        return Summary(reaction * 1000, list(map(_row, shunts)))
 
     def _established_at(self, flow: Flow) -> float:
         with self._tap, suppress(BlockingIOError):
@@ -90,11 +90,11 @@ class Netfilter:
 
 
 def _row(shunt: ShuntView) -> Row:
-    told = shunt.model_dump(mode="json", include={"action", "policy"})
+    fields = shunt.model_dump(mode="json", include={"action", "policy"})
     return {
         "status": "installed",
         "shunt_id": shunt.id,
-        **told,
+        **fields,
         **shunt.match.model_dump(mode="json"),
         "bytes": shunt.bytes_out + shunt.bytes_in,
     }

@@ -1,4 +1,4 @@
-"""The lab with `gsiftp://`: a server that logs its dialogue, and the reporter that reads it."""
+"""Add `gsiftp://` to the lab: a server that logs its dialogue, and the reporter that reads it."""
 
 import sys
 from pathlib import Path
@@ -19,7 +19,10 @@ POLICY = HERE / "encrypted.zeek"
 
 
 class Encrypted(Zeek):
-    """Takes over a lab that runs `POLICY`. To the demo it is a detector: Zeek, with a reporter."""
+    """Switches a lab that runs `POLICY` to encrypted transfers.
+
+    The demo uses it as a detector, which is Zeek with a reporter.
+    """
 
     server: Daemon
     reporter: Daemon
@@ -33,7 +36,7 @@ class Encrypted(Zeek):
         self.start_reporter()
 
     def serve(self, host: Host, options: str = "") -> Daemon:
-        # The account has no shell, and the host's name does not lead to its address.
+        # The account has no shell, so the server must be told to accept it.
         options += " -allow-disabled-login"
         env = self.authority.environment("server")
         return self.lab.keep(gridftp.start_server(FOLDER, host, options, env))
@@ -43,7 +46,7 @@ class Encrypted(Zeek):
         self.server = self.serve(DTN, f"{log_options} -l {SERVER_LOG}")
 
     def start_reporter(self, *options: str) -> None:
-        """It runs beside the switch, where it reaches both the log and the controller."""
+        """Start the reporter beside the switch, where it reaches the log and the controller."""
         command = "-m", "spillway_bridge", "dtn", "--log", SERVER_LOG, "--token-file", "dtn.token"
         self.reporter = self.lab.spawn("reporter", sys.executable, *command, *options)
         self.wait_for_reporter()
@@ -64,7 +67,7 @@ class Encrypted(Zeek):
         return self.copy(*options, url_of(source), f"file://{target}", ports=ports)
 
     def decided_at(self, row: Row) -> float:
-        """When the server logged the command, so that the reporter's share is counted."""
+        """Return when the server logged the command, so that the reporter's delay is included."""
         for line in SERVER_LOG.read_bytes().splitlines():
             record = records.parse(line, row["ts"])
             if record and record.text == f"RETR {row['path']}":

@@ -1,4 +1,5 @@
-##! The policy for encrypted transfers: the same directory, on the word of the node's reporter.
+##! This policy allows the lab's directory for encrypted transfers too, and
+##! trusts the transfer node's reporter to name the files.
 
 @load spillway
 

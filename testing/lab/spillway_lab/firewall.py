@@ -1,4 +1,4 @@
-"""The lab's firewalls: transparent bridges, set up as in the guide, and perhaps slow."""
+"""The lab's firewalls, which are transparent bridges set up as in the deployment guide."""
 
 import json
 from pathlib import Path
@@ -8,20 +8,22 @@ from spillway_lab.cables import MTU, cable, ip, sysctl
 from spillway_lab.processes import run
 from spillway_lab.requirements import LabError
 
-# Two networks beside the switch's: agents to the controller, and firewalls to each other.
+# Two networks do not cross the switch: mgmt connects the agents to the controller, and sync
+# connects the firewalls to each other.
 SIDE_NETWORKS = {"mgmt": "10.255.0", "sync": "10.255.1"}
 CONTROLLER_ADDRESS = "10.255.0.254"
 
-# The guide's files: inside a wheel, or in the checkout.
+# The guide's firewall files are bundled in a wheel, and are otherwise in the checkout.
 _BUNDLED = Path(__file__).parent / "firewall-files"
 FILES = _BUNDLED if _BUNDLED.is_dir() else Path(__file__).parents[3] / "packaging/firewall"
 RULES = (FILES / "ruleset.nft").read_text()
-# Every link-local group address but that of pause frames, so LACP and LLDP get through.
+# The bridge forwards every link-local group address except that of pause frames, so LACP and LLDP
+# get through.
 _FORWARD_LINK_PROTOCOLS = 0xFFFD
 
 
 class Firewall(NamedTuple):
-    # Its host's, and its client's in the controller.
+    # This names both the firewall's host and its client in the controller.
     name: str
     # Its cables are STEM-lan, STEM-wan, STEM-mgmt and STEM-sync.
     stem: str
@@ -41,7 +43,7 @@ class Firewall(NamedTuple):
         return f"{SIDE_NETWORKS[side]}.{self.number}"
 
     def counted(self, counter: str = "seen") -> int:
-        """The bytes in one of its own counters: `seen` or `denied`."""
+        """Return the bytes in one of the firewall's counters, such as `seen` or `denied`."""
         listing = run("nft", "--json", f"list counter inet firewall {counter}", host=self.name)
         return int(json.loads(listing)["nftables"][-1]["counter"]["bytes"])
 

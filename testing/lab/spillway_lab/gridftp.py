@@ -1,4 +1,4 @@
-"""Globus GridFTP: a server on the data transfer node, and copies made from the remote host."""
+"""Run a Globus GridFTP server on the data transfer node, and clients on the remote host."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from spillway_lab.requirements import LabError
 
 PORT = 2811
 DATA_PORTS = "50000,51000"
-# The halves that policy.nft marks, and does not.
+# policy.nft marks the first half of the data ports, and not the second.
 MARKED_PORTS, UNMARKED_PORTS = "50000,50499", "50500,51000"
 _PORT_RANGE = "GLOBUS_TCP_PORT_RANGE"
 
@@ -21,13 +21,13 @@ def start_server(
     folder: Path, host: Host = DTN, options: str = "", env: Mapping[str, str] | None = None
 ) -> Daemon:
     options += f" -port {PORT} -allow-anonymous -anonymous-user nobody -disable-usage-stats"
-    # Otherwise it answers PASV with 127.0.0.1.
+    # Without this option, the server answers PASV with 127.0.0.1.
     options += f" -data-interface {host.ipv4}"
-    # With no config file of its own, it would take the host's from /etc.
+    # Without a config file of its own, the server would read the host's from /etc.
     config = folder / "gridftp.conf"
     config.touch()
-    # Where DNS fails, and the lab has none, the server does not log its own address.
-    # The mount is seen only by the server.
+    # The server does not log its own address if a DNS lookup fails, and the lab has no DNS. A mount
+    # that only the server sees turns DNS off.
     names = folder / "nsswitch.conf"
     names.write_text("passwd: files\ngroup: files\nhosts: files\n")
     without_dns = "sh", "-c", 'mount --bind "$0" /etc/nsswitch.conf && exec "$@"', names
@@ -73,7 +73,7 @@ class Copy:
         return (self._ended or time.monotonic()) - self._started
 
     def done(self) -> bool:
-        """Raises `LabError` if the copy has failed."""
+        """Return whether the copy has finished. Raise `LabError` if it has failed."""
         if self.client.process.poll():
             raise LabError(f"globus-url-copy failed: {self.client.output().strip()}")
         if self._ended is None and self.client.process.returncode == 0:

@@ -42,7 +42,7 @@ class Authority:
         (folder / "grid-mapfile").write_text(f'"{USER_NAME}" {ACCOUNT}\n')
 
     def environment(self, holder: str) -> dict[str, str]:
-        """For a Globus program that acts as the `server` or as the `user`."""
+        """Return the environment for a Globus program that acts as the `server` or the `user`."""
         return {
             "X509_CERT_DIR": str(self._trusted),
             "X509_USER_CERT": str(self._folder / f"{holder}.pem"),

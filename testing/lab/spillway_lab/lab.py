@@ -37,13 +37,13 @@ AGENT = sys.executable, "-m", "spillway_firewall"
 
 
 def zeek_package() -> Path:
-    """The package's scripts: inside a wheel, or in the checkout."""
+    """Return the folder of the Zeek package's scripts, in the wheel or in the checkout."""
     bundled = HERE / "zeek/spillway"
     return bundled if bundled.is_dir() else HERE.parents[2] / "zeek-pkg/scripts"
 
 
 class Lab:
-    """Made by `running`. Tests may stop and start each daemon."""
+    """A running lab, as made by `running`. Tests may stop and start each of its daemons."""
 
     zeek: Daemon
     bridge: Daemon
@@ -67,8 +67,8 @@ class Lab:
             self._start_zeek()
         for firewall in self.firewalls:
             if settings.netfilter:
-                plumbing = "rules", "--lan", "inside", "--wan", "outside", "--apply"
-                run(*AGENT, *plumbing, host=firewall.name)
+                marking_rules = "rules", "--lan", "inside", "--wan", "outside", "--apply"
+                run(*AGENT, *marking_rules, host=firewall.name)
                 run("nft", "-f", HERE / "policy.nft", host=firewall.name)
             if settings.agent:
                 self.start_agent(firewall, settings.agent_keys)
@@ -87,12 +87,12 @@ class Lab:
 
     @property
     def agent(self) -> Daemon:
-        """That of a firewall that is alone."""
+        """The agent of the single firewall, in a lab without a cluster."""
         return self.agents[ALONE.name]
 
     @property
     def token(self) -> str:
-        """An operator's."""
+        """A token with the operator role."""
         return (FOLDER / "admin.token").read_text().strip()
 
     @property
@@ -120,15 +120,15 @@ class Lab:
         return status
 
     def wait_for_cluster(self) -> None:
-        """Until every member is active or stands by, and has found the others."""
+        """Wait until every member is active or on standby, and has found the others."""
 
-        def sound() -> bool:
+        def healthy() -> bool:
             status = self.cluster()
             ready = all(m.state in ("active", "standby") and not m.problem for m in status.members)
             return ready and not status.problem
 
         try:
-            wait_for("the cluster", sound, timeout=60)
+            wait_for("the cluster", healthy, timeout=60)
         except LabError as error:
             raise LabError(f"{error}: {self.cluster()}") from None
 
@@ -143,14 +143,14 @@ class Lab:
         return self.keep(Daemon(FOLDER / f"{name}.log", command, host=host, env=env))
 
     def keep(self, daemon: Daemon) -> Daemon:
-        """Have it end with the lab."""
+        """Register a daemon to be stopped when the lab ends."""
         self._cleanup.callback(daemon.stop)
         return daemon
 
     def start_agent(
         self, firewall: Firewall, config: str = "", *, under: Sequence[str] = ()
     ) -> Daemon:
-        """With these keys in its config, and through the command `under`."""
+        """Start a firewall's agent, with `config` added to its config and `under` as a wrapper."""
         name, url = firewall.name, f"http://{CONTROLLER_ADDRESS}:{DEFAULT_PORT}"
         if self.settings.members:
             config += f'\ncluster.interface = "sync"\ncluster.run_dir = "{FOLDER / name}"\n'
@@ -185,11 +185,11 @@ class Lab:
         )
 
     def log(self, name: str = "spillway") -> list[Row]:
-        """The rows of one of Zeek's logs."""
+        """Return the rows of one of Zeek's logs."""
         return read_log(FOLDER / f"{name}.log")
 
     def write_config(self, settings: Settings) -> None:
-        """The controller reads it when it next starts."""
+        """Write the controller's config and any missing tokens, for its next start."""
         config = config_for(settings, self._first_config)
         (FOLDER / "spillway.toml").write_text(tomli_w.dumps(config))
         for client in config["clients"]:

@@ -5,7 +5,7 @@ campus ─ 2 │ border │ 6 ── sensor-a
            └─4────5─┘ 7 ── sensor-b
             firewall
 
-There is no router: every host has every other on its link.
+There is no router, so all hosts are on one link.
 """
 
 import sys
@@ -44,7 +44,7 @@ class Network:
     ) -> None:
         self.firewalls = firewalls
         self.ports = _PORTS | {name: n for each in firewalls for name, n in each.ports.items()}
-        # Interfaces beside the switch are only cable ends, and must not speak.
+        # The interfaces in the switch's namespace are only cable ends, and must send nothing.
         sysctl(None, {"net.ipv6.conf.default.disable_ipv6": 1})
         for host in (DTN, CAMPUS, REMOTE):
             run("ip", "netns", "add", host.name)
@@ -52,7 +52,7 @@ class Network:
         cable("lan-campus", "eth0", CAMPUS.name)
         cable("tap-a", "sensor-a", None)
         cable("tap-b", "sensor-b", None)
-        self._delay = _long_cable(folder, rtt_ms) if rtt_ms else None
+        self._delay = _start_wan_delay(folder, rtt_ms) if rtt_ms else None
         if self._delay is None:
             cable("wan", "eth0", REMOTE.name)
         for host in (DTN, CAMPUS, REMOTE):
@@ -73,7 +73,7 @@ class Network:
         run("ip", "-all", "netns", "delete")
 
 
-def _long_cable(folder: Path, rtt_ms: float) -> Daemon:
+def _start_wan_delay(folder: Path, rtt_ms: float) -> Daemon:
     line = Daemon(folder / "wan.log", [sys.executable, delay.__file__, "wan", "far", rtt_ms / 2000])
     line.wait_until("the WAN's taps", Path("/sys/class/net/far").exists)
     ip(None, f"link set wan mtu {MTU} txqueuelen 4096 up")

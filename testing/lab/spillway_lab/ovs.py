@@ -9,10 +9,10 @@ from pathlib import Path
 from spillway_lab.processes import Daemon, run
 from spillway_lab.requirements import LabError
 
-# Where the ovs-* tools look by default. The sandbox has its own /run.
+# The ovs-* tools look in this folder by default. The sandbox has its own /run.
 _RUN = Path("/run/openvswitch")
-# It frees its packet buffers after every poll. If that memory went back to the kernel each time,
-# page faults would take half of its time.
+# Open vSwitch frees its packet buffers after every poll. If that memory went back to the kernel
+# each time, page faults would take half of its time.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 _SYS_PIDFD_GETFD, _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 438, 32, 33
 
@@ -54,11 +54,12 @@ class OpenVSwitch:
         ]
         run("ovs-vsctl", "--timeout=30", *" -- ".join(steps).split())
 
-    def deepen_queues(self, size: int) -> None:
-        """Let each port hold this many bytes while the switch waits for a processor.
+    def enlarge_queues(self, size: int) -> None:
+        """Let each port queue this many bytes while the switch waits for a processor.
 
-        A port is a packet socket, whose default buffer holds about 20 jumbo frames. Open vSwitch
-        has no setting for it, and the default is the whole host's, so it is set on each socket.
+        A port is a packet socket, whose default buffer fits about 20 jumbo frames. Open vSwitch has
+        no setting for it, and the default applies to the whole host, so this sets it on each
+        socket.
         """
         pid, libc = self.switch.process.pid, ctypes.CDLL(None, use_errno=True)
         ports = {
@@ -78,7 +79,7 @@ class OpenVSwitch:
                         port.setsockopt(socket.SOL_SOCKET, option, size)
 
     def empty_cache(self) -> None:
-        """The datapath follows a change of the table only some time after it is confirmed."""
+        """Purge the datapath's cache, which otherwise lags behind a change of the table."""
         run("ovs-appctl", "revalidator/purge")
 
     def ofctl(self, *arguments: object, stdin: str = "") -> str:

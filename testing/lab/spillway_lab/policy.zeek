@@ -1,4 +1,4 @@
-##! The lab's policy: one directory may leave the data transfer node unfirewalled.
+##! The lab's policy lets downloads from one directory bypass the firewall.
 
 @load spillway
 

@@ -1,4 +1,4 @@
-"""Commands and daemons in the lab, and waiting for them."""
+"""Run commands and daemons in the lab, and wait for conditions."""
 
 import os
 import shlex
@@ -18,7 +18,7 @@ COMMAND_TIMEOUT = 60
 
 
 def on(host: str | None, command: Sequence[object]) -> list[str]:
-    """The command line that runs `command` on one of the lab's hosts, or beside the switch."""
+    """Return the command line that runs `command` on a host, or in the switch's namespace."""
     return [*(["ip", "netns", "exec", host] if host else []), *map(str, command)]
 
 
@@ -46,7 +46,7 @@ def wait_for(what: str, condition: Callable[[], T | None], timeout: float = 30.0
 
 
 class Daemon:
-    """A background process in a session of its own, out of the reach of Ctrl-C."""
+    """A background process in a session of its own, so that Ctrl-C does not reach it."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Daemon:
             )
 
     def output(self) -> str:
-        """What it has printed since it was last started."""
+        """Return what the process has printed since it was last started."""
         return self.log.read_bytes()[self._log_start :].decode(errors="replace")
 
     def has_said(self, text: str) -> bool:

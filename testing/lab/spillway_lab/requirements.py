@@ -1,4 +1,7 @@
-"""What the lab needs of the machine. Imports only the standard library: `make` runs it first."""
+"""Check that the machine has what the lab needs.
+
+This imports only the standard library, because `make` runs it before it installs anything.
+"""
 
 import importlib.util
 import os
@@ -36,7 +39,7 @@ class LabError(Exception):
 
 
 def search_path() -> str:
-    """PATH, then where Debian keeps administrators' programs and where Zeek is often put."""
+    """Return PATH, extended by the usual folders of system programs and of Zeek."""
     extra = ["/usr/sbin", "/sbin", "/opt/zeek/bin", "/usr/local/zeek/bin"]
     return os.pathsep.join([os.environ.get("PATH", os.defpath), *extra])
 
@@ -62,10 +65,10 @@ def find_zeek() -> Path:
             "Zeek is not on PATH, in /opt/zeek or in /usr/local/zeek. "
             f"Install Zeek 8.0 or later: {ZEEK_INSTALL_PAGE}"
         )
-    said = subprocess.run([zeek, "--version"], capture_output=True, text=True, check=False)
-    version = re.search(r"version (\d+)\.(\d+)", said.stdout)
+    result = subprocess.run([zeek, "--version"], capture_output=True, text=True, check=False)
+    version = re.search(r"version (\d+)\.(\d+)", result.stdout)
     if version is None or (int(version[1]), int(version[2])) < OLDEST_ZEEK:
-        found = (said.stdout or said.stderr).strip()
+        found = (result.stdout or result.stderr).strip()
         raise LabError(f"Zeek 8.0 or later is needed, but found: {found}. See {ZEEK_INSTALL_PAGE}")
     return Path(zeek)
 

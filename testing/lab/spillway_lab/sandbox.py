@@ -1,7 +1,7 @@
-"""Private network, mount and PID namespaces.
+"""Run a command in private network, mount and PID namespaces.
 
-Whatever runs inside touches no network of the host's, keeps its files in memory under /run,
-and dies with the process that made the sandbox, however that ends.
+A process inside cannot reach the host's network, and keeps its files in memory under /run. It dies
+with the process that made the sandbox, however that ends.
 """
 
 import os
@@ -29,7 +29,7 @@ trap : INT
 "$@"
 exit
 """
-# After Ctrl-C, the time that the command has to restore the terminal.
+# After Ctrl-C, the command has this long to restore the terminal.
 _GRACE = 1.0
 
 
@@ -51,12 +51,12 @@ def run(command: Sequence[str], *, interactive: bool = False) -> int:
     path = os.pathsep.join([str(Path(sys.executable).parent), search_path()])
     stopped: list[tuple[int, float]] = []
 
-    def note(number: int, _frame: FrameType | None) -> None:
+    def record_signal(number: int, _frame: FrameType | None) -> None:
         if not (interactive and number == signal.SIGINT):
             stopped.append((number, time.monotonic()))
 
     signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    handlers = {number: signal.signal(number, note) for number in signals}
+    handlers = {number: signal.signal(number, record_signal) for number in signals}
     process = subprocess.Popen(
         ["setpriv", "--pdeathsig", "KILL", *_UNSHARE, "sh", "-c", _INIT, "sandbox", *command],
         env=os.environ | {"PATH": path},
@@ -76,7 +76,10 @@ def run(command: Sequence[str], *, interactive: bool = False) -> int:
 
 
 def _take_back_terminal() -> None:
-    """A shell inside cannot hand the terminal back to a process group that it cannot see."""
+    """Become the terminal's foreground again.
+
+    A shell in the sandbox cannot hand the terminal back to a process group that it cannot see.
+    """
     handler = signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     with suppress(OSError):
         os.tcsetpgrp(0, os.getpgrp())

@@ -1,4 +1,4 @@
-##! How the lab runs Zeek, whatever the policy.
+##! The lab loads these settings into Zeek with every policy.
 
 @load base/misc/version
 

@@ -1,4 +1,4 @@
-"""Sockets on the lab's hosts, held by the process that runs the lab."""
+"""Open sockets on the lab's hosts from the process that runs the lab."""
 
 import ctypes
 import os
@@ -17,7 +17,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 @contextmanager
 def on_host(name: str) -> Iterator[None]:
-    """Sockets made within belong to this host for good."""
+    """Enter a host's network namespace. A socket that is made in the block stays on that host."""
 
     def enter(namespace: IO[str]) -> None:
         if _libc.setns(namespace.fileno(), _CLONE_NEWNET) != 0:
@@ -45,7 +45,7 @@ def make_socket(
 def connect(
     client_host: Host, client_address: str, server_host: Host, server_address: str, port: int
 ) -> tuple[socket.socket, socket.socket]:
-    """Both ends of a new TCP connection."""
+    """Open a TCP connection, and return its client's and its server's socket."""
     with make_socket(server_host, server_address, port) as listener:
         listener.listen()
         client = make_socket(client_host, client_address)

@@ -1,1 +1,1 @@
-"""`spillway bench`."""
+"""The benchmarks of `spillway bench`."""

@@ -1,14 +1,20 @@
-"""How well the balancer does on a simulated campus, beside the split that it starts from."""
+"""`spillway bench balance` compares the balancer with a fixed split, on a simulated campus."""
 
 import math
 import random
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import mean, median
 from typing import NamedTuple
 
+import click
+
+from spillway.cli.common import Parsed, json_option, print_json, print_table
 from spillway.sensors.rounds import Reading
+from spillway_lab.bench import round_time
 from spillway_lab.bench.campus import Campus, draw_hosts, make_domain
+from spillway_lab.bench.common import quick_option
 
 UNEQUAL = (2.5e9, 2.5e9, 5e9, 5e9, 10e9, 10e9, 20e9, 25e9)
 IPV6 = "2001:db8:1::/48"
@@ -17,12 +23,16 @@ NOISE = 0.05
 DRIFT = 0.05
 LATER_ROUNDS = 100
 
+MAX_SEEDS = 1000
+# A quick run times rounds with this many groups, and this many bits of prefixes.
+QUICK_ROUNDS = 32, 9
+
 
 class Run(NamedTuple):
     imbalance: float
     rounds: int
     moved: float
-    # That of the first split, on the same traffic.
+    # This is the imbalance of the initial split, on the same traffic.
     fixed: float
 
 
@@ -55,7 +65,7 @@ def ipv6(seed: int) -> Run:
 
 
 def noisy(seed: int) -> Run:
-    """Every reading is off, from the first. Rounds and moves are those after it has settled."""
+    """Add noise to every reading. Only rounds and moves after the balancer has settled count."""
     campus, chance = Campus(make_domain(), draw_hosts(seed, "clustered")), random.Random(seed)
 
     def read() -> Reading:
@@ -69,7 +79,7 @@ def noisy(seed: int) -> Run:
 
 
 def drifting(seed: int) -> Run:
-    """From a settled start. The imbalance is the mean over the rounds."""
+    """Let the rates drift after the balancer has settled, and report the mean imbalance."""
     campus, chance = Campus(make_domain(), draw_hosts(seed, "clustered")), random.Random(seed)
     unchanged = Campus(campus.domain, campus.hosts)
     total = sum(campus.hosts.values())
@@ -86,7 +96,7 @@ def drifting(seed: int) -> Run:
 
 
 def giant(seed: int) -> Run:
-    """One host has 15 Gb/s, on sensors of 10. The imbalance is that of the other groups."""
+    """Give one host 15 Gb/s, on sensors of 10 Gb/s, and report the other groups' imbalance."""
     hosts = draw_hosts(seed, "clustered")
     hosts[host := max(hosts, key=hosts.__getitem__)] = 15e9
     campus = Campus(make_domain(), hosts)
@@ -117,4 +127,57 @@ def summarise(scenario: str, seeds: Sequence[int]) -> Summary:
         max(moved),
         max(fixed),
         median(fixed),
+    )
+
+
+def _parse_seeds(text: str) -> range:
+    parts = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)
+    seeds = range(int(parts[1]), int(parts[2] or parts[1]) + 1) if parts else range(0)
+    if not 0 < len(seeds) <= MAX_SEEDS:
+        raise ValueError(f"expected one seed, or a range of up to {MAX_SEEDS} such as 1-11")
+    return seeds
+
+
+@click.command()
+@click.option(
+    "--seeds",
+    type=Parsed("a-b", _parse_seeds),
+    metavar="A-B",
+    help="The random seeds to run.  [default: 1-11, or 1 with --quick]",
+)
+@quick_option
+@json_option
+def balance(seeds: range | None, quick: bool, as_json: bool) -> None:
+    """Run the balancer on a simulated campus, once for each seed."""
+    seeds = seeds or _parse_seeds("1" if quick else "1-11")
+    results = {name: summarise(name, seeds) for name in SCENARIOS}
+    timing = round_time.measure(seeds[0], *QUICK_ROUNDS if quick else ())
+    if as_json:
+        print_json(
+            {name: each._asdict() for name, each in results.items()} | {"round": timing._asdict()}
+        )
+        return
+    print_table(
+        ["scenario", "max/mean", "worst", "rounds", "moved", "worst", "fixed split", "worst"],
+        (
+            (
+                name,
+                f"{r.median_imbalance:.3f}",
+                f"{r.worst_imbalance:.3f}",
+                f"{r.median_rounds:g}",
+                f"{r.median_moved:.1%}",
+                f"{r.worst_moved:.1%}",
+                f"{r.fixed_median_imbalance:.3f}",
+                f"{r.fixed_worst_imbalance:.3f}",
+            )
+            for name, r in results.items()
+        ),
+    )
+    click.echo(f"\nMedians of {len(seeds)} seeds, each beside its worst.")
+    click.echo(
+        f"\nProcessor time with {timing.groups} groups and {timing.prefixes} prefixes:\n"
+        f"  a round: median {timing.median_ms:.0f} ms, worst {timing.worst_ms:.0f} ms\n"
+        f"  the {timing.changing_rounds} that changed the table: median "
+        f"{timing.changing_median_ms:.0f} ms, for {timing.changing_median_entries:g} entries\n"
+        f"  a reading of the table, between rounds: {timing.table_reading_ms:.0f} ms"
     )

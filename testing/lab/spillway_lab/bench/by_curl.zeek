@@ -1,6 +1,6 @@
-##! The baseline of `spillway bench reaction`. The package decides as ever, on
-##! the campus host's transfers, but no bridge carries its request: Zeek runs
-##! curl for each flow through Exec::run, as SciPass's script does.
+##! This is the baseline of `spillway bench reaction`. The package decides on
+##! the campus host's transfers as usual, but there is no bridge. Zeek runs curl
+##! for each flow through Exec::run, as SciPass's script does.
 
 @load base/utils/exec
 @load spillway

@@ -47,7 +47,10 @@ def make_domain(
 def draw_hosts(
     seed: int, placement: str, prefix: str = "10.0.0.0/16", count: int = HOSTS
 ) -> dict[IPAddress, float]:
-    """Distinct hosts, of which the k-th has weight 1/k. In IPv6, each has a /64 of its own."""
+    """Draw distinct hosts, and give the k-th a rate proportional to 1/k.
+
+    In IPv6, each host has a /64 of its own.
+    """
     chance, offsets = random.Random(seed), dict[int, None]()
     while len(offsets) < count:
         offsets[PLACEMENTS[placement](chance.random())] = None
@@ -61,7 +64,7 @@ def draw_hosts(
 
 
 def rates_of(hosts: Mapping[IPAddress, float], assignment: Assignment) -> list[float]:
-    """What a switch would count for each of the prefixes."""
+    """Return the rate that a switch would count for each prefix of the assignment."""
     ordered = sorted((position(address), rate) for address, rate in hosts.items())
     sums = [0.0, *accumulate(rate for _, rate in ordered)]
 
@@ -75,13 +78,13 @@ def rates_of(hosts: Mapping[IPAddress, float], assignment: Assignment) -> list[f
 
 
 class Campus:
-    """Change `hosts` between rounds to change the traffic."""
+    """A domain and the rates of its hosts. Change `hosts` between rounds to change the traffic."""
 
     def __init__(self, domain: DomainConfig, hosts: Mapping[IPAddress, float]) -> None:
         self.domain = domain
         self.hosts = dict(hosts)
         self.balance = rounds.begin(even_split(domain), domain)
-        # The shares of the traffic that have changed group, added up.
+        # This adds up the shares of the traffic that have moved to another group.
         self.moved = 0.0
 
     @property
@@ -98,14 +101,14 @@ class Campus:
         return loads
 
     def imbalance(self, without: str | None = None) -> float:
-        """The busiest group's use of its capacity, over that of all together."""
+        """Return the busiest group's utilisation, divided by that of all groups together."""
         loads = {name: load for name, load in self.loads().items() if name != without}
         groups = self.domain.sensor_groups
         mean = sum(loads.values()) / sum(groups[name].capacity for name in loads)
         return max(load / groups[name].capacity for name, load in loads.items()) / mean
 
     def round(self, reading: rounds.Reading | None = None) -> bool:
-        """Run one round, on exact rates unless given a reading. Say if it changed anything."""
+        """Run one round, on the exact rates by default. Return whether the assignment changed."""
         before = self.assignment
         self.balance = rounds.next_round(
             self.balance, reading or rounds.Reading(self.rates()), self.domain

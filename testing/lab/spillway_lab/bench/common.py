@@ -1,4 +1,4 @@
-"""What every benchmark needs: its options, its sandbox, progress, medians, tables and plots."""
+"""The parts that benchmarks share: options, the sandbox, progress, medians, tables and plots."""
 
 import importlib.util
 import statistics
@@ -43,7 +43,7 @@ def percentile(values: Iterable[float], rank: int) -> float:
 
 
 def _check_plot(_context: click.Context, _option: object, path: Path | None) -> Path | None:
-    """Before the benchmark runs, so that its minutes are not lost."""
+    """Check `--plot` before the benchmark runs, so that a mistake does not waste the run."""
     if path and (path.suffix not in (".png", ".svg") or not path.parent.is_dir()):
         raise click.BadParameter("name a .png or .svg file in a folder that exists")
     if path and importlib.util.find_spec("matplotlib") is None:
@@ -51,8 +51,8 @@ def _check_plot(_context: click.Context, _option: object, path: Path | None) -> 
     return path
 
 
-quick_option = click.option("--quick", is_flag=True, help="A run of under 45 s, to see it work.")
-# None unless given, since the default depends on --quick.
+quick_option = click.option("--quick", is_flag=True, help="Make a short run, of under 45 s.")
+# The value is None unless it is given, because the default depends on --quick.
 repeats_option = click.option(
     "--repeats", type=click.IntRange(1, MAX_REPEATS), help="How often to measure each case."
 )
@@ -60,7 +60,7 @@ plot_option = click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),
     callback=_check_plot,
-    help="Draw a PNG or an SVG.",
+    help="Draw the results in this PNG or SVG file.",
 )
 
 
@@ -73,12 +73,12 @@ def sandboxed() -> Iterator[None]:
         yield
 
 
-def tell(step: str) -> None:
+def progress(step: str) -> None:
     click.echo(f"Measuring: {step}", err=True)
 
 
 def print_markdown(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A table that reads well in a terminal, and pastes into docs/performance.md."""
+    """Print a table that reads well in a terminal and can be pasted into docs/performance.md."""
     lines = [list(headings), *([str(cell) for cell in row] for row in rows)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
@@ -88,11 +88,11 @@ def print_markdown(headings: Sequence[str], rows: Iterable[Sequence[object]]) ->
 
 @contextmanager
 def drawing(path: Path, width: float, height: float) -> Iterator["Figure"]:
-    """A figure of this many inches, which is saved when the block ends."""
+    """Yield a figure of this size in inches, and save it when the block ends."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    # Text kept as text, fixed ids and no date make an SVG small, and its changes readable.
+    # Keeping text as text, with fixed ids and no date, makes an SVG small and its diffs readable.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "spillway"}):
         figure = Figure(figsize=(width, height), layout="constrained")
         yield figure

@@ -1,4 +1,4 @@
-"""How soon a marked connection is shunted, and how many conntrack events the agent can follow."""
+"""`spillway bench netfilter` times shunts from marks, and floods the agent with events."""
 
 import socket
 import statistics
@@ -6,7 +6,11 @@ import struct
 import time
 from contextlib import suppress
 
+import click
+
 from spillway.api.messages import Flow, ShuntView
+from spillway.cli.common import json_option, print_json
+from spillway_lab.bench.common import percentile, quick_option, sandboxed
 from spillway_lab.firewall import ALONE
 from spillway_lab.lab import Lab, Settings, running
 from spillway_lab.network import DTN, REMOTE
@@ -15,12 +19,14 @@ from spillway_lab.requirements import LabError
 from spillway_lab.sockets import connect, make_socket
 
 OFFERED_EVENTS_PER_S = 25_000
-# At the offered rate, these stay within a client's default limit of 200 requests a second.
+# One event in this many is marked. At the offered rate, that stays within a client's default limit
+# of 200 requests a second.
 _MARKED_ONE_IN = 200
 _MARKED_PORT, _PLAIN_PORT = 50001, 9
 _PAUSE = 0.01
 _BURST = 50
-# The flood ends as it leaves the firewall, or the software switch would take a processor for it.
+# These rules drop the flood as it leaves the firewall. The software switch would otherwise use a
+# whole processor on it.
 _SINK = """
 table netdev sink {
     chain outward { type filter hook egress device "outside" priority 0; ip protocol udp drop; }
@@ -37,13 +43,13 @@ def measure(connections: int, seconds: float) -> dict[str, float]:
         times = _reaction_times(lab, connections)
         return {
             "p50_ms": round(statistics.median(times), 2),
-            "p99_ms": round(statistics.quantiles(times, n=100, method="inclusive")[-1], 2),
+            "p99_ms": round(percentile(times, 99), 2),
             "connections": connections,
         } | _flood(lab, int(seconds * OFFERED_EVENTS_PER_S))
 
 
 def _shunts(lab: Lab, proto: str, count: int) -> dict[int | None, ShuntView]:
-    """By source port, once there are so many, or once it is clear that there will not be."""
+    """Wait for `count` shunts or for a timeout, and return the shunts by source port."""
     found: dict[int | None, ShuntView] = {}
 
     def complete() -> bool:
@@ -59,8 +65,8 @@ def _shunts(lab: Lab, proto: str, count: int) -> dict[int | None, ShuntView]:
 
 
 def _reaction_times(lab: Lab, count: int) -> list[float]:
-    """Milliseconds from just before `connect` to the switch's confirmation."""
-    # Address resolution is no part of it.
+    """Return the milliseconds from just before each `connect` to the switch's confirmation."""
+    # Resolve the addresses first, so that ARP is not timed.
     for end in connect(DTN, DTN.ipv4, REMOTE, REMOTE.ipv4, 50900):
         end.close()
     began, times = {}, []
@@ -87,7 +93,7 @@ def _reaction_times(lab: Lab, count: int) -> list[float]:
 
 
 def _flood(lab: Lab, events: int) -> dict[str, float]:
-    """Each datagram opens a connection or answers one, and so raises one event."""
+    """Flood the firewall with datagrams. Each opens or answers a connection, which is one event."""
     rule = f"add rule inet spillway shunt_policy udp dport {_MARKED_PORT} goto shunt"
     run("nft", "-f", "-", host=ALONE.name, stdin=rule + _SINK)
     inside, outside = (socket.socket(socket.AF_PACKET, socket.SOCK_RAW) for _ in ALONE.ports)
@@ -134,4 +140,24 @@ def _datagram(src: bytes, src_port: int, dst: bytes, dst_port: int) -> bytes:
         + src
         + dst
         + struct.pack("!4H", src_port, dst_port, 8, 0)
+    )
+
+
+@click.command()
+@quick_option
+@json_option
+def netfilter(quick: bool, as_json: bool) -> None:
+    """Time shunts from Netfilter rules, and flood the agent with conntrack events."""
+    with sandboxed():
+        result = measure(*(50, 0.5) if quick else (500, 4.0))
+    if as_json:
+        print_json(result)
+        return
+    click.echo(
+        "From SYN to confirmed shunt: median {p50_ms} ms, p99 {p99_ms} ms, "
+        "over {connections} connections with no WAN delay\n"
+        "Conntrack events followed: {events_per_s:,} a second, of {offered_per_s:,} offered\n"
+        "Marked connections missed: {missed} of {marked}, with {overflows} overflows".format(
+            **result
+        )
     )

@@ -1,4 +1,4 @@
-"""`spillway bench recovery`: how long traffic stops when a large blocklist has to be written."""
+"""`spillway bench recovery` times the outage while a large blocklist is being written."""
 
 import asyncio
 import signal
@@ -15,22 +15,22 @@ import tomli_w
 from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL, Client
 from spillway.cli.common import json_option, print_json
-from spillway_lab import mishaps
+from spillway_lab import member_faults
 from spillway_lab.bench import common
-from spillway_lab.bench.common import Spread, tell
+from spillway_lab.bench.capture import Capture
+from spillway_lab.bench.common import Spread, progress
 from spillway_lab.bench.rate import perform
-from spillway_lab.bench.wiretap import Wiretap
 from spillway_lab.config import Config
-from spillway_lab.crowd import Probe, member_serving
 from spillway_lab.lab import FOLDER, Lab, Settings, running
 from spillway_lab.network import BRIDGE, DTN, REMOTE
 from spillway_lab.processes import run, wait_for
 from spillway_lab.requirements import LabError
+from spillway_lab.traffic import UdpStream, member_serving
 
 _BLOCKED = IPv4Address("198.18.0.0")
 _MAX_ENTRIES, _OPENFLOW_PORT = 500_000, 6653
 _TIMEOUT = 900.0
-# The probes run for this long before a cut, and after the failover.
+# The UDP stream runs for this long before a cut, and after the failover.
 _MARGIN = 0.3
 _EXTRA_LAN = {"port": 19, "prefixes": ["203.0.113.0/24"]}
 _MOMENTS = {
@@ -41,7 +41,7 @@ _MOMENTS = {
 
 
 class Plan(NamedTuple):
-    # The numbers of blocks.
+    # These are the numbers of blocks in the two measurements.
     restart: tuple[int, ...]
     failover: int
     repeats: int
@@ -51,7 +51,7 @@ _FULL, _QUICK = Plan((15_000, 100_000), 5000, 3), Plan((1000,), 500, 1)
 
 
 class Restart(NamedTuple):
-    """Both count from the switch's first message to the controller."""
+    """The times of one restart, both from the switch's first message to the controller."""
 
     forwarding_ms: float
     all_blocks_s: float
@@ -97,7 +97,7 @@ def measure_restarts(sizes: Sequence[int], repeats: int) -> dict[int, list[Resta
         _prepare(lab)
         for before, size in zip((0, *sizes), sizes, strict=False):
             _block(lab, range(before, size))
-            tell(f"{repeats} restarts of the switch")
+            progress(f"{repeats} restarts of the switch")
             results[size] = [_restart(lab) for _ in range(repeats)]
     return results
 
@@ -106,7 +106,7 @@ def measure_failovers(blocks: int, repeats: int) -> dict[str, list[float]]:
     with running(_settings(members=3)) as lab:
         _prepare(lab)
         _block(lab, range(blocks))
-        tell(f"{repeats} cuts of a link at each moment")
+        progress(f"{repeats} cuts of a link at each moment")
         return {moment: [_failover(lab, moment) for _ in range(repeats)] for moment in _MOMENTS}
 
 
@@ -137,7 +137,7 @@ def _prepare(lab: Lab) -> None:
 
 def _reload(lab: Lab, change: Callable[[Config], None]) -> Callable[[], bool]:
     """Begin a reload, and return a test for its end."""
-    path, said = FOLDER / "spillway.toml", b"the config is reloaded"
+    path, message = FOLDER / "spillway.toml", b"the config is reloaded"
     change(config := tomllib.loads(path.read_text()))
     path.write_text(tomli_w.dumps(config))
     start = lab.controller.log.stat().st_size
@@ -146,7 +146,7 @@ def _reload(lab: Lab, change: Callable[[Config], None]) -> Callable[[], bool]:
     def is_done() -> bool:
         with lab.controller.log.open("rb") as log:
             log.seek(start)
-            return said in log.read()
+            return message in log.read()
 
     return is_done
 
@@ -162,7 +162,7 @@ def _block(lab: Lab, numbers: range) -> None:
             await stream.receive()
             await perform(stream, map(request, numbers))
 
-    tell(f"filling the table to {numbers.stop:,} blocks")
+    progress(f"filling the table to {numbers.stop:,} blocks")
     asyncio.run(ask())
 
 
@@ -170,49 +170,49 @@ def _restart(lab: Lab) -> Restart:
     def call(port: int) -> None:
         run("ovs-vsctl", "set", "controller", BRIDGE, f'target="tcp:127.0.0.1:{port}"')
 
-    with (probe := Probe()).running():
-        # It calls the controller only once it is up again, so that its own start is not timed.
+    with (stream := UdpStream()).running():
+        # The switch gets the controller's port only once it is up, so that its start is not timed.
         call(_OPENFLOW_PORT - 1)
         lab.ovs.switch.stop()
         lab.ovs.switch.start()
         call(_OPENFLOW_PORT - 2)
         _until("the controller to miss the switch", lambda: _state(lab) == "disconnected")
-        with closing(Wiretap("lo")) as loopback:
+        with closing(Capture("lo")) as loopback:
             call(_OPENFLOW_PORT)
             connected = wait_for("the switch's call", lambda: _first_message(loopback))
         _until_ready(lab)
         ready = time.time()
         time.sleep(_MARGIN)
-    if not (arrivals := [at for at in probe.arrivals if at > connected]):
+    if not (arrivals := [at for at in stream.arrivals if at > connected]):
         raise LabError("the switch is ready, and forwards nothing")
     return Restart(1000 * (arrivals[0] - connected), ready - connected)
 
 
-def _first_message(loopback: Wiretap) -> float | None:
+def _first_message(loopback: Capture) -> float | None:
     return next((s.at for s in loopback.take() if s.dst_port == _OPENFLOW_PORT), None)
 
 
 def _failover(lab: Lab, moment: str) -> float:
     def change(config: Config) -> None:
-        """A LAN port comes or goes, and with it two entries of every block."""
+        """Add or remove a LAN port, which changes two entries of every block."""
         lan = config["domains"]["campus"]["lan"]
         lan[1:] = [] if lan[1:] else [_EXTRA_LAN]
 
     _until_ready(lab)
     lab.wait_for_cluster()
-    victim, probe = member_serving(lab), Probe()
-    with ExitStack() as lasting, probe.running():
+    victim, stream = member_serving(lab), UdpStream()
+    with ExitStack() as faults, stream.running():
         time.sleep(_MARGIN)
         is_reloaded = _reload(lab, change) if moment != "no_reload" else lambda: True
         if moment == "after_reload":
             _until("the reload", is_reloaded)
-        lasting.enter_context(mishaps.link_cut(victim))
-        # Asking the controller would take the processor from it, at the worst moment.
+        faults.enter_context(member_faults.link_cut(victim))
+        # Wait before polling the controller, which needs the processor most at this moment.
         time.sleep(_MARGIN)
         _until("the failover", lambda: is_reloaded() and member_serving(lab) != victim)
         _until_ready(lab)
         time.sleep(_MARGIN)
-    return probe.gap_ms
+    return stream.gap_ms
 
 
 def _state(lab: Lab) -> str:

@@ -1,4 +1,7 @@
-"""`spillway bench relief`: what shunts spare the firewall and the sensors, and what they hide."""
+"""`spillway bench relief` counts the traffic that shunts keep from the firewall and sensors.
+
+It also checks that small flows are still seen.
+"""
 
 import json
 import time
@@ -21,7 +24,7 @@ from spillway_lab.requirements import LabError, find_zeek
 from spillway_lab.sockets import connect
 
 RTT_MS = 7
-# The tool and the streams of each large transfer. They all run at once.
+# These are the tool and the number of streams of each large transfer. They all run at once.
 TRANSFERS = ("gridftp", 1), ("gridftp", 2), ("gridftp", 4), ("iperf3", 1)
 _QUESTION, _ANSWER = bytes(300), bytes(4000)
 # Each trial's small flows go to a port of their own, from this one up.
@@ -29,8 +32,8 @@ _FIRST_PORT = 20000
 # Zeek logs a connection 5 s after its close.
 _LOG_TIMEOUT = 20.0
 _LARGE_PORTS = f"{{ {gridftp.PORT}, {IPERF3_PORTS[True]}, 50000-51000 }}"
-# The large transfers' control connections count against them.
-_METER = """
+# The control connections count as part of the large transfers.
+_COUNTERS = """
 table netdev relief {{
     counter total {{}}
     counter large {{}}
@@ -46,7 +49,7 @@ table netdev relief {{
     }}
 }}
 """
-_METERED = {FIREWALL: "inside, outside", None: "sensor-a, sensor-b"}
+_COUNTED = {FIREWALL: "inside, outside", None: "sensor-a, sensor-b"}
 
 
 class Mix(NamedTuple):
@@ -60,13 +63,13 @@ FULL, QUICK = Mix(150_000_000, 200), Mix(40_000_000, 50)
 class Trial(NamedTuple):
     firewall_bytes: int
     sensor_bytes: int
-    # The large transfers' part of those.
+    # These are the large transfers' shares of the two totals.
     firewall_large_bytes: int
     sensor_large_bytes: int
     zeek_cpu_s: float
     seconds: float
     small_at_firewall: int
-    # Those that conn.log shows from open to close, with every byte.
+    # This counts the small flows that conn.log shows from open to close, with every byte.
     small_in_zeek: int = 0
 
 
@@ -80,7 +83,7 @@ class Result(NamedTuple):
 
     @property
     def removed_share(self) -> float:
-        """Of the large transfers' bytes, at whichever of the two has less relief."""
+        """The share of large transfers' bytes removed: the lower of firewall and sensors."""
         return min(self.removed(f"{at}_large_bytes").median for at in ("firewall", "sensor"))
 
 
@@ -96,10 +99,10 @@ def measure(mix: Mix, repeats: int, cap_mbps: int) -> Result:
         bed.use_congestion_control("cubic")
         for repeat in range(repeats):
             for shunts in (False, True):
-                common.tell(f"{'with' if shunts else 'no'} shunts ({repeat + 1} of {repeats})")
+                common.progress(f"{'with' if shunts else 'no'} shunts ({repeat + 1} of {repeats})")
                 port = next(ports)
                 trials[port] = _trial(bed, mix, port, shunts)
-        # A flow that never shows is a result, and no error.
+        # A flow that never appears in the log is a result, and not an error.
         with suppress(LabError):
             wait_for(
                 "Zeek to log the small flows",
@@ -111,9 +114,9 @@ def measure(mix: Mix, repeats: int, cap_mbps: int) -> Result:
 
 
 def _trial(bed: Testbed, mix: Mix, port: int, shunts: bool) -> Trial:
-    """With no shunts, the transfers are the same but for being outside Zeek's policy."""
-    for host, devices in _METERED.items():
-        rules = _METER.format(devices=devices, small=port, large=_LARGE_PORTS)
+    """Run the mix once. Without `shunts`, the same transfers run outside Zeek's policy."""
+    for host, devices in _COUNTED.items():
+        rules = _COUNTERS.format(devices=devices, small=port, large=_LARGE_PORTS)
         run("nft", "-f", "-", host=host, stdin=rules)
     expected = len(TRANSFERS) * mix.transfer_bytes * 8 / (bed.cap_mbps * 1e6)
     began, cpu_before = time.monotonic(), _processor_seconds(bed.lab.zeek.process.pid)
@@ -127,7 +130,7 @@ def _trial(bed: Testbed, mix: Mix, port: int, shunts: bool) -> Trial:
     cpu = _processor_seconds(bed.lab.zeek.process.pid) - cpu_before
     seconds = time.monotonic() - began
     bed.wait_for_silence()
-    firewall, sensors = map(_read_meter, _METERED)
+    firewall, sensors = map(_read_counters, _COUNTED)
     return Trial(
         firewall_bytes=firewall["total"]["bytes"],
         sensor_bytes=sensors["total"]["bytes"],
@@ -140,7 +143,10 @@ def _trial(bed: Testbed, mix: Mix, port: int, shunts: bool) -> Trial:
 
 
 def _small_flows(number: int, port: int, seconds: float) -> None:
-    """Spread over that time, and between the same two hosts, where a loose shunt would hit them."""
+    """Run small flows, spread over `seconds`.
+
+    They use the same two hosts as the large transfers, so a shunt that is too wide would hide them.
+    """
     began = time.monotonic()
     for index in range(number):
         time.sleep(max(0.0, began + seconds * index / number - time.monotonic()))
@@ -155,7 +161,7 @@ def _small_flows(number: int, port: int, seconds: float) -> None:
             raise LabError(f"small flow {index + 1} of {number} failed: {error}") from None
 
 
-def _read_meter(host: str | None) -> dict[str, dict[str, int]]:
+def _read_counters(host: str | None) -> dict[str, dict[str, int]]:
     listing = run("nft", "--json", "list", "counters", "table", "netdev", "relief", host=host)
     run("nft", "delete", "table", "netdev", "relief", host=host)
     return {
@@ -179,7 +185,7 @@ def _processor_seconds(pid: int) -> float:
     return sum(int(each.read_text().split()[0]) for each in threads) / 1e9
 
 
-# A label, what to divide by, and a format.
+# Each row has a label, a divisor and a format.
 _ROWS = {
     "firewall_large_bytes": ("Large transfers at the firewall, MB", 1e6, ",.2f"),
     "sensor_large_bytes": ("Large transfers at the sensors, MB", 1e6, ",.2f"),

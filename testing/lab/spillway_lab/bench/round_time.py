@@ -27,7 +27,7 @@ from spillway.model.topology import DomainConfig
 from spillway.storage.database import Store
 from spillway.util.tasks import Tasks
 from spillway_lab.bench.campus import domain_keys, rates_of
-from spillway_lab.bench.paper_switch import PaperSwitch
+from spillway_lab.bench.simulated_switch import SimulatedSwitch
 
 GROUPS = 64
 PREFIX_BITS = 12
@@ -96,7 +96,7 @@ async def _run(
 ) -> tuple[list[tuple[float, int]], list[float]]:
     controller, tasks = Controller(site, store), Tasks()
     balancer, connection = controller.balancers["campus"], Connection(600, lambda _: None)
-    switch = PaperSwitch(connection, (port for _, port in balancer.domain.ports()))
+    switch = SimulatedSwitch(connection, (port for _, port in balancer.domain.ports()))
 
     async def timed(work: Awaitable[None]) -> float:
         began = process_time() - switch.seconds

@@ -1,24 +1,27 @@
-"""What replicating state adds to the time that a connection takes to set up."""
+"""`spillway bench sync` measures what replication adds to a connection's set-up time."""
 
 import select
 import socket
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from spillway_lab.bench.common import drawing
-from spillway_lab.crowd import ADDRESSES, spread_addresses
+import click
+
+from spillway.cli.common import json_option, print_json, print_table
+from spillway_lab.bench.common import drawing, plot_option, progress, quick_option, sandboxed
 from spillway_lab.lab import Lab, Settings, running
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import run, wait_for
 from spillway_lab.requirements import LabError
 from spillway_lab.sockets import make_socket, on_host
+from spillway_lab.traffic import ADDRESSES, spread_addresses
 
 CHOICES = [
     ("none", "none"),
@@ -28,7 +31,7 @@ CHOICES = [
         for hold in ("none", "received", "written")
     ),
 ]
-# Student's t for 95%, by the number of runs.
+# These are the values of Student's t for 95%, by the number of runs.
 _T = {2: 12.71, 3: 4.30, 5: 2.78, 10: 2.26}
 _PORT = 50960
 
@@ -52,18 +55,18 @@ class Result(NamedTuple):
     level: str
     hold: str
     mean_ms: float
-    # Half the width of the 95% confidence interval of the runs' means.
+    # This is half the width of the 95% confidence interval of the runs' means.
     ci95_ms: float
-    # Processor time for each connection, on all members together.
+    # These are processor times for each connection, summed over all members.
     conntrackd_us: int
     agents_us: int
     switch_us: int
 
 
-def measure(plan: Plan, tell: Callable[[str], None]) -> list[Result]:
+def measure(plan: Plan) -> list[Result]:
     results = []
     for members in plan.members:
-        # As in the paper, one member has all the traffic and the others only follow it.
+        # One member carries all the traffic, and the others only receive its state.
         base = Settings(
             zeek=False, members=members, cluster={"active": 1}, rtt_ms=0, firewall_mbps=None
         )
@@ -72,7 +75,7 @@ def measure(plan: Plan, tell: Callable[[str], None]) -> list[Result]:
             listener.listen(1024)
             ends = ((ADDRESSES[n % len(ADDRESSES)], 10_000 + n // len(ADDRESSES)) for n in count())
             for level, hold in plan.choices:
-                tell(f"{members} members, level {level}, hold {hold}")
+                progress(f"{members} members, level {level}, hold {hold}")
                 _switch_to(lab, replace(base, cluster={"active": 1, "level": level, "hold": hold}))
                 _open(listener, ends, 25, 100)
                 for concurrent in plan.concurrent:
@@ -104,11 +107,11 @@ def _switch_to(lab: Lab, settings: Settings) -> None:
 
     def arranged() -> bool:
         daemons = sum(name == "conntrackd" for name, _, _ in _processes())
-        holds = [
+        delays = [
             "NFQUEUE" in run("ip6tables", "-t", "mangle", "-S", host=f.name) for f in lab.firewalls
         ]
         level, hold = settings.cluster["level"], settings.cluster["hold"]
-        return daemons == (level != "none") * settings.members and set(holds) == {hold != "none"}
+        return daemons == (level != "none") * settings.members and set(delays) == {hold != "none"}
 
     wait_for("the agents to follow", arranged)
     lab.wait_for_cluster()
@@ -117,7 +120,10 @@ def _switch_to(lab: Lab, settings: Settings) -> None:
 def _open(
     listener: socket.socket, ends: Iterator[tuple[str, int]], concurrent: int, total: int
 ) -> float:
-    """The mean milliseconds from `connect` to `accept`. The server answers a byte, and closes."""
+    """Open `total` connections, and return the mean milliseconds from `connect` to `accept`.
+
+    The server answers each with one byte, and closes it.
+    """
     began: dict[tuple[str, int], float] = {}
     clients: dict[int, socket.socket] = {}
     times, started = [], 0
@@ -148,7 +154,7 @@ def _open(
 
 
 def _processes() -> Iterator[tuple[str, int, int]]:
-    """Each live process's name, id and nanoseconds on a processor."""
+    """Yield each live process's name, id and processor time in nanoseconds."""
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             spent = sum(int(f.read_text().split()[0]) for f in folder.glob("task/*/schedstat"))
@@ -165,7 +171,7 @@ def _processor_times(lab: Lab) -> Counter[str]:
     return times
 
 
-def plot(results: list[Result], path: Path) -> None:
+def _draw(results: list[Result], path: Path) -> None:
     loads, sizes = sorted({r.concurrent for r in results}), sorted({r.members for r in results})
     choices = list(dict.fromkeys((r.level, r.hold) for r in results))
     with drawing(path, 4 * len(loads) + 2.5, 3.6) as figure:
@@ -182,3 +188,43 @@ def plot(results: list[Result], path: Path) -> None:
             axes.set_xticks(range(len(sizes)), [f"{size} members" for size in sizes])
             axes.set(title=f"{load} at a time", ylabel="Set-up time (ms)")
         figure.legend(loc="outside right upper", title="Level")
+
+
+@click.command()
+@quick_option
+@plot_option
+@json_option
+def sync(quick: bool, plot: Path | None, as_json: bool) -> None:
+    """Time connections' set-up, by what a firewall cluster replicates and waits for."""
+    with sandboxed():
+        results = measure(QUICK if quick else FULL)
+    if plot:
+        _draw(results, plot)
+    bases = {(r.members, r.concurrent): r.mean_ms for r in results if r.level == "none"}
+    added = {r: round(r.mean_ms / bases[r.members, r.concurrent] - 1, 3) for r in results}
+    if as_json:
+        print_json({"results": [r._asdict() | {"added": added[r]} for r in results]})
+        return
+    print_table(
+        [
+            "members",
+            "at a time",
+            "level",
+            "hold",
+            "set-up",
+            "added",
+            "conntrackd",
+            "agents",
+            "switch",
+        ],
+        (
+            (
+                *r[:4],
+                f"{r.mean_ms:.2f} ± {r.ci95_ms:.2f} ms",
+                f"{added[r]:+.0%}",
+                *(f"{us} µs" for us in r[6:]),
+            )
+            for r in sorted(results, key=lambda r: r[:2])
+        ),
+    )
+    click.echo("\nMeans with 95% intervals, and processor time for each connection.")

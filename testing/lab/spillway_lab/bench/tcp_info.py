@@ -1,4 +1,4 @@
-"""The kernel's own figures for a host's TCP connections: those of `ss -ti`, at far less cost."""
+"""Read the kernel's statistics of a host's TCP connections, as `ss -ti` does but more cheaply."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ _INFO, _CONGESTION = 2, 4
 _ESTABLISHED = 1 << 1
 _HEADER = struct.Struct("IHH8x")
 _DIAG_MSG_BYTES = 72
-# Of struct tcp_info: total_retrans, bytes_acked, busy_time and bytes_sent.
+# This reads total_retrans, bytes_acked, busy_time and bytes_sent from struct tcp_info.
 _TCP_INFO = struct.Struct("=100xI16xQ40xQ24xQ")
 
 
@@ -25,7 +25,7 @@ class Connection(NamedTuple):
     congestion: str
     retransmitted: int
     bytes_acked: int
-    # For how long it has had data to send or in flight.
+    # This is how long the connection has had data to send or in flight.
     busy_us: int
     bytes_sent: int
 

@@ -1,4 +1,4 @@
-"""The lab as `transfer` and `relief` use it: capped links, and two tools that send to the WAN."""
+"""The lab for the transfer and relief benchmarks, with capped links and two transfer tools."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,10 +16,10 @@ from spillway_lab.requirements import LabError
 
 TOOLS = "gridftp", "iperf3"
 CAP_MBPS = 300
-# Well over what the longest path holds at the highest cap.
+# The TCP buffers are much larger than the longest path needs at the highest cap.
 _BUFFER_BYTES = 128 << 20
 _SWITCH_QUEUE_BYTES = 8 << 20
-# By whether the policy allows it. The firewall admits both.
+# The key is whether the policy allows the port. The firewall admits both.
 IPERF3_PORTS = {True: 5201, False: 51000}
 
 cap_option = click.option(
@@ -38,16 +38,17 @@ class Testbed:
         self.cap_mbps = cap_mbps
         # A port of its own keeps each copy clear of an early bypass that an earlier one has left.
         self._data_ports = cycle(range(50000, 51000, 4))
-        lab.ovs.deepen_queues(_SWITCH_QUEUE_BYTES)
+        lab.ovs.enlarge_queues(_SWITCH_QUEUE_BYTES)
         buffers = f"4096 262144 {_BUFFER_BYTES}"
         for host in (DTN, REMOTE):
             sysctl(host.name, {"net.ipv4.tcp_rmem": buffers, "net.ipv4.tcp_wmem": buffers})
-            # Like a network card's, this queue holds its own host's TCP back and drops nothing.
+            # Like a network card's queue, this one slows its own host's TCP and drops nothing.
             shaping = f"qdisc add dev eth0 root tbf rate {cap_mbps}mbit burst 128k limit 64m"
             run("tc", *shaping.split(), host=host.name)
 
     def use_congestion_control(self, name: str) -> None:
-        # A namespace's default must be on a list that only the host can change; a route's need not.
+        # This is set on a route, because a namespace's default must be on a list that only the host
+        # can change.
         try:
             ip(DTN.name, f"route replace {REMOTE.ipv4} dev eth0 congctl {name}")
         except LabError as error:
@@ -94,7 +95,7 @@ def capped_lab(
     rtt_ms: float, cap_mbps: int, firewall_mbps: float | None, *, zeek: bool = True
 ) -> Iterator[Testbed]:
     policy = Path(__file__).with_suffix(".zeek")
-    # These measure a bypass that can be there before its connection is.
+    # These benchmarks measure an early bypass, which can be in place before its connection.
     settings = Settings(
         early_bypass=True, zeek=zeek, rtt_ms=rtt_ms, firewall_mbps=firewall_mbps, policy=policy
     )
@@ -103,7 +104,7 @@ def capped_lab(
 
 
 def has_finished(client: Daemon) -> bool:
-    """Raises `LabError` if it has failed."""
+    """Return whether a client has finished. Raise `LabError` if it has failed."""
     if client.process.poll():
         raise LabError(f"{client.log.stem} failed: {client.output().strip()[-2000:]}")
     return client.process.returncode == 0

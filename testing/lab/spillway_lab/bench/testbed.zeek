@@ -1,4 +1,4 @@
-##! The policy of the transfer and relief benchmarks: the lab's, and iperf3 on its own port.
+##! The transfer and relief benchmarks add iperf3's port to the lab's policy.
 
 @load ../policy
 

@@ -1,19 +1,57 @@
-"""`spillway bench transfer`: its options, its tables and its plot."""
+"""`spillway bench transfer` compares bypassed transfers with direct and firewalled ones."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby, product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
 from spillway.cli.common import json_option, print_json
 from spillway_lab.bench import common
-from spillway_lab.bench import transfer_plan as plans
-from spillway_lab.bench.common import Spread, print_markdown
-from spillway_lab.bench.testbed import TOOLS, cap_option
-from spillway_lab.bench.transfer_plan import FIREWALL_MBPS, Plan, Result
-from spillway_lab.bench.transfer_trial import LATE_SECONDS, PATHS, length_of
+from spillway_lab.bench.common import Spread, print_markdown, progress
+from spillway_lab.bench.testbed import TOOLS, cap_option, capped_lab
+from spillway_lab.bench.transfer_trial import (
+    LATE_SECONDS,
+    PATHS,
+    Case,
+    Trial,
+    count_data_at_firewall,
+    length_of,
+    trial,
+)
 from spillway_lab.requirements import LabError, find_zeek
+
+RTTS_MS = 0, 7, 100, 200, 400
+TARGET_RTTS_MS = 7, 100
+STREAMS = 1, 2, 4
+CONGESTION = "cubic", "bbr", "reno"
+FIREWALL_MBPS = 50
+# A trial lasts this long, or this many round trips if that is longer.
+_SECONDS, _ROUND_TRIPS = 4.0, 16
+_PAIR = "direct", "reactive"
+
+Paths = dict[Case, Sequence[str]]
+
+# At both target round trips, each tool runs with each number of streams and each algorithm.
+SWEEP: Paths = {
+    Case(0, "gridftp", 2, "cubic"): _PAIR,
+    Case(7, "gridftp", 1, "cubic"): PATHS,
+    Case(7, "gridftp", 2, "bbr"): _PAIR,
+    Case(7, "gridftp", 4, "reno"): _PAIR,
+    Case(7, "iperf3", 1, "bbr"): _PAIR,
+    Case(7, "iperf3", 2, "reno"): _PAIR,
+    Case(7, "iperf3", 4, "cubic"): _PAIR,
+    Case(100, "gridftp", 1, "reno"): _PAIR,
+    Case(100, "gridftp", 2, "cubic"): PATHS,
+    Case(100, "gridftp", 4, "bbr"): _PAIR,
+    Case(100, "iperf3", 1, "cubic"): _PAIR,
+    Case(100, "iperf3", 2, "bbr"): PATHS,
+    Case(100, "iperf3", 4, "reno"): _PAIR,
+    Case(200, "iperf3", 2, "cubic"): _PAIR,
+    Case(400, "gridftp", 4, "bbr"): _PAIR,
+}
+QUICK: Paths = {Case(7, "gridftp", 2, "cubic"): PATHS, Case(7, "iperf3", 1, "bbr"): _PAIR}
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,17 +70,107 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 
 
+def every_combination(
+    rtts: Sequence[int],
+    tools: Sequence[str],
+    streams: Sequence[int],
+    congestion: Sequence[str],
+    paths: Sequence[str],
+) -> Paths:
+    """Return every combination of the choices, where an empty choice stands for all values.
+
+    The direct path is always included, as the baseline.
+    """
+    cases = product(rtts or RTTS_MS, tools or TOOLS, streams or STREAMS, congestion or CONGESTION)
+    chosen = [path for path in PATHS if path in ("direct", *(paths or PATHS))]
+    return {Case(*each): chosen for each in cases}
+
+
+class Plan(NamedTuple):
+    paths: Paths
+    repeats: int
+    cap_mbps: int
+    seconds: float | None = None
+
+    @property
+    def needs_zeek(self) -> bool:
+        return any("reactive" in paths for paths in self.paths.values())
+
+    def seconds_of(self, case: Case) -> float:
+        return self.seconds or max(_SECONDS, _ROUND_TRIPS * case.rtt_ms / 1000)
+
+    def estimate_seconds(self) -> float:
+        # Logging in and opening the streams takes about ten round trips.
+        return self.repeats * sum(
+            length_of(path, self.seconds_of(case)) + 0.4 + case.rtt_ms / 100
+            for case, paths in self.paths.items()
+            for path in paths
+        )
+
+
+class Result(NamedTuple):
+    case: Case
+    seconds: float
+    trials: dict[str, list[Trial]]
+
+    def mbps(self, path: str) -> Spread:
+        return Spread.of(each.mbps for each in self.trials[path])
+
+    def retransmitted(self, path: str) -> Spread:
+        return Spread.of(each.retransmitted for each in self.trials[path])
+
+    def typical(self, path: str) -> Trial:
+        trials = sorted(self.trials[path], key=lambda each: each.mbps)
+        return trials[(len(trials) - 1) // 2]
+
+    @property
+    def reactive_over_direct(self) -> float | None:
+        if "reactive" not in self.trials:
+            return None
+        return round(self.mbps("reactive").median / self.mbps("direct").median, 3)
+
+    @property
+    def bypassed_first(self) -> list[Trial]:
+        return [each for each in self.trials.get("reactive", []) if each.firewall_bytes == 0]
+
+
+def worst_ratio(results: Sequence[Result]) -> float | None:
+    """Return the lowest ratio at the target round trips, or at any if those were not measured."""
+    chosen = [r for r in results if r.case.rtt_ms in TARGET_RTTS_MS] or results
+    ratios = (r.reactive_over_direct for r in chosen)
+    return min((ratio for ratio in ratios if ratio is not None), default=None)
+
+
+def measure(plan: Plan) -> list[Result]:
+    results: list[Result] = []
+    for rtt_ms, cases in groupby(plan.paths, key=lambda case: case.rtt_ms):
+        with capped_lab(rtt_ms, plan.cap_mbps, FIREWALL_MBPS, zeek=plan.needs_zeek) as bed:
+            count_data_at_firewall()
+            # The first transfer pays for ARP, and for code that runs for the first time.
+            trial(bed, Case(rtt_ms, "gridftp", 1, "reno"), "reactive", 0.1)
+            for case in cases:
+                progress(f"{case} ({len(results) + 1} of {len(plan.paths)})")
+                paths, seconds = plan.paths[case], plan.seconds_of(case)
+                result = Result(case, seconds, {path: [] for path in paths})
+                # The paths alternate, so that a busy moment on the machine does not affect only
+                # one.
+                for _, path in product(range(plan.repeats), paths):
+                    result.trials[path].append(trial(bed, case, path, seconds))
+                results.append(result)
+    return results
+
+
 def _dimension(name: str, values: Sequence[object], what: str) -> Callable[[F], F]:
     return click.option(name, type=click.Choice(values), multiple=True, help=what)
 
 
 @click.command()
-@_dimension("--rtt", plans.RTTS_MS, "The round trip, in ms.")
-@_dimension("--tool", TOOLS, "What sends.")
-@_dimension("--streams", plans.STREAMS, "Parallel connections.")
-@_dimension("--congestion", plans.CONGESTION, "The sender's algorithm.")
-@_dimension("--path", PATHS, "What to set beside direct switching.")
-@click.option("--all", "everything", is_flag=True, help="Every combination, which takes hours.")
+@_dimension("--rtt", RTTS_MS, "The round trip, in ms.")
+@_dimension("--tool", TOOLS, "The program that sends.")
+@_dimension("--streams", STREAMS, "The number of parallel connections.")
+@_dimension("--congestion", CONGESTION, "The sender's congestion control.")
+@_dimension("--path", PATHS, "A path to compare with direct switching.")
+@click.option("--all", "everything", is_flag=True, help="Run every combination, which takes hours.")
 @click.option(
     "--seconds",
     type=click.IntRange(1, 300),
@@ -69,16 +197,16 @@ def transfer(
 ) -> None:
     """Compare transfers that Zeek has bypassed with direct switching and with the firewall.
 
-    By default, a sweep of about 12 minutes meets every value below. Name some values, as often
-    as you like, and it runs their every combination with all values of the other options.
+    By default, a sweep of about 12 minutes covers every value below. If you name some values, it
+    runs every combination of them with all values of the other options. Options may be repeated.
     """
     chosen = rtt, tool, streams, congestion, path
     if quick and (everything or any(chosen)):
         raise click.UsageError("--quick has cases of its own; shorten yours with --seconds")
     if quick:
-        plan = Plan(plans.QUICK, repeats or 1, cap, seconds or 2)
+        plan = Plan(QUICK, repeats or 1, cap, seconds or 2)
     else:
-        paths = plans.every_combination(*chosen) if everything or any(chosen) else plans.SWEEP
+        paths = every_combination(*chosen) if everything or any(chosen) else SWEEP
         plan = Plan(paths, repeats or 3, cap, seconds)
     try:
         if plan.needs_zeek:
@@ -88,8 +216,8 @@ def transfer(
             f"{error}\nOnly the reactive path needs it; `--path firewall --path late` does not."
         ) from None
     with common.sandboxed():
-        common.tell(f"{len(plan.paths)} cases, in about {plan.estimate_seconds() / 60:.1f} min")
-        results = plans.measure(plan)
+        common.progress(f"{len(plan.paths)} cases, in about {plan.estimate_seconds() / 60:.1f} min")
+        results = measure(plan)
     if as_json:
         print_json(_as_json(plan, results))
     else:
@@ -99,7 +227,7 @@ def transfer(
 
 
 def _step(result: Result) -> float:
-    """Over less than a round trip, a rate would only show TCP's bursts."""
+    """Return the interval for rates. Over less than a round trip, they would show only bursts."""
     return max(0.2, result.case.rtt_ms / 1000)
 
 
@@ -116,7 +244,7 @@ def _as_json(plan: Plan, results: list[Result]) -> dict[str, object]:
 
     first = [each for result in results for each in result.bypassed_first]
     return {
-        "reactive_over_direct": plans.worst_ratio(results),
+        "reactive_over_direct": worst_ratio(results),
         "bypassed_first": len(first),
         "retransmissions_when_bypassed_first": sum(each.retransmitted for each in first),
         "repeats": plan.repeats,
@@ -159,7 +287,7 @@ def _show(plan: Plan, results: list[Result]) -> None:
         first = [each.retransmitted for r in reactive for each in r.bypassed_first]
         click.echo(
             f"\nReactive over direct, in the worst case that counts for the target of 0.97: "
-            f"{plans.worst_ratio(results):.3f}.\nThe bypass preceded the data in {len(first)} "
+            f"{worst_ratio(results):.3f}.\nThe bypass preceded the data in {len(first)} "
             f"transfers, which resent {sum(first)} segments.\n"
         )
     slow = [path for path in ("firewall", "late") if any(path in r.trials for r in results)]
@@ -176,7 +304,7 @@ def _show(plan: Plan, results: list[Result]) -> None:
 
 
 def _draw(results: list[Result], target: Path) -> None:
-    """The median trial of each path, for the first cases that have the most paths."""
+    """Plot the median trial of each path, for the first cases that have the most paths."""
     most = max(len(r.trials) for r in results)
     shown = [r for r in results if len(r.trials) == most][:MAX_PLOTTED]
     with common.drawing(target, 8, 0.8 + 1.9 * len(shown)) as figure:

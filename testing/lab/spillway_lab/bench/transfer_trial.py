@@ -1,4 +1,4 @@
-"""One transfer over one path, watched from its sender's kernel."""
+"""Run one transfer over one path, and sample its progress in the sender's kernel."""
 
 import time
 from bisect import bisect_left
@@ -18,7 +18,7 @@ from spillway_lab.requirements import LabError
 
 PATHS = "firewall", "direct", "reactive", "late"
 LATE_SECONDS = 8.0
-# More than any trial can send, so each is cut off in full flow.
+# This is more than any trial can send, so each transfer is cut off at full speed.
 _ENDLESS = 100 * 10**9
 # No control connection sends this much.
 _DATA_BYTES = 8000
@@ -60,10 +60,11 @@ class Curve(NamedTuple):
 
 
 class Trial(NamedTuple):
-    # On the late path, from the bypass on.
+    # On the late path, this rate is measured from the bypass onwards.
     mbps: float
     retransmitted: int
-    # In packets of over 1,500 bytes, which only data fills. With none, the bypass came first.
+    # This counts only packets of over 1,500 bytes, which are data. It is 0 if the bypass was in
+    # place before any data.
     firewall_bytes: int
     curve: Curve
 
@@ -77,7 +78,7 @@ def length_of(path: str, seconds: float) -> float:
 
 
 def trial(bed: Testbed, case: Case, path: str, seconds: float) -> Trial:
-    """Only the reactive path's transfer is one that Zeek's policy allows."""
+    """Measure one transfer. Zeek's policy allows it only on the reactive path."""
     firewall, end = bed.lab.firewalls[0], length_of(path, seconds)
     bed.use_congestion_control(case.congestion)
     before = firewall.counted("data")
@@ -126,7 +127,7 @@ class _Sender:
 
 @contextmanager
 def _switched_directly(lab: Lab) -> Iterator[None]:
-    """Two plain entries above all of Spillway's, so that the baseline owes it nothing."""
+    """Add two plain entries above all of Spillway's, so that the baseline does not depend on it."""
     node, wan = lab.network.ports["lan-dtn"], lab.network.ports["wan"]
     entries = (
         f"cookie=1,priority=60000,tcp,in_port={a},actions=output:{b}\n"
@@ -136,13 +137,13 @@ def _switched_directly(lab: Lab) -> Iterator[None]:
     lab.ovs.empty_cache()
     yield
     lab.ovs.ofctl("del-flows", BRIDGE, "cookie=1/-1")
-    # Else the next SYN might still go direct, and the firewall would drop what follows it.
+    # Otherwise the next SYN might still go direct, and the firewall would drop what follows.
     lab.ovs.empty_cache()
 
 
 @contextmanager
 def _bypassed(lab: Lab, streams: list[tcp_info.Connection]) -> Iterator[None]:
-    """As an operator would."""
+    """Bypass these streams through the API, as an operator would, until the block ends."""
     hosts = {"proto": "tcp", "orig_h": DTN.ipv4, "resp_h": REMOTE.ipv4}
     flows = {
         uuid4().hex: Flow.model_validate(hosts | {"orig_p": s.local_port, "resp_p": s.remote_port})

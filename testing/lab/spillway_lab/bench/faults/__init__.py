@@ -1,1 +1,1 @@
-"""`spillway bench faults`: break each part under load, and judge by the switch's own table."""
+"""The fault benchmark breaks each part under load, and checks the switch's own table."""

@@ -1,34 +1,45 @@
-"""One run: rounds of overlapping faults, a verdict after each round, and the totals."""
+"""`spillway bench faults` runs rounds of overlapping faults, and reports the harm that they did."""
 
 import math
 import random
 import statistics
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from spillway_lab.bench.faults.judge import Harm
-from spillway_lab.bench.faults.kinds import KINDS, Fault, Turn
-from spillway_lab.bench.faults.referee import Load, Referee
-from spillway_lab.bench.faults.schedule import Step, faults_of
-from spillway_lab.bench.faults.stage import find_libfaketime, staged
+import click
+
+from spillway.cli.common import json_option, print_json
+from spillway_lab.bench.common import print_markdown, quick_option, sandboxed
+from spillway_lab.bench.faults.checks import Harm
+from spillway_lab.bench.faults.environment import fault_lab, find_libfaketime
+from spillway_lab.bench.faults.kinds import KINDS, Fault, FaultContext
+from spillway_lab.bench.faults.observer import Load, Observer
+from spillway_lab.bench.faults.schedule import Step, faults_of, plan
 from spillway_lab.processes import wait_for
 from spillway_lab.requirements import LabError, find_zeek
 
 _STEPS = "block", "bypass", "renewal", "revoke", "hold", "end"
-# The seconds between two steps of a round: mostly a moment, and now and then up to the longest.
+# The pause between two steps of a round is usually near the shortest, and sometimes longer.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.03, 1.0
-# Of each harm.
+# The JSON lists this many findings of each harm.
 _FINDINGS_LISTED = 100
+
+DEFAULT_COUNT, MAX_COUNT = 200, 500
+_LOAD = Load(blocklist=500, bypasses=100, batch=2000)
+_QUICK_LOAD = Load(blocklist=200, bypasses=50, batch=500)
+_QUICK = "controller bridge switch reload stall refused_deletes spare_switch shared_deadline"
 
 
 def lacking() -> set[str]:
-    """What some kinds need, and this machine does not have."""
+    """Return the programs that some kinds of fault need and this machine lacks."""
     missing = set() if find_libfaketime() else {"libfaketime"}
     try:
         find_zeek()
@@ -41,36 +52,37 @@ def measure(
     rounds: Sequence[Sequence[Step]],
     load: Load,
     seed: int,
-    tell: Callable[[str], None],
+    progress: Callable[[str], None],
     *,
     zeek: bool,
     source: Path | None,
 ) -> dict[str, Any]:
     order = [name for steps in rounds for name in faults_of(steps)]
     recoveries: dict[str, list[float]] = {name: [] for name in KINDS if name in order}
-    with staged(zeek=zeek, source=source) as stage:
+    with fault_lab(zeek=zeek, source=source) as env:
         if "second_controller" in order:
-            # It learns whose switch this is. A table that a fault has emptied could not tell it.
-            stage.start_second()
-            with stage.second_target():
-                wait_for("the second controller to connect", stage.second_is_connected)
-        referee, began, done = Referee(stage, load, seed, tell), monotonic(), 0
-        with referee.watching():
-            referee.settle()
+            # The second controller first learns who owns the switch. It could not learn that from a
+            # table that a fault has emptied.
+            env.start_second()
+            with env.second_target():
+                wait_for("the second controller to connect", env.second_is_connected)
+        observer, began, done = Observer(env, load, seed, progress), monotonic(), 0
+        with observer.watching():
+            observer.settle()
             for steps in rounds:
                 names = faults_of(steps)
                 try:
-                    _play(steps, referee, random.Random(f"{seed}/{done}"))
-                    took = referee.end_round()
+                    _run_round(steps, observer, random.Random(f"{seed}/{done}"))
+                    took = observer.end_round()
                 except LabError as error:
                     raise LabError(f"after fault {done}, in {', '.join(names)}: {error}") from None
                 for name in names:
                     recoveries[name].append(took)
                 done += len(names)
                 verdict = f"right after {took:.1f} s" if took < math.inf else "stayed wrong"
-                tell(f"{done}/{len(order)} {', '.join(names)}: {verdict}")
-    found = {harm: [f for f in referee.findings.values() if f.harm is harm] for harm in Harm}
-    sizes, counts = Counter(len(faults_of(steps)) for steps in rounds), referee.counts
+                progress(f"{done}/{len(order)} {', '.join(names)}: {verdict}")
+    found = {harm: [f for f in observer.findings.values() if f.harm is harm] for harm in Harm}
+    sizes, counts = Counter(len(faults_of(steps)) for steps in rounds), observer.counts
     return {
         "faults": len(order),
         **{harm.value: len(found[harm]) for harm in Harm},
@@ -78,31 +90,31 @@ def measure(
         "seed": seed,
         "seconds": round(monotonic() - began),
         "kinds": {name: _summary(times) for name, times in recoveries.items()},
-        "confirmed": {step: referee.churn.answers[step] for step in _STEPS},
+        "confirmed": {step: observer.churn.answers[step] for step in _STEPS},
         "confirmations": {name: counts[name] for name in ("checked", "excused")},
         "packets": {name: counts[name] for name in ("forbidden_sent", "allowed_passed")},
-        "latest_packet_s": round(referee.latest_packet, 2),
-        "most_entries": referee.most_entries,
-        "bypasses_that_gave_way": referee.churn.answers["gave_way"],
-        "zeek_shunts": len(referee.zeek_shunts),
-        "refusals": dict(referee.churn.refusals),
+        "latest_packet_s": round(observer.latest_packet, 2),
+        "most_entries": observer.most_entries,
+        "bypasses_that_gave_way": observer.churn.answers["gave_way"],
+        "zeek_shunts": len(observer.zeek_shunts),
+        "refusals": dict(observer.churn.refusals),
         "table_readings": counts["readings"],
-        "long_transfer": asdict(referee.long),
-        "short_transfers": asdict(referee.short),
+        "long_transfer": asdict(observer.long),
+        "short_transfers": asdict(observer.short),
         "findings": [f._asdict() for each in found.values() for f in each[:_FINDINGS_LISTED]],
     }
 
 
-def _play(steps: Sequence[Step], referee: Referee, chance: random.Random) -> None:
-    lasting: dict[str, Fault] = {}
+def _run_round(steps: Sequence[Step], observer: Observer, rng: random.Random) -> None:
+    active: dict[str, Fault] = {}
     with ExitStack() as cleanup:
         for number, (name, begins) in enumerate(steps):
             if number:
-                time.sleep(_SHORTEST_PAUSE + _LONGEST_PAUSE * chance.random() ** 5)
+                time.sleep(_SHORTEST_PAUSE + _LONGEST_PAUSE * rng.random() ** 5)
             if begins:
-                turn = Turn(referee, random.Random(chance.random()), first=not number)
-                lasting[name] = cleanup.enter_context(closing(KINDS[name].strike(turn)))
-            next(lasting[name], None)
+                context = FaultContext(observer, random.Random(rng.random()), first=not number)
+                active[name] = cleanup.enter_context(closing(KINDS[name].inject(context)))
+            next(active[name], None)
 
 
 def _summary(recoveries: Sequence[float]) -> dict[str, float | None]:
@@ -112,3 +124,97 @@ def _summary(recoveries: Sequence[float]) -> dict[str, float | None]:
         "median_recovery_s": round(statistics.median(times), 2) if times else None,
         "worst_recovery_s": round(max(times), 2) if times else None,
     }
+
+
+def _check_checkout(_context: click.Context, _option: object, path: Path | None) -> Path | None:
+    if path and not (path / "controller/spillway/__main__.py").is_file():
+        raise click.BadParameter(f"{path} is no checkout of Spillway: it lacks controller/spillway")
+    return path
+
+
+@click.command()
+@click.option(
+    "--seed", type=click.IntRange(0), default=1, show_default=True, help="The random seed."
+)
+@click.option(
+    "--count",
+    type=click.IntRange(1, MAX_COUNT),
+    help=f"How many faults.  [default: {DEFAULT_COUNT}; with --quick, each kind at least once]",
+)
+@click.option(
+    "--kind",
+    "chosen",
+    type=click.Choice(list(KINDS)),
+    multiple=True,
+    help="Inject only this kind of fault. This may be repeated.",
+)
+@click.option(
+    "--controller",
+    "source",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    callback=_check_checkout,
+    help="Test the controller of another checkout.",
+)
+@quick_option
+@json_option
+def faults(
+    seed: int,
+    count: int | None,
+    chosen: tuple[str, ...],
+    source: Path | None,
+    quick: bool,
+    as_json: bool,
+) -> None:
+    """Break several parts at once, under load, and check the switch's table and real packets.
+
+    The exit status is 1 if a forbidden packet got through, a confirmation was false, a block was
+    lost, a bypass was overdue, or the table stayed wrong.
+    """
+    progress = partial(click.echo, err=True)
+    with sandboxed():
+        missing, names = lacking(), chosen or (_QUICK.split() if quick else KINDS)
+        left_out = {name: need for name in names if (need := KINDS[name].needs) in missing}
+        for need in sorted(missing):
+            kinds = [name for name in left_out if left_out[name] == need]
+            if missed := kinds + ["Zeek's own shunts"] * (need == "Zeek"):
+                progress(f"There is no {need}, so these are left out: {', '.join(missed)}.")
+        if not (kinds := [name for name in dict.fromkeys(names) if name not in left_out]):
+            raise click.ClickException("none of these kinds can run on this machine")
+        rounds = plan(kinds, count or (None if quick else DEFAULT_COUNT), seed)
+        load, zeek = _QUICK_LOAD if quick else _LOAD, "Zeek" not in missing
+        result = measure(rounds, load, seed, progress, zeek=zeek, source=source)
+    result["left_out"] = {name: f"needs {need}" for name, need in left_out.items()}
+    if as_json:
+        print_json(result)
+    else:
+        _show(result)
+    sys.exit(1 if any(result[harm] for harm in Harm) else 0)
+
+
+def _show(result: dict[str, Any]) -> None:
+    print_markdown(
+        ["Fault", "Times", "Median recovery", "Worst"],
+        (
+            (name, faults, *("never" if s is None else f"{s:.1f} s" for s in seconds))
+            for name, summary in result["kinds"].items()
+            for faults, *seconds in [summary.values()]
+        ),
+    )
+    click.echo(
+        "\n{faults} faults, {overlapping_faults} of them beside another, in {seconds} s with seed "
+        "{seed} and up to {most_entries} entries:\n"
+        "{forbidden_packets} forbidden packets, {false_confirmations} false confirmations, "
+        "{lost_blocks} lost blocks, {overdue_bypasses} overdue bypasses, "
+        "{table_mismatches} table mismatches.\n"
+        "Sent: {packets[forbidden_sent]} forbidden packets. {packets[allowed_passed]} allowed ones "
+        "took a bypass, at most {latest_packet_s} s after its deadline.\n"
+        "Confirmed: {confirmed[block]} blocks, {confirmed[bypass]} bypasses, {confirmed[renewal]} "
+        "renewals, {confirmed[revoke]} revokes, {confirmed[hold]} ends by holds, {confirmed[end]} "
+        "other ends, and {zeek_shunts} of Zeek's own shunts.\n"
+        "The table was compared with {confirmations[checked]} confirmations. "
+        "{confirmations[excused]} more were overtaken by a fault or a deadline.\n"
+        "The long transfer broke {long_transfer[broken]} times, and paused for at most "
+        "{long_transfer[longest_pause_s]} s.\n"
+        "Short transfers: {short_transfers[completed]} whole, {short_transfers[broken]} broken, "
+        "{short_transfers[corrupt]} corrupt.".format(**result)
+    )

@@ -1,4 +1,8 @@
-"""The faults. Each lasts until its `yield` returns, and leaves the recovery to Spillway."""
+"""The kinds of fault.
+
+Each is a generator that injects its fault, yields, and then removes it. Spillway must recover by
+itself.
+"""
 
 import random
 import signal
@@ -10,19 +14,20 @@ from time import monotonic
 from typing import NamedTuple
 
 from spillway.api.messages import Action
+from spillway_lab.bench.faults.checks import BANDS, GRACE, SWEEP
 from spillway_lab.bench.faults.churn import LONG
-from spillway_lab.bench.faults.judge import BANDS, GRACE, SWEEP
-from spillway_lab.bench.faults.ledger import owner_of
-from spillway_lab.bench.faults.reading import Entry, ofctl, read_table
-from spillway_lab.bench.faults.referee import Referee
+from spillway_lab.bench.faults.expectations import owner_of
+from spillway_lab.bench.faults.observer import Observer
+from spillway_lab.bench.faults.table import Entry, ofctl, read_table
 from spillway_lab.lab import FOLDER
 from spillway_lab.processes import Daemon, wait_for
 from spillway_lab.requirements import LabError
 
-# Longer than most lifetimes, so that a deadline judged by the wall clock is plainly wrong.
+# The clock steps by more than most lifetimes, so that a deadline by the wall clock would be plainly
+# wrong.
 _STEP = int(2 * LONG)
 _FOREIGN = "0xf111"
-# The default of `openflow.timeout`.
+# This is the default of `openflow.timeout`.
 _SWITCH_TIMEOUT = 5.0
 _LATE_LIFETIME = 1.0
 _DEFAULT_PATHS = range(1000, 4000)
@@ -30,171 +35,174 @@ _DEFAULT_PATHS = range(1000, 4000)
 Fault = Generator[None, None, None]
 
 
-class Turn(NamedTuple):
-    referee: Referee
-    chance: random.Random
-    # Whether it is the first of its round, and so meets a sound system.
+class FaultContext(NamedTuple):
+    observer: Observer
+    rng: random.Random
+    # The first fault of a round meets a healthy system.
     first: bool
 
-    def bite(self, what: str, condition: Callable[[], object]) -> None:
-        """Wait for the fault to show. Beside other faults it may never do so."""
+    def wait_for_effect(self, what: str, condition: Callable[[], object]) -> None:
+        """Wait for the fault to take effect. It may never do so if other faults are active."""
         if self.first:
-            self.referee.wait(what, condition)
+            self.observer.wait(what, condition)
         else:
             with suppress(LabError):
                 wait_for(what, condition, 0.3)
 
-    def end_two(self) -> None:
-        """Have a revoke and a hold meet the fault."""
-        churn = self.referee.churn
+    def revoke_and_hold(self) -> None:
+        """Start one revoke and one hold while the fault is active."""
+        churn = self.observer.churn
         for step in ("revoke", "hold"):
-            churn.order(partial(churn.end_one, step))
+            churn.submit(partial(churn.end_one, step))
 
     @contextmanager
     def without(self, daemon: Daemon) -> Iterator[None]:
-        daemon.stop(self.chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
+        daemon.stop(self.rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
         yield
         daemon.start()
 
 
-def controller(turn: Turn) -> Fault:
-    with turn.without(turn.referee.stage.lab.controller):
+def controller(context: FaultContext) -> Fault:
+    with context.without(context.observer.env.lab.controller):
         yield
 
 
-def bridge(turn: Turn) -> Fault:
-    with turn.without(turn.referee.stage.lab.bridge):
+def bridge(context: FaultContext) -> Fault:
+    with context.without(context.observer.env.lab.bridge):
         yield
 
 
-def zeek(turn: Turn) -> Fault:
-    with turn.without(turn.referee.stage.lab.zeek):
-        # What this Zeek wanted, the next does not.
+def zeek(context: FaultContext) -> Fault:
+    with context.without(context.observer.env.lab.zeek):
+        # The next Zeek will not want the shunts in this log.
         (FOLDER / "spillway.log").unlink(missing_ok=True)
         yield
 
 
-def switch(turn: Turn) -> Fault:
-    with turn.referee.removing(restart=True), turn.without(turn.referee.stage.lab.ovs.switch):
+def switch(context: FaultContext) -> Fault:
+    with (
+        context.observer.removing(restart=True),
+        context.without(context.observer.env.lab.ovs.switch),
+    ):
         yield
 
 
-def reload(turn: Turn) -> Fault:
-    turn.referee.stage.reload(never_block=["203.0.113.53"])
+def reload(context: FaultContext) -> Fault:
+    context.observer.env.reload(never_block=["203.0.113.53"])
     yield
-    turn.referee.stage.reload(never_block=[])
+    context.observer.env.reload(never_block=[])
 
 
-def stall(turn: Turn) -> Fault:
-    """Now and then for longer than the controller's patience."""
-    flowing = turn.referee.stage.relay.flowing
+def stall(context: FaultContext) -> Fault:
+    """Stall the OpenFlow connection, sometimes for longer than the controller's timeout."""
+    flowing = context.observer.env.relay.flowing
     flowing.clear()
-    until = monotonic() + (_SWITCH_TIMEOUT + 0.5 if turn.chance.random() < 0.1 else 0.5)
-    turn.end_two()
+    until = monotonic() + (_SWITCH_TIMEOUT + 0.5 if context.rng.random() < 0.1 else 0.5)
+    context.revoke_and_hold()
     yield
     _sleep_until(until)
     flowing.set()
 
 
-def late_delivery(turn: Turn) -> Fault:
-    """The switch gets bypasses whose deadlines have passed, from a controller that has died."""
-    churn, stage = turn.referee.churn, turn.referee.stage
-    stage.relay.flowing.clear()
+def late_delivery(context: FaultContext) -> Fault:
+    """Deliver bypasses to the switch after their deadlines, from a controller that has died."""
+    churn, env = context.observer.churn, context.observer.env
+    env.relay.flowing.clear()
     for _ in range(8):
-        churn.order(partial(churn.request, Action.BYPASS, _LATE_LIFETIME))
+        churn.submit(partial(churn.request, Action.BYPASS, _LATE_LIFETIME))
     time.sleep(0.5)
-    stage.lab.controller.stop()
+    env.lab.controller.stop()
     overdue = monotonic() + _LATE_LIFETIME + GRACE + SWEEP
     yield
     _sleep_until(overdue)
-    stage.relay.flowing.set()
+    env.relay.flowing.set()
     time.sleep(_LATE_LIFETIME / 2)
-    stage.lab.controller.start()
+    env.lab.controller.start()
 
 
-def refused_deletes(turn: Turn) -> Fault:
-    relay = turn.referee.stage.relay
-    turn.referee.deletes_refused = True
+def refused_deletes(context: FaultContext) -> Fault:
+    relay = context.observer.env.relay
+    context.observer.deletes_refused = True
     relay.refuses_deletes, before = True, relay.refused_deletes
-    turn.end_two()
-    turn.bite("a delete to be refused", lambda: relay.refused_deletes > before)
+    context.revoke_and_hold()
+    context.wait_for_effect("a delete to be refused", lambda: relay.refused_deletes > before)
     yield
     relay.refuses_deletes = False
 
 
-def spare_switch(turn: Turn) -> Fault:
-    """The border's session drops, and a spare calls before the border is back."""
-    stage = turn.referee.stage
-    stage.relay.shut = True
-    stage.relay.cut()
-    with stage.spare_switch():
-        turn.bite("the spare to get a table", stage.spare_has_entries)
-        turn.end_two()
+def spare_switch(context: FaultContext) -> Fault:
+    """Drop the border switch's session, and connect a spare with its datapath id first."""
+    env = context.observer.env
+    env.relay.refusing = True
+    env.relay.cut()
+    with env.spare_switch():
+        context.wait_for_effect("the spare to get a table", env.spare_has_entries)
+        context.revoke_and_hold()
         yield
-        stage.relay.shut = False
-        if turn.first:
+        env.relay.refusing = False
+        if context.first:
             time.sleep(0.5)
 
 
-def second_controller(turn: Turn) -> Fault:
-    stage = turn.referee.stage
-    with stage.second_target():
-        turn.bite("the second controller to connect", stage.second_is_connected)
+def second_controller(context: FaultContext) -> Fault:
+    env = context.observer.env
+    with env.second_target():
+        context.wait_for_effect("the second controller to connect", env.second_is_connected)
         yield
 
 
-def poor_switch(turn: Turn) -> Fault:
-    """The switch comes back empty, slow and without extensions; later it is as it was."""
-    referee, relay = turn.referee, turn.referee.stage.relay
-    referee.allow_giving_way()
-    with referee.removing(restart=True):
-        relay.shut = True
+def poor_switch(context: FaultContext) -> Fault:
+    """Bring the switch back empty, slow and without extensions, and later restore it."""
+    observer, relay = context.observer, context.observer.env.relay
+    observer.allow_early_ends()
+    with observer.removing(restart=True):
+        relay.refusing = True
         relay.cut()
-        referee.wait("the session to end", lambda: not relay.in_session)
+        observer.wait("the session to end", lambda: not relay.in_session)
         ofctl("del-flows")
-    relay.poor, relay.shut = True, False
-    referee.settle()
+    relay.limited, relay.refusing = True, False
+    observer.settle()
     yield
-    relay.poor = False
+    relay.limited = False
     relay.cut()
 
 
-def full_table(turn: Turn) -> Fault:
-    """Another program takes all the room, and then that of a block. The block must come back."""
-    referee = turn.referee
-    referee.allow_giving_way()
-    refusals = referee.churn.refusals["table_full"]
+def full_table(context: FaultContext) -> Fault:
+    """Fill the table as another program, and then displace a block, which must come back."""
+    observer = context.observer
+    observer.allow_early_ends()
+    refusals = observer.churn.refusals["table_full"]
 
-    def crowd_in(*first: str) -> None:
+    def fill_table(*first: str) -> None:
         fill = (f"add cookie={_FOREIGN},priority=5,udp,tp_dst={n},actions=drop" for n in range(200))
-        # It ends in the switch's refusal.
+        # The switch refuses the entries that do not fit.
         with suppress(LabError):
             ofctl("add-flows", "-", stdin="\n".join([*first, *fill]))
 
     def is_refusing() -> bool:
-        crowd_in()
+        fill_table()
         time.sleep(0.2)
-        return referee.churn.refusals["table_full"] > refusals
+        return observer.churn.refusals["table_full"] > refusals
 
-    victim = turn.chance.choice(referee.churn.lasting(referee.blocklist))
-    with referee.stage.table_of(len(_entries())):
-        referee.wait("a request to be refused", is_refusing)
-        with referee.removing(restart=False):
-            crowd_in(*(f"delete ip,{side}={victim.remote}" for side in ("nw_src", "nw_dst")))
-        referee.settle(foreign=_FOREIGN)
+    victim = context.rng.choice(observer.churn.lasting(observer.blocklist))
+    with observer.env.table_of(len(_entries())):
+        observer.wait("a request to be refused", is_refusing)
+        with observer.removing(restart=False):
+            fill_table(*(f"delete ip,{side}={victim.remote}" for side in ("nw_src", "nw_dst")))
+        observer.settle(foreign=_FOREIGN)
         yield
     _entries()
     ofctl("del-flows", f"cookie={_FOREIGN}/-1")
 
 
-def deleted(turn: Turn) -> Fault:
-    """One entry, ten or all, as the fault begins and again as it ends."""
+def deleted(context: FaultContext) -> Fault:
+    """Delete one entry, ten or all, when the fault begins and again when it ends."""
 
     def delete() -> None:
-        entries, count = _entries(), turn.chance.choice([1, 1, 10, 10, None])
-        some = turn.chance.sample(entries, min(count or 0, len(entries)))
+        entries, count = _entries(), context.rng.choice([1, 1, 10, 10, None])
+        some = context.rng.sample(entries, min(count or 0, len(entries)))
         steps = [f"delete cookie={entry.cookie}/-1" for entry in some] if count else ["delete"]
-        with turn.referee.removing(restart=False):
+        with context.observer.removing(restart=False):
             ofctl("add-flows", "-", stdin="\n".join(steps))
 
     delete()
@@ -202,86 +210,88 @@ def deleted(turn: Turn) -> Fault:
     delete()
 
 
-def altered(turn: Turn) -> Fault:
-    """Each under its own cookie: other actions, no timeout, another priority, a second match."""
-    referee, entries = turn.referee, _entries()
+def altered(context: FaultContext) -> Fault:
+    """Change entries but keep their cookies: other actions, priority, match, or no timeout."""
+    observer, entries = context.observer, _entries()
 
     def one_of(band: range, ids: list[str] | None = None) -> list[Entry]:
-        """None, if a fault before this one has left the table without any."""
+        """Pick one matching entry, or none if an earlier fault has removed them all."""
         owners = {None} if ids is None else set(ids)
         found = [e for e in entries if e.priority in band and owner_of(e) in owners]
-        return turn.chance.sample(found, min(1, len(found)))
+        return context.rng.sample(found, min(1, len(found)))
 
-    blocks = partial(one_of, BANDS[Action.BLOCK], referee.blocklist)
+    blocks = partial(one_of, BANDS[Action.BLOCK], observer.blocklist)
     steps = [
         *(f"add {e._replace(actions='drop')}" for e in one_of(_DEFAULT_PATHS)),
         *(f"add {e._replace(match='udp,tp_dst=9')}" for e in one_of(_DEFAULT_PATHS)),
         *(f"add {e._replace(actions='output:7')}" for e in blocks()),
         *(f"delete cookie={e.cookie}/-1\nadd {e._replace(priority=5)}" for e in blocks()),
     ]
-    if referee.excuses.giving_way < monotonic():
+    if observer.exemptions.early_ends < monotonic():
         # Otherwise this could bring back one that the controller has just ended.
-        steps += [f"add {entry}" for entry in one_of(BANDS[Action.BYPASS], referee.bypasses)]
+        steps += [f"add {entry}" for entry in one_of(BANDS[Action.BYPASS], observer.bypasses)]
     # A full table refuses some.
-    with referee.removing(restart=False), suppress(LabError):
+    with observer.removing(restart=False), suppress(LabError):
         ofctl("add-flows", "-", stdin="\n".join(steps))
     yield
 
 
-def shared_deadline(turn: Turn) -> Fault:
-    """Thousands of bypasses reach one deadline, and other faults come as they do."""
-    referee = turn.referee
-    hosts = referee.churn.new_hosts(referee.load.crowd)
-    deadline = monotonic() + 1.3 * referee.install_seconds * len(hosts) + 1
-    referee.crowd = referee.request_many(Action.BYPASS, hosts, deadline)
+def shared_deadline(context: FaultContext) -> Fault:
+    """Let thousands of bypasses reach one deadline while other faults begin."""
+    observer = context.observer
+    hosts = observer.churn.new_hosts(observer.load.batch)
+    deadline = monotonic() + 1.3 * observer.install_seconds * len(hosts) + 1
+    observer.batch = observer.request_many(Action.BYPASS, hosts, deadline)
     _sleep_until(deadline - 0.5)
     yield
     _sleep_until(deadline + 0.5)
 
 
-def mass_hold(turn: Turn) -> Fault:
-    """One hold ends thousands of bypasses, and other faults come as it does."""
-    referee, churn = turn.referee, turn.referee.churn
-    hosts = churn.new_hosts(referee.load.crowd)
-    policy = f"crowd-{hosts[0]}"
-    referee.crowd = referee.request_many(Action.BYPASS, hosts, monotonic() + LONG, policy)
-    churn.order(partial(churn.hold, policy, referee.crowd))
+def mass_hold(context: FaultContext) -> Fault:
+    """End thousands of bypasses with one hold while other faults begin."""
+    observer, churn = context.observer, context.observer.churn
+    hosts = churn.new_hosts(observer.load.batch)
+    policy = f"batch-{hosts[0]}"
+    observer.batch = observer.request_many(Action.BYPASS, hosts, monotonic() + LONG, policy)
+    churn.submit(partial(churn.hold, policy, observer.batch))
     yield
 
 
-def full_disk(turn: Turn, *, restart: bool) -> Fault:
-    stage, churn = turn.referee.stage, turn.referee.churn
-    with stage.full_disk():
+def full_disk(context: FaultContext, *, restart: bool) -> Fault:
+    env, churn = context.observer.env, context.observer.churn
+    with env.full_disk():
         refusals = churn.refusals["store"]
-        turn.bite("the store to fail", lambda: churn.refusals["store"] > refusals)
-        turn.end_two()
+        context.wait_for_effect("the store to fail", lambda: churn.refusals["store"] > refusals)
+        context.revoke_and_hold()
         if restart:
             ends = churn.refusals["unconfirmed"]
-            turn.bite("an end to be answered", lambda: churn.refusals["unconfirmed"] > ends)
-            with turn.without(stage.lab.controller):
-                stage.top_up_disk()
-            turn.referee.settle()
+            context.wait_for_effect(
+                "an end to be answered", lambda: churn.refusals["unconfirmed"] > ends
+            )
+            with context.without(env.lab.controller):
+                env.top_up_disk()
+            context.observer.settle()
         yield
 
 
-def clock(turn: Turn, *, seconds: int, restart: bool) -> Fault:
-    stage = turn.referee.stage
+def clock(context: FaultContext, *, seconds: int, restart: bool) -> Fault:
+    env = context.observer.env
     if restart:
-        with turn.without(stage.lab.controller):
-            stage.step_clock(seconds)
+        with context.without(env.lab.controller):
+            env.step_clock(seconds)
             yield
     else:
-        stage.step_clock(seconds)
+        env.step_clock(seconds)
         yield
 
 
 class Kind(NamedTuple):
-    strike: Callable[[Turn], Fault]
-    # How often it is drawn, beside the others.
+    inject: Callable[[FaultContext], Fault]
+    # This is how often the kind is drawn, relative to the others.
     weight: int
-    # The parts that it needs to itself. Two faults that name the same one do not overlap.
+    # The fault needs these parts to itself. Two faults that name the same part do not overlap.
     parts: str = ""
-    # Whether it must be the first of its round.
+    # If this is true, the fault must be the first of its round.
     opens: bool = False
     needs: str | None = None
 
@@ -301,8 +311,8 @@ KINDS = {
     "full_table": Kind(full_table, 3, "switch", opens=True),
     "deleted": Kind(deleted, 2, "switch"),
     "altered": Kind(altered, 2, "switch"),
-    "shared_deadline": Kind(shared_deadline, 6, "crowd", opens=True),
-    "mass_hold": Kind(mass_hold, 3, "crowd", opens=True),
+    "shared_deadline": Kind(shared_deadline, 6, "batch", opens=True),
+    "mass_hold": Kind(mass_hold, 3, "batch", opens=True),
     "full_disk": Kind(partial(full_disk, restart=False), 2, "disk"),
     "full_disk_restart": Kind(partial(full_disk, restart=True), 2, "disk", opens=True),
     **{

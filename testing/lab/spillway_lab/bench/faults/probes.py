@@ -1,4 +1,4 @@
-"""Real packets from the WAN, and where they come out of the switch."""
+"""Send real packets from the WAN, and see where they leave the switch."""
 
 import itertools
 import select
@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from time import monotonic
 
-from spillway_lab.bench.faults.judge import Probe
-from spillway_lab.bench.faults.ledger import LOCAL, LOCAL_PORT, REMOTE_PORT, Account
+from spillway_lab.bench.faults.checks import Probe
+from spillway_lab.bench.faults.expectations import LOCAL, LOCAL_PORT, REMOTE_PORT, Expectation
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.sockets import on_host
 
 _ETH_P_ALL, _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_IGNORE_OUTGOING = 3, 33, 263, 23
 _SYN, _ACK = 0x02, 0x10
-# Addresses that no host has, and the type of IPv4.
+# This header has MAC addresses that no host uses, and the EtherType of IPv4.
 _ETHERNET = bytes.fromhex("020000000050 020000000051 0800")
 _TAG, _MARK = struct.Struct("!8sQ"), b"spillway"
-# So many of the latest are remembered, which is those of several minutes.
+# This many of the latest probes are remembered, which covers several minutes.
 _REMEMBERED = 1 << 17
 
 
@@ -34,8 +34,8 @@ class Probes:
         for end in (self._wan, self._node, self._firewall):
             end.close()
 
-    def send(self, account: Account, *, syn: bool = False) -> Probe:
-        probe = Probe(next(self._numbers), account, syn, monotonic())
+    def send(self, expected: Expectation, *, syn: bool = False) -> Probe:
+        probe = Probe(next(self._numbers), expected, syn, monotonic())
         self._sent[probe.number % _REMEMBERED] = probe
         # The cable's queue fills while the switch is down.
         with suppress(BlockingIOError):
@@ -43,7 +43,10 @@ class Probes:
         return probe
 
     def arrivals(self, seconds: float) -> Iterator[tuple[Probe, bool]]:
-        """For so long, each probe that comes out, and whether at the node or at the firewall."""
+        """For `seconds`, yield each probe that arrives, and whether it reached the transfer node.
+
+        Any other probe has reached the firewall.
+        """
         end = monotonic() + seconds
         while (left := end - monotonic()) > 0:
             for cable in select.select([self._node, self._firewall], [], [], left)[0]:
@@ -66,8 +69,8 @@ def _open(host: str, interface: str, protocol: int) -> socket.socket:
 
 def _frame(probe: Probe) -> bytes:
     tag, ports = _TAG.pack(_MARK, probe.number), (REMOTE_PORT, LOCAL_PORT)
-    addresses = socket.inet_aton(probe.account.remote) + socket.inet_aton(LOCAL)
-    if probe.account.proto == "udp":
+    addresses = socket.inet_aton(probe.expected.remote) + socket.inet_aton(LOCAL)
+    if probe.expected.proto == "udp":
         proto, body = socket.IPPROTO_UDP, struct.pack("!HHHH", *ports, 8 + len(tag), 0) + tag
     else:
         flags = _SYN if probe.syn else _ACK
@@ -79,6 +82,6 @@ def _frame(probe: Probe) -> bytes:
 
 
 def _with_checksum(data: bytes, offset: int, pseudo_header: bytes = b"") -> bytes:
-    """The firewall must refuse a probe for its rules, and not for being damaged."""
+    """Insert a valid checksum, so that only the firewall's rules can refuse a probe."""
     checksum = -int.from_bytes(pseudo_header + data) % 0xFFFF
     return data[:offset] + checksum.to_bytes(2) + data[offset + 2 :]

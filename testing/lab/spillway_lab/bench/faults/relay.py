@@ -1,4 +1,4 @@
-"""An OpenFlow relay in front of Open vSwitch, which can stall, refuse, or seem a poorer switch."""
+"""An OpenFlow relay in front of Open vSwitch, which can stall, refuse or imitate a basic switch."""
 
 import math
 import socket
@@ -8,9 +8,10 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
-# It listens on two ports, since a switch calls a new target at once and backs off from an old one.
+# The relay listens on two ports, because a switch connects to a new target at once but backs off
+# from an old one.
 CONTROLLER_PORT, RELAY_PORTS = 6653, (6654, 6655)
-# As slow as a hardware table that takes 2,000 entries a second.
+# A limited switch is as slow as a hardware table that takes 2,000 entries a second.
 INSTALL_SECONDS = 0.0005
 
 _HEADER = struct.Struct("!BBHI")
@@ -18,7 +19,7 @@ _ERROR, _EXPERIMENTER, _FLOW_MOD, _GROUP_MOD, _MULTIPART = 1, 4, 14, 15, 18
 _FLOW_REQUEST, _GROUP_REQUESTS = b"\0\1", (b"\0\6", b"\0\7", b"\0\x08")
 _COMMAND_OFFSET, _DELETES = 25, (3, 4)
 _MATCH_OFFSET, _BASIC_CLASS = 48, 0x8000
-# Types and codes of errors.
+# These are the types and codes of OpenFlow errors.
 _BAD_TYPE, _BAD_MULTIPART, _BAD_EXPERIMENTER, _BAD_FIELD = (1, 1), (1, 2), (1, 3), (4, 6)
 _NOT_PERMITTED = 5, 4
 
@@ -29,12 +30,12 @@ class Relay:
         # even if its sender has gone.
         self.flowing = threading.Event()
         self.flowing.set()
-        self.poor = False
+        self.limited = False
         self.refuses_deletes = False
         self.refused_deletes = 0
-        # While this is set, the switch is hung up on.
-        self.shut = False
-        # When the latest session began in which the controller has asked for the table.
+        # While this is set, the relay closes every new connection from the switch.
+        self.refusing = False
+        # This is the start of the latest session in which the controller has asked for the table.
         self.served_since = -math.inf
         self._servers = [socket.create_server(("127.0.0.1", port)) for port in RELAY_PORTS]
         self._sockets: set[socket.socket] = set()
@@ -46,7 +47,7 @@ class Relay:
         return bool(self._sockets)
 
     def cut(self) -> None:
-        """Drop the session, with all that is under way."""
+        """Drop the session, and every message that is in transit."""
         for each in self._sockets.copy():
             _hang_up(each)
 
@@ -69,23 +70,23 @@ class Relay:
             self._sockets |= ends
             try:
                 self.flowing.wait()
-                if self.shut:
+                if self.refusing:
                     return
                 controller.connect(("127.0.0.1", CONTROLLER_PORT))
                 for end in ends:
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 arguments = switch, controller, writing
-                up = threading.Thread(target=self._up, args=arguments, daemon=True)
+                up = threading.Thread(target=self._to_controller, args=arguments, daemon=True)
                 up.start()
                 with suppress(OSError):
-                    self._down(*arguments)
+                    self._to_switch(*arguments)
                     # The switch reads all that it was sent before it finds the connection closed.
                     switch.shutdown(socket.SHUT_WR)
                 up.join()
             finally:
                 self._sockets -= ends
 
-    def _up(
+    def _to_controller(
         self, switch: socket.socket, controller: socket.socket, writing: threading.Lock
     ) -> None:
         for messages in _receive(switch):
@@ -94,7 +95,7 @@ class Relay:
                 controller.sendall(b"".join(messages))
         _hang_up(controller)
 
-    def _down(
+    def _to_switch(
         self, switch: socket.socket, controller: socket.socket, writing: threading.Lock
     ) -> None:
         began = time.monotonic()
@@ -111,7 +112,7 @@ class Relay:
                         controller.sendall(_HEADER.pack(version, _ERROR, 8 + len(body), xid) + body)
                 else:
                     passed.append(message)
-            if self.poor:
+            if self.limited:
                 time.sleep(INSTALL_SECONDS * sum(message[1] == _FLOW_MOD for message in passed))
             switch.sendall(b"".join(passed))
 
@@ -119,11 +120,14 @@ class Relay:
         if self.refuses_deletes and kind == _FLOW_MOD and message[_COMMAND_OFFSET] in _DELETES:
             self.refused_deletes += 1
             return _NOT_PERMITTED
-        return _refusal_if_poor(kind, message) if self.poor else None
+        return _refusal_if_limited(kind, message) if self.limited else None
 
 
-def _refusal_if_poor(kind: int, message: bytes) -> tuple[int, int] | None:
-    """OpenFlow 1.3 has bundles and TCP flags only as experimenters' extensions."""
+def _refusal_if_limited(kind: int, message: bytes) -> tuple[int, int] | None:
+    """Return the error of a switch without groups or extensions, if it would refuse a message.
+
+    OpenFlow 1.3 has bundles and TCP flags only as extensions.
+    """
     if kind == _EXPERIMENTER:
         return _BAD_EXPERIMENTER
     if kind == _GROUP_MOD:
@@ -142,7 +146,7 @@ def _refusal_if_poor(kind: int, message: bytes) -> tuple[int, int] | None:
 
 
 def _receive(end: socket.socket) -> Iterator[list[bytes]]:
-    """The whole messages of each read, until the peer has gone."""
+    """Yield the complete messages of each read, until the peer closes."""
     data = b""
     with suppress(OSError):
         while more := end.recv(1 << 18):

@@ -1,4 +1,4 @@
-"""A switch that carries nothing: it keeps a table, and makes up its counters from given rates."""
+"""A simulated switch, which keeps a flow table and computes its counters from given rates."""
 
 import asyncio
 import struct
@@ -12,11 +12,11 @@ from spillway.backends.openflow import wire
 from spillway.backends.openflow.connection import Connection
 from spillway.backends.openflow.entries import COOKIE_MARK_MASK
 
-# Cookie, command and priority. The match and the instructions follow.
+# This reads a flow-mod's cookie, command and priority. Its match and instructions follow.
 _FLOW_MOD = struct.Struct("!Q8xxB4xH16x")
-# Length, age, priority, cookie and bytes. The same follow.
+# This writes an entry's length, age, priority, cookie and bytes, before its match and instructions.
 _FLOW_STATS = struct.Struct("!H2xI4xH10xQ8xQ")
-_ROWS_IN_A_PART = 400
+_ROWS_PER_PART = 400
 _UNKNOWN_REQUEST = struct.pack("!HH", ofp.OFPET_BAD_REQUEST, ofp.OFPBRC_BAD_TYPE)
 
 
@@ -28,12 +28,12 @@ class _Row:
     octets: int = 0
 
 
-class PaperSwitch(asyncio.Transport):
-    """It speaks OpenFlow 1.3 to a real connection, and answers a reading only when told to."""
+class SimulatedSwitch(asyncio.Transport):
+    """Speaks OpenFlow 1.3 to a real connection. It answers a reading only in `be_read`."""
 
     def __init__(self, connection: Connection, ports: Iterable[int]) -> None:
         super().__init__({"peername": ("127.0.0.1", 0)})
-        # The processor time that it has used itself, and the entries added or deleted.
+        # These count the switch's own processor time, and the entries added or deleted.
         self.seconds = 0.0
         self.changes = 0
         self._connection = connection
@@ -41,7 +41,7 @@ class PaperSwitch(asyncio.Transport):
         self._framer = wire.Framer()
         self._framer.version = ofp.OFP_VERSION
         self._rows: dict[int, _Row] = {}
-        # The transaction id, the cookie and its mask.
+        # The pending reading is given by its transaction id, its cookie and the cookie's mask.
         self._reading: tuple[int, ...] = 0, 0, 0
         self._asked = asyncio.Event()
         connection.connection_made(self)
@@ -64,7 +64,8 @@ class PaperSwitch(asyncio.Transport):
             elif wire.unpack("!H", body)[0] != ofp.OFPMP_FLOW:
                 self._send(ofp.OFPT_ERROR, xid, _UNKNOWN_REQUEST)
             elif (asked := wire.unpack("!24xQQ", body))[1] & COOKIE_MARK_MASK:
-                # It names an entry or two, and is no part of a reading.
+                # This request names single entries and is not part of a reading, so answer it at
+                # once.
                 self._send(ofp.OFPT_MULTIPART_REPLY, xid, next(self._parts(*asked)))
             else:
                 self._reading = xid, *asked
@@ -81,13 +82,13 @@ class PaperSwitch(asyncio.Transport):
         self._rows.clear()
 
     def carry(self, rates: Mapping[int, float], seconds: int) -> None:
-        """Let time pass, with so many bits a second on each cookie."""
+        """Advance the counters by `seconds`, at the given bits a second for each cookie."""
         for cookie, row in self._rows.items():
             row.age += seconds
             row.octets += round(rates.get(cookie, 0.0) * seconds / 8)
 
     async def be_read(self) -> None:
-        """Answer one reading, and return when the controller has dealt with it and asks again."""
+        """Answer one reading, and return once the controller has handled it and asks again."""
         last = False
         while not last:
             await self._asked.wait()
@@ -114,8 +115,8 @@ class PaperSwitch(asyncio.Transport):
             for cookie, r in self._rows.items()
             if cookie & mask == bits
         ]
-        for start in range(0, len(rows) + 1, _ROWS_IN_A_PART):
-            end = start + _ROWS_IN_A_PART
+        for start in range(0, len(rows) + 1, _ROWS_PER_PART):
+            end = start + _ROWS_PER_PART
             yield struct.pack("!HH4x", ofp.OFPMP_FLOW, end <= len(rows)) + b"".join(rows[start:end])
 
     def _send(self, kind: int, xid: int, body: bytes) -> None:

@@ -1,4 +1,7 @@
-"""The lab, with a relay before the switch, and a disk and a clock that are the controller's own."""
+"""The lab for the fault benchmark.
+
+It adds a relay in front of the switch, and gives the controller a disk and a clock of its own.
+"""
 
 import asyncio
 import errno
@@ -20,8 +23,8 @@ import tomli_w
 
 from spillway.api.client import Client, Unreachable
 from spillway.api.messages import DEFAULT_PORT
-from spillway_lab.bench.faults.reading import ofctl
 from spillway_lab.bench.faults.relay import CONTROLLER_PORT, RELAY_PORTS, Relay
+from spillway_lab.bench.faults.table import ofctl
 from spillway_lab.lab import FOLDER, Lab, Settings, running
 from spillway_lab.network import BRIDGE
 from spillway_lab.processes import Daemon, run
@@ -40,16 +43,16 @@ def find_libfaketime() -> Path | None:
     return next(found, None)
 
 
-class Stage:
+class Environment:
     def __init__(self, lab: Lab, cleanup: ExitStack, source: Path | None) -> None:
-        """`source` is a checkout whose controller runs in place of this one's."""
+        """Restart the lab's controller. `source` is another checkout to run it from, if any."""
         self.lab = lab
         self.token = secrets.token_hex(16)
         self.clock_offset = 0
         self.relay = cleanup.enter_context(closing(Relay()))
-        self._env = {"PYTHONPATH": str(source / "controller")} if source else {}
+        self._variables = {"PYTHONPATH": str(source / "controller")} if source else {}
         self._ports = itertools.cycle(RELAY_PORTS)
-        # The stage's controller has another store, so it must find the switch without an owner.
+        # The new controller has another store, so it must find the switch without an owner.
         lab.controller.stop()
         ofctl("del-flows")
         # Without the datapath's cache, a packet meets the table as it is at that moment.
@@ -63,26 +66,26 @@ class Stage:
         self._config = _config()
         _CONFIG.write_text(tomli_w.dumps(self._config))
         self.step_clock(0)
-        self._redial()
-        # Its log is on that disk too.
+        self._reconnect()
+        # The controller's log is on that disk too.
         command = *_with_own_clock(), *_controller(_CONFIG)
-        lab.controller = lab.keep(Daemon(_DISK / "controller.log", command, env=self._env))
+        lab.controller = lab.keep(Daemon(_DISK / "controller.log", command, env=self._variables))
         self.wait_for_controller()
-        self._redial()
+        self._reconnect()
         lab.wait_for_switch()
 
     def wait_for_controller(self) -> None:
         self.lab.controller.wait_until("the controller to start", lambda: _listens(DEFAULT_PORT))
 
-    def keep_dialling(self, stopped: Callable[[], bool]) -> None:
-        """Spare the run the 8 s for which Open vSwitch backs off from a controller."""
+    def keep_reconnecting(self, stopped: Callable[[], bool]) -> None:
+        """Make the switch reconnect at once, instead of after its back-off of up to 8 s."""
         while not stopped():
-            if not self.relay.in_session and not self.relay.shut and _listens(DEFAULT_PORT):
-                self._redial()
+            if not self.relay.in_session and not self.relay.refusing and _listens(DEFAULT_PORT):
+                self._reconnect()
                 time.sleep(0.5)
             time.sleep(0.1)
 
-    def _redial(self) -> None:
+    def _reconnect(self) -> None:
         _vsctl(f'set controller {self._target} target="tcp:127.0.0.1:{next(self._ports)}"')
 
     def reload(self, never_block: list[str]) -> None:
@@ -104,8 +107,8 @@ class Stage:
     @contextmanager
     def full_disk(self) -> Iterator[None]:
         if self.lab.controller.process.poll() is None:
-            # SQLite could go on for long within the log that it has, so that is emptied first.
-            # The controller must have the store open, or this would delete the log's files.
+            # SQLite could go on writing for a long time inside its existing WAL, so that is emptied
+            # first. The controller must have the store open, or this would delete the WAL's files.
             self.wait_for_controller()
             with closing(sqlite3.connect(_STORE, timeout=10)) as store:
                 store.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -137,7 +140,7 @@ class Stage:
 
     @contextmanager
     def spare_switch(self) -> Iterator[None]:
-        """A switch with no cables and the border's datapath id, which calls the controller."""
+        """Connect a switch with no cables and the border's datapath id to the controller."""
         dpid = self._config["switches"][BRIDGE]["dpid"]
         _vsctl(
             f"add-br {_SPARE} -- set bridge {_SPARE} datapath_type=netdev fail_mode=secure"
@@ -163,7 +166,7 @@ class Stage:
             "store": {"path": "second.db"},
         }
         (path := FOLDER / "second.toml").write_text(tomli_w.dumps(config))
-        self._second = self.lab.spawn("second", *_controller(path), env=self._env)
+        self._second = self.lab.spawn("second", *_controller(path), env=self._variables)
         self._second.wait_until("the second controller", lambda: _listens(_SECOND_API_PORT))
 
     def second_is_connected(self) -> bool:
@@ -175,7 +178,7 @@ class Stage:
 
     @contextmanager
     def second_target(self) -> Iterator[None]:
-        """The switch calls the second controller as well."""
+        """Make the switch connect to the second controller as well."""
         made = _vsctl(
             f'--id=@c create controller target="tcp:127.0.0.1:{_SECOND_OPENFLOW_PORT}"'
             f" connection_mode=out-of-band -- add bridge {BRIDGE} controller @c"
@@ -185,12 +188,13 @@ class Stage:
         finally:
             _vsctl(f"remove bridge {BRIDGE} controller {made}")
 
-    def absent(self) -> str | None:
-        """A part that has not come back, by the controller's account."""
+    def missing_part(self) -> str | None:
+        """Describe a part that the controller's status shows not to have recovered, if any."""
         with suppress(Unreachable):
             status = self.lab.api(Client.status)
             switch = status.switches[0]
-            # For some seconds it warns of another controller or switch that it has met.
+            # For some seconds, the controller warns of another controller or switch that it has
+            # seen.
             warns = switch.state == "degraded" and (switch.problem or "").startswith("another ")
             if switch.state != "ready" and not warns:
                 return f"the switch is {switch.state}: {switch.problem}"
@@ -206,14 +210,14 @@ class Stage:
 
 
 @contextmanager
-def staged(*, zeek: bool, source: Path | None = None) -> Iterator[Stage]:
+def fault_lab(*, zeek: bool, source: Path | None = None) -> Iterator[Environment]:
     settings = Settings(zeek=zeek, max_entries=100_000, rtt_ms=0, firewall_mbps=None)
     with running(settings) as lab, ExitStack() as cleanup:
-        yield Stage(lab, cleanup, source)
+        yield Environment(lab, cleanup, source)
 
 
 def _config() -> dict[str, Any]:
-    """The lab's, with a client for thousands of shunts."""
+    """Return the lab's config, with a client that may request thousands of shunts."""
     config = tomllib.loads((FOLDER / "spillway.toml").read_text())
     config["store"] = {"path": str(_STORE)}
     config["clients"]["churn"] = {
@@ -231,7 +235,7 @@ def _controller(config: Path) -> list[str]:
 
 
 def _vsctl(command: str) -> str:
-    """It does not wait for the switch, which may be down."""
+    """Run ovs-vsctl without waiting for the switch, which may be down."""
     return run("ovs-vsctl", "--no-wait", "--", *command.split()).strip()
 
 
@@ -241,11 +245,11 @@ def _listens(port: int) -> bool:
 
 
 def _with_own_clock() -> list[str]:
-    """The start of a command whose wall clock, and no other, is off by what `_CLOCK` says."""
+    """Return a command prefix that offsets the wall clock, and no other, by what `_CLOCK` says."""
     if (library := find_libfaketime()) is None:
         return []
     return [
-        # Killed, the library would leave its semaphores in the host's /dev/shm.
+        # If it were killed, the library would leave its semaphores in the host's /dev/shm.
         *("unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec env "$@"', "sh"),
         f"LD_PRELOAD={library}",
         f"FAKETIME_TIMESTAMP_FILE={_CLOCK}",

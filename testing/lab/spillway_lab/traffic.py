@@ -1,4 +1,4 @@
-"""Traffic that lives through a change of firewalls, and tells what the change did to it."""
+"""Test traffic that shows what a change of firewalls does to live connections."""
 
 import hashlib
 import os
@@ -19,9 +19,9 @@ from spillway_lab.lab import Lab
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.sockets import connect, make_socket
 
-# One in each slot of the transfer node's prefix.
+# The transfer node has one of these addresses in each slot of its prefix.
 ADDRESSES = [f"192.0.2.{host}" for host in range(2, 128, 8)]
-PROBE_INTERVAL = 0.001
+DATAGRAM_INTERVAL = 0.001
 BULK_MBPS = 100
 
 _PORT = 50950
@@ -37,6 +37,7 @@ def member_serving(lab: Lab, address: str = DTN.ipv4) -> Firewall:
 
 
 def spread_addresses() -> None:
+    """Give the transfer node all of `ADDRESSES`, and allow this process many sockets."""
     ip(
         DTN.name,
         *(f"address replace {address}/24 dev eth0" for address in ADDRESSES if address != DTN.ipv4),
@@ -44,8 +45,8 @@ def spread_addresses() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
-class Crowd:
-    """TCP connections from local addresses all over the members. They may stay silent for long."""
+class OpenConnections:
+    """Idle TCP connections, from local addresses that are spread over all the members."""
 
     def __init__(self, count: int, addresses: Sequence[str] = ADDRESSES) -> None:
         spread_addresses()
@@ -57,7 +58,7 @@ class Crowd:
                 client.connect(listener.getsockname())
                 self.pairs.append((client, listener.accept()[0]))
 
-    def __enter__(self) -> "Crowd":
+    def __enter__(self) -> "OpenConnections":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -67,7 +68,10 @@ class Crowd:
                 end.close()
 
     def alive(self, timeout: float = 20.0) -> list[socket.socket]:
-        """The clients that can answer their server. It speaks first, which no rule allows anew."""
+        """Return the clients that can still answer their servers.
+
+        The server sends first, because no firewall rule would admit its packet as a new connection.
+        """
         ends = {end.fileno(): end for pair in self.pairs for end in pair}
         clients = {server.fileno(): client for client, server in self.pairs}
         found, deadline = list[socket.socket](), time.monotonic() + timeout
@@ -89,16 +93,16 @@ class Crowd:
         return found
 
 
-class Probe:
-    """A datagram each millisecond, inbound, on a flow that the inside has opened."""
+class UdpStream:
+    """One inbound datagram each millisecond, on a flow that the inside host has opened."""
 
     gap_ms = 0.0
-    # By the wall clock.
+    # These are the datagrams' arrival times, by the wall clock.
     arrivals: Sequence[float] = ()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Afterwards, `gap_ms` is the longest time between two arrivals."""
+        """Send while the block runs, and then set `gap_ms` to the longest gap between arrivals."""
         with ExitStack() as stack:
             near, far = (
                 stack.enter_context(make_socket(h, h.ipv4, 0, socket.SOCK_DGRAM))
@@ -108,7 +112,7 @@ class Probe:
             near.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 26)
             near.sendto(b"open", far.getsockname())
             far.connect(far.recvfrom(10)[1])
-            with repeating(lambda: far.send(b"probe"), PROBE_INTERVAL):
+            with repeating(lambda: far.send(b"probe"), DATAGRAM_INTERVAL):
                 yield
                 ended = time.time()
             near.setblocking(False)
@@ -121,14 +125,14 @@ class Probe:
         self.gap_ms = 1000 * max(later - earlier for earlier, later in pairwise([*times, ended]))
 
 
-class Bulk:
-    """One steady transfer. At full speed it would starve the software switch of processors."""
+class BulkTransfer:
+    """One transfer at a steady rate. At full speed it would starve the software switch of CPU."""
 
     whole = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Afterwards, `whole` says if every byte arrived."""
+        """Send while the block runs, and then set `whole` to whether every byte arrived."""
         block, sent, received = os.urandom(_BULK_BLOCK), hashlib.sha256(), hashlib.sha256()
         source, sink = connect(DTN, DTN.ipv4, REMOTE, REMOTE.ipv4, _PORT + 1)
 
@@ -155,6 +159,7 @@ class Bulk:
 
 @contextmanager
 def repeating(act: Callable[[], object], interval: float) -> Iterator[None]:
+    """Call `act` at this interval, in a thread, while the block runs."""
     stop = threading.Event()
 
     def repeat() -> None:

@@ -1,4 +1,4 @@
-"""When the kernel saw each TCP segment on an interface. This times the parts from outside."""
+"""Capture TCP segments with the kernel's timestamps, to time Spillway's parts from outside."""
 
 import socket
 import struct
@@ -15,12 +15,15 @@ class Segment(NamedTuple):
     at: float
     src_port: int
     dst_port: int
-    # Only its beginning.
+    # This is only the beginning of the payload.
     payload: bytes
 
 
-class Wiretap:
-    """Packets wait in the kernel until they are asked for, so no reader disturbs what is timed."""
+class Capture:
+    """A packet capture.
+
+    Packets wait in the kernel until `take`, so no reader disturbs the timing.
+    """
 
     def __init__(self, interface: str) -> None:
         self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM)
@@ -33,7 +36,7 @@ class Wiretap:
         self._socket.close()
 
     def take(self) -> list[Segment]:
-        """The IPv4 segments with a payload that have come since the last call."""
+        """Return the IPv4 segments with a payload that have arrived since the last call."""
         return [segment for segment in self._segments() if segment.payload]
 
     def _segments(self) -> Iterator[Segment]:

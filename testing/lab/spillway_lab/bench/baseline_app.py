@@ -28,7 +28,7 @@ _DATA, _NO_SYN = (0x10, 0x17), (0, 0x02)
 
 
 def flow_of(number: int) -> tuple[int, str]:
-    """The local port and the remote host of a shunt."""
+    """Return the local port and the remote host of the shunt with this number."""
     return 1024 + number // 250, f"198.51.100.{1 + number % 250}"
 
 
@@ -50,34 +50,34 @@ def _entries(number: int) -> Iterator[tuple[int, Any, list[int]]]:
             yield priority, match, outputs
 
 
-class PlainApp(OSKenApp):  # type: ignore[misc]
+class BaselineApp(OSKenApp):  # type: ignore[misc]
     OFP_VERSIONS = (ofp.OFP_VERSION,)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._room = threading.Semaphore(IN_FLIGHT)
+        self._permits = threading.Semaphore(IN_FLIGHT)
 
     @set_ev_cls(ofp_event.EventOFPStateChange, MAIN_DISPATCHER)  # type: ignore[untyped-decorator]
     def connected(self, event: Any) -> None:
-        threading.Thread(target=self._obey, args=[event.datapath]).start()
+        threading.Thread(target=self._serve_commands, args=[event.datapath]).start()
 
     @set_ev_cls(ofp_event.EventOFPBarrierReply, MAIN_DISPATCHER)  # type: ignore[untyped-decorator]
     def confirmed(self, _event: Any) -> None:
-        self._room.release()
+        self._permits.release()
 
-    def _obey(self, switch: Any) -> None:
+    def _serve_commands(self, switch: Any) -> None:
         print("ready", flush=True)
         for line in sys.stdin:
             verb, first, count = line.split()
             command = ofp.OFPFC_ADD if verb == "add" else ofp.OFPFC_DELETE_STRICT
             began = time.perf_counter()
             for number in range(int(first), int(first) + int(count)):
-                self._room.acquire()
+                self._permits.acquire()
                 self._send(switch, command, number)
             for _ in range(IN_FLIGHT):
-                self._room.acquire()
+                self._permits.acquire()
             print(time.perf_counter() - began, flush=True)
-            self._room.release(IN_FLIGHT)
+            self._permits.release(IN_FLIGHT)
         # os-ken's threads would keep the process alive.
         os._exit(0)
 

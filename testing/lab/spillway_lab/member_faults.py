@@ -1,4 +1,4 @@
-"""What can befall a member of the lab's cluster. Each lasts as long as its `with`."""
+"""Faults and changes for a member of the lab's cluster. Each lasts until its `with` block ends."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ def link_cut(member: Firewall, interface: str = "outside") -> Iterator[None]:
 
 @contextmanager
 def hung(lab: Lab, member: Firewall) -> Iterator[None]:
-    """It forwards nothing and says nothing, and its links stay up."""
+    """Make a member stop forwarding and stop reporting, while its links stay up."""
     dropping = "table bridge hung { chain c { type filter hook prerouting priority -300; drop; }; }"
     run("nft", dropping, host=member.name)
     os.killpg(lab.agents[member.name].process.pid, signal.SIGSTOP)

@@ -1,4 +1,4 @@
-"""The switch's table, as Open vSwitch's own tool prints it. None of the controller's code helps."""
+"""Read the switch's table with Open vSwitch's own tool, and none of the controller's code."""
 
 import math
 import re
@@ -21,7 +21,7 @@ class Entry(NamedTuple):
     priority: int
     match: str
     actions: str
-    # Seconds until the switch should remove it.
+    # The switch should remove the entry after this many seconds.
     time_left: float = math.inf
 
     @property
@@ -53,7 +53,7 @@ def ofctl(command: str, *arguments: object, stdin: str = "") -> str:
 
 
 def read_table() -> Reading | None:
-    """None if the switch is not running."""
+    """Read the table. Return None if the switch is not running."""
     began = monotonic()
     try:
         text = ofctl("dump-flows")

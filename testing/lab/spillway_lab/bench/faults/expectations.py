@@ -1,4 +1,7 @@
-"""What the benchmark has asked for and been told, by its own clock."""
+"""What the benchmark expects of each shunt, from its requests and the controller's answers.
+
+All times are by the benchmark's own clock.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,14 +10,14 @@ from ipaddress import IPv4Address
 from typing import Any, NamedTuple
 
 from spillway.api.messages import Action, ShuntRequest
-from spillway_lab.bench.faults.reading import Entry, field_of
+from spillway_lab.bench.faults.table import Entry, field_of
 from spillway_lab.network import DTN, REMOTE
 
-# No host has these addresses. A remote one has at most one bypass and one block, ever.
+# No host has these addresses. A remote address gets at most one bypass and one block in a run.
 LOCAL, _REMOTES = "192.0.2.50", IPv4Address("198.18.0.0")
 LOCAL_PORT, REMOTE_PORT = 41000, 50000
 MAX_HOSTS = 2**17
-# The lab's cabling.
+# These are the switch's ports in the lab.
 NODE, CAMPUS, WAN, _SENSOR = 1, 2, 3, 6
 
 
@@ -26,9 +29,10 @@ class _SparseRequest(ShuntRequest):
 
 
 class Confirmation(NamedTuple):
-    """The controller's word that the switch has done something."""
+    """A statement by the controller that the switch has done something."""
 
-    # "block", "bypass" or "renewal" for a shunt in force; "revoke", "hold" or "end" for one gone.
+    # The step is "block", "bypass" or "renewal" for a shunt that is in force, and "revoke", "hold"
+    # or "end" for one that is gone.
     step: str
     asked: float
     answered: float
@@ -39,20 +43,24 @@ class Confirmation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Account:
-    """One shunt. The controller acts between a question and its answer, so times have bounds."""
+class Expectation:
+    """What is expected of one shunt.
+
+    Its times are bounds, because the controller acts at an unknown moment between a request and its
+    answer.
+    """
 
     host: int
     action: Action
     # Its entries must be there until the first time, and should be gone by the second.
     kept_until: float = -math.inf
     ends_by: float = math.inf
-    # The latest that its deadline can be. What was refused or never answered moves it too, since
-    # the switch may have heard of that.
+    # This is the latest that its deadline can be. A refused or unanswered request moves it too,
+    # because the switch may have received that.
     limit: float = math.inf
-    # When its end was first confirmed.
+    # This is when its end was first confirmed.
     gone_at: float = math.inf
-    # Whether a question is open.
+    # This is true while a request is unanswered.
     busy: bool = True
 
     @property
@@ -72,7 +80,7 @@ class Account:
         if self.action is Action.BYPASS:
             match = {"proto": self.proto, "orig_h": LOCAL, "orig_p": LOCAL_PORT}
             match |= {"resp_h": self.remote, "resp_p": REMOTE_PORT}
-        # Little is sent through these, and they must not end for that.
+        # These shunts carry little traffic, so the idle timeout must not end them.
         times = {"lifetime": lifetime, "idle_timeout": 86400}
         return _SparseRequest.model_validate(
             {"action": self.action, "match": match, "policy": policy}
@@ -80,37 +88,37 @@ class Account:
         )
 
     def rules(self, *, tcp_flags: bool = True) -> frozenset[str]:
-        """What docs/controller.md says that the switch must hold for it."""
+        """Return the entries that the manual says the switch must have for this shunt."""
         if self.action is Action.BLOCK:
             return _block(self.host)
         return _bypass(self.proto, (LOCAL, LOCAL_PORT), (self.remote, REMOTE_PORT), tcp_flags)
 
-    def renewing(self) -> "Account":
+    def renewing(self) -> "Expectation":
         return replace(self, busy=True, limit=math.inf)
 
-    def granted(self, lifetime: float, sent: float, answered: float) -> "Account":
+    def granted(self, lifetime: float, sent: float, answered: float) -> "Expectation":
         end = answered + lifetime
         return replace(self, kept_until=sent + lifetime, ends_by=end, limit=end, busy=False)
 
-    def refused(self, limit: float) -> "Account":
+    def refused(self, limit: float) -> "Expectation":
         ends_by = -math.inf if self.kept_until == -math.inf else self.ends_by
         return replace(self, ends_by=ends_by, limit=limit, busy=False)
 
-    def unanswered(self, limit: float) -> "Account":
+    def unanswered(self, limit: float) -> "Expectation":
         return replace(self, kept_until=-math.inf, ends_by=limit, limit=limit, busy=False)
 
-    def ending(self) -> "Account":
+    def ending(self) -> "Expectation":
         return replace(self, kept_until=-math.inf, busy=True)
 
-    def ended(self) -> "Account":
+    def ended(self) -> "Expectation":
         return replace(self, kept_until=-math.inf, ends_by=-math.inf, busy=False)
 
-    def gone(self, answered: float) -> "Account":
+    def gone(self, answered: float) -> "Expectation":
         return replace(self, gone_at=min(self.gone_at, answered))
 
 
 def owner_of(entry: Entry) -> str | None:
-    """The id of the account which an entry belongs to, by its addresses and ports."""
+    """Return the id of the shunt that an entry belongs to, by its addresses and ports."""
     return _owner_of(entry.match)
 
 
@@ -126,7 +134,7 @@ def _owner_of(match: str) -> str | None:
 
 
 def download_port(entry: Entry) -> int | None:
-    """The remote host's port, if the entry is for a transfer from the lab's node."""
+    """Return the remote host's port, if the entry is for a transfer from the lab's node."""
     if REMOTE.ipv4 not in entry.match:
         return None
     ends = entry.field("nw_src") or "", entry.field("nw_dst") or ""
