@@ -7,8 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import pytest
 
 from spillway.api import messages as m
-from spillway.http import allowance, channel, context, runner, share
-from spillway.http import connection as server_connection
+from spillway.http import channel, context, runner
 from support import sites
 from support.floods import API, PING, SCIPASS, UPGRADE, connection, frame, request
 from support.rig import eventually
@@ -81,28 +80,27 @@ async def test_a_call_overtakes_any_flood_and_the_flood_goes_on(rig):
             assert (await rig.zeek.revoke(shunt_id)).confirmed
 
 
-async def test_a_client_that_must_rest_can_still_revoke_and_hold(rig, monkeypatch):
+async def test_a_client_that_is_throttled_can_still_revoke_and_hold(rig, monkeypatch):
     await rig.start()
     await rig.admin.request("a", bypass())
-    # Any call now uses up its client's share for hours.
-    monkeypatch.setattr(share, "FREE_STEP", 0.0)
-    monkeypatch.setattr(allowance, "SHARE", 1e-9)
+    # Any read now uses up its client's share for hours.
+    monkeypatch.setattr(runner, "CPU_SHARE", 1e-9)
     await rig.admin.status()
-    resting = asyncio.create_task(rig.admin.status())
+    waiting = asyncio.create_task(rig.admin.status())
     assert (await rig.admin.revoke("a")).confirmed
     async with connection() as (reader, writer):
         hold = b'{"target": "all", "duration": 60, "reason": "test"}'
         writer.write(request("PUT /api/v1/holds/h", "admin", hold))
         assert await status_of(reader) == 200
     assert (await rig.viewer.status()).switches
-    assert not resting.done()
-    resting.cancel()
+    assert not waiting.done()
+    waiting.cancel()
 
 
 async def test_every_wait_for_a_peer_has_an_end(rig, monkeypatch):
     await rig.start()
-    monkeypatch.setattr(server_connection, "STRANGER_TIMEOUT", 1.0)
-    monkeypatch.setattr(server_connection, "IDLE_TIMEOUT", 0.1)
+    monkeypatch.setattr(runner, "ANONYMOUS_TIMEOUT", 1.0)
+    monkeypatch.setattr(runner, "IDLE_TIMEOUT", 0.1)
     monkeypatch.setattr(context, "BODY_TIMEOUT", 0.1)
 
     async def said_after(data, drip=b""):
@@ -124,13 +122,13 @@ async def test_every_wait_for_a_peer_has_an_end(rig, monkeypatch):
     ) == [b"", b"", b"200", b"200", b"408"]
 
 
-async def test_silent_strangers_push_out_only_their_own(rig, caplog):
+async def test_silent_anonymous_peers_push_out_only_their_own(rig, caplog):
     await rig.start()
     async with AsyncExitStack() as stack, rig.zeek.stream() as stream:
         await stream.receive()
         elsewhere = await stack.enter_async_context(connection(source="127.0.0.2"))
         silent = [
-            await stack.enter_async_context(connection()) for _ in range(runner.MAX_STRANGERS + 100)
+            await stack.enter_async_context(connection()) for _ in range(runner.MAX_ANONYMOUS + 100)
         ]
         assert (await rig.admin.request("a", bypass())).status == "installed"
         assert all(reader.at_eof() or reader.exception() for reader, _ in silent[:100])
@@ -168,7 +166,7 @@ async def test_a_client_with_too_many_connections_loses_idle_ones_and_can_still_
     [
         (channel, "MAX_UNSENT_EVENTS", 100),
         (channel, "MAX_UNSENT_BYTES", 1_000_000),
-        (server_connection, "WRITE_TIMEOUT", 0.1),
+        (runner, "WRITE_TIMEOUT", 0.1),
     ],
 )
 async def test_a_stream_that_is_never_read_is_closed(rig, monkeypatch, module, limit, value):

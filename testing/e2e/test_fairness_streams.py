@@ -5,11 +5,12 @@ from collections import Counter
 from contextlib import AsyncExitStack
 
 import pytest
+from aiohttp import web
 
 from spillway.api import messages as m
 from spillway.api.client import token_digest
-from spillway.http import allowance, channel, runner, share
-from spillway.http.connection import Connection
+from spillway.http import channel, runner
+from spillway.http.runner import Connection
 from support import sites
 from support.floods import PING, UPGRADE, connection, frame, request
 from support.rig import eventually
@@ -66,9 +67,8 @@ def parsed(monkeypatch):
 
 
 def exhaust_shares(monkeypatch):
-    """Any work now uses up its line's share for hours."""
-    monkeypatch.setattr(share, "FREE_STEP", 0.0)
-    monkeypatch.setattr(allowance, "SHARE", 1e-9)
+    """Make any charge use up its throttle's share for hours."""
+    monkeypatch.setattr(runner, "CPU_SHARE", 1e-9)
 
 
 @pytest.mark.parametrize("kind", FLOODS)
@@ -79,7 +79,10 @@ async def test_all_the_streams_of_a_client_get_one_read_in_a_round(rig, parsed, 
         parsed.clear()
         for _, writer in streams:
             writer.write(FLOODS[kind])
-        while (before := parsed["other"]) < 100_000:
+        # Each stream's first read is not throttled.
+        while parsed["other"] < len(streams) * 8192:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        while (before := parsed["other"]) < 200_000:
             await asyncio.sleep(0)
             assert parsed["other"] - before <= 8192
         assert (await rig.zeek.request("a", bypass())).status == "installed"
@@ -92,7 +95,7 @@ async def test_parsing_counts_against_a_client_s_share(rig, parsed, monkeypatch,
     async with AsyncExitStack() as stack:
         _, writer = await opened(stack, route, client)
         parsed.clear()
-        monkeypatch.setattr(allowance, "SHARE", 1e-9)
+        monkeypatch.setattr(runner, "CPU_SHARE", 1e-9)
         writer.write(FLOODS["fragments"])
         await eventually(lambda: parsed[client])
         async with connection() as (reader, other):
@@ -101,7 +104,7 @@ async def test_parsing_counts_against_a_client_s_share(rig, parsed, monkeypatch,
         assert parsed[client] <= 8192
 
 
-async def test_an_agent_s_beats_never_rest_with_its_other_stream(rig, monkeypatch):
+async def test_an_agent_s_beats_are_not_throttled_with_its_other_stream(rig, monkeypatch):
     await rig.start(SITE)
     async with AsyncExitStack() as stack:
         _, requests = await opened(stack, "stream", "agent")
@@ -113,7 +116,7 @@ async def test_an_agent_s_beats_never_rest_with_its_other_stream(rig, monkeypatc
             await until(reader, b"alive")
 
 
-async def test_an_operator_that_must_rest_can_still_see_what_it_would_end(rig, monkeypatch):
+async def test_an_operator_that_is_throttled_can_still_see_what_it_would_end(rig, monkeypatch):
     await rig.start()
     await rig.zeek.request("a", bypass())
     exhaust_shares(monkeypatch)
@@ -142,6 +145,16 @@ async def test_a_stream_is_not_lost_for_a_pong_behind_its_own_backlog(rig, monke
         assert rig.controller.streams["zeek"]
 
 
+async def test_a_stream_that_answers_no_ping_is_closed(rig, monkeypatch, caplog):
+    monkeypatch.setattr(channel, "HEARTBEAT", 0.2)
+    await rig.start()
+    async with AsyncExitStack() as stack:
+        reader, _ = await opened(stack, "stream", "zeek")
+        await until(reader, bytes([PING, 0]))
+        await eventually(lambda: not rig.controller.status().streams)
+    assert "it does not answer pings" in caplog.text
+
+
 async def test_an_operator_of_one_domain_revokes_only_there(rig):
     annex = sites.with_keys(sites.TOML, "clients.other", 'role = "operator"\ndomains = ["annex"]')
     await rig.start(annex + sites.SECOND_DOMAIN)
@@ -156,13 +169,11 @@ async def test_an_operator_of_one_domain_revokes_only_there(rig):
 async def test_a_revoke_behind_a_ping_is_done_although_its_sender_has_gone(rig, monkeypatch):
     await rig.start()
     await rig.zeek.request("a", bypass())
-    pong = channel._Socket.pong
 
     async def too_late(socket, data):
-        socket._req.transport.abort()
-        await pong(socket, data)
+        raise ConnectionResetError
 
-    monkeypatch.setattr(channel._Socket, "pong", too_late)
+    monkeypatch.setattr(web.WebSocketResponse, "pong", too_late)
     async with AsyncExitStack() as stack:
         _, writer = await opened(stack, "stream", "zeek")
         writer.write(frame(b"", PING) + frame(b'{"op": "revoke", "id": "a"}'))

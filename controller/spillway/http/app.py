@@ -12,12 +12,12 @@ from spillway.config.clients import Role
 from spillway.http import channel, firewall
 from spillway.http.context import CALLER, CONTROLLER, HTTP_STATUS, REFUSED, respond
 from spillway.http.declare import ROUTES, Route, declared_routes
-from spillway.http.fairness import Line, fairness
+from spillway.http.fairness import Queue, fairness
 from spillway.http.reloading import between_reloads
 
 
 def make_app(controller: Controller) -> web.Application:
-    middlewares = [fairness(known_token, _line_of), refusals, _tokens, between_reloads]
+    middlewares = [fairness(known_token, _queue_of), refusals, _tokens, between_reloads]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_MESSAGE_BYTES)
     app[CONTROLLER] = controller
     app[channel.CHANNELS], app[firewall.AGENTS] = set(), {}
@@ -53,16 +53,16 @@ def token_owner(request: web.Request, declared: Route | None = None) -> str:
     return name
 
 
-def _line_of(request: web.Request, caller: str | None) -> Line:
+def _queue_of(request: web.Request, caller: str | None) -> Queue:
     if (declared := request.app[ROUTES].get(request.match_info.route)) is None:
-        return Line.CALLS
+        return Queue.CALLS
     if declared.roles is None:
-        return Line.PUBLIC
+        return Queue.PUBLIC
     if caller is None:
-        return Line.CALLS
+        return Queue.CALLS
     if request.app[CONTROLLER].config.clients[caller].role in declared.urgent:
-        return Line.URGENT
-    return Line.STREAMS if declared.messages else Line.CALLS
+        return Queue.URGENT
+    return Queue.STREAMS if declared.messages else Queue.CALLS
 
 
 @web.middleware

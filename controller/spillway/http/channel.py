@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from time import monotonic
+from typing import cast
 
 from aiohttp import WSCloseCode, WSMsgType, web
 from pydantic import BaseModel
@@ -14,9 +16,10 @@ from pydantic import BaseModel
 from spillway.api.client import HEARTBEAT
 from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal, Refused
 from spillway.config.load import Site
-from spillway.http.context import CALLER, CONTROLLER, ITS_SHARE
+from spillway.http.context import CALLER, CONTROLLER, THROTTLE
 from spillway.http.refused import audit_refusal
 from spillway.http.reloading import terms
+from spillway.http.runner import Connection
 from spillway.util.rate_limit import RateLimitedLog
 from spillway.util.tasks import Tasks, report
 
@@ -42,23 +45,12 @@ class Account:
 Accounts = defaultdict[str, Account]
 
 
-class _Socket(web.WebSocketResponse):
-    def _pong_not_received(self) -> None:
-        """A peer is not lost while its answer may lie behind what we have yet to read."""
-        transport = self._req.transport if self._req is not None else None
-        if transport is None or transport.is_reading():
-            super()._pong_not_received()
-        else:
-            self._send_heartbeat()
-
-
 class Channel:
     def __init__(self, request: web.Request) -> None:
         self.client = request[CALLER]
         account = request.app[ACCOUNTS][self.client]
         self.log, self._unsent = account.log, account.unsent_bytes
-        self.socket = _Socket(
-            heartbeat=HEARTBEAT,
+        self.socket = web.WebSocketResponse(
             max_msg_size=MAX_MESSAGE_BYTES,
             compress=False,
             timeout=1.0,
@@ -80,7 +72,9 @@ class Channel:
             await self.socket.prepare(self._request)
         except ValueError:
             raise Refusal(Code.INVALID, "the WebSocket's headers must be ASCII") from None
-        writer, channels = self._tasks.start(self._write()), self._request.app[CHANNELS]
+        self._tasks.start(self._write())
+        self._tasks.start(self._check_liveness())
+        channels = self._request.app[CHANNELS]
         channels.add(self)
         try:
             yield
@@ -91,7 +85,7 @@ class Channel:
             self.abort("the controller failed to serve it")
         finally:
             channels.remove(self)
-            writer.cancel()
+            self._tasks.abandon()
             self._over = True
             del self._unsent[self]
 
@@ -112,11 +106,11 @@ class Channel:
                         await self.socket.pong(frame.data)
                 # Frames that are already buffered would otherwise keep other clients waiting.
                 if (count := count + 1) % _FRAMES_AT_ONCE == 0:
-                    await asyncio.sleep(0)
+                    await self._request[THROTTLE].wait()
 
     def pay_toll(self) -> None:
         """For a message that asks for no work, so that a flood of them is slowed."""
-        self._request[ITS_SHARE].pay_toll()
+        self._request[THROTTLE].charge()
 
     def refuse(self, refused: Refused, asked: BaseModel | None = None) -> None:
         self.audit(refused, asked)
@@ -149,6 +143,26 @@ class Channel:
             self._transport.abort()
         self._over = True
         del self._unsent[self]
+
+    async def _check_liveness(self) -> None:
+        """Ping a silent peer, and close its stream if it does not answer.
+
+        aiohttp's own heartbeat would also close a stream whose answer has not been read yet
+        because the controller is behind.
+        """
+        connection, transport = cast(Connection, self._request.protocol), self._transport
+        while transport is not None and not transport.is_closing():
+            last_read = connection.last_read
+            await asyncio.sleep(last_read + HEARTBEAT - monotonic())
+            if connection.last_read == last_read:
+                self._tasks.start(self._ping())
+                await asyncio.sleep(HEARTBEAT / 2)
+                if connection.last_read == last_read and transport.is_reading():
+                    self.abort("it does not answer pings")
+
+    async def _ping(self) -> None:
+        with suppress(ConnectionError):
+            await self.socket.ping()
 
     async def _write(self) -> None:
         try:

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from spillway.api.messages import Code, Refused
 from spillway.app.controller import Controller
-from spillway.http.share import Share
+from spillway.http.runner import Throttle
 
 BODY_TIMEOUT = 10.0
 
@@ -34,7 +34,7 @@ CALLER = web.RequestKey("caller", str)
 # Its body, once that is read, and the refusal that it got.
 BODY = web.RequestKey("body", BaseModel)
 REFUSED = web.RequestKey("refused", Refused)
-ITS_SHARE = web.RequestKey("share", Share)
+THROTTLE = web.RequestKey("throttle", Throttle)
 
 
 def respond(body: BaseModel, status: int = 200) -> web.Response:
@@ -50,5 +50,5 @@ async def read_body(request: web.Request) -> bytes:
     except TimeoutError:
         raise web.HTTPRequestTimeout(text=f"no whole body within {BODY_TIMEOUT:g} s") from None
     # Bodies that were held back could otherwise all be worked on in one round of the loop.
-    await asyncio.sleep(0)
+    await request[THROTTLE].wait()
     return body
