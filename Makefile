@@ -12,16 +12,20 @@ COMPILE := $(BIN)/python -m compileall -q controller broker-bridge firewall-agen
 # Debian packages that only the tests need.
 TEST_PACKAGES := chromium curl libfaketime
 
-.PHONY: demo test record lint packages
+.PHONY: demo test check record lint zeek-syntax packages
 
 demo: packages .venv/installed
 	@$(COMPILE)
 	@$(ROOT) $(BIN)/spillway demo $(ARGS)
 
 test: EXTRA_PACKAGES = $(TEST_PACKAGES)
-test: packages lint .venv/wheels $(BIN)/promtool
+test: packages lint zeek-syntax .venv/wheels $(BIN)/promtool
 	@$(COMPILE)
-	$(ROOT) $(BIN)/python -m pytest $(ARGS)
+	$(ROOT) $(BIN)/python -m pytest -n auto $(ARGS)
+
+# The checks that need neither root nor Zeek. These tests never wait, so they get one worker a core.
+check: lint
+	$(BIN)/python -m pytest -n $$(nproc) --maxprocesses 8 testing/unit $(ARGS)
 
 # Records the answers that testing/compatibility expects, from the commit that COMMIT names.
 COMMIT := 510c6b3
@@ -32,6 +36,8 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+zeek-syntax: .venv/installed-dev
 	@echo "zeek-script parse (every Zeek script)"
 	@find zeek-pkg testing -name '*.zeek' -not -path '*/.tmp/*' | while read -r script; do \
 		sed '/@TEST-START-FILE/,/@TEST-END-FILE/d' "$$script" | $(BIN)/zeek-script parse --quiet - || \

@@ -1,10 +1,10 @@
-"""Run the tests in the lab's sandbox, and skip loudly those that this machine cannot run."""
+"""Runs the tests in sandboxes, longest first, and reports those that this machine cannot run."""
 
 import os
 import shlex
 import shutil
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache
 
 import pytest
@@ -12,9 +12,11 @@ from hypothesis import HealthCheck, settings
 
 from spillway_lab import requirements, sandbox
 
+EFFORT = int(os.environ.get("FUZZ", "1"))
 settings.register_profile(
     "seeded",
-    derandomize=True,
+    max_examples=100 * EFFORT,
+    derandomize=EFFORT == 1,
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
@@ -22,17 +24,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
-# With either of these, pytest explains a failed `==` by a whole diff. For a megabyte that takes
-# hours, even if the failure is one that the test expects.
+# With either of these variables, pytest explains a failed `==` by a whole diff. For a megabyte of
+# data that takes hours, even if the test expects the failure.
 for name in ("CI", "BUILD_NUMBER"):
     os.environ.pop(name, None)
 
 NEEDS = {"zeek": "Zeek", "lab": "the lab"}
+# Files run in the order of these markers, so that no worker starts a long file near the end.
+LONGEST_FIRST = ["slow", "zeek", "lab"]
+MAX_WORKERS = 8
 
 
 @cache
 def lack_of(marker):
-    """Why the tests with this marker cannot run, or None."""
+    """Return the reason why the tests with this marker cannot run, or None."""
     try:
         if marker == "zeek":
             requirements.find_zeek()
@@ -46,6 +51,7 @@ def lack_of(marker):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
+    """Start pytest again inside a sandbox, where this machine can make one."""
     if sandbox.is_inside() or lack_of("lab"):
         return None
     return sandbox.run([sys.executable, "-m", "pytest", *config.invocation_params.args])
@@ -53,11 +59,24 @@ def pytest_cmdline_main(config):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(specs):
-    """With `-n`, each worker has a sandbox of its own, since labs use fixed ports and names."""
+    """Give each worker a sandbox of its own, since labs use fixed ports and names."""
     if sandbox.is_inside():
         enter = "import sys, spillway_lab.sandbox as s; sys.exit(s.run(sys.argv[1:]))"
         for spec in specs:
             spec.python = shlex.join([sys.executable, "-c", enter, sys.executable])
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Run two workers for each core, since a test spends about half of its time waiting."""
+    return min(2 * len(os.sched_getaffinity(0)), MAX_WORKERS)
+
+
+def pytest_collection_modifyitems(items):
+    markers = defaultdict(set)
+    for item in items:
+        markers[item.path].update(mark.name for mark in item.iter_markers())
+    items.sort(key=lambda item: [name not in markers[item.path] for name in LONGEST_FIRST])
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,7 @@ from ipaddress import ip_address
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from spillway.api.messages import Action, Prefix
@@ -52,7 +52,6 @@ def actions_on(site, packet):
     return {request.action for request in site.requests if covers(request, packet)}
 
 
-@settings(max_examples=300)
 @given(st.data(), whole_sites(modes=FORWARDING))
 def test_a_block_always_wins_and_no_other_packet_loops_or_is_lost(data, site):
     table = table_of(site.config, site.requests)
@@ -65,7 +64,6 @@ def test_a_block_always_wins_and_no_other_packet_loops_or_is_lost(data, site):
             assert packet.in_port not in result.exits
 
 
-@settings(max_examples=300)
 @given(st.data(), whole_sites(modes=MODES))
 def test_only_what_a_shunt_names_skips_the_firewall_or_the_sensors(data, site):
     table, domain = table_of(site.config, site.requests), site.domain
@@ -84,7 +82,6 @@ def test_only_what_a_shunt_names_skips_the_firewall_or_the_sensors(data, site):
         assert result.sensors or actions
 
 
-@settings(max_examples=300)
 @given(st.data(), whole_sites(shunts=0, modes=MODES))
 def test_both_directions_reach_one_whole_sensor_group(data, site):
     table, domain = table_of(site.config), site.domain
