@@ -12,6 +12,8 @@ COMPILE := $(BIN)/python -m compileall -q controller broker-bridge firewall-agen
 # Debian packages that only the tests need.
 TEST_PACKAGES := chromium curl libfaketime
 
+# The Debian packages must be there before .venv is made.
+.NOTPARALLEL:
 .PHONY: demo test check record lint zeek-syntax packages
 
 demo: packages .venv/installed
@@ -53,7 +55,7 @@ packages:
 		$(ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $$missing >&2; \
 	fi
 
-$(BIN)/pip: | packages
+$(BIN)/pip:
 	@$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/pip

@@ -15,7 +15,7 @@ from spillway_lab.bench.faults.expectations import LOCAL
 from spillway_lab.bench.faults.table import ofctl
 from spillway_lab.cli import inside
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.slow]
 
 
 def test_no_kind_of_fault_does_harm_while_others_overlap_it():

@@ -53,7 +53,7 @@ from support.firewalls import (
 from support.hosts import Tap, make_socket, pour
 from support.sites import bypass
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

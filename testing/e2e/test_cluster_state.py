@@ -25,7 +25,7 @@ from support.clusters import (
 from support.firewalls import crosses, entry_of, frozen, tcp_pair
 from support.hosts import make_socket
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.slow]
 
 ONLY_NET_ADMIN = "setpriv", "--bounding-set=-all,+net_admin", "--inh-caps=-all"
 

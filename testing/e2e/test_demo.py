@@ -13,7 +13,9 @@ from spillway_lab import requirements
 from spillway_lab.processes import run, wait_for
 from support.installs import offline_pip, snapshot
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.slow]
+
+COMPILING = {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 def output_of(*command, cwd=None, env=None):
@@ -39,17 +41,21 @@ def check_demo(result):
 @pytest.mark.zeek
 @pytest.mark.parametrize(("source", "option"), [("wheel", "--early"), ("git", "--no-early")])
 def test_the_demo_runs_from_an_installed_package(tmp_path, source, option):
-    repository, pip = snapshot(tmp_path / "checkout"), tmp_path / "venv/bin/pip"
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    repository, venv = snapshot(tmp_path / "checkout"), tmp_path / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    pip = sys.executable, "-m", "pip", "--python", venv
     package = f"git+file://{repository}"
     if source == "wheel":
-        output_of(pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository, env=offline_pip())
+        output_of(
+            *pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository, env=offline_pip()
+        )
         [package] = tmp_path.glob("spillway-*.whl")
-    output_of(pip, "install", package, env=offline_pip())
+    # Compiling every library takes longer than the demo, which compiles only what it imports.
+    output_of(*pip, "install", "--no-compile", package, env=offline_pip())
     repository.rename(tmp_path / "gone")
 
     result = json.loads(
-        output_of(pip.with_name("spillway"), "demo", "--json", option, cwd=tmp_path)
+        output_of(venv / "bin/spillway", "demo", "--json", option, cwd=tmp_path, env=COMPILING)
     )
     check_demo(result)
     exact = {"orig_p" in row for row in result["log"] if row["status"] == "installed"}

@@ -20,7 +20,7 @@ from spillway_lab.processes import run, wait_for
 from spillway_lab.requirements import LabError
 from support.transfers import slow_download, wait_for_row
 
-pytestmark = [pytest.mark.lab, pytest.mark.zeek]
+pytestmark = [pytest.mark.lab, pytest.mark.zeek, pytest.mark.slow]
 
 STDIO = "-d ALL -log-module stdio:buffer=0"
 

@@ -11,7 +11,7 @@ import pytest
 
 from support.installs import AS_NOBODY, NO_INDEX, download_wheels, snapshot
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.slow]
 
 VERSIONED = f"python3.{sys.version_info.minor}"
 TOOLS = ["sh", "cat", "chmod", "dirname", "git", "grep", "head", "ls", "mktemp", "rm", "sed", "tr"]

@@ -151,6 +151,8 @@ def test_a_shunt_reports_its_bytes_in_each_direction_and_one_way_traffic_keeps_i
         while time.monotonic() < until:
             crosses(near, far, 958)
             count += 1
+            # This paces the traffic.
+            time.sleep(0.01)
     wait_for("it to idle out", lambda: lab.api(lambda api: api.get(name)).status == "ended")
     shunt = lab.api(lambda api: api.get(name)).shunt
     assert (shunt.bytes_out, shunt.bytes_in) == (1000 * count, 500)

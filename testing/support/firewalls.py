@@ -1,6 +1,5 @@
 """The lab's firewall and its agent, as tests use them."""
 
-import hashlib
 import os
 import re
 import select
@@ -54,21 +53,23 @@ def crosses(source, sink, size=32):
 
 
 def stream(source, sink, mebibytes):
-    """Like `pour`, for more than fits in memory."""
-    block, sent, received = os.urandom(MIB), hashlib.sha1(), hashlib.sha1()
+    """Send data over a connection and check it as it arrives, however much there is."""
+    block, received = os.urandom(MIB), bytearray(MIB)
 
     def send():
         for _ in range(mebibytes):
             source.sendall(block)
-            sent.update(block)
 
-    sender, left = threading.Thread(target=send), mebibytes * MIB
+    sender = threading.Thread(target=send)
     sender.start()
-    while left and (chunk := sink.recv(min(left, MIB))):
-        received.update(chunk)
-        left -= len(chunk)
+    for _ in range(mebibytes):
+        free = memoryview(received)
+        while free:
+            count = sink.recv_into(free)
+            assert count, "the connection has closed"
+            free = free[count:]
+        assert received == block
     sender.join()
-    assert received.digest() == sent.digest()
 
 
 def entry_of(end, host=FIREWALL):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-pytestmark = [pytest.mark.lab, pytest.mark.zeek]
+pytestmark = [pytest.mark.lab, pytest.mark.zeek, pytest.mark.slow]
 
 
 def benchmark(name, plot, *options):

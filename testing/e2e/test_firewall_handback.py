@@ -33,7 +33,7 @@ from support.hosts import make_socket
 from support.sites import bypass, flow
 from support.transfers import slow_download
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.slow]
 
 with_and_without = pytest.mark.parametrize("agent", [True, False], ids=["agent", "control"])
 
@@ -54,17 +54,19 @@ def until_ended(lab, name):
     return wait_for("its end", lambda: lab.api(lambda api: api.get(name)).reason)
 
 
-@with_and_without
 @pytest.mark.parametrize(
-    ("ending", "family", "speaker"),
+    ("agent", "ending", "family", "speaker"),
     [
-        ("revoked", "ipv4", "client"),
-        ("revoked", "ipv4", "server"),
-        ("revoked", "ipv6", "server"),
-        ("deadline", "ipv4", "server"),
-        ("deadline", "ipv6", "client"),
-        ("idle", "ipv4", "client"),
-        ("idle", "ipv6", "server"),
+        (True, "revoked", "ipv4", "client"),
+        (True, "revoked", "ipv4", "server"),
+        (True, "revoked", "ipv6", "server"),
+        (True, "deadline", "ipv4", "server"),
+        (True, "deadline", "ipv6", "client"),
+        (True, "idle", "ipv4", "client"),
+        (True, "idle", "ipv6", "server"),
+        # Without the agent the connection stalls, which shows that the test can fail.
+        (False, "revoked", "ipv4", "server"),
+        (False, "deadline", "ipv6", "client"),
     ],
 )
 def test_a_connection_carries_on_however_its_bypass_ends(lab, agent, ending, family, speaker):
@@ -125,12 +127,13 @@ def test_an_early_bypass_also_covers_the_connections_that_were_there_before(lab,
 
 
 @with_and_without
-def test_also_after_more_than_4_gib_and_then_a_reset_gets_through(lab, agent):
+def test_also_after_more_than_2_gib_and_then_a_reset_gets_through(lab, agent):
     client, server = tcp_pair()
     with agent_stopped(lab, not agent), client, server:
         name = add(lab, bypass(flow_of(client)))
-        # The sequence numbers wrap, and then go so far that they seem to have gone backwards.
-        go_far(lab, server, client, 4096 + 2100)
+        # The sequence numbers advance by more than half of their range, so to the firewall they
+        # seem to have gone backwards. Any further 4 GiB would look the same to it.
+        go_far(lab, server, client, 2100)
         revoke(lab, name)
         assert survives(lab, server, client) == agent
         if agent:

@@ -17,9 +17,10 @@ from spillway_lab.requirements import find_zeek
 from spillway_lab.zeek_logs import read_log
 from support.certificates import turn_tls_on
 from support.installs import AS_NOBODY, NO_INDEX, download_wheels, snapshot
+from support.sites import REPOSITORY
 from support.transfers import slow_download, wait_for_row
 
-pytestmark = [pytest.mark.lab, pytest.mark.zeek]
+pytestmark = [pytest.mark.lab, pytest.mark.zeek, pytest.mark.slow]
 
 STANDALONE = "[zeek]\ntype=standalone\nhost=localhost\ninterface=sensor-a\n"
 NO_LOGGER = """
@@ -144,6 +145,13 @@ class Site:
         return int((self.spool / name / ".pid").read_text())
 
 
+def surplus_btests():
+    """Yield all btests but one of each folder. `zkg test` need not repeat test_btests.py."""
+    for folder in (REPOSITORY / "testing/btest").glob("[a-z]*/"):
+        files = [path for path in sorted(folder.glob("*")) if path.is_file()]
+        yield from [path for path in files if b"@TEST-DOC" in path.read_bytes()][1:]
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """Zeek's own installation, under an overlay that only this sandbox sees.
@@ -161,7 +169,7 @@ def site(tmp_path_factory):
         (site.folder / "zkg.config").write_text(
             f"[paths]\nstate_dir = /run/zkg\nscript_dir = {site.site_dir}\nplugin_dir = {plugins}\n"
         )
-        site.package = snapshot(site.folder / "some-checkout")
+        site.package = snapshot(site.folder / "some-checkout", without=surplus_btests())
         download_wheels(site.package)
         site.run("zkg", "install", "--force", "--skiptests", site.package)
         yield site

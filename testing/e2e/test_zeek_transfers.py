@@ -14,7 +14,7 @@ from spillway_lab.processes import wait_for
 from support.hosts import on_host
 from support.transfers import slow_download, wait_for_row
 
-pytestmark = [pytest.mark.lab, pytest.mark.zeek]
+pytestmark = [pytest.mark.lab, pytest.mark.zeek, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -33,7 +33,7 @@ from support.firewalls import (
 )
 from support.hosts import make_socket, on_host, pour
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.slow]
 
 both_families = pytest.mark.parametrize("family", ["ipv4", "ipv6"])
 PLUMBING = *AGENT, "rules", "--lan", "inside", "--wan", "outside", "--apply"
