@@ -48,7 +48,7 @@ def states(rig):
 
 
 def group_of(rig, packet=OUT):
-    return rig.controller.balancers["campus"].sight.coverage.assignment.group_of(packet.src)
+    return rig.campus.sensors.coverage.coverage.assignment.group_of(packet.src)
 
 
 def crowd(pattern="192.0.2.{}"):
@@ -293,9 +293,7 @@ async def test_a_step_that_the_switch_refuses_is_undone_reported_and_tried_again
     run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
     async with cables.flowing(traffic) as numbers:
         await eventually(lambda: "switch refused a change" in (status(rig).problem or ""), 60)
-        await eventually(
-            lambda: len(rig.packet_flows()) == len(rig.controller.switches["border"].table)
-        )
+        await eventually(lambda: len(rig.packet_flows()) == len(rig.switches["border"].table))
         # Leaving a group takes no room.
         await rig.admin.drain("campus", "c")
         await eventually(lambda: not any("output:9" in entry for entry in rig.flows()))

@@ -14,7 +14,7 @@ from spillway.backends.openflow import v1_3
 from spillway.config.load import load
 from spillway.inspect.preview import present_of_controller, preview
 from spillway.model.shunt import Key
-from spillway.storage.spare import End, Spare
+from spillway.storage.spare import End, SpareFile
 from spillway_lab.processes import run
 from support import sites
 from support.cables import conversation
@@ -99,7 +99,7 @@ async def test_the_preview_is_what_then_happens(rig, cables, protocol):
 
 
 async def test_the_preview_of_a_cluster_that_takes_to_groups(rig, cables):
-    seat_members(rig)
+    await seat_members(rig)
     await rig.start(NO_GROUPS)
     before = table(rig)
     found = json.loads(await spillway(f"check {write(rig, CLUSTER)} --preview --json"))
@@ -137,14 +137,14 @@ async def probed(rig, toml, status):
 
 
 async def test_a_probe_touches_no_traffic_and_leaves_nothing(rig, cables):
-    seat_members(rig)
+    await seat_members(rig)
     await rig.start(CLUSTER)
-    before, connection = (rig.flows(), groups(rig)), rig.controller.switches["border"].connection
+    before, connection = (rig.flows(), groups(rig)), rig.switches["border"].connection
     # The second has the address that the probe's entries name.
     packets = [OUT, replace(OUT, dst=ip_address("240.0.0.1"), src_port=9, dst_port=9), IN]
     fates = {packet: await cables.fate(packet) for packet in packets}
     async with cables.flowing([(packet, 200) for packet in packets]) as numbers:
-        rates = rig.controller.switches["border"].table.rates
+        rates = rig.switches["border"].table.rates
         await eventually(lambda: any(map(rates.count, rates.cookies())))
         works, report = await probed(rig, NO_GROUPS, status=1)
     await cables.fate(OUT)
@@ -157,7 +157,7 @@ async def test_a_probe_touches_no_traffic_and_leaves_nothing(rig, cables):
         "the switch has what switches.border.groups = false turns off"
     ]
     assert (rig.flows(), groups(rig)) == before
-    assert rig.controller.switches["border"].connection is connection
+    assert rig.switches["border"].connection is connection
     assert "probed" in (trail := await spillway("audit"))
     assert "admin" in trail
 
@@ -228,7 +228,7 @@ async def boot(rig, path):
 
 @pytest.mark.parametrize("toml", [sites.TOML, NO_GROUPS, CLUSTER], ids=["one", "cluster", "groups"])
 async def test_a_switch_boots_from_the_file(rig, cables, toml, caplog):
-    seat_members(rig)
+    await seat_members(rig)
     await rig.start(toml)
     await rig.admin.request("for-good", block(permanent=True))
     await rig.admin.request("a-port", block(flow(22, None, "192.0.2.200"), permanent=True))
@@ -263,7 +263,7 @@ async def test_a_boot_file_lacks_a_block_that_was_lifted_on_a_full_disk(rig):
     await rig.admin.request("kept", block(permanent=True))
     await rig.admin.request("lifted", block("198.51.100.67", permanent=True))
     await rig.stop()
-    spare = Spare(rig.folder / "spillway.db")
+    spare = SpareFile(rig.folder / "spillway.db")
     spare.open()
     assert spare.keep(End(key=Key("admin", "lifted"), at=1.0, actor="admin", reason="revoked"))
     made = json.loads(await spillway(f"check {rig.folder}/spillway.toml --boot-file --json"))

@@ -8,9 +8,9 @@ from playwright.async_api import async_playwright, expect
 
 from spillway.api.client import DEFAULT_URL
 from spillway.api.messages import Refusal
+from spillway.backends.openflow.enforcer import OpenFlowEnforcer
 from spillway.model.shunt import Key
 from spillway.sensors.balancer import Balancer
-from spillway.shunts.live import ActiveShunt
 from support import browser, sites
 
 pytestmark = [pytest.mark.lab, pytest.mark.needs("chromium")]
@@ -204,7 +204,7 @@ async def test_shunts_are_sorted_by_rate_and_filtered_by_action(rig, page, monke
         await add(rig, name, port)
     await rig.other.request("barred", sites.block())
     rates["barred"] = 5.0
-    monkeypatch.setattr(ActiveShunt, "rate", property(lambda live: rates[live.shunt.key.id]))
+    monkeypatch.setattr(OpenFlowEnforcer, "rate", lambda _, key: rates[key.id])
     await sign_in(page)
     order = ["fast", "middling", "slow", "barred", "unknown"]
     await expect(rows(page)).to_have_text([re.compile(name) for name in order])

@@ -7,6 +7,7 @@ import pytest
 
 from spillway.backends.openflow import writer
 from spillway.backends.openflow.table_diff import hard_timeout
+from spillway.model.reasons import EndCode, Ending
 from support import sites
 from support.cables import conversation
 from support.proxy import ADD, BARRIER, flow_mod, reconnect
@@ -23,17 +24,17 @@ async def test_no_entry_is_added_after_its_deadline(rig, proxy, monkeypatch):
     await reconnect(rig)
     await rig.request_many(bypass(flow(1000 + n), lifetime=600) for n in range(300))
     # As if thousands were ahead of them: the switch's own timeouts end them first.
-    shunts = rig.controller.shunts
+    shunts = rig.campus.shunts
     turn = asyncio.Event()
 
     async def in_turn(*arguments, **options):
         await turn.wait()
-        return await end_each(*arguments, **options)
+        return await end(*arguments, **options)
 
-    end_each = shunts._end_each
-    monkeypatch.setattr(shunts, "_end_each", in_turn)
+    end = shunts.end
+    monkeypatch.setattr(shunts, "end", in_turn)
     await asyncio.gather(*(rig.admin.renew(str(n), 4) for n in range(300)))
-    deadline = max(live.claim.deadline for live in shunts.live.values())
+    deadline = max(active.deadline for active in shunts.active.values())
     await eventually(lambda: time.monotonic() > deadline + 1 and not rig.shunt_flows())
     readings = []
     rig.controller.on_reconciled.add(lambda: readings.append(None))
@@ -41,7 +42,7 @@ async def test_no_entry_is_added_after_its_deadline(rig, proxy, monkeypatch):
     assert not any(mod.command == ADD and mod.at > deadline + 1 for mod in proxy.flow_mods)
     assert not (await rig.admin.get("299")).confirmed
     turn.set()
-    await eventually(lambda: not shunts.in_table())
+    await eventually(lambda: not shunts.on_device())
     assert (await rig.admin.get("299")).reason == "reached its deadline"
 
 
@@ -51,9 +52,9 @@ async def test_bypasses_that_end_together_share_barriers(rig, proxy):
     await rig.request_many(bypass(flow(1000 + n)) for n in range(400))
     kinds = []
     proxy.to_switch = lambda message: kinds.append(message[1]) or message
-    for key in rig.controller.shunts.live:
-        rig.controller.shunts.end_soon(key, "a test")
-    await eventually(lambda: not rig.controller.shunts.in_table())
+    for active in rig.campus.shunts.active.values():
+        rig.campus.shunts.end_soon(active, Ending(EndCode.IDLE, "a test"))
+    await eventually(lambda: not rig.campus.shunts.on_device())
     assert not rig.shunt_flows()
     assert kinds.count(BARRIER) < 40
 
@@ -77,7 +78,7 @@ async def test_an_entry_that_arrives_late_skips_nothing(rig, cables, proxy, aski
     asked = asyncio.create_task(call)
     await eventually(lambda: not proxy.flowing.is_set())
     # The controller has no last word, as if it were killed.
-    rig.controller.switches["border"].connection.close("killed")
+    rig.switches["border"].connection.close("killed")
     await asyncio.gather(asked, rig.stop(), return_exceptions=True)
     proxy.to_switch = lambda message: message
     proxy.flowing.set()

@@ -136,7 +136,7 @@ async def test_a_stream_is_not_lost_for_a_pong_behind_its_own_backlog(rig, monke
     async with AsyncExitStack() as stack:
         reader, writer = await opened(stack, "stream", "zeek")
         # As a slow switch would, this keeps the operations waiting.
-        async with rig.controller.gate.shut():
+        async with rig.controller.reload_lock.shut():
             writer.write(frame(ask) * 500)
             for _ in range(3):
                 await until(reader, bytes([PING, 0]))

@@ -133,11 +133,11 @@ async def test_bypasses_that_just_fit_all_come_back_to_an_empty_switch(rig):
 @pytest.mark.parametrize("groups", ["true", "false"])
 async def test_a_failover_overtakes_the_blocks_of_a_reload(rig, cables, proxy, groups):
     toml = with_keys(CLUSTER, "switches.border", f"max_entries = 100000\ngroups = {groups}")
-    seat_members(rig)
+    await seat_members(rig)
     await rig.start(toml)
     await reconnect(rig)
     await rig.request_many(blocks(1000))
-    cluster = rig.controller.clusters["campus"]
+    cluster = rig.campus.firewalls.cluster
     failed = cluster.config.members[cluster.seated[0]].lan_port
     sent = []
 
@@ -153,7 +153,7 @@ async def test_a_failover_overtakes_the_blocks_of_a_reload(rig, cables, proxy, g
         return message
 
     proxy.to_switch = watch
-    switch = rig.controller.switches["border"]
+    switch = rig.switches["border"]
     connection = switch.connection
     assert await rig.reload(with_a_third_port(toml, 19))
     await eventually(lambda: sent and not connection.ports[failed].up)

@@ -13,9 +13,8 @@ import pytest
 from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
-from spillway.shunts import hold_service as desk
+from spillway.shunts import domain, hold_service
 from spillway.shunts import holds as register
-from spillway.shunts import sweep
 from support import sites
 from support.cables import conversation
 from support.commands import ADMIN, spillway
@@ -84,10 +83,10 @@ async def test_a_hold_ends_and_refuses_what_it_covers_and_no_block(rig, target, 
 
 
 async def test_a_large_hold_skips_last_readings_and_marks_those_counts(rig, monkeypatch):
-    monkeypatch.setattr(sweep, "BATCH", 15)
-    monkeypatch.setattr(sweep, "MOST_READ", 30)
-    monkeypatch.setattr(desk, "_PATIENCE", 0)
-    monkeypatch.setattr("spillway.backends.openflow.switch._COUNTER_LAG", 0)
+    monkeypatch.setattr(domain, "BATCH", 15)
+    monkeypatch.setattr(domain, "MOST_READ", 30)
+    monkeypatch.setattr(hold_service, "_ANSWER_WAIT", 0)
+    monkeypatch.setattr("spillway.backends.openflow.enforcer._COUNTER_LAG", 0)
     await rig.start()
     await asyncio.gather(*(rig.zeek.request(f"s{n}", bypass(flow(n + 1))) for n in range(100)))
     assert "and 80 more" in await spillway("hold all")
@@ -125,16 +124,16 @@ async def test_a_hold_that_was_cut_short_by_a_crash_is_finished_at_start(rig):
 
 async def test_a_hold_waits_for_an_install_in_flight_and_undoes_it(rig, monkeypatch):
     await rig.start()
-    switch, sent, go_on = rig.controller.switches["border"], asyncio.Event(), asyncio.Event()
-    confirm = switch.confirm
+    enforcer, sent, go_on = rig.campus.shunts.enforcer, asyncio.Event(), asyncio.Event()
+    install = enforcer.install
 
-    async def slow_confirm(*arguments):
-        await confirm(*arguments)
+    async def slow_install(*arguments):
+        await install(*arguments)
         sent.set()
         await go_on.wait()
 
-    monkeypatch.setattr(switch, "confirm", slow_confirm)
-    monkeypatch.setattr(desk, "_PATIENCE", 0.1)
+    monkeypatch.setattr(enforcer, "install", slow_install)
+    monkeypatch.setattr(hold_service, "_ANSWER_WAIT", 0.1)
     asking = asyncio.create_task(refusal_of(rig.zeek.request("a", bypass())))
     await eventually(sent.is_set)
     assert not (await rig.admin.hold("h", hold())).confirmed

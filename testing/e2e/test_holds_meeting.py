@@ -8,10 +8,9 @@ import pytest
 
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
-from spillway.shunts import hold_service as desk
+from spillway.shunts import domain, hold_service
 from spillway.shunts import holds as register
-from spillway.shunts import sweep
-from spillway.storage.database import Store
+from spillway.storage.sqlite import SqliteStore
 from support import sites
 from support.commands import spillway
 from support.rig import eventually
@@ -32,15 +31,15 @@ async def install(rig, count):
 
 def stall_returns(rig, monkeypatch):
     """As a slow agent would. The first event tells that one waits, and the second lets it go."""
-    way_back, waiting, go_on = rig.controller.ways_back["campus"], asyncio.Event(), asyncio.Event()
-    prepare = way_back.prepare
+    handback, waiting, go_on = rig.campus.firewalls.handback, asyncio.Event(), asyncio.Event()
+    prepare = handback.prepare
 
     async def slowly(*lives):
         waiting.set()
         await asyncio.wait_for(go_on.wait(), 30)
         return await prepare(*lives)
 
-    monkeypatch.setattr(way_back, "prepare", slowly)
+    monkeypatch.setattr(handback, "prepare", slowly)
     return waiting, go_on
 
 
@@ -48,21 +47,23 @@ def stall_returns(rig, monkeypatch):
 async def test_many_ends_share_their_writes_and_each_is_recorded(rig, monkeypatch, by):
     await rig.start()
     await install(rig, 50)
-    writes, save = [], Store.save
-    monkeypatch.setattr(sweep, "BATCH", 30)
-    monkeypatch.setattr(Store, "save", lambda s, ends: (writes.append(len(ends)), save(s, ends)))
+    writes, begin = [], SqliteStore.begin_ends
+    monkeypatch.setattr(domain, "BATCH", 30)
+    monkeypatch.setattr(
+        SqliteStore, "begin_ends", lambda s, e: writes.append(len(e)) or begin(s, e)
+    )
     if by == "hold":
         assert (await rig.admin.hold("h", ALL)).confirmed
     else:
         assert await rig.reload(sites.with_keys(sites.TOML, "clients.zeek", 'actions = ["block"]'))
     monkeypatch.undo()
-    assert writes == [30, 30, 20, 20]
+    assert writes == [30, 20]
     assert rig.shunt_flows() == []
     assert {(await rig.zeek.get(f"s{n}")).status for n in range(50)} == {"ended"}
 
 
 async def test_holds_and_revokes_at_once_end_each_shunt_once(rig, monkeypatch, caplog):
-    monkeypatch.setattr(sweep, "BATCH", 7)
+    monkeypatch.setattr(domain, "BATCH", 7)
     await rig.start()
     await install(rig, 30)
     caplog.set_level("INFO", "spillway.audit")
@@ -74,7 +75,7 @@ async def test_holds_and_revokes_at_once_end_each_shunt_once(rig, monkeypatch, c
 
 
 async def test_a_hold_is_not_confirmed_while_an_ended_shunt_is_in_the_switch(rig, monkeypatch):
-    monkeypatch.setattr(desk, "_PATIENCE", 0.1)
+    monkeypatch.setattr(hold_service, "_ANSWER_WAIT", 0.1)
     await rig.start()
     await install(rig, 1)
     waiting, go_on = stall_returns(rig, monkeypatch)
@@ -92,9 +93,9 @@ async def test_a_hold_does_not_wait_for_a_reload(rig):
     await rig.start(toml)
     await install(rig, 3)
     # As a probe or a drain that is under way.
-    async with rig.controller.gate:
+    async with rig.controller.reload_lock:
         reloading = asyncio.create_task(rig.reload(toml))
-        await eventually(rig.controller.gate.shut().locked)
+        await eventually(rig.controller.reload_lock.shut().locked)
         assert (await asyncio.wait_for(rig.admin.hold("h", ALL), 10)).confirmed
         assert rig.shunt_flows() == []
     assert await reloading
@@ -103,7 +104,7 @@ async def test_a_hold_does_not_wait_for_a_reload(rig):
 
 
 async def test_a_reload_lets_a_hold_finish_that_came_in_the_middle_of_it(rig, monkeypatch):
-    monkeypatch.setattr(desk, "_PATIENCE", 0)
+    monkeypatch.setattr(hold_service, "_ANSWER_WAIT", 0)
     await rig.start()
     await install(rig, 3)
     await rig.other.request("forbidden", bypass())

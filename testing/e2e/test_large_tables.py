@@ -15,8 +15,8 @@ async def test_slices_miss_nothing_and_count_nothing_twice(rig, monkeypatch, cap
     await rig.start()
     for port in range(40_000, 40_020):
         await rig.zeek.request(f"s{port}", bypass(flow(port)))
-    switch = rig.controller.switches["border"]
-    assert len(switch.dialect.slices(len(switch.table))) >= 8
+    switch = rig.switches["border"]
+    assert len(switch.codec.slices(len(switch.table))) >= 8
     foreign = "".join(f"cookie={n},priority=9,udp,tp_dst={n},actions=drop\n" for n in range(70))
     rig.ovs.ofctl("add-flows", "border", "-", stdin=foreign)
     await eventually(lambda: switch.table.foreign_entries == 70)
@@ -35,7 +35,7 @@ async def test_slices_miss_nothing_and_count_nothing_twice(rig, monkeypatch, cap
 
 async def test_hosts_are_pinned_for_as_long_as_a_watched_shunt_needs_them(rig):
     await rig.start()
-    pinned = rig.controller.shunts.pins.of_domain("campus")
+    pinned = rig.campus.shunts.pinned_hosts()
     await rig.zeek.request("unwatched", bypass(flow(1)))
     assert not pinned
     async with rig.zeek.stream() as stream:

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spillway.backends.openflow import wire
-from spillway.backends.openflow.connection import DIALECTS
+from spillway.backends.openflow.codec import ERROR, Framer, hello
+from spillway.backends.openflow.connection import CODECS
 from spillway_lab.processes import run
 from support.frames import frame_of
 from support.model import outputs, table_of
@@ -24,19 +24,19 @@ def bridge(ovs):
 
 
 def program(dialect, entries):
-    framer, kinds = wire.Framer(), []
+    framer, kinds = Framer(), []
     framer.version = dialect.version
     with socket.socket(socket.AF_UNIX) as channel:
         channel.settimeout(20)
         channel.connect("/run/openvswitch/model.mgmt")
         additions = b"".join(dialect.add(1, entry, 0) for entry in entries)
-        channel.sendall(wire.hello([dialect.version]) + additions + dialect.barrier(2))
+        channel.sendall(hello([dialect.version]) + additions + dialect.barrier(2))
         while dialect.barrier_reply not in kinds:
             kinds += [message.kind for message in framer.feed(channel.recv(65536))]
-    assert wire.ERROR not in kinds
+    assert ERROR not in kinds
 
 
-@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=lambda dialect: dialect.name)
+@pytest.mark.parametrize("dialect", CODECS.values(), ids=lambda dialect: dialect.name)
 @settings(max_examples=50)
 @given(st.data(), whole_sites(modes=MODES))
 def test_the_model_and_open_vswitch_agree(ovs, bridge, dialect, data, site):

@@ -6,8 +6,7 @@ import pytest
 
 from spillway.api.client import read_token
 from spillway.api.messages import Code, Refusal
-from spillway.interfaces.store import StoreError
-from spillway.storage.database import Store
+from spillway.storage.database import Database
 from support import sites
 from support.commands import spillway
 from support.monitoring import get, scrape, total, unready
@@ -16,21 +15,22 @@ from support.sites import REPOSITORY, block, bypass
 pytestmark = pytest.mark.lab
 
 
+def disk_full(*_):
+    raise OSError("the disk is full")
+
+
 async def test_health_and_readiness_need_no_token(rig, monkeypatch):
     await rig.start()
     assert await get("/readyz") == (200, '{"ready":true,"switches":true,"store":true,"tasks":true}')
     assert (await get("/metrics"))[0] == 401
 
-    def fail(*_):
-        raise StoreError("the disk is full")
-
     await rig.zeek.request("a", bypass())
     with monkeypatch.context() as patch:
-        patch.setattr(Store, "save", fail)
+        patch.setattr(Database, "write", disk_full)
         await rig.zeek.revoke("a")
         assert await unready() == {"store"}
         assert total(await scrape(), "store_unsaved_changes") == 1
-    await rig.controller.shunts.checkpoint()
+    await rig.controller.store.probe()
     rig.point_switch_at(1)
     await rig.until_state("disconnected")
     assert await unready() == {"switches"}
@@ -38,7 +38,7 @@ async def test_health_and_readiness_need_no_token(rig, monkeypatch):
     assert total(await scrape(), "switch_state", state="disconnected") == 1
 
 
-async def test_the_metrics_tell_what_has_happened(rig):
+async def test_the_metrics_tell_what_has_happened(rig, monkeypatch):
     await rig.start()
     before = await scrape()
     await rig.zeek.request("a", bypass())
@@ -49,7 +49,7 @@ async def test_the_metrics_tell_what_has_happened(rig):
     await spillway("hold 192.0.2.99 --for 1h --reason test --yes")
     assert await rig.reload()
     assert not await rig.reload("oops")
-    rig.controller.journal._store._db.execute("PRAGMA query_only = true")
+    monkeypatch.setattr(Database, "write", disk_full)
     with pytest.raises(Refusal):
         await rig.admin.request("c", block())
     await rig.zeek.report_load("zeek-2", 0.5)

@@ -10,7 +10,14 @@ import pytest
 from hypothesis import strategies as st
 
 from spillway.api.messages import Refusal
-from spillway.backends.openflow import wire
+from spillway.backends.openflow.codec import (
+    ECHO_REQUEST,
+    ERROR,
+    FEATURES_REPLY,
+    HELLO,
+    PORT_STATUS,
+    hello,
+)
 from spillway_lab.processes import run
 from support import sites
 from support.floods import connection
@@ -54,7 +61,7 @@ def precede(kind, body):
 
 
 OFFSETS = st.integers(0, 127) | st.integers(0, 20_000)
-KINDS = st.sampled_from([wire.ERROR, wire.PORT_STATUS]) | st.integers(0, 30)
+KINDS = st.sampled_from([ERROR, PORT_STATUS]) | st.integers(0, 30)
 BODIES = st.binary(max_size=16) | st.binary(min_size=56, max_size=100)
 DAMAGES = st.one_of(
     st.builds(overwrite, OFFSETS, ODD),
@@ -104,7 +111,7 @@ async def spare(rig, caplog, request):
     """The spare switch, as the controller sees it. Only a relay connects the two."""
     rig.protocols = request.param
     await rig.start(SITE, SETTINGS.replace("0.1s", "0.02s") + 'timeout = "30s"\n')
-    border, spare = rig.controller.switches.values()
+    border, spare = rig.switches.values()
     served, table = border.connection, rig.flows("spare")
     run("ovs-vsctl", "del-controller", "spare")
     await eventually(lambda: spare.connection is None)
@@ -149,14 +156,12 @@ async def test_damage_at_any_stage_harms_only_that_connection(rig, spare, caplog
         assert_no_crash(caplog)
 
     await fuzz(
-        st.tuples(st.integers(0, 32 if spare.dialect.modern else 13), DAMAGES, st.integers(1, 60)),
+        st.tuples(st.integers(0, 32 if spare.codec.modern else 13), DAMAGES, st.integers(1, 60)),
         check,
         60,
     )
-    dialect = spare.dialect
-    assert {wire.HELLO, wire.FEATURES_REPLY, dialect.read_reply, dialect.barrier_reply} <= set(
-        kinds
-    )
+    codec = spare.codec
+    assert {HELLO, FEATURES_REPLY, codec.read_reply, codec.barrier_reply} <= set(kinds)
     assert shunted[True]
     for left in await rig.admin.shunts():
         await rig.admin.revoke(left.id)
@@ -164,11 +169,11 @@ async def test_damage_at_any_stage_harms_only_that_connection(rig, spare, caplog
 
 async def test_strangers_are_dropped_and_logged_sparingly(rig, caplog):
     await rig.start()
-    served = rig.controller.switches["border"].connection
-    hello = st.sampled_from([b"", wire.hello([1]), wire.hello([4])])
+    served = rig.switches["border"].connection
+    greeting = st.sampled_from([b"", hello([1]), hello([4])])
     message = st.builds(
         lambda version, kind, xid, body: framed(HEADER.pack(version, kind, 0, xid) + body),
-        *(st.sampled_from([1, 4]), KINDS | st.just(wire.FEATURES_REPLY), st.integers(0, 3), BODIES),
+        *(st.sampled_from([1, 4]), KINDS | st.just(FEATURES_REPLY), st.integers(0, 3), BODIES),
     )
 
     async def check(example):
@@ -182,15 +187,15 @@ async def test_strangers_are_dropped_and_logged_sparingly(rig, caplog):
                 await reader.read()
         assert_no_crash(caplog)
 
-    await fuzz(st.tuples(hello, st.lists(message | st.binary(), max_size=4)), check, 100)
+    await fuzz(st.tuples(greeting, st.lists(message | st.binary(), max_size=4)), check, 100)
     assert 0 < caplog.text.count("dropped OpenFlow peer") < 80 * EFFORT
     assert (await rig.admin.request("after", sites.bypass())).status == "installed"
-    assert rig.controller.switches["border"].connection is served
+    assert rig.switches["border"].connection is served
 
 
-@pytest.mark.parametrize("kind", [wire.ECHO_REQUEST, 10], ids=["echoes", "packets"])
+@pytest.mark.parametrize("kind", [ECHO_REQUEST, 10], ids=["echoes", "packets"])
 async def test_a_stranger_that_floods_is_dropped_at_once(rig, caplog, kind):
     await rig.start()
     async with connection(OPENFLOW) as (_, writer):
-        writer.write(wire.hello([4]) + HEADER.pack(4, kind, 8, 0) * 2000)
+        writer.write(hello([4]) + HEADER.pack(4, kind, 8, 0) * 2000)
         await eventually(lambda: "sends too much before it is known" in caplog.text)

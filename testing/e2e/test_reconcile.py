@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from spillway.api.messages import Refusal
-from spillway.interfaces.store import StoreError
+from spillway.config.load import ConfigConflict
 from spillway_lab.processes import run
 from support import sites
 from support.rig import SETTINGS, eventually
@@ -103,7 +103,7 @@ async def test_a_restart_ends_what_the_new_config_forbids_and_moves_the_default_
 async def test_renaming_a_domain_does_not_lift_its_blocks(rig):
     await populate(rig)
     await rig.stop()
-    with pytest.raises(StoreError, match="admin/stop, in domain campus"):
+    with pytest.raises(ConfigConflict, match="admin/stop, in domain campus"):
         await rig.start(sites.TOML.replace("domains.campus", "domains.main"))
     await rig.start()
     assert [shunt.id for shunt in await rig.admin.shunts()] == ["stop", "pass"]
@@ -148,7 +148,7 @@ async def test_a_garbled_or_unknown_peer_is_dropped_and_the_switch_carries_on(
 ):
     toml = with_keys(sites.TOML, "switches.border", 'address = "127.0.0.1"')
     await rig.start(toml, settings=SETTINGS + 'timeout = "2s"\n')
-    connection = rig.controller.switches["border"].connection
+    connection = rig.switches["border"].connection
     reader, writer = await asyncio.open_connection("127.0.0.1", 6653, local_addr=(source, 0))
     _hello = await reader.readexactly(16)
     if data.startswith(HELLO):
@@ -158,4 +158,4 @@ async def test_a_garbled_or_unknown_peer_is_dropped_and_the_switch_carries_on(
     await eventually(lambda: reason in caplog.text)
     writer.close()
     assert (await rig.zeek.request("a", bypass())).status == "installed"
-    assert rig.controller.switches["border"].connection is connection
+    assert rig.switches["border"].connection is connection

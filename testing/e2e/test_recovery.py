@@ -33,8 +33,8 @@ async def ids(rig):
 
 
 def seconds_left(rig, shunt_id):
-    (live,) = (x for key, x in rig.controller.shunts.live.items() if key.id == shunt_id)
-    return live.claim.deadline - time.monotonic()
+    (live,) = (x for key, x in rig.controller.shunts.active.items() if key.id == shunt_id)
+    return live.deadline - time.monotonic()
 
 
 async def hold(rig, target="192.0.2.99/32"):
@@ -197,7 +197,7 @@ async def test_an_entry_that_is_moved_under_its_own_cookie_is_put_back(rig, old,
     await rig.admin.request("stop", block(permanent=True))
     before, entry = rig.flows(), rig.shunt_flows()[0]
     cookie = re.search(r"cookie=(\w+)", entry)[1]
-    await eventually(lambda: int(cookie, 16) in rig.controller.switches["border"].table.matches)
+    await eventually(lambda: int(cookie, 16) in rig.switches["border"].table.matches)
     steps = [f"delete cookie={cookie}/-1"] * removed + [f"add {entry.replace(old, new)}"]
     rig.ovs.ofctl("add-flows", "border", "-", stdin="\n".join(steps))
     assert rig.flows() != before

@@ -12,10 +12,9 @@ import pytest
 from spillway.api import firewall, reports
 from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL, Client, Unreachable
-from spillway.cli import daemon
-from spillway.interfaces.store import StoreError
+from spillway.app import reload
 from spillway.sensors.balancer import Balancer
-from spillway.storage.database import Store
+from spillway.storage.database import Database
 from support import sites
 from support.commands import spillway
 from support.rig import SETTINGS, eventually
@@ -84,7 +83,7 @@ async def test_a_reload_gives_the_table_of_a_restart(rig):
         await rig.zeek.request(f"far-{n}", bypass(flow(42000 + n, 1, "192.0.2.200"), mirror=True))
         await rig.zeek.request(f"quiet-{n}", whitelist(flow(43000 + n)))
         await rig.admin.request(f"scanner-{n}", block(permanent=True))
-        await rig.controller.shunts.checkpoint()
+        await rig.controller.checkpoint()
         with closing(sqlite3.connect(store)) as database:
             database.execute("VACUUM INTO ?", [str(rig.folder / name)])
         assert await rig.reload(toml), rig.controller.reload_problem
@@ -130,7 +129,7 @@ async def test_a_bad_config_changes_nothing_and_shows(rig, monkeypatch):
     await rig.start(annex)
     await rig.zeek.request("a", bypass())
     await rig.admin.request("b", block(domain="annex"))
-    before, connection = rig.flows(), rig.controller.switches["border"].connection
+    before, connection = rig.flows(), rig.switches["border"].connection
     # Each would end the bypass, were it taken even in part.
     narrow = with_keys(annex, "clients.zeek", "actions = []")
     moved = '[api]\nlisten = "127.0.0.1:18653"\n'
@@ -151,22 +150,42 @@ async def test_a_bad_config_changes_nothing_and_shows(rig, monkeypatch):
                 assert complaint in (await newcomer.status()).reload_problem
             assert len(await rig.admin.shunts()) == 2
     with monkeypatch.context() as patch:
-        patch.setattr(Balancer, "_restore", lambda *_: 1 / 0)
+        patch.setattr(Balancer, "reconfigure", lambda *_: patch.undo() or 1 / 0)
         assert not await rig.reload(annex + moved)
+    await rig.until_state("ready")
     assert "ZeroDivisionError" in await spillway("status")
     assert rig.flows() == before
-    assert rig.controller.switches["border"].connection is connection
+    assert rig.switches["border"].connection is connection
     await rig.zeek.request("c", bypass(flow(40001)))
 
     assert await rig.reload(annex)
     assert (await rig.admin.status()).reload_problem is None
-    assert rig.controller.switches["border"].connection is connection
+    assert rig.switches["border"].connection is connection
+
+
+async def test_a_controller_that_can_take_neither_config_leaves_the_switch_alone(rig, monkeypatch):
+    await rig.start()
+    await rig.zeek.request("a", bypass())
+    before = rig.flows()
+    monkeypatch.setattr(Balancer, "reconfigure", lambda *_: 1 / 0)
+    with pytest.raises(SystemExit):
+        await rig.reload()
+    await rig.stop()
+    assert rig.flows() == before
+
+
+async def test_a_reload_keeps_the_objects_of_a_domain(rig):
+    await rig.start()
+    await rig.zeek.request("a", bypass())
+    before = rig.campus, rig.campus.sensors, *rig.campus.shunts.active.values()
+    assert await rig.reload(TOML + sites.SECOND_DOMAIN)
+    assert (rig.campus, rig.campus.sensors, *rig.campus.shunts.active.values()) == before
 
 
 async def test_a_reload_gives_up_on_a_change_that_does_not_end(rig, monkeypatch):
-    monkeypatch.setattr(daemon, "QUIET_TIMEOUT", 0.05)
+    monkeypatch.setattr(reload, "QUIET_TIMEOUT", 0.05)
     await rig.start()
-    async with rig.controller.gate:
+    async with rig.controller.reload_lock:
         assert not await rig.reload()
     assert "still under way" in rig.controller.reload_problem
     await rig.zeek.request("a", bypass())
@@ -212,7 +231,7 @@ async def test_a_watched_shunt_ends_if_a_reload_moves_it_to_another_sensor(rig):
         await next_on(zeek)
         await zeek.send(m.RequestOp(id="read", shunt=bypass(watched=True)))
         assert (await next_on(zeek)).status == "installed"
-        group = rig.controller.shunts.live["zeek", "read"].shunt.sensor_group
+        group = rig.controller.shunts.active["zeek", "read"].shunt.sensor_group
         disabled = with_keys(TOML, "domains.campus", f"sensor_groups.{group}.enabled = false")
         assert await rig.reload(disabled)
         assert "another sensor" in (await next_on(zeek)).reason
@@ -302,12 +321,11 @@ async def test_no_request_is_refused_or_lost_while_reloads_come(rig):
 
 async def test_a_reload_does_not_bring_back_an_end_that_could_not_be_stored(rig, monkeypatch):
     def fail(*_):
-        raise StoreError("the disk is full")
+        raise OSError("the disk is full")
 
     await rig.start()
     await rig.zeek.request("a", bypass())
-    monkeypatch.setattr(Store, "save", fail)
-    monkeypatch.setattr(Store, "save_domain", fail)
+    monkeypatch.setattr(Database, "write", fail)
     await rig.zeek.revoke("a")
     assert await rig.reload()
     assert (await rig.zeek.get("a")).status == "ended"
@@ -340,5 +358,5 @@ async def test_holds_last_and_bind_the_new_configs_standing_bypasses(rig):
         await rig.zeek.request("a", bypass())
 
     [hold] = (await rig.admin.status()).holds
-    rig.controller.holds.release("admin", rig.controller.config.clients["admin"], hold.id)
+    await rig.admin.release_hold(hold.id)
     await eventually(lambda: any("tp_dst=5001" in line for line in rig.flows()))

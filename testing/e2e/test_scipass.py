@@ -11,6 +11,7 @@ import aiohttp
 import pytest
 
 from spillway.api.values import parse_network
+from spillway.inspect.needs import count_entries
 from spillway.scipass.importer import convert
 from spillway_lab.processes import run
 from support import sites
@@ -233,7 +234,7 @@ async def test_a_repeated_flow_is_one_shunt_until_it_ends(rig):
     assert "admin revoked scipass/" in (await call(GOOD, FLOW, status=409))["reason"]
     await rig.admin.release_hold((await rig.admin.holds()).revokes[0].id)
     await call(GOOD, FLOW | {"idle_timeout": 0.3})
-    await eventually(lambda: not rig.controller.shunts.live and not rig.shunt_flows())
+    await eventually(lambda: not rig.controller.shunts.active and not rig.shunt_flows())
     await call(GOOD, FLOW)
     assert outputs() == {WAN}
 
@@ -251,7 +252,7 @@ async def test_the_clients_limits_hold(rig):
 
 async def test_max_flow_count_holds(rig):
     await start(rig, edited('max_flow_count="400"', 'max_flow_count="60"'))
-    room = 54 - MARK - rig.controller.site.default_entry_counts["border"]
+    room = 54 - MARK - count_entries(rig.controller.config, "border")
     for port in range(1, room // 4 + 1):
         await call(GOOD, FLOW | {"tp_src": port})
     assert "the table is full: 60 entries" in await refused(GOOD, FLOW, 409)

@@ -8,7 +8,7 @@ import pytest
 
 from spillway.api.messages import Refusal
 from spillway.model.shunt import Key
-from spillway.storage.database import Store
+from spillway.storage.sqlite import SqliteStore
 from spillway_lab.processes import run
 from support import sites
 from support.rig import eventually
@@ -149,7 +149,7 @@ async def test_shunts_that_share_a_barrier_each_meet_their_own_fate(rig, monkeyp
     await rig.start()
     limit = f"--id=@t create Flow_Table flow_limit={len(rig.flows()) + 14} overflow_policy=refuse"
     run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
-    connection, sizes = rig.controller.switches["border"].connection, []
+    connection, sizes = rig.switches["border"].connection, []
     change = connection.change
     monkeypatch.setattr(connection, "change", lambda some: sizes.append(len(some)) or change(some))
     requests = (
@@ -175,7 +175,7 @@ async def test_a_shunt_that_cannot_be_stored_is_not_left_in_the_switch(rig):
 async def test_an_unforeseen_error_leaves_no_shunt_and_moves_no_deadline(rig, monkeypatch):
     await rig.start()
     await rig.zeek.request("a", bypass(lifetime=600))
-    monkeypatch.setattr(Store, "save", lambda *_: 1 / 0)
+    monkeypatch.setattr(SqliteStore, "grant", lambda *_: 1 / 0)
     shunts = rig.controller.shunts
     with pytest.raises(ZeroDivisionError):
         await shunts.request(Key("zeek", "b"), bypass(flow(40001)))

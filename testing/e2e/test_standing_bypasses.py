@@ -21,7 +21,7 @@ IN = OUT.answer(3)
 
 
 def group_of_host(rig):
-    return rig.controller.balancers["campus"].sight.coverage.assignment.group_of(OUT.src)
+    return rig.campus.sensors.coverage.coverage.assignment.group_of(OUT.src)
 
 
 async def standing(rig):

@@ -10,13 +10,12 @@ from spillway.api import messages as m
 from spillway.api.client import Unreachable
 from spillway.api.holds import HoldRequest
 from spillway.app import controller
-from spillway.firewalls.traffic import Traffic
+from spillway.firewalls.cluster import ClusterManager
 from spillway.sensors.balancer import Balancer
-from spillway.shunts import sweep
+from spillway.shunts import domain
 from spillway.shunts.service import ShuntService
-from spillway.storage.journal import Journal
+from spillway.storage.sqlite import SqliteStore
 from spillway.util import tasks
-from spillway.util import tasks as faults
 from spillway_lab.processes import run
 from support import sites
 from support.commands import spillway
@@ -46,9 +45,9 @@ async def is_ready():
     ("owner", "method", "name"),
     [
         (Balancer, "take_round", "balancer"),
-        (Traffic, "read", "cluster manager"),
-        (ShuntService, "checkpoint", "checkpoints"),
-        (Journal, "check", "store check"),
+        (ClusterManager, "read_rates", "cluster manager"),
+        (domain.DomainShunts, "checkpoint", "checkpoints"),
+        (SqliteStore, "probe", "store check"),
     ],
 )
 async def test_a_job_that_dies_shows_and_is_started_again(rig, monkeypatch, owner, method, name):
@@ -71,7 +70,7 @@ async def test_a_job_that_dies_shows_and_is_started_again(rig, monkeypatch, owne
 async def test_a_reload_does_not_pass_for_a_jobs_recovery(rig, monkeypatch):
     await rig.start()
     with monkeypatch.context() as patch:
-        patch.setattr(ShuntService, "checkpoint", fail)
+        patch.setattr(domain.DomainShunts, "checkpoint", fail)
         await eventually(lambda: rig.controller.status().faults)
     monkeypatch.setattr(tasks, "SETTLE_TIME", 3600)
     monkeypatch.setattr(controller, "CHECKPOINT_INTERVAL", 3600)
@@ -82,7 +81,7 @@ async def test_a_reload_does_not_pass_for_a_jobs_recovery(rig, monkeypatch):
 async def test_a_hold_whose_expiry_fails_shows_and_still_expires(rig, monkeypatch):
     await rig.start()
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "expire", fail)
+        patch.setattr(SqliteStore, "expire_hold", fail)
         await rig.admin.hold("h", HoldRequest(target="all", duration=0.05))
         [fault] = await eventually(lambda: rig.controller.status().faults)
         assert fault.name == "hold expiry"
@@ -95,7 +94,7 @@ async def test_a_timer_that_raises_shows_for_a_while(rig, monkeypatch):
     asyncio.get_running_loop().call_later(0, fail)
     [fault] = await eventually(lambda: rig.controller.status().faults)
     assert (fault.name, fault.retried, await unready()) == ("fail", False, {"tasks"})
-    monkeypatch.setattr(faults, "SHOWN_FOR", 0.05)
+    monkeypatch.setattr(tasks, "SHOWN_FOR", 0.05)
     asyncio.get_running_loop().call_later(0, fail)
     await eventually(is_ready)
 
@@ -136,9 +135,9 @@ async def test_a_hold_ends_the_other_batches_after_one_has_failed(rig, monkeypat
     await rig.start()
     for port in (1, 2, 3):
         await rig.zeek.request(f"s{port}", bypass(sites.flow(port)))
-    monkeypatch.setattr(sweep, "BATCH", 1)
+    monkeypatch.setattr(domain, "BATCH", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "begin_ends", fail_once)
+        patch.setattr(SqliteStore, "begin_ends", fail_once)
         held = await rig.admin.hold("h", HoldRequest(target="all", duration=600.0))
     assert (held.confirmed, rig.shunt_flows(), await unready()) == (False, [], {"tasks"})
 
@@ -168,7 +167,7 @@ async def test_a_full_disk_shows_although_no_request_comes(rig, small_disk):
     (small_disk / "filler").unlink()
     await eventually(is_ready)
     assert json.loads(await spillway("status --json"))["store_problem"] is None
-    assert rig.controller.journal.live() == []
+    assert await rig.controller.store.active_shunts() == []
 
 
 async def test_a_store_whose_file_is_gone_shows(rig):

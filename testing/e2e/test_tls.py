@@ -121,7 +121,7 @@ async def test_a_switch_needs_our_ca_and_its_own_certificate(rig, folder, caplog
 
     async def turned_away(why):
         await eventually(lambda: why in caplog.text)
-        assert not rig.controller.switches["border"].ready
+        assert not rig.switches["border"].ready
 
     await rig.start()
     assert await rig.reload(bound("border"), MUTUAL)
@@ -141,9 +141,9 @@ async def test_a_switch_needs_our_ca_and_its_own_certificate(rig, folder, caplog
     await rig.zeek.request("a", bypass())
     assert len(rig.shunt_flows()) == 4
 
-    connection = rig.controller.switches["border"].connection
+    connection = rig.switches["border"].connection
     assert await rig.reload(bound("border", "neighbour"), MUTUAL)
-    assert rig.controller.switches["border"].connection is connection
+    assert rig.switches["border"].connection is connection
     assert await rig.reload(bound("neighbour"), MUTUAL)
     await turned_away(f"{prints['border']}, is not in")
     assert len(rig.shunt_flows()) == 4

@@ -44,7 +44,7 @@ def ovs_trace(packet, in_port):
 async def test_it_agrees_with_open_vswitch(rig, cables, kind):
     toml = with_standing(with_keys(SITES[kind], "switches.border", "port_masks = true"))
     if kind == "cluster":
-        seat_members(rig)
+        await seat_members(rig)
     await rig.start(toml)
     requests = [bypass(), whitelist(flow(orig_h="192.0.2.200"))]
     requests += [bypass(flow(None, 50000, "2001:db8:1::a", "2001:db8:2::20", "udp"))]

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass, replace
 
+from spillway.api.messages import Action
 from spillway.backends.openflow.default_paths import default_entries
-from spillway.backends.openflow.shunt_entries import shunt_entries
-from spillway.backends.openflow.standing import exception_entries, pass_entries
+from spillway.backends.openflow.shunt_entries import (
+    exception_entries,
+    shunt_entries,
+    standing_entries,
+)
 from spillway.inspect import matching
 from spillway.model.assignment import Coverage, even_split
 from spillway.model.capabilities import Capabilities
-from spillway.model.shunt import Key, Shunt, action_in
-from spillway.shunts.live import homed
+from spillway.model.shunt import Key, Shunt, action_in, ends_of
 
 TCP, UDP, ICMPV6 = 6, 17, 58
 
@@ -83,10 +86,12 @@ def table_of(config, requests=(), domain_name="campus"):
     for bypass in domain.standing_bypasses.values():
         group = even_split(domain).group_of(bypass.host)
         entries += exception_entries(bypass.host, domain, group)
-        entries += pass_entries(bypass, domain, able, group)
+        entries += standing_entries(bypass, domain, able, group)
     for request in requests:
         downgraded = action_in(domain, request.action) is not request.action
         shunt = Shunt(Key("c", "1"), request, domain_name, None, 0, 1, 1, downgraded=downgraded)
-        shunt = homed(shunt, domain, even_split(domain))
+        if request.action is not Action.BLOCK:
+            local = ends_of(request.match, domain)[0].host
+            shunt = replace(shunt, sensor_group=even_split(domain).group_of(local))
         entries += shunt_entries(shunt, domain, tcp_flags=able.tcp_flags)
     return entries

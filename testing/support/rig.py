@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack
 from spillway.api.client import DEFAULT_URL, Client
 from spillway.cli import daemon
 from spillway.config.load import load
+from spillway.inspect.switches import openflow
 from spillway_lab.processes import run
 from support import sites
 
@@ -60,6 +61,14 @@ class Rig:
                 )
         if state:
             await self.until_state(state)
+
+    @property
+    def switches(self):
+        return openflow(self.controller).switches
+
+    @property
+    def campus(self):
+        return self.controller.domains["campus"]
 
     async def request_many(self, requests):
         """As the operator, with the ids 0, 1 and so on."""

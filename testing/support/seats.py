@@ -1,10 +1,8 @@
 """A cluster for the rig, whose members have seats though they have no agents."""
 
-from contextlib import closing
-
 from spillway.interfaces.store import ClusterRecord
 from spillway.model import slots as seating
-from spillway.storage.database import Store
+from spillway.storage.sqlite import open_store
 from support import sites
 
 # With ports that `cables` has: fw1 on 4 and 5, fw2 on 8 and 9.
@@ -17,12 +15,12 @@ CLUSTER = (
 NO_GROUPS = sites.with_keys(CLUSTER, "switches.border", "groups = false")
 
 
-def seat_members(rig):
+async def seat_members(rig):
     domain = sites.config(CLUSTER).domains["campus"]
     seated = seating.reseat(seating.SlotAssignment(), ["fw2", "fw1"], 2, domain)
     slots = dict(zip(domain.slots, seated.seats, strict=True))
     record = ClusterRecord(
         name="campus", slots=slots, members=seated.members, drained=[], resized=None
     )
-    with closing(Store(rig.folder / "spillway.db")) as store:
-        store.save_domain(record, None)
+    async with open_store(rig.folder / "spillway.db") as store:
+        await store.save_domain(record)

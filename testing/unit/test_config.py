@@ -7,9 +7,10 @@ import re
 import pytest
 from click.testing import CliRunner
 
+from spillway.api.client import token_digest
 from spillway.api.values import format_duration, parse_dpid, parse_duration
 from spillway.cli.main import main
-from spillway.config.load import load, token_digest
+from spillway.inspect.needs import load_site
 from support.sites import PASSIVE, REPOSITORY, SECOND_DOMAIN, TOML, token_of, with_keys, write_site
 
 
@@ -25,7 +26,7 @@ def test_a_good_config_is_summed_up(tmp_path):
 
 
 def test_it_listens_on_loopback_unless_told_otherwise(tmp_path):
-    config = load(write_site(tmp_path)).config
+    config = load_site(write_site(tmp_path)).config
     assert (str(config.api.listen), str(config.openflow.listen)) == (
         "127.0.0.1:8653",
         "127.0.0.1:6653",
@@ -163,16 +164,16 @@ def test_a_file_that_cannot_be_read(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     path = write_site(tmp_path)
-    clean = load(path)
+    clean = load_site(path)
     path.write_bytes(TOML.replace("\n", "\r\n").encode(encoding))
     (tmp_path / "zeek.token").write_bytes(f"{token_of('zeek')}\r\n".encode("utf-8-sig"))
-    assert load(path) == clean
+    assert load_site(path) == clean
 
 
 def test_a_token_may_be_given_by_its_hash(tmp_path):
     digest = hashlib.sha256(b"a-token-kept-elsewhere").hexdigest()
     toml = with_keys(TOML + "[clients.script]\n", "clients.script", f'token_sha256 = "{digest}"')
-    site = load(write_site(tmp_path, toml))
+    site = load_site(write_site(tmp_path, toml))
     assert site.client_by_digest[token_digest("a-token-kept-elsewhere")] == "script"
 
 

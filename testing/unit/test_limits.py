@@ -110,11 +110,8 @@ def test_admitted(toml, client, request_, domain):
 
 def test_a_burst_is_allowed_and_then_the_rate():
     limit = RateLimit(rate=10, burst=3)
-    for now in (100.0, 100.0, 100.0, 100.11):
-        limit.spend(now)
-    with pytest.raises(Refusal, match="10 requests a second"):
-        limit.spend(100.15)
-    limit.spend(100.21)
+    times = 100.0, 100.0, 100.0, 100.11, 100.15, 100.21
+    assert [limit.allow(now) for now in times] == [True, True, True, True, False, True]
 
 
 def test_a_block_outlives_its_client_and_a_bypass_does_not():

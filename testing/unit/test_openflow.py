@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from os_ken.ofproto import ofproto_protocol
 
-from spillway.backends.openflow import wire
-from spillway.backends.openflow.connection import DIALECTS
+from spillway.backends.openflow.codec import Framer, Message, ProtocolError, agree
+from spillway.backends.openflow.connection import CODECS
 from spillway.backends.openflow.entries import Entry, Group, Match
 from spillway.backends.openflow.v1_3 import OpenFlow13
 from support.model import table_of
@@ -22,7 +22,7 @@ def message(kind, body=b"", version=4):
 
 
 def framer(version=4):
-    made = wire.Framer()
+    made = Framer()
     made.version = version
     return made
 
@@ -39,7 +39,7 @@ def test_messages_come_out_whole_however_the_stream_is_cut(bodies, size):
     "data", [b"GET / HTTP/1.1\r\n", b"\x04\x02\x00\x07\0\0\0\0", message(2, version=1)]
 )
 def test_what_is_not_the_agreed_version_is_a_protocol_error(data, agreed):
-    with pytest.raises(wire.ProtocolError):
+    with pytest.raises(ProtocolError):
         list(framer(agreed).feed(data))
 
 
@@ -57,21 +57,21 @@ def test_what_is_not_the_agreed_version_is_a_protocol_error(data, agreed):
 )
 def test_version_negotiation(version, bitmap, agreed):
     body = b"" if bitmap is None else struct.pack("!HHI", 1, 8, bitmap)
-    assert wire.agree(wire.Message(version, 0, 0, body), DIALECTS) == agreed
+    assert agree(Message(version, 0, 0, body), CODECS) == agreed
 
 
 @given(st.integers(0, 200), st.integers(0, 40), st.binary(min_size=0, max_size=120))
 def test_a_damaged_table_is_refused_or_yields_no_more_rows_than_fit(length, match_length, rest):
     for version, header in ((4, 8), (1, 4)):
         body = bytes(header) + struct.pack("!H48xH", length, match_length) + rest
-        with suppress(wire.ProtocolError):
-            assert len(list(DIALECTS[version]().parse_rows(body))) <= len(body) // 48
+        with suppress(ProtocolError):
+            assert len(list(CODECS[version]().parse_rows(body))) <= len(body) // 48
 
 
-@given(st.sampled_from(list(DIALECTS.values())), st.binary(max_size=140))
-def test_damaged_ports_and_errors_are_refused_or_read(dialect, body):
-    for parse in (dialect().parse_ports, dialect().parse_port_status, dialect().parse_error):
-        with suppress(wire.ProtocolError):
+@given(st.sampled_from(list(CODECS.values())), st.binary(max_size=140))
+def test_damaged_ports_and_errors_are_refused_or_read(codec, body):
+    for parse in (codec().parse_ports, codec().parse_port_status, codec().parse_error):
+        with suppress(ProtocolError):
             assert parse(body) is not None
 
 
@@ -80,7 +80,7 @@ DIALECT = OpenFlow13()
 
 @given(whole_sites(modes=MODES), st.integers(1, 2**32 - 1), st.integers(0, 65535))
 def test_a_template_gives_the_very_bytes_that_os_ken_does(site, xid, timeout):
-    """One dialect serves all examples, so most entries meet another's template."""
+    """One codec serves all examples, so most entries meet another's template."""
     entries = table_of(site.config, site.requests)
     for entry in (*entries[::5], *entries[-20:]):
         assert DIALECT.add(xid, entry, timeout) == DIALECT.encode_addition(xid, entry, timeout)
@@ -125,10 +125,10 @@ def test_the_other_requests_are_what_os_ken_makes_too(xid, entry, table):
     assert codec.read_request(xid, entry) == codec.encode_read(xid, cookie)
 
 
-@pytest.mark.parametrize("version", DIALECTS)
+@pytest.mark.parametrize("version", CODECS)
 def test_a_barrier_is_what_os_ken_makes(version):
     datapath = ofproto_protocol.ProtocolDesc(version)
     barrier = datapath.ofproto_parser.OFPBarrierRequest(datapath)
     barrier.set_xid(0x01020304)
     barrier.serialize()
-    assert DIALECTS[version]().barrier(0x01020304) == barrier.buf
+    assert CODECS[version]().barrier(0x01020304) == barrier.buf

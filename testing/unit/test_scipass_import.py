@@ -11,7 +11,7 @@ from spillway.api.client import read_token, token_digest
 from spillway.api.settings import MAX_FILE_BYTES, ConfigError
 from spillway.api.values import parse_network
 from spillway.cli.main import main
-from spillway.config.load import load
+from spillway.inspect.needs import count_entries, load_site
 from spillway.scipass.importer import convert
 from support import sites
 from support.scipass import FIREWALL, XML, edited, write_xml
@@ -137,8 +137,8 @@ def test_two_switches_may_have_domains_of_one_name(imported):
 
 def test_prefixes_give_way_to_the_size_of_the_table(tmp_path):
     toml, notes = convert(write_xml(tmp_path, edited('max_prefixes="24"', 'max_prefixes="900"')))
-    site = load(sites.write_site(tmp_path, toml))
-    assert 250 < site.default_entry_counts["border"] <= 260
+    site = load_site(sites.write_site(tmp_path, toml))
+    assert 250 < count_entries(site.config, "border") <= 260
     assert f"lowered from 900 to {site.config.domains['R-E'].budget}" in "".join(notes)
 
 
@@ -222,14 +222,14 @@ def test_standard_output_passes_the_check(tmp_path):
     (tmp_path / "out.toml").write_bytes(result.stdout_bytes)
     assert "is valid" in spillway("check", tmp_path / "out.toml").stdout
     assert "note: hard_timeout" in result.stderr
-    assert load(tmp_path / "out.toml").client_by_digest == {}
+    assert load_site(tmp_path / "out.toml").client_by_digest == {}
 
 
 def test_a_file_comes_with_a_token_and_nothing_is_overwritten(tmp_path):
     path, out, token = write_xml(tmp_path), tmp_path / "out.toml", tmp_path / "admin.token"
     spillway("import", path, "-o", out)
     secret = read_token(token)
-    assert load(out).client_by_digest == {token_digest(secret): "admin"}
+    assert load_site(out).client_by_digest == {token_digest(secret): "admin"}
     assert stat.S_IMODE(token.stat().st_mode) == 0o600
 
     out.write_text("# mine")
@@ -284,4 +284,4 @@ def test_open_to_turns_the_routes_on_where_its_sources_reach_them(tmp_path, sour
 )
 def test_faults_of_the_section(tmp_path, keys, message):
     with pytest.raises(ConfigError, match=message):
-        load(sites.write_site(tmp_path, f"{sites.TOML}[scipass]\n{keys}\n"))
+        load_site(sites.write_site(tmp_path, f"{sites.TOML}[scipass]\n{keys}\n"))

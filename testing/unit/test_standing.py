@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from spillway.api.holds import Target
 from spillway.api.settings import ConfigError
 from spillway.backends.openflow.entries import ACK, FIN, RST, SYN, Row
-from spillway.backends.openflow.standing import count_standing, cover
+from spillway.backends.openflow.shunt_entries import count_standing, cover
 from spillway.backends.openflow.table import Table
 from spillway.backends.openflow.table_diff import TableDiff
-from spillway.config.load import load
 from spillway.inspect.matching import matches
+from spillway.inspect.needs import count_entries, load_site
 from spillway.model.hold import covers_standing
 from support import sites
 from support.model import TCP, UDP, Packet, fate, table_of
@@ -134,7 +134,7 @@ def test_which_prefixes_a_hold_suspends_it_for(prefix, covered):
 
 def test_its_entries_count_against_the_table(tmp_path):
     def count(toml):
-        return load(sites.write_site(tmp_path, toml)).default_entry_counts["border"]
+        return count_entries(load_site(sites.write_site(tmp_path, toml)).config, "border")
 
     # Each way: two entries for each port or mask, and guards for four prefixes.
     assert count(with_standing()) - count(sites.TOML) == 2 * (2 * 10 + 4)
@@ -166,4 +166,4 @@ def test_its_entries_count_against_the_table(tmp_path):
 )
 def test_what_the_config_refuses(tmp_path, toml, fault):
     with pytest.raises(ConfigError, match=fault):
-        load(sites.write_site(tmp_path, toml))
+        load_site(sites.write_site(tmp_path, toml))

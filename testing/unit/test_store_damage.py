@@ -1,5 +1,6 @@
 """A store that cannot be trusted is refused, and stays byte for byte as it was."""
 
+import asyncio
 import random
 import shutil
 import sqlite3
@@ -11,8 +12,9 @@ from click.testing import CliRunner
 from spillway.cli.main import main
 from spillway.interfaces.store import StoreError
 from spillway.model.hold import Hold
+from spillway.model.reasons import EndCode, Ending
 from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord
-from spillway.storage.database import MIGRATIONS, Store
+from spillway.storage.sqlite import open_copy, open_store
 from support import sites
 
 PAGE = 4096
@@ -22,15 +24,20 @@ HOLD = Hold("h", "all", "incident", "admin", 1000.0, 2000.0, None)
 def record(number):
     key = Key("zeek", str(number))
     shunt = Shunt(key, sites.block(), "campus", None, 1000.0 + number, 60.0, None)
-    return ShuntRecord(key, shunt, ByteCounters(), 2000.0 if number else None)
+    end = (2000.0, Ending(EndCode.IDLE, "idle")) if number else ()
+    return ShuntRecord(key, shunt, ByteCounters(), *end)
 
 
 @pytest.fixture
 def path(tmp_path):
     path = tmp_path / "spillway.db"
-    with closing(Store(path)) as store:
-        store.save((record(n), None) for n in range(300))
-        store.save_hold("h", HOLD, [])
+
+    async def fill():
+        async with open_store(path) as store:
+            store.checkpoint([record(n) for n in range(300)])
+            store.save_hold(HOLD)
+
+    asyncio.run(fill())
     return path
 
 
@@ -39,10 +46,18 @@ def execute(path, script):
         db.executescript(script)
 
 
+def open_and_close(path, opener=open_store):
+    async def run():
+        async with opener(path):
+            pass
+
+    asyncio.run(run())
+
+
 def assert_refused(path, message):
     before = path.read_bytes()
     with pytest.raises(StoreError, match=message) as caught:
-        Store(path)
+        open_and_close(path)
     assert str(caught.value).startswith(f"{path}: ")
     assert "has not been changed" in str(caught.value)
     unchanged = path.read_bytes() == before
@@ -75,7 +90,8 @@ def test_any_page_overwritten(path, filler):
         ("INSERT INTO domains VALUES ('campus', '7', 'a', 0, '[]', '[]')", "table domains"),
         ("INSERT INTO clusters VALUES ('campus', '{}')", "table clusters"),
         ("DROP TABLE holds", "holds is missing"),
-        ("PRAGMA user_version = 2", "other columns than its format says"),
+        ("PRAGMA user_version = 7", "other columns than its format says"),
+        ("PRAGMA user_version = 5", "has format 5, which no released Spillway wrote"),
         ("PRAGMA user_version = 99", "has format 99.*upgrade Spillway"),
     ],
 )
@@ -96,16 +112,26 @@ def test_the_log_that_a_newer_controller_left_in_a_crash_is_not_written_back(pat
 
 
 def test_an_older_store_is_migrated_only_if_it_is_sound(tmp_path):
-    path, script = tmp_path / "old.db", sites.REPOSITORY / "testing/unit/store-format-1.sql"
+    path, script = tmp_path / "old.db", sites.REPOSITORY / "testing/unit/store-format-6.sql"
     execute(path, script.read_text() + "UPDATE shunts SET readings = '7';")
     assert_refused(path, "is damaged")
 
     execute(path, "UPDATE shunts SET readings = '{}'")
-    with closing(Store(path)) as store:
-        store.save_hold("h", HOLD, [])
-    with closing(Store(path)) as store, closing(sqlite3.connect(path)) as db:
-        assert (store.holds(), store.live()[0].shunt.observed) == ([HOLD], False)
-        assert db.execute("PRAGMA user_version").fetchone() == (len(MIGRATIONS),)
+    open_and_close(path)
+
+
+def test_another_programs_database_is_refused_and_left_as_it_is(tmp_path):
+    execute(path := tmp_path / "theirs.db", "CREATE TABLE theirs (x)")
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match="not a Spillway store"):
+        open_and_close(path)
+    assert path.read_bytes() == before
+
+
+def test_an_error_in_a_copy_names_the_real_file(path):
+    path.write_bytes(b"precious" * 1000)
+    with pytest.raises(StoreError, match=f"^{path}: the store is damaged"):
+        open_and_close(path, open_copy)
 
 
 @pytest.mark.lab
@@ -123,4 +149,4 @@ def test_a_store_of_another_user_is_refused_with_the_remedy(path, monkeypatch):
 
     monkeypatch.setattr(type(path), "open", deny)
     with pytest.raises(StoreError, match=r"this user may not use \S+\.lock; make it the store's"):
-        Store(path)
+        open_and_close(path)

@@ -6,7 +6,7 @@ from spillway.api.messages import Refusal
 from spillway.backends.openflow.entries import Row
 from spillway.backends.openflow.table import Claim, Table
 from spillway.backends.openflow.table_diff import MAX_TIMEOUT, TableDiff, hard_timeout
-from spillway.model.shunt import Key
+from spillway.model.shunt import ByteCounters, Key
 from spillway.model.topology import SwitchConfig
 from support import sites
 from support.model import table_of
@@ -24,7 +24,9 @@ def make_table(**switch):
 
 def claim(name, request, deadline=100.0):
     entries = table_of(CONFIG, [request])[len(DEFAULTS) :]
-    return Claim(Key(*name.split("/")), {e.cookie: e for e in entries}, deadline, active_at=0.0)
+    return Claim(
+        Key(*name.split("/")), {e.cookie: e for e in entries}, deadline, ByteCounters(active_at=0.0)
+    )
 
 
 def admit(table, new, share=1.0):
@@ -192,7 +194,7 @@ def test_what_changes_during_a_reading_is_left_alone():
     survey.changed |= {*old.entries, *new.entries}
     survey.take(rows, 0.0)
     assert to_send(survey, 0.0) == []
-    assert new.meter.complete
+    assert new.counters.complete
 
 
 def test_bytes_are_counted_by_direction_from_the_claim_on_and_across_a_reset():
@@ -203,10 +205,14 @@ def test_bytes_are_counted_by_direction_from_the_claim_on_and_across_a_reset():
     second = admit(table, claim("other/a", sites.bypass()))
     repairs(table, rows_of(table, 2.0, {out_data: 1500, out_close: 60, in_data: 70}), 2.0)
     repairs(table, rows_of(table, 3.0, {out_data: 1500, out_close: 60, in_data: 70}), 3.0)
-    assert (first.meter.bytes_out, first.meter.bytes_in, first.active_at) == (1560, 70, 2.0)
-    assert (second.meter.bytes_out, second.meter.bytes_in) == (500, 0)
-    assert first.meter.complete
+    assert (first.counters.bytes_out, first.counters.bytes_in, first.counters.active_at) == (
+        1560,
+        70,
+        2.0,
+    )
+    assert (second.counters.bytes_out, second.counters.bytes_in) == (500, 0)
+    assert first.counters.complete
 
     repairs(table, [], 4.0)
     repairs(table, rows_of(table, 5.0, {out_data: 2000}), 5.0)
-    assert (first.meter.bytes_out, first.meter.complete) == (3560, False)
+    assert (first.counters.bytes_out, first.counters.complete) == (3560, False)

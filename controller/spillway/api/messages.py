@@ -253,6 +253,8 @@ class ShuntView(Outbound):
     """False if the switch may have carried more than was counted."""
     ended_at: float | None = None
     """When the shunt ended. Null while it is live."""
+    end_code: str | None = None
+    """Why it ended, as a code for programs."""
     end_reason: str = ""
     """Why the shunt ended, for people."""
     rate: float | None = None
@@ -271,6 +273,10 @@ class Outcome(Outbound):
     """Whether the shunt is live or has ended."""
     reason: str = ""
     """Why the shunt ended, or why it was granted with another action."""
+    end_code: str | None = None
+    """Why the shunt ended, as a code for programs. `reason` says the same to people."""
+    end_note: str = ""
+    """The reason that the revoking client gave, in its own words."""
     revoked_by: str | None = None
     """The client that revoked the shunt. Null if it ended in another way."""
     warning: str = ""

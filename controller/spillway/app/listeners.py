@@ -7,6 +7,7 @@ import ssl
 from collections.abc import Callable, Mapping
 
 from spillway.config.listening import Endpoint
+from spillway.config.load import ConfigConflict
 from spillway.model.units import Listen
 from spillway.util.rate_limit import RateLimitedLog
 from spillway.util.tasks import Tasks
@@ -18,10 +19,6 @@ HANDSHAKE_TIMEOUT = 10.0
 _BACKLOG = 1024
 
 
-class CannotListen(Exception):
-    pass
-
-
 class Listeners:
     def __init__(self, protocols: Mapping[str, Callable[[], asyncio.BaseProtocol]]) -> None:
         """`protocols` makes what serves a connection, by the config's name for its listener."""
@@ -29,16 +26,16 @@ class Listeners:
         self._loop = asyncio.get_running_loop()
         self._endpoints: Mapping[str, Endpoint] = {}
         self._sockets: dict[Listen, socket.socket] = {}
-        # By listener, oldest first.
+        # Each listener's TLS handshakes that are under way, oldest first.
         self._handshakes: dict[str, dict[asyncio.Task[object], None]] = {n: {} for n in protocols}
         self._log = RateLimitedLog(log)
         self._tasks = Tasks()
 
     def open(self, endpoints: Mapping[str, Endpoint]) -> None:
-        """Listen on just these, or raise `CannotListen` and go on as before."""
+        """Listen on just these, or raise `ConfigConflict` and go on as before."""
         try:
             self._bind(endpoints)
-        except CannotListen:
+        except ConfigConflict:
             self._bind(self._endpoints)
             raise
         for name, old in self._endpoints.items():
@@ -62,7 +59,7 @@ class Listeners:
             self._loop.add_reader(self._sockets[address], self._accept, name)
 
     def _accept(self, name: str) -> None:
-        """One in each round of the loop, or a flood would push out peers before they are heard."""
+        """Accept one peer in each pass of the loop, or a flood would push out unheard peers."""
         endpoint = self._endpoints[name]
         listening = self._sockets[endpoint.address]
         try:
@@ -70,7 +67,7 @@ class Listeners:
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
-            # Out of descriptors, most likely. The socket stays readable, and would spin.
+            # The process is probably out of descriptors. The socket stays readable, so pause.
             log.error("%s.listen: cannot accept a connection: %s", name, error.strerror)
             self._loop.remove_reader(listening)
             self._loop.call_later(1.0, lambda: self._bind(self._endpoints))
@@ -110,9 +107,9 @@ def _listen(name: str, address: Listen) -> socket.socket:
         )
     except OSError as error:
         why = str(error.strerror).partition(" (while")[0]
-        raise CannotListen(f"{name}.listen: cannot listen on {address}: {why}") from None
+        raise ConfigConflict(f"{name}.listen: cannot listen on {address}: {why}") from None
     made.setblocking(False)
-    # Accepted sockets inherit it.
+    # Accepted sockets inherit this option.
     made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return made
 

@@ -12,7 +12,7 @@ from spillway.api.messages import Code, Refusal
 from spillway.api.settings import ConfigError
 from spillway.api.values import printable
 from spillway.cli.common import PATH, fail_with, json_option, print_json, print_table, with_client
-from spillway.config.load import Site, load
+from spillway.config.load import ConfigConflict, Site
 from spillway.inspect import needs
 from spillway.interfaces.store import StoreError
 
@@ -59,12 +59,12 @@ def check(
     if switch and not (probe or boot_file):
         raise click.UsageError("--switch goes with --probe or --boot-file")
     try:
-        site = load(file)
+        site = needs.load_site(file)
         names = [switch] if switch else list(site.config.switches)
         if names[0] not in site.config.switches or (boot_file and len(names) > 1):
             raise click.UsageError(f"--switch: name one of {', '.join(site.config.switches)}")
         if against:
-            asyncio.run(_preview(site, load(against), as_json))
+            asyncio.run(_preview(site, needs.load_site(against), as_json))
         elif preview:
             ctx.invoke(_online, job=lambda client: _preview(site, client, as_json), **connection)
         elif probe:
@@ -73,7 +73,7 @@ def check(
             asyncio.run(_boot_file(site, names[0], as_json))
         else:
             _summarise(file, site, as_json)
-    except (ConfigError, StoreError) as error:
+    except (ConfigConflict, ConfigError, StoreError) as error:
         fail_with(error, as_json)
 
 
@@ -82,7 +82,7 @@ def _summarise(file: Path, site: Site, as_json: bool) -> None:
         name: {
             "dpid": f"{switch.dpid:016x}",
             "domains": list(site.config.domains_on(name)),
-            "default_entries": site.default_entry_counts[name],
+            "default_entries": needs.count_entries(site.config, name),
             "max_entries": switch.max_entries,
         }
         for name, switch in site.config.switches.items()

@@ -7,6 +7,7 @@ import click
 
 from spillway.api.settings import ConfigError
 from spillway.cli.common import PATH
+from spillway.config.load import ConfigConflict
 from spillway.interfaces.store import StoreError
 from spillway.util.logs import log_option, start_logging
 
@@ -17,7 +18,6 @@ from spillway.util.logs import log_option, start_logging
 def controller(path: Path, log_format: str) -> None:
     """Run the controller. SIGHUP reloads its config."""
     # os-ken and the web server take half a second to load; no other command needs them.
-    from spillway.app.listeners import CannotListen
     from spillway.cli import daemon
 
     start_logging(log_format)
@@ -25,5 +25,5 @@ def controller(path: Path, log_format: str) -> None:
         asyncio.run(daemon.run(path))
     except (ConfigError, StoreError) as error:
         raise click.ClickException(str(error)) from None
-    except CannotListen as error:
+    except ConfigConflict as error:
         raise click.ClickException(f"{path}: {error}") from None

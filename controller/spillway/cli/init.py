@@ -14,7 +14,7 @@ from spillway.api.settings import ConfigError
 from spillway.api.values import parse_dpid, printable
 from spillway.cli.common import PATH, Parsed, json_option, print_json
 from spillway.cli.files import create
-from spillway.config.load import load
+from spillway.inspect.needs import load_site
 
 _CLIENTS = ("admin", "zeek", "prometheus")
 
@@ -54,7 +54,7 @@ def init(folder: Path, dpid: int, store: Path | None, as_json: bool) -> None:
             create(config, text, 0o644, undo)
             for name, token in tokens.items():
                 create(paths[name], token + "\n", 0o600, undo)
-            load(config)
+            load_site(config)
             undo.pop_all()
     except ConfigError as error:
         raise click.ClickException(f"{error}\nNothing is written.") from None

@@ -11,7 +11,7 @@ from spillway.api.settings import ConfigError
 from spillway.api.values import IPNetwork, parse_network, printable
 from spillway.cli.common import PATH, Parsed, fail_with, json_option, print_json
 from spillway.cli.files import create
-from spillway.config.load import load
+from spillway.inspect.needs import load_site
 from spillway.scipass.importer import convert
 
 _TOKEN_FILE = "admin.token"
@@ -70,6 +70,6 @@ def _write(path: Path, toml: str, secret: str) -> str:
         else:
             note = f"the operator's token is in {token}"
             create(token, secret + "\n", 0o600, undo)
-        load(path)
+        load_site(path)
         undo.pop_all()
     return note

@@ -9,8 +9,7 @@ from pydantic import Field, StrictBool, StrictInt, model_validator
 from spillway.api.messages import Action
 from spillway.api.settings import BadKey, Duration, Listed, Section
 from spillway.api.values import Address, Id
-from spillway.config.listening import Digests
-from spillway.model.units import Networks
+from spillway.model.units import Digests, Networks
 
 ONE_TOKEN = "give exactly one of token_file and token_sha256"
 

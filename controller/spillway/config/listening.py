@@ -1,28 +1,15 @@
 """The keys that every listener has: an address, and TLS unless plain text is asked for by name."""
 
 import hashlib
-import re
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, NoReturn, Self
+from typing import NoReturn, Self
 
-from pydantic import PlainValidator, StrictBool, model_validator
+from pydantic import StrictBool, model_validator
 
 from spillway.api.settings import BadKey, ConfigError, Section, read_bytes
 from spillway.model.units import Listen, ListenAddress
-
-
-def _read_digests(value: object) -> frozenset[bytes]:
-    texts = value if isinstance(value, list | tuple) else [value]
-    plain = [text.replace(":", "") if isinstance(text, str) else "" for text in texts]
-    if not 1 <= len(plain) <= 8 or not all(re.fullmatch("[0-9a-fA-F]{64}", t) for t in plain):
-        raise ValueError("expected a SHA-256 digest of 64 hex digits, or a list of 1 to 8 of them")
-    return frozenset(map(bytes.fromhex, plain))
-
-
-# Several are valid together while one replaces another.
-Digests = Annotated[frozenset[bytes], PlainValidator(_read_digests)]
 
 
 class Tls(Section):

@@ -7,10 +7,12 @@ from pathlib import Path
 from spillway.api.client import read_token, token_digest
 from spillway.api.firewall import MAX_RULESET
 from spillway.api.settings import BadKey, ConfigError, read_settings, read_text
-from spillway.backends.openflow.default_paths import most_entries
-from spillway.backends.openflow.standing import count_standing
 from spillway.config.listening import Endpoint, read_endpoint
 from spillway.config.schema import Config
+
+
+class ConfigConflict(Exception):
+    """A valid config cannot be taken up, given the devices, the store or the running config."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,6 @@ class Site:
     config: Config
     store_path: Path
     client_by_digest: Mapping[bytes, str]
-    default_entry_counts: Mapping[str, int]
     # By domain, for a cluster's members.
     rulesets: Mapping[str, str] = field(default_factory=dict)
     # By the config's name for each listener that is on.
@@ -34,7 +35,6 @@ def load(path: Path) -> Site:
             config,
             store_path=_store_path(config, path.parent),
             client_by_digest=_read_tokens(config, path.parent),
-            default_entry_counts={name: count_entries(config, name) for name in config.switches},
             rulesets=_read_rulesets(config, path.parent),
             endpoints=_read_endpoints(config, path.parent),
         )
@@ -91,24 +91,3 @@ def _read_rulesets(config: Config, folder: Path) -> dict[str, str]:
                 raise BadKey(key, "the file has no rules, and would let everything through")
             rulesets[name] = text
     return rulesets
-
-
-def count_entries(config: Config, name: str) -> int:
-    switch = config.switches[name]
-    count = sum(map(most_entries, config.domains_on(name).values()))
-    if count + switch.reserved_entries > switch.max_entries:
-        raise BadKey(
-            f"switches.{name}.max_entries",
-            f"{switch.max_entries} is too few: the default paths need {count} entries, "
-            f"and block_reserve keeps {switch.reserved_entries}; "
-            "if the switch holds no more, lower balancer.max_prefixes",
-        )
-    standing = sum(count_standing(domain, switch) for domain in config.domains_on(name).values())
-    if standing > (left := switch.max_entries - switch.reserved_entries - count):
-        masks = "" if switch.port_masks else ", or set port_masks = true if the switch has them"
-        raise BadKey(
-            f"switches.{name}.max_entries",
-            f"{switch.max_entries} is too few: the standing bypasses need {standing} entries, "
-            f"and {left} are left; list fewer ports{masks}",
-        )
-    return count + standing

@@ -8,8 +8,8 @@ from time import monotonic
 
 from spillway.api.firewall import Bypass, Event, InStep, Keep, Return, StandingMatch, digest_of
 from spillway.api.messages import Action, Flow
+from spillway.model.shunt import ActiveShunt
 from spillway.model.topology import DomainConfig
-from spillway.shunts.live import ActiveShunt
 
 # Returns that an agent has not answered are told again when it next connects: TCP goes on
 # retrying for about a quarter of an hour, so a stalled connection can still be saved.
@@ -42,24 +42,24 @@ class _Agent:
 
 
 class FirewallHandback:
-    def __init__(
-        self, domain: DomainConfig, agents: Collection[str], serving: Serving | None
-    ) -> None:
-        """Without `serving`, every agent's firewall may see every flow."""
-        self._serving = serving or (lambda _flow: agents)
-        self._domain = domain
-        self._agents = {name: _Agent() for name in agents}
-        self._bypasses: dict[str, ActiveShunt] = {}
-        # These are kept even while a hold suspends them, since a release takes their
+    def __init__(self, domain: DomainConfig, agents: Collection[str], serving: Serving) -> None:
+        self._serving = serving
+        self._agents: dict[str, _Agent] = {}
+        # Each bypass by its key, with the deadline that the agents were last told.
+        self._bypasses: dict[str, tuple[ActiveShunt, float | None]] = {}
+        # The agents keep these even while a hold suspends them, since a release takes their
         # connections away again. So no hold has to wait for an agent.
-        self._standing = {bypass.key: bypass for bypass in _standing_bypasses(domain)}
-        # Those that a reload has removed. The switch may have them until it is reconciled.
+        self._standing: dict[str, Bypass] = {}
+        # The standing bypasses that a reload has removed, until the switch is reconciled.
         self._retiring: dict[str, Bypass] = {}
+        self.reconfigure(domain, agents)
 
-    def succeed(self, old: "FirewallHandback") -> None:
-        """After a reload, the agents that stay are connected, and know what they knew."""
-        self._agents |= {name: old._agents[name] for name in self._agents if name in old._agents}
-        before = old._retiring | old._standing
+    def reconfigure(self, domain: DomainConfig, agents: Collection[str]) -> None:
+        """Take up a config. The agents that stay remain connected, and are told what is new."""
+        self._domain = domain
+        self._agents = {name: self._agents.get(name) or _Agent() for name in agents}
+        before = self._retiring | self._standing
+        self._standing = {bypass.key: bypass for bypass in _standing_bypasses(domain)}
         self._retiring = {key: each for key, each in before.items() if key not in self._standing}
         for key in self._standing.keys() - before.keys():
             self._announce(self._standing[key])
@@ -91,7 +91,7 @@ class FirewallHandback:
         agent = self._agents[name]
         agent.send, agent.lagging = send, False
         bypasses = [*self._standing.values(), *self._retiring.values()]
-        bypasses += map(_bypass, self._bypasses.values())
+        bypasses += (_bypass(active) for active, _ in self._bypasses.values())
         for start in range(0, len(bypasses), _PAGE):
             send(Keep(bypasses=bypasses[start : start + _PAGE]))
         send(InStep())
@@ -106,21 +106,25 @@ class FirewallHandback:
             self._agents[name].send = None
 
     def answered(self, name: str, key: str) -> None:
-        agent = self._agents[name]
-        agent.lagging = False
-        agent.unanswered.pop(key, None)
-        if future := agent.awaited.pop(key, None):
-            future.set_result(None)
+        if agent := self._agents.get(name):
+            agent.lagging = False
+            agent.unanswered.pop(key, None)
+            if future := agent.awaited.pop(key, None):
+                future.set_result(None)
 
-    def keep(self, live: ActiveShunt) -> None:
-        """A bypass is about to begin, or has a new deadline. Nothing waits for the agents."""
-        if self._agents and live.shunt.action is Action.BYPASS:
-            self._bypasses[str(live.shunt.key)] = live
-            self._announce(_bypass(live))
+    def keep(self, active: ActiveShunt) -> None:
+        """Tell the agents of a bypass that is new or has a new deadline, without waiting."""
+        if self._agents and active.shunt.action is Action.BYPASS:
+            key, told = str(active.key), (active, active.deadline)
+            if self._bypasses.get(key) != told:
+                self._bypasses[key] = told
+                self._announce(_bypass(active))
 
-    async def prepare(self, *lives: ActiveShunt) -> list[str]:
+    async def prepare(self, *actives: ActiveShunt) -> list[str]:
         """These are about to end. Return a warning for each whose connections may stall."""
-        told = {live: self._tell(live) for live in lives if live.shunt.action is Action.BYPASS}
+        told = {
+            active: self._tell(active) for active in actives if active.shunt.action is Action.BYPASS
+        }
         owed: defaultdict[str, set[asyncio.Future[None]]] = defaultdict(set)
         for answers in told.values():
             for name, answer in answers.items():
@@ -129,11 +133,12 @@ class FirewallHandback:
         try:
             await self._await_answers(list(owed.values()))
         finally:
-            for live, each in told.items():
-                for name in each:
-                    if self._agents[name].awaited.pop(str(live.shunt.key), None):
+            for active, each in told.items():
+                # A reload may have removed an agent meanwhile.
+                for name in each.keys() & self._agents.keys():
+                    if self._agents[name].awaited.pop(str(active.key), None):
                         self._agents[name].lagging = True
-        return [self._warning_of(told[live]) if live in told else "" for live in lives]
+        return [self._warning_of(told[active]) if active in told else "" for active in actives]
 
     def _announce(self, bypass: Bypass) -> None:
         event = Keep(bypasses=[bypass])
@@ -143,8 +148,8 @@ class FirewallHandback:
             if agent.send is not None:
                 agent.send(event)
 
-    def _tell(self, live: ActiveShunt) -> _Answers:
-        key, match = str(live.shunt.key), _flow(live)
+    def _tell(self, active: ActiveShunt) -> _Answers:
+        key, match = str(active.key), _flow(active)
         self._bypasses.pop(key, None)
         event = Return(key=key, match=match)
         answers: _Answers = dict.fromkeys(self._serving(match))
@@ -166,16 +171,16 @@ class FirewallHandback:
         return _unready([name for name, got in answers.items() if not (got and got.done())]) or ""
 
 
-def _flow(live: ActiveShunt) -> Flow:
-    match = live.shunt.request.match
+def _flow(active: ActiveShunt) -> Flow:
+    match = active.shunt.request.match
     assert isinstance(match, Flow)
     return match
 
 
-def _bypass(live: ActiveShunt) -> Bypass:
-    assert live.claim.deadline is not None
-    left = live.claim.deadline - monotonic()
-    return Bypass(key=str(live.shunt.key), match=_flow(live), seconds_left=left)
+def _bypass(active: ActiveShunt) -> Bypass:
+    assert active.deadline is not None
+    left = active.deadline - monotonic()
+    return Bypass(key=str(active.key), match=_flow(active), seconds_left=left)
 
 
 def _standing_bypasses(domain: DomainConfig) -> Iterator[Bypass]:

@@ -30,26 +30,18 @@ async def open_agent_stream(call: Call) -> web.WebSocketResponse:
         if name in agents:
             agents[name].abort("another agent has connected with the same token")
         agents[name] = channel
-        # A reload replaces the domain's parts, so they are looked up each time.
-        if cluster := controller.clusters.get(domain):
-            cluster.join(name, channel.send)
-        controller.ways_back[domain].join(name, channel.send)
+        firewalls = controller.domains[domain].firewalls
+        firewalls.join(name, channel.send)
         channel.log.info("firewall agent %s connected", name)
         try:
             async for message in channel.messages():
-                if isinstance(op := firewall.OP.validate_json(message), firewall.ReadyOp):
-                    controller.ways_back[domain].answered(name, op.key)
-                elif cluster := controller.clusters.get(domain):
-                    cluster.hear(name, op)
+                firewalls.receive(name, firewall.OP.validate_json(message))
         except ValidationError as error:
             channel.audit(Refused(code=Code.INVALID, reason=explain(error)))
             channel.abort(explain(error))
         finally:
             if agents.get(name) is channel:
                 del agents[name]
-                if way_back := controller.ways_back.get(domain):
-                    way_back.leave(name)
-                if cluster := controller.clusters.get(domain):
-                    cluster.leave(name)
+                firewalls.leave(name)
                 channel.log.warning("lost firewall agent %s", name)
     return channel.socket

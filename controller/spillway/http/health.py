@@ -34,8 +34,8 @@ async def get_readiness(call: Call) -> Readiness:
 
 
 def _readiness(controller: Controller) -> Readiness:
-    switches = all(switch.status().state == "ready" for switch in controller.switches.values())
-    store, tasks = controller.journal.problem is None, not controller.faults.current()
+    switches = all(switch.state == "ready" for switch in controller.backend.status())
+    store, tasks = controller.store.problem is None, not controller.faults.current()
     return Readiness(
         ready=switches and store and tasks, switches=switches, store=store, tasks=tasks
     )

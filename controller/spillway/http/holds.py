@@ -63,4 +63,4 @@ async def put_hold(call: Call, params: _Hold, body: HoldRequest) -> HoldView:
 @route("DELETE", _HOLD, roles=OPERATORS, refusals=[Code.UNAVAILABLE])
 async def release_hold(call: Call, params: _Hold) -> HoldView:
     """Release a hold, or let a revoked shunt be asked for again."""
-    return call.controller.holds.release(call.name, call.client, params.id)
+    return await call.controller.holds.release(call.name, call.client, params.id)

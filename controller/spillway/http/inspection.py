@@ -4,10 +4,9 @@ from spillway.api.inspection import Probe, TableView, Trace, TraceQuery
 from spillway.api.messages import Code, Refusal
 from spillway.api.status import SwitchStatus
 from spillway.api.values import Id
-from spillway.backends.openflow.probe import probe
-from spillway.backends.openflow.switch import Switch
 from spillway.http.declare import OPERATORS, OVERSEERS, Call, Params, route
-from spillway.inspect import tracer
+from spillway.inspect.switches import Switch, openflow, table_view
+from spillway.inspect.trace import trace
 
 
 class _Switch(Params):
@@ -22,13 +21,13 @@ async def trace_packet(call: Call, params: TraceQuery) -> Trace:
     enters where its source address lives.
     """
     domains = call.controller.config.domains_of(call.client)
-    return await tracer.trace(call.controller, domains, params)
+    return await trace(call.controller, domains, params)
 
 
 @route("GET", "/api/v1/switches/{switch}/table", roles=OVERSEERS)
 async def get_table(call: Call, params: _Switch) -> TableView:
     """List the entries and groups that the controller keeps in a switch."""
-    return await tracer.table_view(call.controller, _whole_switch(call, params.switch))
+    return await table_view(call.controller, _whole_switch(call, params.switch))
 
 
 @route(
@@ -43,7 +42,7 @@ async def probe_switch(call: Call, params: _Switch) -> Probe:
     switch.check_ready()
     _note(call, "probed", switch)
     hidden = call.scope.hidden_ports(switch.name)
-    found = await probe(switch)
+    found = await switch.probe()
     up, down = ([p for p in each if p not in hidden] for each in (found.ports_up, found.ports_down))
     return found.model_copy(update={"ports_up": up, "ports_down": down})
 
@@ -62,7 +61,7 @@ def _switch(call: Call, name: str) -> Switch:
         raise Refusal(
             Code.NOT_FOUND, f"there is no switch {name}; there are: {', '.join(switches)}"
         )
-    return call.controller.switches[name]
+    return openflow(call.controller).switches[name]
 
 
 def _whole_switch(call: Call, name: str) -> Switch:
@@ -74,4 +73,4 @@ def _whole_switch(call: Call, name: str) -> Switch:
 
 def _note(call: Call, event: str, switch: Switch) -> None:
     domains = call.controller.config.domains_on(switch.name)
-    call.controller.journal.note(call.name, event, f"switch {switch.name}", domains)
+    call.controller.store.audit(call.name, event, f"switch {switch.name}", domains)

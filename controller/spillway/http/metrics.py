@@ -83,7 +83,7 @@ def _of_controller(controller: Controller, scope: Scope) -> Iterator[Sample]:
     status = scope.status(controller.status())
     yield "build_info", (status.version,), 1
     yield "last_reload_failed", (), status.reload_problem is not None
-    yield "store_unsaved_changes", (), controller.journal.unsaved
+    yield "store_unsaved_changes", (), controller.store.unsaved
     yield "store_failing", (), status.store_problem is not None
     yield "failed_tasks", (), len(status.faults)
     yield "holds", (), len(status.holds)

@@ -53,4 +53,4 @@ def audit_refusal(
     # The request of a token with several domains may tell of any of them.
     readers = tuple(domains) if len(domains) == 1 else ()
     audit = Audit(time.time(), caller, "refused", detail, readers, key)
-    controller.journal.refusals.add(refused.code, audit)
+    controller.store.audit_refusal(refused.code, audit)

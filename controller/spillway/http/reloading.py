@@ -37,7 +37,7 @@ async def between_reloads(request: web.Request, handler: Handler) -> web.StreamR
     # Outside the gate, or a slow sender could hold up a reload. The handler gets it again.
     await read_body(request)
     declared = request.app.get(ROUTES, {}).get(request.match_info.route)
-    async with controller.gate if declared is None or declared.gated else nullcontext():
+    async with controller.reload_lock if declared is None or declared.gated else nullcontext():
         if controller.site is not before and not _is_still_known(request, before, controller.site):
             raise Refusal(Code.UNAVAILABLE, "a reload has changed this client; ask again")
         return await handler(request)

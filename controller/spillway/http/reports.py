@@ -12,7 +12,7 @@ from spillway.api.values import explain
 from spillway.config.clients import Role
 from spillway.http.channel import Channel
 from spillway.http.declare import Call, Messages, route
-from spillway.shunts.feeds import Feed, Feeds
+from spillway.shunts.watches import Feed, Feeds
 
 
 @route(

@@ -11,7 +11,6 @@ from spillway.api.status import Status
 from spillway.api.values import Id, Text
 from spillway.http.declare import OPERATORS, READERS, UNCONFIRMED, WRITERS, Call, Params, route
 from spillway.model.shunt import Key
-from spillway.shunts import views
 
 _SHUNT = "/api/v1/shunts/{id}"
 _GROUP_DRAIN = "/api/v1/domains/{domain}/groups/{group}/drain"
@@ -78,7 +77,7 @@ async def get_status(call: Call) -> Status:
 async def list_shunts(call: Call, params: _Filters) -> m.ShuntPage:
     """List live shunts. Pass an answer's `next` as `after` for more."""
     client = params.client if call.client.role.sees_all else _owner(call, params.client)
-    live, reaches = call.controller.shunts.live, call.client.reaches
+    live, reaches = call.controller.shunts.active, call.client.reaches
     after = tuple(params.after.split("/"))
     keys = heapq.nsmallest(
         params.limit + 1,
@@ -94,7 +93,7 @@ async def list_shunts(call: Call, params: _Filters) -> m.ShuntPage:
         ),
     )
     page = keys[: params.limit]
-    shunts = [views.live_view(live[key]) for key in page]
+    shunts = [call.controller.shunts.view(live[key]) for key in page]
     return m.ShuntPage(shunts=shunts, next=str(page[-1]) if page != keys else None)
 
 
@@ -102,7 +101,7 @@ async def list_shunts(call: Call, params: _Filters) -> m.ShuntPage:
 async def get_shunt(call: Call, params: _Anyones) -> m.Outcome:
     """Find a shunt, live or ended. `client` names another client's."""
     key = Key(_owner(call, params.client), params.id)
-    return _if_seen(call, key, call.controller.shunts.find(key))
+    return _if_seen(call, key, await call.controller.shunts.find(key))
 
 
 @route("PUT", _SHUNT, roles=WRITERS, refusals=_NOT_GRANTED)
@@ -142,15 +141,15 @@ async def put_load(call: Call, params: _Sensor, body: m.Load) -> m.Done:
 @route("PUT", _GROUP_DRAIN, roles=OPERATORS, refusals=_NOT_CHANGED, otherwise=UNCONFIRMED)
 async def drain_group(call: Call, params: _Group) -> m.Done:
     """Take a sensor group out of service."""
-    confirmed = await call.controller.drain(call.name, params.domain, params.group, drained=True)
-    return m.Done(confirmed=confirmed)
+    sensors = call.controller.domain_for(call.name, params.domain).sensors
+    return m.Done(confirmed=await sensors.drain(params.group, call.name, drained=True))
 
 
 @route("DELETE", _GROUP_DRAIN, roles=OPERATORS, refusals=_NOT_CHANGED, otherwise=UNCONFIRMED)
 async def restore_group(call: Call, params: _Group) -> m.Done:
     """Put a sensor group back in service."""
-    confirmed = await call.controller.drain(call.name, params.domain, params.group, drained=False)
-    return m.Done(confirmed=confirmed)
+    sensors = call.controller.domain_for(call.name, params.domain).sensors
+    return m.Done(confirmed=await sensors.drain(params.group, call.name, drained=False))
 
 
 @route("PUT", _MEMBER_DRAIN, roles=OPERATORS, refusals=_NOT_CHANGED, otherwise=UNCONFIRMED)

@@ -18,4 +18,4 @@ async def get_identity(call: Call) -> Identity:
 @route("GET", "/api/v1/search", roles=OVERSEERS)
 async def search_shunts(call: Call, params: _Search) -> Found:
     """Search and sort the live shunts, and total the bypasses of the busiest policies."""
-    return await search(call.controller.shunts.live, params, call.client)
+    return await search(call.controller.shunts, params, call.client)

@@ -125,7 +125,7 @@ class Stream:
     async def _perform(self, op: m.RequestOp | m.RenewOp | m.RevokeOp) -> None:
         key = Key(self._client, op.id)
         try:
-            async with self._controller.gate:
+            async with self._controller.reload_lock:
                 shunts = self._controller.shunts
                 match op:
                     case m.RevokeOp():

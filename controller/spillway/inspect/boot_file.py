@@ -7,11 +7,9 @@ from spillway.api.values import Outbound
 from spillway.backends.openflow.entries import Band, Entry
 from spillway.backends.openflow.table import Table
 from spillway.config.load import Site
-from spillway.firewalls.cluster import ClusterManager
 from spillway.inspect.flow_text import actions_text, group_text, match_text
-from spillway.inspect.rehearsal import rehearse
-from spillway.inspect.tracer import entries_of
-from spillway.model import slots as seating
+from spillway.inspect.preview import rehearse
+from spillway.inspect.switches import entries_of, openflow
 
 
 class BootFile(Outbound):
@@ -23,10 +21,12 @@ class BootFile(Outbound):
 
 
 async def boot_file(site: Site, name: str) -> BootFile:
-    async with rehearse(site) as (controller, _, _):
-        switch = controller.switches[name]
-        for cluster in controller.clusters.values():
-            _seat_someone(cluster)
+    async with rehearse(site) as (controller, _):
+        switch = openflow(controller).switches[name]
+        for domain in controller.domains.values():
+            # An empty cluster would drop everything, or skip the firewall, until a controller came.
+            if domain.firewalls.cluster:
+                domain.firewalls.cluster.activate_without_heartbeats()
         table = switch.table
         entries = [entry for entry in entries_of(table) if _lasts(entry, table)]
     entries.sort(key=lambda entry: (-entry.priority, match_text(entry)))
@@ -59,12 +59,3 @@ def _lasts(entry: Entry, table: Table) -> bool:
     if entry.priority >= Band.BLOCK:
         return any(claim.deadline is None for claim in table.claims_on(entry.cookie))
     return entry.priority < Band.BYPASS and entry.counts_as is None
-
-
-def _seat_someone(cluster: ClusterManager) -> None:
-    """An empty cluster would drop everything, or skip the firewall, until a controller came."""
-    if not cluster.seated:
-        members = list(cluster.config.members)
-        usable = [name for name in members if name not in cluster.membership.drained] or members
-        cluster.seating = seating.reseat(cluster.seating, usable, cluster.wanted, cluster.domain)
-        cluster.refit()

@@ -1,13 +1,30 @@
-"""Compare what a config needs of a switch with what a probe has found."""
+"""What a config needs of its switches: room in their tables, ports and capabilities."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from spillway.api.inspection import Probe
+from spillway.api.settings import BadKey, ConfigError
+from spillway.backends.openflow.default_paths import ingress_paths as ingress_paths
+from spillway.backends.openflow.default_paths import most_entries as most_entries
+from spillway.backends.openflow.table import count_entries as count_entries
+from spillway.config.load import Site, load
 from spillway.config.schema import Config
 
 _ALWAYS = ("prefixes", "tcp_ports", "udp_ports", "outputs", "timeouts")
 # A switch's section of the config can claim or turn off each of these.
 _CLAIMED = ("tcp_flags", "port_masks", "groups")
+
+
+def load_site(path: Path) -> Site:
+    """Read a config, and check that its default paths fit into its switches' tables."""
+    site = load(path)
+    try:
+        for name in site.config.switches:
+            count_entries(site.config, name)
+    except BadKey as error:
+        raise ConfigError(path, f"{error.key}: {error}") from None
+    return site
 
 
 def needs(config: Config, name: str) -> dict[str, str]:

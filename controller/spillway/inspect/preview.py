@@ -1,6 +1,12 @@
-"""What a new config would change in the switches' tables, and which shunts it would end."""
+"""What a new config would change in the switches' tables, and which shunts it would end.
 
-from collections.abc import Mapping, Set
+A controller is started on a copy of the store, with no switch and no listener. That is the real
+start-up path, so what it makes of a config cannot differ from a real start.
+"""
+
+from collections.abc import AsyncIterator, Mapping, Set
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from spillway.api.client import Client
@@ -9,12 +15,47 @@ from spillway.api.messages import ShuntView
 from spillway.api.status import SwitchStatus
 from spillway.api.values import Outbound
 from spillway.app.controller import Controller
+from spillway.app.wiring import running
+from spillway.backends.openflow.backend import check_room
+from spillway.backends.openflow.connection import CODECS
 from spillway.config.load import Site
-from spillway.inspect import tracer
-from spillway.inspect.rehearsal import rehearse
-from spillway.model.shunt import Key
-from spillway.shunts import views
-from spillway.shunts.readmission import check_room
+from spillway.inspect.switches import openflow, table_view
+from spillway.model.capabilities import Capabilities
+from spillway.model.shunt import Key, ShuntRecord
+from spillway.storage.sqlite import open_copy
+
+
+@asynccontextmanager
+async def rehearse(
+    site: Site, switches: Mapping[str, SwitchStatus] | None = None
+) -> AsyncIterator[tuple[Controller, set[Key]]]:
+    """Yield the controller, and the shunts that were active in the store before its start.
+
+    `switches` has what the running controller knows of each switch, if there is one.
+    """
+    codecs = {codec.name: codec() for codec in CODECS.values()}
+    async with open_copy(site.store_path) as store:
+        records = [_without_feed(record) for record in await store.active_shunts()]
+        async with running(replace(site, store_path=store.path), store, records) as controller:
+            for name, status in (switches or {}).items():
+                switch = openflow(controller).switches[name]
+                found = Capabilities(**dict.fromkeys(status.lacks, False))
+                switch.assume(codecs.get(status.openflow or ""), found)
+                for observer in switch.observers:
+                    observer.capabilities_changed()
+            for domain in controller.domains.values():
+                await domain.shunts.tasks.drain()
+            yield controller, {record.key for record in records}
+
+
+def _without_feed(record: ShuntRecord) -> ShuntRecord:
+    """A start ends every shunt that a reporter authorised, and a reload does not."""
+    if record.shunt is None or not record.shunt.request.feed:
+        return record
+    request = record.shunt.request.model_copy(
+        update={"feed": None, "watched": False, "watched_hosts": [], "watched_for": 0.0}
+    )
+    return replace(record, shunt=replace(record.shunt, request=request))
 
 
 class Change(EntryView):
@@ -28,14 +69,14 @@ class Changes(Outbound):
     unchanged: int
 
 
-class Ending(Outbound):
+class EndingShunt(Outbound):
     shunt: ShuntView
     reason: str
 
 
 class Preview(Outbound):
     switches: dict[str, Changes]
-    ending: list[Ending]
+    ending: list[EndingShunt]
     warnings: list[str]
 
 
@@ -59,27 +100,30 @@ async def present_of_controller(client: Client) -> Present:
 
 
 async def present_of_store(site: Site) -> Present:
-    async with rehearse(site) as (controller, _, _):
-        shunts = [views.live_view(live) for live in controller.shunts.live.values()]
+    async with rehearse(site) as (controller, _):
+        shunts = list(map(controller.shunts.view, controller.shunts.active.values()))
         return Present(_names(site), await _tables(controller), {}, shunts)
 
 
 async def preview(site: Site, present: Present) -> Preview:
     names = _names(site)
     known = {name: present.switches[d] for d, name in names.items() if d in present.switches}
-    async with rehearse(site, known) as (controller, store, found):
-        check_room(site, controller.switches, {})
+    async with rehearse(site, known) as (controller, found):
+        for name, switch in openflow(controller).switches.items():
+            check_room(site.config, name, switch.table.block_entries)
         tables, ending = await _tables(controller), []
         # Shunts come and go between the readings. Only those that all of them show are compared.
         steady = {key for view in present.tables.values() for e in view.entries for key in e.shunts}
         steady &= {f"{shunt.client}/{shunt.id}" for shunt in present.shunts}
         for shunt in present.shunts:
-            if (key := Key(shunt.client, shunt.id)) in controller.shunts.live:
+            if (key := Key(shunt.client, shunt.id)) in controller.shunts.active:
                 continue
-            if (record := store.find(key)) is None:
-                ending.append(Ending(shunt=shunt, reason=f"the store {site.store_path} lacks it"))
-            elif key in found:
-                ending.append(Ending(shunt=shunt, reason=record.end_reason))
+            if (record := await controller.store.find_ended(key)) is None:
+                ending.append(
+                    EndingShunt(shunt=shunt, reason=f"the store {site.store_path} lacks it")
+                )
+            elif key in found and record.ending:
+                ending.append(EndingShunt(shunt=shunt, reason=record.ending.text))
             else:
                 steady.discard(str(key))
     nothing = TableView(entries=[])
@@ -105,7 +149,7 @@ def _names(site: Site) -> dict[str, str]:
 
 async def _tables(controller: Controller) -> dict[str, TableView]:
     return {
-        dpid: await tracer.table_view(controller, controller.switches[name])
+        dpid: await table_view(controller, openflow(controller).switches[name])
         for dpid, name in _names(controller.site).items()
     }
 

@@ -1,24 +1,29 @@
-"""Decide whether a file is a sound store, on a connection that cannot change it."""
+"""`StateStore`: where the controller keeps shunts, holds, assignments and the audit trail."""
 
+from collections.abc import Awaitable, Collection, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from pydantic import BaseModel
 
+from spillway.api.history import AuditPage, AuditQuery, HistoryQuery
 from spillway.api.values import Network
 from spillway.model.assignment import Coverage
-from spillway.model.shunt import Key
+from spillway.model.hold import Hold
+from spillway.model.shunt import Key, ShuntRecord
+
+# An audit row with these `domains` concerns every domain.
+EVERY_DOMAIN = ("*",)
 
 
 class StoreError(Exception):
-    pass
-
-
-# As an audit row's `domains`: the event concerns every domain.
-EVERY_DOMAIN = ("*",)
+    """The store cannot be opened or read."""
 
 
 @dataclass(frozen=True)
 class SensorRecord:
+    """What is stored of a domain's sensors."""
+
     name: str
     coverage: Coverage
     # When an address last changed its group.
@@ -29,23 +34,122 @@ class SensorRecord:
 
 
 class ClusterRecord(BaseModel):
+    """What is stored of a domain's firewall cluster."""
+
     name: str
-    # Each slot's seat, and each seat's member.
+    # Each slot's position in the cluster, and the member in each position.
     slots: dict[Network, int]
     members: dict[int, str]
     drained: list[str]
-    # An operator's number of active members, and the config's at that time.
+    # The number of active members that an operator set, and the config's number at that time.
     resized: tuple[int, int] | None
+
+
+class StoredDomain(NamedTuple):
+    sensors: SensorRecord | None
+    cluster: ClusterRecord | None
 
 
 @dataclass(frozen=True)
 class Audit:
+    """A row of the audit trail."""
+
     at: float
-    # The token's name, or None where the controller acted by itself.
+    # The token's name, or None if the controller acted by itself.
     actor: str | None
     event: str
     detail: str
-    # Whose tokens may read it. With none, only tokens that have no `domains` may.
+    # The domains whose tokens may read the row. With none, only unrestricted tokens may.
     domains: tuple[str, ...] = ()
-    # The shunt that it is about, unless it is saved together with that.
+    # The shunt that the row is about, if any.
     key: Key | None = None
+
+
+class StateStore(Protocol):
+    """An asynchronous store with one writer.
+
+    A write is queued when its method is called, and writes take effect in that order. The caller
+    may await the result or ignore it. A write that has been awaited survives `kill -9`, and a read
+    sees every write that was queued before it.
+
+    A write that lets traffic pass, or that an operator asks for, raises `Refusal` if it fails, and
+    is then dropped. Any other write never raises. The store keeps an end, a hold or a domain that
+    has failed, and tries again later; a checkpoint or a lone audit row is dropped with a log line.
+    Each write also makes its own row in the audit trail and its line in the log.
+    """
+
+    @property
+    def problem(self) -> str | None:
+        """Why the store cannot be relied on, if it cannot."""
+
+    @property
+    def unsaved(self) -> int:
+        """How many changes have failed, and are waiting to be tried again."""
+
+    async def active_shunts(self) -> list[ShuntRecord]:
+        """Return the shunts that have not ended, oldest first."""
+
+    async def holds(self) -> list[Hold]:
+        """Return the holds and the lasting revokes, oldest first."""
+
+    async def domain(self, name: str) -> StoredDomain: ...
+
+    async def find_ended(self, key: Key) -> ShuntRecord | None:
+        """Return the shunt with this id if it has ended. Raise `Refusal` if the store fails."""
+
+    async def history(
+        self, query: HistoryQuery, domains: tuple[str, ...] | None
+    ) -> tuple[list[ShuntRecord], str | None]:
+        """Return a page of the shunts in these domains (None for all), and the next cursor."""
+
+    async def audit_trail(
+        self, query: AuditQuery, domains: tuple[str, ...] | None, reader: str
+    ) -> AuditPage:
+        """Return a page of the audit rows that a token with these domains may read."""
+
+    def grant(self, record: ShuntRecord, event: str, detail: str) -> Awaitable[None]:
+        """Store a shunt that is installed, renewed or observed, or raise `Refusal`."""
+
+    def begin_ends(self, records: Collection[ShuntRecord]) -> Awaitable[bool]:
+        """Store that these shunts have ended, with incomplete counts. Return whether it worked."""
+
+    def finish_ends(self, records: Collection[ShuntRecord]) -> Awaitable[bool]:
+        """Add the last counts to ends that were begun, and log them. Return whether it worked."""
+
+    def checkpoint(self, records: Collection[ShuntRecord]) -> Awaitable[object]:
+        """Store the byte counts and the sensor groups of active shunts."""
+
+    def save_hold(self, hold: Hold) -> None: ...
+
+    def expire_hold(self, hold: Hold) -> None: ...
+
+    def release_hold(self, hold: Hold, actor: str) -> Awaitable[None]:
+        """Delete a hold for an operator, or raise `Refusal`."""
+
+    def has_stored(self, hold: Hold) -> bool:
+        """Return False while a change of this hold is queued or has failed."""
+
+    def save_domain(self, record: SensorRecord | ClusterRecord) -> Awaitable[object]:
+        """Store a change that the controller has made by itself."""
+
+    def change_domain(
+        self, record: SensorRecord | ClusterRecord, actor: str, event: str, what: str
+    ) -> Awaitable[None]:
+        """Store an operator's change of the sensors or the firewalls, or raise `Refusal`."""
+
+    def audit(
+        self, actor: str | None, event: str, detail: str, domains: Iterable[str] = EVERY_DOMAIN
+    ) -> None:
+        """Add a row to the audit trail that goes with no other change."""
+
+    def audit_refusal(self, code: str, audit: Audit) -> None:
+        """Add a refused request to the audit trail. A flood of them shares rows."""
+
+    async def sync(self) -> bool:
+        """Wait until all earlier writes would survive a power cut. Return whether they would."""
+
+    async def probe(self) -> None:
+        """Try a write, and retry what has failed, so that `problem` is right on an idle store."""
+
+    async def prune(self, retention: float) -> None:
+        """Delete history that is older than `retention` seconds, or beyond a client's quota."""

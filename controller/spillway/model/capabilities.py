@@ -9,7 +9,7 @@ from spillway.model.topology import SwitchConfig
 
 @dataclass(frozen=True)
 class Capabilities:
-    """A switch is taken to have them all until it has been asked."""
+    """What a switch can do. It is assumed to do everything until it has been tried."""
 
     ipv6: bool = True
     tcp_flags: bool = True
@@ -17,7 +17,7 @@ class Capabilities:
     groups: bool = True
 
     def allowed_by(self, config: SwitchConfig) -> "Capabilities":
-        """Those that the config does not turn off."""
+        """Return these capabilities, less those that the config turns off."""
         return Capabilities(
             self.ipv6,
             self.tcp_flags and config.tcp_flags is not False,

@@ -20,9 +20,9 @@ class Hold:
     actor: str
     since: float
     until: float
-    # None for every domain, even one that is added later.
+    # None stands for every domain, even one that is added later.
     domains: tuple[str, ...] | None
-    # If it keeps a revoked shunt from coming back: that shunt. `target` then only describes it.
+    # A lasting revoke names its shunt here, and its `target` is only a description.
     revoked: tuple[Key, ShuntRequest] | None = None
     # `until`, by a clock that cannot be stepped.
     until_uptime: Uptime | None = field(default=None, compare=False)
@@ -48,7 +48,7 @@ def covers(target: Target, request: ShuntRequest) -> bool:
 
 
 def covers_standing(target: Target, bypass: StandingBypass, domain: DomainConfig) -> bool:
-    """Its peer may be any remote host, so a prefix with a remote address covers it too."""
+    """A standing bypass's peer may be any remote host, so any remote prefix covers it."""
     if (prefix := target.prefix) is None:
         return target.policy is None
     if prefix.version != bypass.host.version:
@@ -60,14 +60,14 @@ def covers_standing(target: Target, bypass: StandingBypass, domain: DomainConfig
 
 
 def parties(domain: str, request: ShuntRequest) -> Hashable:
-    """Only a request with the same parties can undo a revoke."""
+    """Return what a request must have in common with a revoked shunt to undo the revoke."""
     match = request.match
     hosts = match.prefix if isinstance(match, Prefix) else frozenset((match.orig_h, match.resp_h))
     return domain, request.action is Action.BLOCK, hosts
 
 
 def undoes(request: ShuntRequest, revoked: ShuntRequest) -> bool:
-    """For requests with the same `parties`."""
+    """Return whether a request would undo the revoke of one with the same `parties`."""
     new, old = request.match, revoked.match
     if isinstance(new, Prefix) or isinstance(old, Prefix) or _overlap(new, old):
         return True
@@ -76,7 +76,7 @@ def undoes(request: ShuntRequest, revoked: ShuntRequest) -> bool:
 
 
 def is_transfer(request: ShuntRequest) -> bool:
-    """Whether it is for files, the next of which may well come on another port."""
+    """Return whether a request is for files, the next of which may come on another port."""
     if request.action is Action.BLOCK or isinstance(request.match, Prefix):
         return False
     about_files = request.path or request.user or request.watched or request.match.open_ports

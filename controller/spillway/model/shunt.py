@@ -1,10 +1,12 @@
-"""A shunt, and the entries that make it happen."""
+"""A shunt: one bypass, whitelist or block that a client has asked for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from time import monotonic
 from typing import NamedTuple
 
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest
 from spillway.api.values import IPAddress
+from spillway.model.reasons import Ending
 from spillway.model.topology import DomainConfig
 from spillway.util.clock import Uptime
 
@@ -31,7 +33,7 @@ class Shunt:
     lifetime: float | None
     idle_timeout: float | None
     installed_at: float | None = None
-    # A bypass that became a whitelist, for want of a firewall. It stays one if a firewall comes.
+    # A bypass in a domain with no firewall becomes a whitelist, and stays one if a firewall comes.
     downgraded: bool = False
     # Its domain was observe-only, so it was recorded and never installed.
     observed: bool = False
@@ -44,7 +46,7 @@ class Shunt:
 
     @property
     def watched_hosts(self) -> list[IPAddress]:
-        """The ends of the control channel that it rests on, if a sensor reads one for it."""
+        """The hosts of the control channel that a sensor reads for this shunt, if there is one."""
         request = self.request
         if not request.watched or request.feed or isinstance(request.match, Prefix):
             return []
@@ -57,7 +59,7 @@ class End(NamedTuple):
 
 
 def ends_of(flow: Flow, domain: DomainConfig) -> tuple[End, End]:
-    """A flow's two ends, a local one first."""
+    """Return a flow's two ends, a local one first."""
     orig, resp = End(flow.orig_h, flow.orig_p), End(flow.resp_h, flow.resp_p)
     return (orig, resp) if domain.is_local(orig.host) else (resp, orig)
 
@@ -69,21 +71,62 @@ def action_in(domain: DomainConfig, asked: Action) -> Action:
 
 @dataclass(slots=True)
 class ByteCounters:
-    """A shunt's bytes, and the reading of each entry's counter that they include."""
+    """The bytes that a shunt has carried. Its enforcer keeps them up to date."""
 
     bytes_out: int = 0
     bytes_in: int = 0
-    # False if the switch may have carried bytes that were never read.
+    # False if the device may have carried bytes that were never read.
     complete: bool = True
+    # The enforcer's last reading of each of the device's counters, so that none is added twice.
     readings: dict[int, int] = field(default_factory=dict)
+    # The monotonic time at which the shunt was last seen, or assumed, to carry traffic.
+    active_at: float = field(default_factory=monotonic, compare=False)
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class ActiveShunt:
+    """A shunt from its request until it has left the device."""
+
+    shunt: Shunt
+    # The monotonic time at which its lifetime began.
+    began: float
+    counters: ByteCounters
+    # The policy that its client last named, if that is no longer the one that it began under.
+    later_policy: str | None = None
+    # When it was last stored. It is stored again once it has been active after that.
+    checkpointed_at: float = field(default_factory=monotonic)
+
+    @property
+    def key(self) -> Key:
+        return self.shunt.key
+
+    @property
+    def deadline(self) -> float | None:
+        """The monotonic time at which it ends, or None for a permanent block."""
+        return None if self.shunt.lifetime is None else self.began + self.shunt.lifetime
+
+    @property
+    def record(self) -> "ShuntRecord":
+        return ShuntRecord(self.shunt.key, self.shunt, self.counters)
+
+    @property
+    def as_last_requested(self) -> Shunt:
+        if self.later_policy is None:
+            return self.shunt
+        request = self.shunt.request.model_copy(update={"policy": self.later_policy})
+        return replace(self.shunt, request=request)
 
 
 @dataclass(frozen=True)
 class ShuntRecord:
+    """A shunt as it is stored."""
+
     key: Key
     # None for an id that was revoked before it was requested.
     shunt: Shunt | None
-    meter: ByteCounters
+    counters: ByteCounters
+    # Both are None until the shunt ends.
     ended_at: float | None = None
-    end_reason: str = ""
+    ending: Ending | None = None
+    # Why the connections of a bypass that has ended may not get through the firewall.
     warning: str = ""

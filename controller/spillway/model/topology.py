@@ -11,10 +11,9 @@ from pydantic import BeforeValidator, Field, PlainValidator, StrictBool, StrictI
 
 from spillway.api.settings import BadKey, Duration, Listed, Section
 from spillway.api.values import Address, Id, IPAddress, IPNetwork, Text, parse_dpid
-from spillway.config.listening import Digests
 from spillway.model.cluster import Cluster, Firewall, cut_into_slots
 from spillway.model.standing import StandingBypass, check_apart
-from spillway.model.units import Networks, Rate, SwitchPort
+from spillway.model.units import Digests, Networks, Rate, SwitchPort
 from spillway.util.prefix_map import PrefixMap
 
 MAX_PREFIXES = 16_384

@@ -50,3 +50,15 @@ SwitchPort = Annotated[StrictInt, Field(ge=1, le=0xFFFFFF00)]
 Networks = Annotated[tuple[Network, ...], Listed]
 Rate = Annotated[float, PlainValidator(parse_rate)]
 ListenAddress = Annotated[Listen, PlainValidator(parse_listen)]
+
+
+def _read_digests(value: object) -> frozenset[bytes]:
+    texts = value if isinstance(value, list | tuple) else [value]
+    plain = [text.replace(":", "") if isinstance(text, str) else "" for text in texts]
+    if not 1 <= len(plain) <= 8 or not all(re.fullmatch("[0-9a-fA-F]{64}", t) for t in plain):
+        raise ValueError("expected a SHA-256 digest of 64 hex digits, or a list of 1 to 8 of them")
+    return frozenset(map(bytes.fromhex, plain))
+
+
+# Several are valid together while one replaces another.
+Digests = Annotated[frozenset[bytes], PlainValidator(_read_digests)]

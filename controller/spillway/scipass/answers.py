@@ -1,69 +1,15 @@
-"""Switches, entries, domains and sensors, in the shapes and under the names that SciPass gave."""
+"""Domains and sensors, in the shapes and under the names that SciPass gave."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from time import monotonic
 
 from spillway.api.values import IPNetwork
-from spillway.backends.openflow.connection import Connection
-from spillway.backends.openflow.entries import PROTOCOLS, Entry, Group
-from spillway.backends.openflow.switch import Switch
 from spillway.config.scipass import SciPassDomain
 from spillway.model.units import format_rate
 from spillway.sensors.balancer import Balancer
 from spillway.sensors.health import State
 
 Json = dict[str, object]
-
-
-def dpid_of(switch: Switch) -> str:
-    return f"{switch.config.dpid:016x}"
-
-
-def switch(switch: Switch, connection: Connection, hidden_ports: Container[int]) -> Json:
-    ports = [
-        {
-            "port_no": port.number,
-            "mac_addr": port.mac,
-            "name": port.name,
-            "config": port.config,
-            "state": port.state,
-            "curr": port.current,
-            "advertised": port.advertised,
-            "supported": port.supported,
-            "peer": port.peer,
-        }
-        for port in sorted(filter(None, connection.ports.values()))
-        if port.number not in hidden_ports
-    ]
-    address = str(connection.address)
-    return {"dpid": dpid_of(switch), "address": address, "is_active": switch.ready, "ports": ports}
-
-
-def entry(switch: Switch, entry: Entry) -> Json:
-    match = entry.match
-    transport = "udp" if match.proto == PROTOCOLS["udp"] else "tcp"
-    header = {
-        "phys_port": match.in_port,
-        "multicast": match.multicast,
-        "dl_type": match.eth_type,
-        "nw_src": match.src and str(match.src),
-        "nw_dst": match.dst and str(match.dst),
-        "nw_proto": match.proto,
-        # SciPass repeated whichever spelling it was sent, so a script may look for either.
-        "tp_src": match.src_port,
-        "tp_dst": match.dst_port,
-        f"{transport}_src": match.src_port,
-        f"{transport}_dst": match.dst_port,
-        "icmpv6_type": match.icmpv6_type,
-        "tcp_flags": match.tcp_flags and str(match.tcp_flags),
-    }
-    ports = (switch.table.groups[to.id] if isinstance(to, Group) else to for to in entry.outputs)
-    return {
-        "dpid": dpid_of(switch),
-        "header": {field: value for field, value in header.items() if value is not None},
-        "actions": [{"type": "output", "port": str(port)} for port in ports],
-        "priority": entry.priority,
-    }
 
 
 def domain(balancer: Balancer) -> Json:
@@ -74,7 +20,7 @@ def domain(balancer: Balancer) -> Json:
     return {
         "config": {
             "max_prefixes": domain.budget,
-            "prefixCount": len(balancer.sight.coverage.assignment.pieces),
+            "prefixCount": len(balancer.coverage.coverage.assignment.pieces),
             # SciPass's own spelling.
             "ignoreSnesorLoad": int(not settings.use_load),
             "mostSpecificPrefixLen": settings.longest_ipv4,
@@ -106,7 +52,7 @@ def _port(number: int | str, prefixes: Iterable[IPNetwork] = ()) -> Json:
 
 def group(balancer: Balancer, old: SciPassDomain, name: str) -> Json:
     config, state = balancer.domain.sensor_groups[name], balancer.health.state(name, monotonic())
-    pieces = balancer.sight.coverage.assignment.pieces
+    pieces = balancer.coverage.coverage.assignment.pieces
     return {
         "group_id": old.group_name(name),
         "bw": format_rate(config.capacity),
@@ -132,7 +78,7 @@ def sensor(balancer: Balancer, old: SciPassDomain, name: str) -> Json:
 def sensor_status(balancer: Balancer, name: str) -> int:
     # Until the switch has connected, its ports are taken to be up.
     return int(
-        balancer.switch.ready and balancer.health.sensor_state(name, monotonic()) is State.UP
+        balancer.steering.ready and balancer.health.sensor_state(name, monotonic()) is State.UP
     )
 
 

@@ -25,7 +25,7 @@ class Flows:
         # An ended id stays ended, so ids cannot derive from matches. This finds the live one.
         self._keys = {
             _identity(key.client, live.shunt.request): key
-            for key, live in self._shunts.live.items()
+            for key, live in self._shunts.active.items()
             if key.id.startswith(_MARK)
         }
 
@@ -53,7 +53,7 @@ class Flows:
             await self._install(caller, requests)
 
     async def _install(self, caller: str, requests: list[ShuntRequest]) -> None:
-        live, added = self._shunts.live, list[Key]()
+        live, added = self._shunts.active, list[Key]()
         if len(self._keys) > 2 * len(live) + _SLACK:
             self._keys = {identity: key for identity, key in self._keys.items() if key in live}
         try:

@@ -11,10 +11,9 @@ from pydantic import ValidationError
 from spillway.api.client import token_digest
 from spillway.api.settings import BadKey, ConfigError, describe_all
 from spillway.api.values import IPNetwork, parse_dpid, printable
-from spillway.backends.openflow.default_paths import ingress_paths, most_entries
-from spillway.config.load import count_entries
 from spillway.config.schema import Config
 from spillway.config.scipass import DEFAULT_PORT
+from spillway.inspect.needs import count_entries, ingress_paths, most_entries
 from spillway.model.topology import DomainConfig, SwitchConfig
 from spillway.scipass.attributes import Ids
 from spillway.scipass.document import Node, read_document

@@ -4,25 +4,23 @@ import asyncio
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 
 from aiohttp import web
 
 from spillway.api.messages import Action, Code, Load, Refusal
 from spillway.api.values import parse_dpid
-from spillway.backends.openflow.default_paths import fixed_entries, piece_entries
-from spillway.backends.openflow.entries import Entry
-from spillway.backends.openflow.switch import Switch
 from spillway.config.clients import ClientConfig
 from spillway.config.scipass import SciPassDomain
 from spillway.http.context import CALLER, CONTROLLER, read_body
 from spillway.http.scope import Scope
+from spillway.inspect.switches import openflow, scipass_entries, scipass_switch
+from spillway.model.shunt import ActiveShunt
 from spillway.scipass import answers
 from spillway.scipass.bodies import FlowBody, LoadBody, parse
 from spillway.scipass.flows import Flows
 from spillway.sensors.balancer import Balancer
 from spillway.shunts import limits
-from spillway.shunts.live import ActiveShunt
 
 FLOWS = web.AppKey("flows", Flows)
 
@@ -46,10 +44,12 @@ async def put_flow(request: web.Request) -> web.Response:
 async def get_flows(request: web.Request) -> web.StreamResponse:
     settings, bad = request.app[CONTROLLER].config.scipass, request.match_info["kind"] == "bad"
     rows = (
-        answers.entry(live.switch, entry) | {"domain": settings.domain_name(live.shunt.domain)}
-        for live in _shunts(request)
-        if (live.shunt.action is Action.BLOCK) == bad
-        for entry in _held(live.switch, live.claim.entries.values())
+        entry | {"domain": settings.domain_name(active.shunt.domain)}
+        for active in _shunts(request)
+        if (active.shunt.action is Action.BLOCK) == bad
+        for entry in scipass_entries(
+            request.app[CONTROLLER], active.shunt.domain, [active.key], default_paths=False
+        )
     )
     return await _send_list(request, rows)
 
@@ -73,13 +73,9 @@ async def put_load(request: web.Request) -> web.Response:
 @table.get("/scipass/switches")
 async def get_switches(request: web.Request) -> web.Response:
     scope = _scope(request)
-    switches = (request.app[CONTROLLER].switches[name] for name in scope.switches)
+    switches = (openflow(request.app[CONTROLLER]).switches[name] for name in scope.switches)
     return web.json_response(
-        [
-            answers.switch(s, s.connection, scope.hidden_ports(s.name))
-            for s in switches
-            if s.connection
-        ]
+        [scipass_switch(s, scope.hidden_ports(s.name)) for s in switches if s.connection]
     )
 
 
@@ -92,11 +88,11 @@ async def get_domains(request: web.Request) -> web.Response:
 @table.get(_DOMAIN + "/flows")
 async def get_entries(request: web.Request) -> web.StreamResponse:
     names = [_domain(request)[0].name] if "domain" in request.match_info else _domains(request)
-    balancers, shunts = request.app[CONTROLLER].balancers, _shunts(request)
+    controller, keys = request.app[CONTROLLER], [active.key for active in _shunts(request)]
     rows = (
-        answers.entry(balancers[name].switch, entry)
+        entry
         for name in names
-        for entry in _entries(balancers[name], shunts)
+        for entry in scipass_entries(controller, name, keys, default_paths=True)
     )
     return await _send_list(request, rows)
 
@@ -146,7 +142,7 @@ def _shunts(request: web.Request) -> list[ActiveShunt]:
     sees_all = client.role.sees_all
     return [
         live
-        for key, live in request.app[CONTROLLER].shunts.live.items()
+        for key, live in request.app[CONTROLLER].shunts.active.items()
         if (sees_all or key.client == caller) and client.reaches(live.shunt.domain)
     ]
 
@@ -187,27 +183,7 @@ def _domains(request: web.Request) -> dict[str, str]:
 
 def _domain(request: web.Request) -> tuple[Balancer, SciPassDomain]:
     controller, name = request.app[CONTROLLER], _find(request, "domain", _domains(request))
-    return controller.balancers[name], controller.config.scipass.of(name)
-
-
-def _entries(balancer: Balancer, shunts: Iterable[ActiveShunt]) -> Iterator[Entry]:
-    domain, (assignment, default_group) = balancer.domain, balancer.sight.coverage
-    claims = (live.claim for live in shunts if live.shunt.domain == balancer.name)
-    entries = chain(
-        fixed_entries(domain, default_group),
-        (entry for piece in assignment.pieces for entry in piece_entries(domain, piece)),
-        (entry for claim in claims for entry in claim.entries.values()),
-    )
-    return _held(balancer.switch, entries)
-
-
-def _held(switch: Switch, entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Each once, less those that the switch cannot match or that have gone meanwhile."""
-    seen: set[int] = set()
-    for entry in entries:
-        if entry.cookie not in seen and (wanted := switch.table.wanted(entry.cookie)):
-            seen.add(entry.cookie)
-            yield wanted.entry
+    return controller.domains[name].sensors, controller.config.scipass.of(name)
 
 
 async def _send_list(request: web.Request, rows: Iterator[answers.Json]) -> web.StreamResponse:

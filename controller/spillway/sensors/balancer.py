@@ -1,21 +1,20 @@
-"""One domain's balancer at work: it reads, asks the core, and takes the switch there in steps."""
+"""`Balancer`: measures one domain's traffic, and moves its prefixes between sensor groups."""
 
 import asyncio
 import logging
 import math
 import time
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from time import monotonic
+from typing import NamedTuple, Protocol
 
 from spillway.api.messages import Code, Load, Refusal
-from spillway.api.values import IPNetwork
-from spillway.backends.openflow.connection import Disconnected
-from spillway.backends.openflow.default_paths import default_entries, fixed_entries, piece_entries
-from spillway.backends.openflow.domain_rates import SensorRates
-from spillway.backends.openflow.standing_state import Standing
-from spillway.backends.openflow.switch import Switch
-from spillway.backends.openflow.writer import BLOCKS_FIRST
-from spillway.interfaces.store import SensorRecord
+from spillway.api.status import GroupStatus, Oversized, SensorStatus
+from spillway.api.values import IPAddress
+from spillway.interfaces.steering import DeviceLost, Steering
+from spillway.interfaces.store import SensorRecord, StateStore
 from spillway.model.assignment import (
     NO_GROUP,
     Coverage,
@@ -27,45 +26,85 @@ from spillway.model.assignment import (
 )
 from spillway.model.topology import DomainConfig
 from spillway.sensors import rounds
-from spillway.sensors.health import Health
-from spillway.shunts import upkeep
-from spillway.shunts.service import ShuntService
-from spillway.storage.journal import Journal
+from spillway.sensors.health import Health, State
 from spillway.util.tasks import report
 
 log = logging.getLogger(__name__)
 
-# How often, at the least, it looks for silent sensors and for groups that may come back.
+# The longest time between two checks for silent sensors and for groups that may return.
 _TICK = 1.0
 
 
+class WatchedShunts(Protocol):
+    """What the balancer needs of the domain's shunts, some of which depend on a sensor."""
+
+    def end_unseen(self) -> None:
+        """End the watched shunts whose control channel a sensor has stopped seeing."""
+
+    def rehome(self, serving: Collection[str]) -> None:
+        """Give each shunt that copies to a group outside `serving` the group of its local host."""
+
+    def pinned_hosts(self) -> Collection[IPAddress]:
+        """Return the hosts that cannot change their group without ending a watched shunt."""
+
+
+class SensorsStatus(NamedTuple):
+    """The sensors' part of a domain's status."""
+
+    assignment: dict[str, list[str]]
+    groups: list[GroupStatus]
+    oversized: list[Oversized]
+    default_group: str | None
+    problem: str | None
+
+
 class Balancer:
-    """`balance` is where the assignment should go, and `sight` has what the table says now."""
+    """Plans an assignment in `balance`, and takes `coverage` and the switch there step by step."""
 
     def __init__(
         self,
         name: str,
-        domain: DomainConfig,
-        switch: Switch,
-        sight: SensorCoverage,
-        shunts: ShuntService,
-        journal: Journal,
+        config: DomainConfig,
+        steering: Steering,
+        store: StateStore,
+        coverage: SensorCoverage,
+        shunts: WatchedShunts,
+        stored: SensorRecord | None,
     ) -> None:
         self.name = name
-        self.domain = domain
-        self.switch = switch
-        self.sight = sight
-        # Why the switch refused the last change, if it did.
-        self.refusal: str | None = None
+        self.domain = config
+        self.coverage = coverage
+        self.steering = steering
+        self._store = store
         self._shunts = shunts
-        self._journal = journal
         self._wake = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._step_lock = asyncio.Lock()
+        self._operator_lock = asyncio.Lock()
+        # Why the switch refused the last change, if it did.
+        self._refusal: str | None = None
         self._retry_at = self._changed_at = -math.inf
-        self._restore(journal.domain(name))
-        self._meters = SensorRates(domain, switch.table, sight.coverage.assignment)
-        switch.table.put_defaults(default_entries(domain, sight.coverage))
-        self.standing = Standing(domain, switch, sight)
+        self._moved_at = stored.moved_at if stored else 0.0
+        now = monotonic()
+        first = carry_over(stored.coverage.assignment, config) if stored else even_split(config)
+        self.balance = rounds.begin(first, config, working=stored is None)
+        self.health = Health(config, self.balance.warmth, now)
+        if stored:
+            self.health.drained = config.sensor_groups.keys() & stored.drained
+            self.health.expect(stored.reporting, now)
+            coverage.begin(stored.coverage, min(now, now - (time.time() - stored.moved_at)))
+        self._restore(is_new=stored is None)
+
+    def reconfigure(self, config: DomainConfig) -> None:
+        """Take up a reloaded config. `run` must not be running."""
+        self._refusal, self._retry_at = None, -math.inf
+        if config == self.domain:
+            self.steering.set_coverage(self.coverage.coverage)
+            return
+        self.domain = config
+        assignment = carry_over(self.coverage.coverage.assignment, config)
+        self.balance = rounds.begin(assignment, config, working=False)
+        self.health.reconfigure(config, self.balance.warmth, monotonic())
+        self._restore(is_new=False)
 
     async def run(self) -> None:
         settings = self.domain.balancer
@@ -76,36 +115,35 @@ class Balancer:
                 async with asyncio.timeout(min(tick, due - monotonic())):
                     await self._wake.wait()
             self._wake.clear()
-            async with self._turn:
+            async with self._step_lock:
                 await self._converge()
             if monotonic() >= due:
                 due = monotonic() + settings.interval
                 await self.take_round()
 
     async def take_round(self) -> None:
-        async with self._turn:
+        async with self._step_lock:
             self._plan()
             await self._converge()
 
     def ports_changed(self) -> None:
-        if cut_off := self.health.see_ports(self.switch.port_is_up, monotonic()):
+        if cut_off := self.health.see_ports(self.steering.port_is_up, monotonic()):
             # The last group keeps its prefixes even with its port down, but sees none of them.
-            self.sight.interrupt(cut_off)
-            upkeep.end_unseen(self._shunts, self.name)
+            self.coverage.interrupt(cut_off)
+            self._shunts.end_unseen()
         self._wake.set()
 
     def reconciled(self) -> None:
-        self.standing.read()
         self._wake.set()
 
     def report(self, sensor: str, process: str, load: Load) -> None:
         first = sensor not in self.health.reporting
         self.health.report(sensor, process, load, monotonic())
         if first:
-            self._journal.note_domain(self._record())
+            self._store.save_domain(self._record())
 
     async def drain(self, group: str, actor: str, *, drained: bool) -> bool:
-        """Take a group out of service or give it back, and say if the switch has followed."""
+        """Take a group out of service or put it back. Return whether the switch has followed."""
         if group not in self.domain.sensor_groups:
             known = ", ".join(self.domain.sensor_groups)
             raise Refusal(
@@ -113,50 +151,99 @@ class Balancer:
             )
         if not drained and group not in self.domain.enabled_groups:
             raise Refusal(Code.CONFLICT, f"sensor group {group} is disabled in the config")
-        record = self._record()
-        if drained:
-            record.drained[:] = sorted({*record.drained, group})
-            self._journal.order(record, actor, "drained", f"sensor group {group}")
-            self.health.drained.add(group)
-        else:
-            sensors = self.domain.sensor_groups[group].sensors
-            record.drained[:] = [name for name in record.drained if name != group]
-            record.reporting[:] = [name for name in record.reporting if name not in sensors]
-            self._journal.order(record, actor, "restored", f"sensor group {group}")
-            self.health.restore(group)
-        async with self._turn:
+        async with self._operator_lock:
+            if drained:
+                record = replace(self._record(), drained=sorted(self.health.drained | {group}))
+            else:
+                sensors = self.domain.sensor_groups[group].sensors
+                record = replace(
+                    self._record(),
+                    drained=sorted(self.health.drained - {group}),
+                    reporting=[name for name in self.health.reporting if name not in sensors],
+                )
+            event = "drained" if drained else "restored"
+            await self._store.change_domain(record, actor, event, f"sensor group {group}")
+            if drained:
+                self.health.drained.add(group)
+            else:
+                self.health.restore(group)
+            # A step or a first report may have stored a record without this change meanwhile.
+            await self._store.save_domain(self._record())
+        async with self._step_lock:
             return await self._converge()
 
-    def _restore(self, stored: SensorRecord | None) -> None:
-        domain, now = self.domain, monotonic()
-        assignment = (
-            carry_over(stored.coverage.assignment, domain) if stored else even_split(domain)
+    def status(self) -> SensorsStatus:
+        assignment, default_group = self.coverage.coverage
+        prefixes: dict[str, list[str]] = {name: [] for name in self.domain.sensor_groups}
+        for prefix, group in assignment.pieces:
+            prefixes.get(group, []).append(str(prefix))
+        rates = self.balance.rates()
+        groups = [self._group_status(name, rates.get(name, 0.0)) for name in prefixes]
+        oversized = [
+            Oversized(prefix=str(part.prefix), group=part.group, rate=part.rate)
+            for part in self.balance.oversized(self.domain)
+        ]
+        problem = self._problem(groups, rates)
+        return SensorsStatus(prefixes, groups, oversized, default_group or None, problem)
+
+    def _group_status(self, name: str, rate: float) -> GroupStatus:
+        config, now = self.domain.sensor_groups[name], monotonic()
+        state = self.health.state(name, now)
+        if state is State.UP and self.balance.warmth.get(name, 0.0) < 1:
+            state = State.FILLING
+        sensors = []
+        for sensor, port in config.sensors.items():
+            load = self.health.load_of(sensor, now)
+            sensors.append(
+                SensorStatus(
+                    name=sensor,
+                    port=port,
+                    state=self.health.sensor_state(sensor, now),
+                    load=load.load if load else None,
+                    dropped=load.dropped if load else None,
+                )
+            )
+        return GroupStatus(
+            name=name, state=state, capacity=config.capacity, rate=rate, sensors=sensors
         )
-        self.balance = rounds.begin(assignment, domain, working=stored is None)
-        self.health = Health(domain, self.balance.warmth, now)
-        self._moved_at = stored.moved_at if stored else 0.0
-        if stored:
-            self.health.drained = domain.sensor_groups.keys() & stored.drained
-            self.health.expect(stored.reporting, now)
-            self.sight.begin(stored.coverage, min(now, now - (time.time() - stored.moved_at)))
-        self.balance = rounds.with_groups(self.balance, self.health.serving(now), domain)
+
+    def _problem(self, groups: list[GroupStatus], rates: dict[str, float]) -> str | None:
+        sensors = [sensor for group in groups if group.name in rates for sensor in group.sensors]
+        if groups and not any(sensor.state == State.UP for sensor in sensors):
+            faults = sorted({s.state for s in sensors} or {group.state for group in groups})
+            goes_on = "; forwarding goes on" if self.domain.forwards else ""
+            return f"no sensor is left: all are {' or '.join(faults)}{goes_on}"
+        if self._refusal:
+            return self._refusal
+        if quiet := [sensor.name for sensor in sensors if sensor.state == State.SILENT]:
+            return f"these sensors keep their traffic, but no longer report: {', '.join(quiet)}"
+        rooms = self.balance.rooms(self.domain)
+        if overloaded := [name for name, rate in rates.items() if rate > rooms[name].ceiling]:
+            return f"more traffic than these groups can take: {', '.join(overloaded)}"
+        return None
+
+    def _restore(self, *, is_new: bool) -> None:
+        """Jump to the planned assignment, at start or on a reload. Reconciliation sends it."""
+        serving = self.health.serving(monotonic())
+        self.balance = rounds.with_groups(self.balance, serving, self.domain)
         coverage = Coverage(self.balance.assignment, self._default_group())
-        if stored is None:
-            self.sight.begin(coverage, -math.inf)
-        elif coverage != stored.coverage:
-            self.sight.move(coverage)
-            self._moved_at = time.time()
-        self._journal.note_domain(self._record())
+        if is_new:
+            self.coverage.begin(coverage, -math.inf)
+        elif coverage != self.coverage.coverage:
+            self.coverage.move(coverage)
+            self._moved_at, self._changed_at = time.time(), monotonic()
+        self._store.save_domain(self._record())
+        self.steering.set_coverage(self.coverage.coverage)
 
     def _record(self) -> SensorRecord:
         drained = sorted(self.health.drained)
         return SensorRecord(
-            self.name, self.sight.coverage, self._moved_at, drained, self.health.reporting
+            self.name, self.coverage.coverage, self._moved_at, drained, self.health.reporting
         )
 
     def _default_group(self) -> str:
         """The configured one, once it is in full service. Failing that, the one that it is now."""
-        warmth, present = self.balance.warmth, self.sight.coverage.default_group
+        warmth, present = self.balance.warmth, self.coverage.coverage.default_group
         home = self.domain.default_group or min(self.domain.enabled_groups, default=NO_GROUP)
         if warmth.get(home) == 1:
             return home
@@ -165,50 +252,42 @@ class Balancer:
         )
 
     def _plan(self) -> None:
-        assignment = self.sight.coverage.assignment
-        if not self.switch.ready or assignment != self.balance.assignment:
+        assignment = self.coverage.coverage.assignment
+        if not self.steering.ready or assignment != self.balance.assignment:
             return
-        self._rehome()
-        if not (rates := self._meters.piece_rates(assignment)):
+        self._shunts.rehome(self.balance.warmth)
+        if not (rates := self.steering.piece_rates(assignment)):
             return
-        fixed = self._meters.fixed_rates(self.balance.warmth)
+        fixed = self.steering.fixed_rates(self.balance.warmth)
         loads = self.health.take_loads(self._changed_at, monotonic())
-        reading = rounds.Reading(rates, fixed, loads, self._pinned())
+        pinned = filter(None, map(assignment.piece_of, self._shunts.pinned_hosts()))
+        reading = rounds.Reading(rates, fixed, loads, {piece.prefix for piece in pinned})
         try:
             self.balance = rounds.next_round(self.balance, reading, self.domain)
         except Exception as error:
             # Whatever went wrong with the arithmetic, failed sensors must still be left.
             report("a round of balancing", error, self.name)
 
-    def _rehome(self) -> None:
-        upkeep.rehome(self._shunts, self.name, self.sight.coverage.assignment, self.balance.warmth)
-
-    def _pinned(self) -> set[IPNetwork]:
-        hosts = self._shunts.pins.of_domain(self.name)
-        return {
-            piece.prefix for piece in map(self.sight.coverage.assignment.piece_of, hosts) if piece
-        }
-
     async def _converge(self) -> bool:
         """Step by step, since a port may go down between any two. Say if it got all the way."""
-        while self.switch.steerable:
-            if self.switch.ready:
-                self.sight.confirm(monotonic())
+        while self.steering.steerable:
+            if self.steering.ready:
+                self.coverage.confirm(monotonic())
             left = self._review_groups()
             if monotonic() < self._retry_at and not left:
                 return False
-            present, default_group = self.sight.coverage, self._default_group()
+            present, default_group = self.coverage.coverage, self._default_group()
             step = next(
                 steps(present.assignment, self.balance.assignment, self.domain.budget), None
             )
             if step is None and default_group == present.default_group:
                 if left:
                     # It had no prefix, but may have had shunts.
-                    self._rehome()
-                return self.switch.ready
+                    self._shunts.rehome(self.balance.warmth)
+                return self.steering.ready
             if not await self._take(step or Step([], []), default_group):
                 return False
-            self._rehome()
+            self._shunts.rehome(self.balance.warmth)
         return False
 
     def _review_groups(self) -> bool:
@@ -226,49 +305,30 @@ class Balancer:
         return bool(before - serving)
 
     async def _take(self, step: Step, default_group: str) -> bool:
-        """Add, wait for the switch, and only then delete: no packet goes uncopied meanwhile."""
-        before = self.sight.coverage
+        """Take one step, and undo it if the switch refuses. Return whether it was confirmed."""
+        before = self.coverage.coverage
         try:
-            if errors := await self._change(step, default_group):
-                self.refusal = f"the switch refused a change of the assignment: {errors}"
-                log.error("domain %s: %s", self.name, self.refusal)
+            if error := await self._change(step, default_group):
+                self._refusal = f"the switch refused a change of the assignment: {error}"
+                log.error("domain %s: %s", self.name, self._refusal)
                 self._retry_at = monotonic() + self.domain.balancer.interval
                 await self._change(Step(step.remove, step.add), before.default_group, undo=True)
                 self.balance = rounds.fall_back(self.balance, before.assignment, self.domain)
                 return False
-        except Disconnected:
-            # The table has the change, and the next reconciliation carries it out.
+        except DeviceLost:
             return False
-        self.refusal = None
+        self._refusal = None
         return True
 
     async def _change(self, step: Step, default_group: str, *, undo: bool = False) -> str | None:
-        domain, table, before = self.domain, self.switch.table, self.sight.coverage
-        entries = [entry for piece in step.add for entry in piece_entries(domain, piece)]
-        if default_group != before.default_group:
-            entries += fixed_entries(domain, default_group)
-        old = {entry.cookie for piece in step.remove for entry in piece_entries(domain, piece)}
-        old -= {entry.cookie for entry in entries}
+        before = self.coverage.coverage
         after = Coverage(step.applied_to(before.assignment), default_group)
-        cookies = table.put_defaults(entries)
         if step.changes_groups or default_group != before.default_group:
-            self.sight.move(after)
+            self.coverage.move(after)
             self._moved_at, self._changed_at = time.time(), monotonic()
-            upkeep.end_unseen(self._shunts, self.name)
+            self._shunts.end_unseen()
         else:
-            self.sight.coverage = after
-        cookies += self.standing.follow()
-        self._journal.note_domain(self._record())
-        try:
-            refused = await self.switch.sync(cookies)
-        except Disconnected:
-            table.drop_defaults(old)
-            raise
-        # A standing bypass that waits for the blocks is added by a later reconciliation.
-        if (
-            errors := [error for error in refused.values() if error is not BLOCKS_FIRST]
-        ) and not undo:
-            return str(min(errors))
-        table.drop_defaults(old)
-        await self.switch.sync(list(old))
-        return None
+            self.coverage.coverage = after
+        # The store goes first, so that a restart knows of every move that the switch has made.
+        await self._store.save_domain(self._record())
+        return await self.steering.move_prefixes(step, default_group, undo=undo)

@@ -76,25 +76,38 @@ class _Group:
 class Health:
     def __init__(self, domain: DomainConfig, serving: Collection[str], now: float) -> None:
         self.drained: set[str] = set()
-        self._domain = domain
-        self._serving = set(serving)
         self._loads_taken_at = now
-        self._groups = {
-            name: _Group({sensor: _Sensor(port) for sensor, port in group.sensors.items()})
-            for name, group in domain.sensor_groups.items()
-        }
+        self._groups: dict[str, _Group] = {}
+        self._sensors: dict[str, _Sensor] = {}
+        self.reconfigure(domain, serving, now)
+
+    def reconfigure(self, domain: DomainConfig, serving: Collection[str], now: float) -> None:
+        """Take up a config. A group that has the same sensors on the same ports keeps its state."""
+        known, reporting = self._groups, self.reporting
+        self.drained &= domain.sensor_groups.keys()
+        self._domain, self._serving, self._groups = domain, set(serving), {}
+        for name, config in domain.sensor_groups.items():
+            group = known.get(name)
+            if not group or {n: s.port for n, s in group.sensors.items()} != config.sensors:
+                group = _Group({sensor: _Sensor(port) for sensor, port in config.sensors.items()})
+            self._groups[name] = group
         self._sensors = {n: s for group in self._groups.values() for n, s in group.sensors.items()}
+        self.expect(reporting, now)
 
     @property
     def reporting(self) -> list[str]:
         return [name for name, sensor in self._sensors.items() if sensor.heard_at is not None]
 
     def expect(self, names: Collection[str], now: float) -> None:
-        """These reported before a restart. Those out of service must do so again."""
+        """Restart the report timeouts of sensors that reported before a restart or a reload.
+
+        One that has not been heard since, and whose group is out of service, must report first.
+        """
         for name in self._sensors.keys() & names:
-            group = self._domain.group_of_sensor[name]
-            self._sensors[name].heard_at = now
-            self._sensors[name].silent = group not in self._serving
+            sensor = self._sensors[name]
+            if sensor.heard_at is None:
+                sensor.silent = self._domain.group_of_sensor[name] not in self._serving
+            sensor.heard_at = now
 
     def report(self, name: str, process: str, load: Load, now: float) -> None:
         sensor = self._sensors[name]

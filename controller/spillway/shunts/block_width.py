@@ -25,7 +25,7 @@ class _Blocked:
 
     def __init__(self) -> None:
         self._ranges = Counter[_Range]()
-        # It counts an address twice if two of the ranges have it.
+        # This sum counts an address twice if two of the ranges have it.
         self._at_most = 0
 
     def add(self, part: _Range) -> None:
@@ -39,7 +39,7 @@ class _Blocked:
             self._at_most -= part[1]
 
     def excess_with(self, part: _Range, limit: float) -> int | None:
-        """How many addresses would be blocked, if it adds some and they would reach the limit."""
+        """Return how many addresses would be blocked, if `part` takes that to the limit."""
         if self._at_most + part[1] < limit or part in self._ranges:
             return None
         after = _addresses_in([*self._ranges, part])
@@ -47,22 +47,22 @@ class _Blocked:
 
 
 class BlockWidths:
-    """Counts the blocks of addresses and prefixes that are live or being installed."""
+    """Counts one domain's blocks of addresses and prefixes, active or being installed."""
 
     def __init__(self) -> None:
-        self._blocked: dict[tuple[str, IPNetwork], _Blocked] = defaultdict(_Blocked)
+        self._blocked: dict[IPNetwork, _Blocked] = defaultdict(_Blocked)
         self._counted: dict[Key, list[tuple[_Blocked, _Range]]] = {}
 
     def check(self, shunt: Shunt, domain: DomainConfig) -> None:
         for whole, part in _parts(shunt, domain):
             limit = _limit(whole, part)
-            if blocked := self._blocked[shunt.domain, whole].excess_with(part, limit):
+            if blocked := self._blocked[whole].excess_with(part, limit):
                 raise Refusal(Code.TOO_WIDE, _reason(shunt, whole, blocked, part[1] >= limit))
 
     def add(self, shunt: Shunt, domain: DomainConfig) -> None:
-        """One that is too wide by itself was meant, and does not stand in the way of others."""
+        """Count a block, unless it is too wide by itself: an operator has then meant it."""
         parts = [
-            (self._blocked[shunt.domain, whole], part)
+            (self._blocked[whole], part)
             for whole, part in _parts(shunt, domain)
             if part[1] < _limit(whole, part)
         ]
@@ -77,7 +77,7 @@ class BlockWidths:
 
 
 def _parts(shunt: Shunt, domain: DomainConfig) -> Iterator[tuple[IPNetwork, _Range]]:
-    """What it blocks of each local prefix and of the Internet."""
+    """Yield what a shunt blocks of each local prefix and of the Internet."""
     match = shunt.request.match
     if not isinstance(match, Prefix) or shunt.request.wide:
         return
@@ -98,7 +98,7 @@ def _size(prefix: IPNetwork) -> int:
 
 
 def _limit(whole: IPNetwork, part: _Range) -> float:
-    """The number of blocked addresses from which it is refused."""
+    """Return the number of blocked addresses at which a further block is refused."""
     return max(_size(whole) / PARTS, FREE_HOSTS + 1 if part[1] == 1 else 0)
 
 

@@ -2,88 +2,78 @@
 
 import asyncio
 import heapq
-from collections.abc import Mapping, Set
 from itertools import islice
 
 from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView, Target
 from spillway.api.messages import Action, Code, Refusal
-from spillway.backends.openflow.table import Claim
 from spillway.config.clients import ClientConfig
-from spillway.firewalls.handback import FirewallHandback
-from spillway.interfaces.store import StoreError
-from spillway.model.hold import Hold
-from spillway.sensors.balancer import Balancer
-from spillway.shunts import limits, sweep, views
+from spillway.interfaces.store import StateStore, StoreError
+from spillway.model.hold import Hold, covers, covers_standing
+from spillway.model.reasons import EndCode, Ending
+from spillway.model.shunt import ActiveShunt
+from spillway.shunts import limits
 from spillway.shunts.holds import reason_of
-from spillway.shunts.live import ActiveShunt
 from spillway.shunts.service import ShuntService
-from spillway.shunts.suspensions import Suspensions
-from spillway.storage.journal import Journal
 
-# An answer waits this long for the shunts to end. They go on ending after it.
-_PATIENCE = 5.0
-_SHOWN = 20
+# The answer to a hold waits this long for its shunts to end. They go on ending after that.
+_ANSWER_WAIT = 5.0
+_MOST_SHOWN = 20
 
 
 class HoldService:
-    def __init__(
-        self,
-        shunts: ShuntService,
-        journal: Journal,
-        balancers: Mapping[str, Balancer],
-        ways_back: Mapping[str, FirewallHandback],
-    ) -> None:
-        self._ways_back = ways_back
+    def __init__(self, shunts: ShuntService, store: StateStore) -> None:
         self._shunts = shunts
         self._holds = shunts.holds
-        self._journal = journal
-        self._switches = {name: balancer.switch for name, balancer in balancers.items()}
-        self._suspensions = Suspensions(shunts.holds, balancers)
-        self._sweeps: dict[str, asyncio.Future[list[BaseException | None]]] = {}
+        self._store = store
+        # By hold, the work of ending its shunts and storing it. The results are None or errors.
+        self._work: dict[str, asyncio.Future[list[object]]] = {}
 
     def placed(self) -> list[HoldView]:
         return [self._view(hold) for hold in self._holds.placed.values()]
 
     def listing(self, client: ClientConfig, revokes: int) -> HoldList:
-        """Every hold, and the newest revokes in the client's domains."""
-        standing = reversed(self._holds.revokes.values())
-        newest = islice((h for h in standing if any(map(client.reaches, h.domains or ()))), revokes)
+        """List every hold, and the newest lasting revokes in the client's domains."""
+        lasting = reversed(self._holds.revokes.values())
+        newest = islice((h for h in lasting if any(map(client.reaches, h.domains or ()))), revokes)
         return HoldList(holds=self.placed(), revokes=[self._view(hold) for hold in newest])
 
     def preview(self, client: ClientConfig, target: Target) -> HoldPreview:
-        passing = [
-            live
-            for live in self._shunts.live.values()
-            if live.shunt.action is not Action.BLOCK
-            and (client.domains is None or live.shunt.domain in client.domains)
-        ]
-        rates = {live: live.rate for live in passing if live.falls_under(target)}
-        busy = [live for live, rate in rates.items() if rate]
-        ending = {live.claim for live in rates}
-        suspended = {
-            f"{domain}/{status.name}": (self._ways_back[domain], status)
-            for domain, status in self._suspensions.under(target)
-            if client.domains is None or domain in client.domains
-        }
-        standing = {name: status.rate for name, (_, status) in suspended.items()}
-        bypasses = [live for live in busy if live.shunt.action is Action.BYPASS]
-        unseen = [live for live in busy if not live.shunt.request.mirror]
+        """Tell what a hold would end, and how much traffic would return."""
+        rates: dict[ActiveShunt, float | None] = {}
+        policies, standing, warnings = set[str](), [], []
+        to_firewall = to_sensors = 0.0
+        for name, domain in self._shunts.domains.items():
+            if not client.reaches(name):
+                continue
+            passing = [a for a in domain.active.values() if a.shunt.action is not Action.BLOCK]
+            policies.update(active.shunt.request.policy for active in passing)
+            ending = {active.key: active for active in passing if _falls_under(active, target)}
+            rates |= {active: domain.enforcer.rate(key) for key, active in ending.items()}
+            busy = [active.shunt for active in ending.values() if rates[active]]
+            bypasses = [shunt.key for shunt in busy if shunt.action is Action.BYPASS]
+            unmirrored = [shunt.key for shunt in busy if not shunt.request.mirror]
+            to_firewall += domain.enforcer.rate_freed(bypasses, ending)
+            to_sensors += domain.enforcer.rate_freed(unmirrored, ending)
+            for status in domain.steering.standing_bypasses():
+                bypass = domain.config.standing_bypasses[status.name]
+                if status.suspended or not covers_standing(target, bypass, domain.config):
+                    continue
+                standing.append(label := f"{name}/{status.name}")
+                to_firewall += status.rate
+                to_sensors += status.rate
+                why = domain.handback.warning(unseen=bypass.allow_syn)
+                if why and bypass.proto == "tcp":
+                    warnings.append(f"TCP connections of {label} may stall: {why}")
+        busiest = heapq.nlargest(_MOST_SHOWN, rates, key=lambda active: rates[active] or 0)
         return HoldPreview(
             shunts=len(rates),
-            rate=_freed(bypasses, ending) + sum(standing.values()),
-            sensor_rate=_freed(unseen, ending) + sum(standing.values()),
+            rate=to_firewall,
+            sensor_rate=to_sensors,
             unmeasured=sum(rate is None for rate in rates.values()),
-            busiest=[
-                views.live_view(live)
-                for live in heapq.nlargest(_SHOWN, rates, key=lambda live: rates[live] or 0)
-            ],
-            standing=list(standing),
-            policies=sorted({live.shunt.request.policy for live in passing} - {""})[:_SHOWN],
-            warnings=[
-                f"TCP connections of {name} may stall: {why}"
-                for name, (way_back, status) in suspended.items()
-                if status.proto == "tcp" and (why := way_back.warning(unseen=status.allow_syn))
-            ],
+            busiest=[self._shunts.view(active) for active in busiest],
+            standing=standing,
+            policies=sorted(policies - {""})[:_MOST_SHOWN],
+            warnings=warnings,
         )
 
     async def place(
@@ -91,20 +81,18 @@ class HoldService:
     ) -> HoldView:
         limits.check_operator(client)
         hold = self._holds.place(hold_id, request, actor, client.domains)
-        reason = reason_of(hold)
-
-        def why(live: ActiveShunt) -> str | None:
-            covered = hold.reaches(live.shunt.domain) and live.falls_under(hold.parsed)
-            return reason if covered else None
-
-        ends = sweep.end_all(self._shunts, why, actor)
-        done = asyncio.gather(*ends, self._suspensions.sent(), self._sync(), return_exceptions=True)
-        self._sweeps = {name: each for name, each in self._sweeps.items() if not each.done()}
-        self._sweeps[hold_id] = done
-        await asyncio.wait([done], timeout=_PATIENCE)
+        ending, work = Ending(EndCode.HELD, reason_of(hold), actor), []
+        for name, domain in self._shunts.domains.items():
+            if hold.reaches(name):
+                covered = (a for a in domain.on_device() if _falls_under(a, hold.parsed))
+                work += [domain.end_now(dict.fromkeys(covered, ending)), domain.follow_holds()]
+        done = asyncio.gather(*work, self._sync(), return_exceptions=True)
+        self._work = {name: each for name, each in self._work.items() if not each.done()}
+        self._work[hold_id] = done
+        await asyncio.wait([done], timeout=_ANSWER_WAIT)
         return self._view(hold)
 
-    def release(self, actor: str, client: ClientConfig, hold_id: str) -> HoldView:
+    async def release(self, actor: str, client: ClientConfig, hold_id: str) -> HoldView:
         limits.check_operator(client)
         if (hold := self._holds.find(hold_id)) is None:
             raise Refusal(Code.NOT_FOUND, f"there is no hold {hold_id}")
@@ -112,18 +100,19 @@ class HoldService:
             hold.domains is not None and set(hold.domains) <= set(client.domains)
         ):
             raise Refusal(Code.FORBIDDEN, f"hold {hold_id} reaches beyond this token's domains")
-        self._holds.release(hold, actor)
+        await self._holds.release(hold, actor)
         return self._view(hold).model_copy(update={"confirmed": True})
 
     async def _sync(self) -> None:
-        if not await self._journal.sync():
+        if not await self._store.sync():
             raise StoreError("the hold is not on the disk")
 
     def _view(self, hold: Hold) -> HoldView:
-        ends = self._sweeps.get(hold.id)
-        swept = ends is None or (ends.done() and not any(ends.result()))
-        # A switch that is away, or refuses to delete, keeps its entries until it is reconciled.
-        ready = all(switch.settled for name, switch in self._switches.items() if hold.reaches(name))
+        work = self._work.get(hold.id)
+        finished = work is None or (work.done() and not any(work.result()))
+        # A device that is away, or refuses to delete, keeps its entries until it is reconciled.
+        domains = self._shunts.domains.values()
+        settled = all(domain.enforcer.settled for domain in domains if hold.reaches(domain.name))
         return HoldView(
             id=hold.id,
             target=hold.target,
@@ -132,16 +121,9 @@ class HoldService:
             since=hold.since,
             until=hold.until,
             domains=None if hold.domains is None else list(hold.domains),
-            confirmed=swept and ready and self._journal.has_stored(hold),
+            confirmed=finished and settled and self._store.has_stored(hold),
         )
 
 
-def _freed(lives: list[ActiveShunt], ending: Set[Claim]) -> float:
-    """The rate of the entries that would go. Shunts may share one, and one that stays keeps it."""
-    rates = {
-        (live.switch, cookie): gauge.rate or 0.0
-        for live in lives
-        for cookie, gauge in live.claim.gauges.items()
-        if cookie in live.claim.entries and ending >= set(live.switch.table.claims_on(cookie))
-    }
-    return sum(rates.values())
+def _falls_under(active: ActiveShunt, target: Target) -> bool:
+    return covers(target, active.shunt.request) or covers(target, active.as_last_requested.request)

@@ -10,10 +10,12 @@ from time import monotonic
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Code, Refusal
 from spillway.api.values import format_duration
+from spillway.interfaces.store import StateStore
 from spillway.model import hold as rules
 from spillway.model.hold import Hold
 from spillway.model.shunt import Shunt
-from spillway.storage.journal import Journal
+from spillway.model.standing import StandingBypass
+from spillway.model.topology import DomainConfig
 from spillway.util import clock
 from spillway.util.tasks import Job, Tasks
 
@@ -22,30 +24,30 @@ MAX_REVOKES = 20_000
 # A revoke stands for as long as its shunt had left, and for at least this long.
 _SHORTEST_REVOKE = 3600.0
 _REVOKE_OF_PERMANENT = 86400.0
-# Every refusal repeats the reason.
+# Every refusal repeats the reason, so it quotes no more characters than this.
 _QUOTED = 200
 
 
 class HoldRegister:
-    """While the controller runs they end by its monotonic clock, whatever the wall clock does."""
+    """Keeps the holds. They expire by the monotonic clock, whatever the wall clock does."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, store: StateStore, on_change: Callable[[], None]) -> None:
         self.placed: dict[str, Hold] = {}
-        # Oldest first.
+        # The operators' revokes that still keep their shunts from coming back, oldest first.
         self.revokes: dict[str, Hold] = {}
-        # Called when `placed` has changed.
-        self.on_change: list[Callable[[], None]] = []
-        self._journal = journal
+        # This is called whenever `placed` has changed.
+        self._changed = on_change
+        self._store = store
         self._by_parties: dict[Hashable, dict[str, Hold]] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._tasks = Tasks()
 
-    def restore(self) -> None:
-        for hold in self._journal.holds():
+    async def restore(self) -> None:
+        for hold in await self._store.holds():
             if (left := -clock.since(hold.until, hold.until_uptime)) > 0:
                 self._add(hold, min(left, hold.until - hold.since))
             else:
-                self._journal.expire(hold)
+                self._store.expire_hold(hold)
 
     def stop(self) -> None:
         for timer in self._timers.values():
@@ -58,7 +60,7 @@ class HoldRegister:
     def place(
         self, hold_id: str, request: HoldRequest, actor: str, domains: tuple[str, ...] | None
     ) -> Hold:
-        """Placing it again gives it a new end. It is in force even if it cannot be stored."""
+        """Place a hold, or give one a new end. It is in force even if it cannot be stored."""
         now, old = time.time(), self.find(hold_id)
         hold = Hold(
             hold_id, request.target, request.reason, actor, now, now + request.duration, domains
@@ -73,15 +75,17 @@ class HoldRegister:
         else:
             hold = replace(hold, since=min(old.since, now), reason=hold.reason or old.reason)
         self._add(hold, request.duration)
-        self._journal.hold(hold)
+        self._store.save_hold(hold)
         return hold
 
-    def release(self, hold: Hold, actor: str) -> None:
-        self._journal.release(hold, actor)
-        self._remove(hold)
+    async def release(self, hold: Hold, actor: str) -> None:
+        await self._store.release_hold(hold, actor)
+        # It may have expired, or been placed again, while the store was at work.
+        if self.find(hold.id) is hold:
+            self._remove(hold)
 
     def keep_revoked(self, shunt: Shunt, deadline: float | None, actor: str, why: str) -> None:
-        """See that an operator's revoke is not undone by a client that asks again."""
+        """Keep an operator's revoke in force, so that a client cannot undo it by asking again."""
         left = _REVOKE_OF_PERMANENT if deadline is None else deadline - monotonic()
         left, now, request = max(left, _SHORTEST_REVOKE), time.time(), shunt.request
         target = f"{shunt.key}: {request.action} {request.match}"
@@ -92,11 +96,17 @@ class HoldRegister:
         name, revoked = f"revoke-{secrets.token_hex(5)}", (shunt.key, request)
         hold = Hold(name, target, why, actor, now, now + left, (shunt.domain,), revoked)
         self._add(hold, left)
-        self._journal.hold(hold)
+        self._store.save_hold(hold)
 
     def why_held(self, shunt: Shunt) -> str | None:
         for hold in self.placed.values():
             if hold.covers(shunt.domain, shunt.request):
+                return reason_of(hold)
+        return None
+
+    def why_suspended(self, bypass: StandingBypass, name: str, domain: DomainConfig) -> str | None:
+        for hold in self.placed.values():
+            if hold.reaches(name) and rules.covers_standing(hold.parsed, bypass, domain):
                 return reason_of(hold)
         return None
 
@@ -105,7 +115,10 @@ class HoldRegister:
             raise Refusal(Code.HELD, reason)
 
     def check_new(self, shunt: Shunt, *, by_operator: bool) -> None:
-        """An operator may put back what another client had; a hold binds operators too."""
+        """Refuse a new shunt that a hold covers, or that would undo an operator's revoke.
+
+        An operator may put back what another client had. A hold binds operators too.
+        """
         self.check(shunt)
         if not self.revokes:
             return
@@ -149,16 +162,12 @@ class HoldRegister:
         self._tasks.keep(Job("hold expiry", expire))
 
     def _expire(self, hold: Hold) -> None:
-        self._journal.expire(hold)
+        self._store.expire_hold(hold)
         self._remove(hold)
-
-    def _changed(self) -> None:
-        for tell in self.on_change:
-            tell()
 
 
 def reason_of(hold: Hold) -> str:
-    """Why a shunt is ended or refused."""
+    """Return the text that says why this hold ends or refuses a shunt."""
     if hold.revoked:
         what = f"{hold.actor} revoked {hold.revoked[0]}, which stands as hold {hold.id}"
     else:

@@ -104,7 +104,7 @@ def check_lifetime(client: ClientConfig, lifetime: float | None) -> None:
 
 
 def allows_early(config: Config, client: ClientConfig, flagless: Container[str] = ()) -> bool:
-    """Whether it is worth the client's while to ask for early bypasses.
+    """Return whether the client can get early bypasses in any of its domains.
 
     `flagless` are the switches that turn out not to match TCP flags.
     """
@@ -115,7 +115,7 @@ def allows_early(config: Config, client: ClientConfig, flagless: Container[str] 
 
 
 def find_sensor(config: Config, client: ClientConfig, name: str) -> tuple[str, list[str]]:
-    """The sensor that a process reports for, and its domains.
+    """Return the sensor that a process reports for, and its domains.
 
     zeekctl numbers the processes of one sensor, as worker-1-1 and worker-1-2.
     """
@@ -138,7 +138,7 @@ def _networks(match: Flow | Prefix) -> list[IPNetwork]:
 
 
 def _overlap(one: IPNetwork, other: IPNetwork) -> bool:
-    """Prefixes nest or lie apart, so one of the four tests that `overlaps` makes is enough."""
+    """Return `one.overlaps(other)`, more quickly: prefixes either nest or lie apart."""
     if one.prefixlen < other.prefixlen:
         return other.network_address in one
     return one.network_address in other
@@ -189,7 +189,7 @@ def _check_never(key: str, protected: Iterable[IPNetwork], match: Flow | Prefix)
 
 
 def _check_routed(match: Flow | Prefix) -> None:
-    """Neighbour discovery, DHCP and routing protocols live on these."""
+    """Refuse the addresses that neighbour discovery, DHCP and routing protocols depend on."""
     if isinstance(match, Flow):
         faulty = [host_prefix(h) for h in (match.orig_h, match.resp_h) if _NOT_ROUTED_MAP.get(h)]
     else:

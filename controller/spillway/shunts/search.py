@@ -1,11 +1,11 @@
-"""Search and sort the live shunts, in steps so short that a shunt's request need not wait."""
+"""Search and sort the active shunts, in steps so short that a shunt's request need not wait."""
 
 import asyncio
 import heapq
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import islice
 from weakref import WeakKeyDictionary
 
@@ -13,44 +13,44 @@ from spillway.api.messages import Action, Prefix
 from spillway.api.search import Found, PolicyTotal, Search
 from spillway.api.values import IPNetwork, parse_network
 from spillway.config.clients import ClientConfig
-from spillway.model.shunt import Key
-from spillway.shunts.live import ActiveShunt
-from spillway.shunts.views import live_view
+from spillway.model.shunt import ActiveShunt, Key
+from spillway.shunts.service import ShuntService
 
 _STEP = 100
 _POLICIES = 6
 _SORTS: dict[str, Callable[[ActiveShunt], float]] = {
-    "rate": lambda live: live.rate or 0.0,
-    "bytes": lambda live: live.meter.bytes_out + live.meter.bytes_in,
-    "deadline": lambda live: live.claim.deadline or math.inf,
-    "installed_at": lambda live: live.began,
+    "bytes": lambda active: active.counters.bytes_out + active.counters.bytes_in,
+    "deadline": lambda active: active.deadline or math.inf,
+    "installed_at": lambda active: active.began,
 }
-# Spelling a match is most of the work of a search.
+# Formatting a match is most of the work of a search, so the text is kept.
 _spelled: WeakKeyDictionary[ActiveShunt, str] = WeakKeyDictionary()
 
 
-async def search(shunts: Mapping[Key, ActiveShunt], query: Search, client: ClientConfig) -> Found:
-    """Among the shunts of the client's domains."""
+async def search(service: ShuntService, query: Search, client: ClientConfig) -> Found:
+    """Search the shunts of the client's domains."""
+    shunts = service.active
     everything = list(shunts.values())
     if client.domains is not None:
-        everything = [live for live in everything if live.shunt.domain in client.domains]
+        everything = [active for active in everything if active.shunt.domain in client.domains]
     terms = [_term(word) for word in query.q.split()]
-    value_of, sign = _SORTS[query.sort], -1 if query.descending else 1
+    sorts = _SORTS | {"rate": lambda active: service.rate(active) or 0.0}
+    value_of, sign = sorts[query.sort], -1 if query.descending else 1
     counts: Counter[str] = Counter()
     rates: dict[str, float] = defaultdict(float)
     measured = set()
     runs = []
     for start in range(0, len(everything), _STEP):
         run = []
-        for place, live in enumerate(everything[start : start + _STEP], start):
-            shunt = live.shunt
+        for place, active in enumerate(everything[start : start + _STEP], start):
+            shunt = active.shunt
             if shunt.action is Action.BYPASS:
                 counts[shunt.request.policy] += 1
-                if (rate := live.rate) is not None:
+                if (rate := service.rate(active)) is not None:
                     rates[shunt.request.policy] += rate
                     measured.add(shunt.request.policy)
-            if query.action in (None, shunt.action) and all(_has(live, term) for term in terms):
-                run.append((sign * value_of(live), place))
+            if query.action in (None, shunt.action) and all(_has(active, term) for term in terms):
+                run.append((sign * value_of(active), place))
         runs.append(sorted(run))
         await asyncio.sleep(0)
 
@@ -67,9 +67,9 @@ async def search(shunts: Mapping[Key, ActiveShunt], query: Search, client: Clien
         total=len(everything),
         matching=matching,
         # Some may have ended meanwhile.
-        shunts=[live_view(live) for live in page if live.shunt.key in shunts],
+        shunts=[service.view(active) for active in page if active.shunt.key in shunts],
         followed=[
-            live_view(shunts[key])
+            service.view(shunts[key])
             for key in followed
             if key in shunts and client.reaches(shunts[key].shunt.domain)
         ],
@@ -87,14 +87,14 @@ def _term(word: str) -> str | IPNetwork:
         return word.lower()
 
 
-def _has(live: ActiveShunt, term: str | IPNetwork) -> bool:
-    shunt, request = live.shunt, live.shunt.request
+def _has(active: ActiveShunt, term: str | IPNetwork) -> bool:
+    shunt, request = active.shunt, active.shunt.request
     match = request.match
     if not isinstance(term, str):
         if isinstance(match, Prefix):
             return match.prefix.network_address in term or term.network_address in match.prefix
         return match.orig_h in term or match.resp_h in term
-    if (spelled := _spelled.get(live)) is None:
-        spelled = _spelled[live] = f"{shunt.key} {shunt.domain} {shunt.action} {match}"
+    if (spelled := _spelled.get(active)) is None:
+        spelled = _spelled[active] = f"{shunt.key} {shunt.domain} {shunt.action} {match}"
     labels = spelled, request.policy, request.user, request.path, request.note
     return any(term in label.lower() for label in labels)

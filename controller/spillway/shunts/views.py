@@ -1,27 +1,15 @@
-"""The controller's records, as the API shows them."""
-
-import re
+"""Turn the records of shunts into the messages that the API sends."""
 
 from spillway.api.messages import Outcome, ShuntView
-from spillway.model.shunt import ByteCounters, Shunt, ShuntRecord
-from spillway.shunts.live import ActiveShunt
+from spillway.model.reasons import EndCode
+from spillway.model.shunt import ShuntRecord
 
-REVOKED = "revoked by"
 _DOWNGRADED = "as a whitelist, since its domain had no firewall to bypass"
 
 
-def live_view(live: ActiveShunt) -> ShuntView:
-    return view(live.shunt, live.meter, rate=live.rate)
-
-
-def view(
-    shunt: Shunt,
-    meter: ByteCounters,
-    ended_at: float | None = None,
-    end_reason: str = "",
-    *,
-    rate: float | None = None,
-) -> ShuntView:
+def view(record: ShuntRecord, rate: float | None = None) -> ShuntView:
+    shunt, counters, ending = record.shunt, record.counters, record.ending
+    assert shunt is not None
     request = shunt.request
     return ShuntView(
         client=shunt.key.client,
@@ -38,28 +26,28 @@ def view(
         installed_at=shunt.installed_at or shunt.requested_at,
         deadline=None if shunt.lifetime is None else shunt.requested_at + shunt.lifetime,
         idle_timeout=shunt.idle_timeout,
-        bytes_out=meter.bytes_out,
-        bytes_in=meter.bytes_in,
-        bytes_complete=meter.complete,
-        ended_at=ended_at,
-        end_reason=end_reason,
+        bytes_out=counters.bytes_out,
+        bytes_in=counters.bytes_in,
+        bytes_complete=counters.complete,
+        ended_at=record.ended_at,
+        end_reason=ending.text if ending else "",
+        end_code=ending.code if ending else None,
         rate=rate,
         observed=shunt.observed,
     )
 
 
 def outcome(record: ShuntRecord, *, confirmed: bool = True, rate: float | None = None) -> Outcome:
-    live = record.ended_at is None
-    revoked = re.match(rf"{REVOKED} (\S+?)(: |$)", record.end_reason)
-    downgraded = record.shunt is not None and record.shunt.downgraded
+    shunt, ending = record.shunt, record.ending
+    downgraded = shunt is not None and shunt.downgraded
     return Outcome(
         id=record.key.id,
-        status="installed" if live else "ended",
-        reason=_DOWNGRADED if live and downgraded else record.end_reason,
-        revoked_by=revoked[1] if revoked else None,
+        status="ended" if ending else "installed",
+        reason=ending.text if ending else _DOWNGRADED if downgraded else "",
+        end_code=ending.code if ending else None,
+        revoked_by=ending.actor if ending and ending.code is EndCode.REVOKED else None,
+        end_note=ending.note if ending else "",
         warning=record.warning,
         confirmed=confirmed,
-        shunt=view(record.shunt, record.meter, record.ended_at, record.end_reason, rate=rate)
-        if record.shunt
-        else None,
+        shunt=view(record, rate) if shunt else None,
     )

@@ -1,308 +1,336 @@
-"""SQLite: shunts, holds, assignments and the audit trail. docs/controller.md has the format."""
+"""The store's SQL: how records become rows, and which rows are deleted. One thread uses it."""
 
-import fcntl
 import json
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from ipaddress import ip_network
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
 from spillway.api.holds import parse_target
 from spillway.api.messages import ShuntRequest
 from spillway.api.values import spell_prefix
-from spillway.interfaces.store import Audit, ClusterRecord, SensorRecord, StoreError
+from spillway.interfaces.store import Audit, ClusterRecord, SensorRecord
 from spillway.model.assignment import Assignment, Coverage, Piece
 from spillway.model.hold import Hold
+from spillway.model.reasons import EndCode, Ending
 from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord
-from spillway.storage import check, quotas
-from spillway.storage.check import APPLICATION_ID as APPLICATION_ID
-from spillway.storage.formats import MIGRATIONS as MIGRATIONS
-from spillway.storage.sieve import Sieve
-from spillway.storage.spare import Spare
-from spillway.storage.wal import Folder
-from spillway.util import metrics
+from spillway.storage import formats
 from spillway.util.clock import Uptime
 
-# With less room, writes fail or soon will, though some still fit into the log's old pages.
+# With less free space, writes fail or soon will, though some still fit into the WAL's old pages.
 LEAST_FREE_BYTES = 256 * 1024
+# SQLite copies the WAL into the database when it has this many pages (16 MiB), and then reuses it.
+WAL_PAGES = 4096
 
-_COLUMNS = (
-    *("client", "id", "request", "domain", "sensor_group", "requested_at", "installed_at"),
-    *("lifetime", "idle_timeout", "bytes_out", "bytes_in", "bytes_complete", "readings"),
-    *("ended_at", "end_reason", "downgraded", "warning", "observed", "boot", "uptime"),
+# How many rows of each kind one client may have.
+MAX_ENDED = 100_000
+MAX_AUDIT_ROWS = 1_000_000
+MAX_REFUSED_ROWS = 100_000
+DELETED_AT_ONCE = 200
+_INSERTED_AT_ONCE = 50
+
+# The type of a record, and its name or key.
+Subject = tuple[type, str | Key]
+Row = tuple[object, ...]
+
+
+@dataclass(frozen=True)
+class HoldState:
+    id: str
+    # None once the hold has expired or been released.
+    hold: Hold | None
+
+
+class Change(NamedTuple):
+    """A record's new value, if there is one, and the audit rows that are written with it."""
+
+    value: ShuntRecord | HoldState | SensorRecord | ClusterRecord | None
+    audits: tuple[Audit, ...] = ()
+
+    @property
+    def subject(self) -> Subject | None:
+        """What the change sets. An active shunt has none, because it never waits for a retry."""
+        value = self.value
+        if isinstance(value, ShuntRecord):
+            return None if value.ended_at is None else (ShuntRecord, value.key)
+        if isinstance(value, HoldState):
+            return HoldState, value.id
+        return None if value is None else (type(value), value.name)
+
+
+def end_change(record: ShuntRecord, at: float) -> Change:
+    """Return the change that ends a shunt. An id that was never requested gets no audit row."""
+    if (shunt := record.shunt) is None or (ending := record.ending) is None:
+        return Change(record)
+    audit = Audit(at, ending.actor, "ended", ending.text, (shunt.domain,), record.key)
+    return Change(record, (audit,))
+
+
+class _Quota(NamedTuple):
+    """The rows of one client and one kind. Their `ordinal` column counts them.
+
+    Only later rows of the same quota push a row out. Other clients and the clock cannot.
+    """
+
+    table: str
+    client: str
+    kind: str
+
+    @property
+    def rows(self) -> int:
+        if self.table == "shunts":
+            return MAX_ENDED
+        return MAX_REFUSED_ROWS if self.kind == "refused" else MAX_AUDIT_ROWS
+
+
+_QUOTA_COLUMNS = {"shunts": ("client", "kind"), "audit": ("owner", "event")}
+
+
+def _in_quota(table: str, prefix: str) -> str:
+    return " AND ".join(f"{name} = {prefix}{name}" for name in _QUOTA_COLUMNS[table])
+
+
+def _last_ordinal(table: str, prefix: str) -> str:
+    rows = f"{_in_quota(table, prefix)} AND ordinal IS NOT NULL"
+    return f"(SELECT coalesce(max(ordinal), 0) FROM {table} WHERE {rows})"
+
+
+_SHUNT_COLUMNS = (
+    *("client", "id", "kind", "request", "domain", "sensor_group", "requested_at", "installed_at"),
+    *("lifetime", "idle_timeout", "downgraded", "observed", "boot", "uptime"),
+    *("bytes_out", "bytes_in", "bytes_complete", "readings"),
+    *("ended_at", "end_reason", "end_code", "end_actor", "end_note", "warning"),
 )
-# A live row follows its own shunt, and no other that has the same id.
-_SAVE_SHUNT = f"""
-    INSERT INTO shunts ({", ".join(_COLUMNS)}, kind, ordinal)
-    VALUES (
-        {", ".join(f":{name}" for name in _COLUMNS)}, :kind,
-        CASE WHEN :ended_at IS NOT NULL THEN {quotas.last_ordinal("shunts")} + 1 END
-    )
-    ON CONFLICT (client, id) DO UPDATE
-    SET {", ".join(f"{name} = excluded.{name}" for name in (*_COLUMNS[2:], "ordinal"))}
-    WHERE ended_at IS NULL AND requested_at = excluded.requested_at
+_AUDIT_COLUMNS = "owner", "event", "at", "actor", "client", "id", "detail", "domains"
+
+# Rows are inserted into these views, whose triggers handle them one by one. A whole batch thus
+# takes one statement. With `executemany` the thread would wait for the GIL again after each row.
+#
+# An active row takes changes only from its own shunt, and not from another with the same id.
+# An ended row takes only what is learned while its entries leave the switch.
+_VIEWS = f"""
+    CREATE TEMP VIEW shunt_changes AS SELECT {", ".join(_SHUNT_COLUMNS)}, 0 AS is_grant FROM shunts;
+    CREATE TEMP TRIGGER change_shunt INSTEAD OF INSERT ON shunt_changes BEGIN
+        INSERT INTO shunts ({", ".join(_SHUNT_COLUMNS)}, ordinal) VALUES (
+            {", ".join(f"new.{name}" for name in _SHUNT_COLUMNS)},
+            CASE WHEN new.ended_at IS NOT NULL THEN {_last_ordinal("shunts", "new.")} + 1 END
+        )
+        ON CONFLICT (client, id) DO UPDATE
+        SET {", ".join(f"{name} = excluded.{name}" for name in (*_SHUNT_COLUMNS[3:], "ordinal"))}
+        WHERE ended_at IS NULL AND requested_at = excluded.requested_at;
+
+        SELECT RAISE(ABORT, 'id in use') WHERE new.is_grant AND changes() = 0;
+
+        UPDATE shunts SET bytes_out = new.bytes_out, bytes_in = new.bytes_in,
+            bytes_complete = new.bytes_complete, readings = new.readings, warning = new.warning
+        WHERE client = new.client AND id = new.id
+            AND requested_at = new.requested_at AND ended_at = new.ended_at;
+    END;
+
+    CREATE TEMP VIEW audit_rows AS SELECT {", ".join(_AUDIT_COLUMNS)} FROM audit;
+    CREATE TEMP TRIGGER add_audit_row INSTEAD OF INSERT ON audit_rows BEGIN
+        INSERT INTO audit ({", ".join(_AUDIT_COLUMNS)}, ordinal) VALUES (
+            {", ".join(f"new.{name}" for name in _AUDIT_COLUMNS)},
+            {_last_ordinal("audit", "new.")} + 1
+        );
+    END;
 """
-# All that an ended row ever takes: what is learned while its entries leave the switch.
-_FINISH_SHUNT = """
-    UPDATE shunts SET bytes_out = :bytes_out, bytes_in = :bytes_in,
-        bytes_complete = :bytes_complete, readings = :readings, warning = :warning
-    WHERE client = :client AND id = :id AND requested_at = :requested_at AND ended_at = :ended_at
-"""
-_SAVE_AUDIT = f"""
-    INSERT INTO audit VALUES (
-        NULL, :at, :actor, :kind, :client, :id, :detail, :domains, :owner,
-        {quotas.last_ordinal("audit")} + 1
-    )
-"""
-# The columns that a row lacks before it is migrated.
-_ADDED = {"downgraded": 0, "warning": "", "observed": 0, "boot": None}
+# The rows that are older than the retention. Each test can use an index.
+_EXPIRED = (
+    ("shunts", "requested_at < :before AND ended_at < :before"),
+    ("shunts", "requested_at IS NULL AND ended_at < :before"),
+    ("audit", "seq IN (SELECT seq FROM audit ORDER BY seq LIMIT 10 * :few) AND at < :before"),
+)
 _HOLD = TypeAdapter(Hold)
 
 
-class Store:
-    """A write that has returned survives `kill -9`."""
+class Database:
+    """An open store. A write that has returned survives `kill -9`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        # Why the last use failed, until `probe` succeeds.
-        self.problem: str | None = None
-        self.spare = Spare(path)
-        with ExitStack() as stack, self._errors():
-            lock = stack.enter_context(path.with_name(f"{path.name}.lock").open("w"))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StoreError(f"{path}: another controller is using it") from None
-            if not path.exists():
-                _create(path)
-            self.spare.lend()
-            check.check(path, MIGRATIONS, _DECODERS)
-            stack.callback(self.spare.reclaim)
-            self._db = sqlite3.connect(path, timeout=0.1)
-            stack.callback(self._db.close)
-            self._db.row_factory = sqlite3.Row
-            _migrate(self._db)
-            self._keys = Sieve(map(tuple, self._db.execute("SELECT client, id FROM shunts")))
-            # Those that may have been exceeded.
-            self._grown = quotas.all_quotas(self._db)
-            self._log = Folder(path, self._db)
-            stack.callback(self._log.close)
+        self._db = db = formats.open_to_write(path, _DECODERS)
+        try:
             self._file = path.stat()
-            self._close = stack.pop_all().close
+            db.executescript(
+                f"PRAGMA wal_autocheckpoint = {WAL_PAGES}; PRAGMA temp_store = MEMORY; {_VIEWS}"
+            )
+            # The hash of each ended row's key, which takes less memory than the key.
+            ended = db.execute("SELECT client, id FROM shunts WHERE ended_at IS NOT NULL")
+            self._ended = {hash(tuple(key)) for key in ended}
+            # The quotas that may have been exceeded since they were last enforced.
+            self._grown = {
+                _Quota(table, *row)
+                for table, names in _QUOTA_COLUMNS.items()
+                for row in db.execute(
+                    f"SELECT DISTINCT {', '.join(names)} FROM {table} WHERE ordinal IS NOT NULL"
+                )
+            }
+        except BaseException:
+            db.close()
+            raise
 
     def close(self) -> None:
-        self._close()
+        self._db.close()
+
+    def may_have_ended(self, key: Key) -> bool:
+        """Return False if no ended row has this key. Any thread may call this."""
+        return hash(key) in self._ended
+
+    def fsync(self) -> None:
+        """Wait until the committed writes are on the disk. Any thread may call this."""
+        # Closing a file drops the process's locks on it, but SQLite holds none on the WAL.
+        with Path(f"{self._path.resolve()}-wal").open("rb") as wal:
+            os.fsync(wal.fileno())
 
     def probe(self) -> None:
-        """Raise `StoreError` unless a write would succeed now, and be found at the next start."""
-        with self._errors(), self._db:
-            if not (self._path.exists() and os.path.samestat(self._file, self._path.stat())):
-                raise OSError("its file has been deleted or replaced")
-            if (free := shutil.disk_usage(self._path).free) < LEAST_FREE_BYTES:
-                raise OSError(f"its disk is full, with {free} bytes left")
-            self._db.execute("UPDATE probe SET count = count + 1")
-        self._log.fold_if_due()
-        self.problem = None
+        """Raise an error unless a write would succeed now, and be found at the next start."""
+        if not (self._path.exists() and os.path.samestat(self._file, self._path.stat())):
+            raise OSError("its file has been deleted or replaced")
+        if (free := shutil.disk_usage(self._path).free) < LEAST_FREE_BYTES:
+            raise OSError(f"its disk is full, with {free} bytes left")
+        self._db.execute("UPDATE probe SET count = count + 1")
 
-    def sync(self) -> None:
-        """Have all that was written so far survive a power cut. Any thread may call this."""
-        # SQLite holds no lock on its log, so closing it here releases none.
-        with self._errors(), Path(f"{self._path.resolve()}-wal").open("rb") as log:
-            os.fsync(log.fileno())
-
-    def live(self) -> list[ShuntRecord]:
-        """Oldest first."""
-        with self._errors():
-            query = "SELECT * FROM shunts WHERE ended_at IS NULL ORDER BY requested_at"
-            return [record_of(row) for row in self._db.execute(query)]
+    def active_shunts(self) -> list[ShuntRecord]:
+        query = "SELECT * FROM shunts WHERE ended_at IS NULL ORDER BY requested_at"
+        return [record_of(row) for row in self._db.execute(query)]
 
     def find(self, key: Key) -> ShuntRecord | None:
-        if key not in self._keys:
-            return None
-        with self._errors():
-            row = self._db.execute(
-                "SELECT * FROM shunts WHERE client = ? AND id = ?", key
-            ).fetchone()
-            return record_of(row) if row else None
-
-    def save(self, changes: Iterable[tuple[ShuntRecord, Audit | None]]) -> None:
-        """Write all of these, or none."""
-        with self._errors(), self._db:
-            for record, audit in changes:
-                is_new = self._save_shunt(record)
-                if audit is not None:
-                    if not is_new and record.ended_at is None:
-                        raise ValueError(f"it has another shunt {record.key}; choose a new id")
-                    self._audit(audit, record)
-        self._log.fold_if_due()
-
-    def find_domain(self, name: str) -> SensorRecord | None:
-        with self._errors():
-            row = self._db.execute("SELECT * FROM domains WHERE name = ?", (name,)).fetchone()
-            return _domain_record(row) if row else None
-
-    def find_cluster(self, name: str) -> ClusterRecord | None:
-        with self._errors():
-            row = self._db.execute("SELECT * FROM clusters WHERE domain = ?", (name,)).fetchone()
-            return _cluster_record(row) if row else None
-
-    def save_domain(self, record: SensorRecord | ClusterRecord, audit: Audit | None) -> None:
-        with self._errors(), self._db:
-            if isinstance(record, ClusterRecord):
-                row = record.name, record.model_dump_json()
-                self._db.execute("REPLACE INTO clusters VALUES (?, ?)", row)
-            else:
-                self._db.execute(
-                    "REPLACE INTO domains VALUES (?, ?, ?, ?, ?, ?)", _domain_row(record)
-                )
-            self._audit(audit)
+        row = self._db.execute("SELECT * FROM shunts WHERE client = ? AND id = ?", key).fetchone()
+        return record_of(row) if row else None
 
     def holds(self) -> list[Hold]:
-        """Oldest first."""
-        with self._errors():
-            return [_hold(row) for row in self._db.execute("SELECT * FROM holds ORDER BY rowid")]
+        return [_hold(row) for row in self._db.execute("SELECT * FROM holds ORDER BY rowid")]
 
-    def save_hold(self, hold_id: str, hold: Hold | None, audits: Iterable[Audit]) -> None:
-        """With None, delete it."""
-        with self._errors(), self._db:
-            if hold is None:
-                self._db.execute("DELETE FROM holds WHERE id = ?", (hold_id,))
-            else:
-                state = _HOLD.dump_json(hold, exclude_defaults=True).decode()
-                self._db.execute("REPLACE INTO holds VALUES (?, ?)", (hold_id, state))
-            for audit in audits:
-                self._audit(audit)
+    def sensors(self, domain: str) -> SensorRecord | None:
+        row = self._db.execute("SELECT * FROM domains WHERE name = ?", (domain,)).fetchone()
+        return _sensor_record(row) if row else None
 
-    def save_audits(self, audits: Iterable[Audit]) -> None:
-        with self._errors(), self._db:
-            for audit in audits:
-                self._audit(audit)
-        self._log.fold_if_due()
+    def cluster(self, domain: str) -> ClusterRecord | None:
+        row = self._db.execute("SELECT * FROM clusters WHERE domain = ?", (domain,)).fetchone()
+        return _cluster_record(row) if row else None
 
-    def forget(self, before: float) -> bool:
-        """Delete a few of the shunts and audit rows that are older, and say if there were any."""
-        changes = self._db.total_changes
-        oldest = "SELECT seq FROM audit ORDER BY seq LIMIT 10 * :few"
-        with self._errors(), self._db:
-            for table, old in (
-                ("shunts", "requested_at < :before AND ended_at < :before"),
-                ("shunts", "requested_at IS NULL AND ended_at < :before"),
-                ("audit", f"seq IN ({oldest}) AND at < :before"),
-            ):
-                self._db.execute(
-                    f"DELETE FROM {table} WHERE rowid IN"
-                    f" (SELECT rowid FROM {table} WHERE {old} LIMIT :few)",
-                    {"before": before, "few": quotas.DELETED_AT_ONCE},
-                )
-        return self._db.total_changes > changes
-
-    def prune(self) -> Iterator[None]:
-        """Delete the rows that are beyond a client's quota, a few at each step."""
-        for quota in list(self._grown):
-            more = True
-            while more:
-                with self._errors(), self._db:
-                    more = quotas.enforce(self._db, quota)
-                if not more:
-                    self._grown.discard(quota)
-                self._log.fold_if_due()
-                yield
-
-    def _save_shunt(self, record: ShuntRecord) -> bool:
-        """Say if it made a new row or changed a live one."""
-        shunt, client = record.shunt, record.key.client
-        kind = "unrequested" if shunt is None else "observed" if shunt.observed else "installed"
-        row = _row(record) | {"owner": client, "kind": kind}
-        self._keys.add(record.key)
-        written = self._db.execute(_SAVE_SHUNT, row).rowcount > 0
-        if record.ended_at is not None:
-            self._grown.add(quotas.Quota("shunts", client, kind))
-            if not written:
-                self._db.execute(_FINISH_SHUNT, row)
-        return written
-
-    def _audit(self, audit: Audit | None, about: ShuntRecord | None = None) -> None:
-        """A shunt's events count against its client, whoever brings them about."""
-        if audit is None:
+    def write(self, changes: Sequence[Change]) -> None:
+        """Write all of these changes, or none."""
+        if not changes:
             return
-        client, shunt_id = (about.key if about else audit.key) or (None, None)
-        domains = (about.shunt.domain,) if about and about.shunt else audit.domains
-        owner = (client if about else audit.actor) or ""
-        row = {"at": audit.at, "actor": audit.actor, "kind": audit.event, "detail": audit.detail}
-        row |= {"client": client, "id": shunt_id, "domains": " ".join(domains) or None}
-        self._db.execute(_SAVE_AUDIT, row | {"owner": owner})
-        self._grown.add(quotas.Quota("audit", owner, audit.event))
+        shunts: list[Row] = []
+        audits: list[Row] = []
+        ended: list[ShuntRecord] = []
+        with self._transaction():
+            for value, rows in changes:
+                audits += map(_audit_row, rows)
+                if isinstance(value, ShuntRecord):
+                    shunts.append((*_shunt_row(value), bool(rows) and value.ended_at is None))
+                    if value.ended_at is not None:
+                        ended.append(value)
+                elif value is not None:
+                    self._db.execute(*_statement_for(value))
+            try:
+                self._insert("shunt_changes", shunts)
+            except sqlite3.IntegrityError as error:
+                # The writer reports this error only for a grant that it has tried alone.
+                key = "/".join(map(str, shunts[0][:2]))
+                raise ValueError(f"it has another shunt {key}; choose a new id") from error
+            self._insert("audit_rows", audits)
+        self._ended.update(hash(record.key) for record in ended)
+        self._grown.update(_Quota("shunts", each.key.client, _kind(each)) for each in ended)
+        self._grown.update(_Quota("audit", str(row[0]), str(row[1])) for row in audits)
+
+    def prune(self, before: float) -> bool:
+        """Delete a few rows that are beyond a quota or too old. Return whether more may be left."""
+        for quota in list(self._grown):
+            table = quota.table
+            values: dict[str, object] = dict(zip(_QUOTA_COLUMNS[table], quota[1:], strict=True))
+            beyond = f"ordinal <= {_last_ordinal(table, ':')} - {quota.rows} ORDER BY ordinal"
+            if self._delete(table, f"{_in_quota(table, ':')} AND {beyond}", values):
+                return True
+            self._grown.discard(quota)
+        return any(self._delete(table, test, {"before": before}) for table, test in _EXPIRED)
+
+    def _delete(self, table: str, test: str, values: dict[str, object]) -> bool:
+        """Delete a few of the rows that pass a test, and return whether there were any."""
+        few = f"SELECT rowid AS number, client, id FROM {table} WHERE {test} LIMIT :few"
+        # One row of JSON, because the thread waits for the GIL after each row that it fetches.
+        (found,) = self._db.execute(
+            f"SELECT json_group_array(json_array(number, client, id)) FROM ({few})",
+            values | {"few": DELETED_AT_ONCE},
+        ).fetchone()
+        if rows := json.loads(found):
+            numbers = "SELECT json_extract(value, '$[0]') FROM json_each(?)"
+            self._db.execute(f"DELETE FROM {table} WHERE rowid IN ({numbers})", (found,))
+            if table == "shunts":
+                self._ended.difference_update(hash(tuple(row[1:])) for row in rows)
+        return bool(rows)
+
+    def _insert(self, view: str, rows: list[Row]) -> None:
+        for start in range(0, len(rows), _INSERTED_AT_ONCE):
+            some = rows[start : start + _INSERTED_AT_ONCE]
+            marks = ",".join([f"(?{',?' * (len(some[0]) - 1)})"] * len(some))
+            values = [value for row in some for value in row]
+            self._db.execute(f"INSERT INTO {view} VALUES {marks}", values)
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
+    def _transaction(self) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE")
+        with self._db:
             yield
-        except (sqlite3.Error, OSError, ValueError, OverflowError) as error:
-            metrics.STORE_ERRORS.inc()
-            self.problem = _in_words(error)
-            raise StoreError(f"{self._path}: {_in_words(error)}") from error
 
 
-def _in_words(error: Exception) -> str:
-    if isinstance(error, PermissionError):
-        return f"this user may not use {error.filename}; make it the store's owner"
-    return str(error)
+def _statement_for(value: HoldState | SensorRecord | ClusterRecord) -> tuple[str, Row]:
+    if isinstance(value, SensorRecord):
+        return "REPLACE INTO domains VALUES (?, ?, ?, ?, ?, ?)", _sensors_row(value)
+    if isinstance(value, ClusterRecord):
+        return "REPLACE INTO clusters VALUES (?, ?)", (value.name, value.model_dump_json())
+    if value.hold is None:
+        return "DELETE FROM holds WHERE id = ?", (value.id,)
+    state = _HOLD.dump_json(value.hold, exclude_defaults=True).decode()
+    return "REPLACE INTO holds VALUES (?, ?)", (value.id, state)
 
 
-def _create(path: Path) -> None:
-    """It appears whole, so an empty file is always a damaged store and never a new one."""
-    path = path.resolve()
-    draft = path.with_name(f"{path.name}.new")
-    draft.unlink(missing_ok=True)
-    draft.touch(mode=0o640)
-    with closing(sqlite3.connect(draft)) as db:
-        _migrate(db)
-    draft.rename(path)
+def _audit_row(audit: Audit) -> Row:
+    client, shunt_id = audit.key or (None, None)
+    domains = " ".join(audit.domains) or None
+    # A shunt's events count against its client's quota, whoever brings them about.
+    owner = client or audit.actor or ""
+    return owner, audit.event, audit.at, audit.actor, client, shunt_id, audit.detail, domains
 
 
-def _migrate(db: sqlite3.Connection) -> None:
-    (version,) = db.execute("PRAGMA user_version").fetchone()
-    db.execute("PRAGMA journal_mode = WAL")
-    db.execute("PRAGMA synchronous = NORMAL")
-    for number, step in enumerate(MIGRATIONS[version:], start=version + 1):
-        db.executescript(
-            f"BEGIN; {step} PRAGMA application_id = {APPLICATION_ID};"
-            f"PRAGMA user_version = {number}; COMMIT;"
-        )
+def _kind(record: ShuntRecord) -> str:
+    shunt = record.shunt
+    return "unrequested" if shunt is None else "observed" if shunt.observed else "installed"
 
 
-def _row(record: ShuntRecord) -> dict[str, object]:
-    shunt, meter = record.shunt, record.meter
-    asked: tuple[object, ...] = (None,) * 7
+def _shunt_row(record: ShuntRecord) -> Row:
+    """Return a record's values in the order of `_SHUNT_COLUMNS`."""
+    shunt, counters, ending = record.shunt, record.counters, record.ending
+    requested: Row = (*[None] * 7, False, False, None, None)
     if shunt is not None:
-        asked = (
+        requested = (
             shunt.request.model_dump_json(exclude_defaults=True),
-            shunt.domain,
-            shunt.sensor_group,
-            shunt.requested_at,
-            shunt.installed_at,
-            shunt.lifetime,
-            shunt.idle_timeout,
+            *(shunt.domain, shunt.sensor_group, shunt.requested_at, shunt.installed_at),
+            *(shunt.lifetime, shunt.idle_timeout, shunt.downgraded, shunt.observed),
+            *(shunt.requested_uptime or (None, None)),
         )
-    readings = json.dumps({f"{cookie:x}": count for cookie, count in meter.readings.items()})
-    counted = (meter.bytes_out, meter.bytes_in, meter.complete, readings)
-    downgraded = shunt is not None and shunt.downgraded
-    ended = record.ended_at, record.end_reason
-    observed = shunt is not None and shunt.observed
-    uptime = (shunt and shunt.requested_uptime) or (None, None)
-    values = *record.key, *asked, *counted, *ended, downgraded, record.warning, observed, *uptime
-    return dict(zip(_COLUMNS, values, strict=True))
+    readings = json.dumps({f"{cookie:x}": count for cookie, count in counters.readings.items()})
+    counted = counters.bytes_out, counters.bytes_in, counters.complete, readings
+    why = (
+        (ending.text, ending.code.value, ending.actor, ending.note)
+        if ending
+        else ("", None, None, "")
+    )
+    return *record.key, _kind(record), *requested, *counted, record.ended_at, *why, record.warning
 
 
-def record_of(stored: sqlite3.Row) -> ShuntRecord:
-    row: dict[str, Any] = _ADDED | dict(stored)
-    key, shunt = Key(row["client"], row["id"]), None
+def record_of(row: sqlite3.Row) -> ShuntRecord:
+    key, shunt, ending = Key(row["client"], row["id"]), None, None
     if row["request"] is not None:
         shunt = Shunt(
             key,
@@ -317,19 +345,24 @@ def record_of(stored: sqlite3.Row) -> ShuntRecord:
             observed=bool(row["observed"]),
             requested_uptime=Uptime(row["boot"], float(row["uptime"])) if row["boot"] else None,
         )
+    if row["ended_at"] is not None:
+        code = EndCode(row["end_code"])
+        ending = Ending(code, row["end_reason"], row["end_actor"], row["end_note"])
     readings = {int(cookie, 16): count for cookie, count in json.loads(row["readings"]).items()}
-    meter = ByteCounters(row["bytes_out"], row["bytes_in"], bool(row["bytes_complete"]), readings)
-    return ShuntRecord(key, shunt, meter, row["ended_at"], row["end_reason"], row["warning"])
+    counters = ByteCounters(
+        row["bytes_out"], row["bytes_in"], bool(row["bytes_complete"]), readings
+    )
+    return ShuntRecord(key, shunt, counters, row["ended_at"], ending, row["warning"])
 
 
-def _domain_row(record: SensorRecord) -> tuple[object, ...]:
+def _sensors_row(record: SensorRecord) -> tuple[object, ...]:
     assignment, default_group = record.coverage
     pieces = json.dumps({spell_prefix(prefix): group for prefix, group in assignment.pieces})
     names = json.dumps(record.drained), json.dumps(record.reporting)
     return record.name, pieces, default_group, record.moved_at, *names
 
 
-def _domain_record(row: sqlite3.Row) -> SensorRecord:
+def _sensor_record(row: sqlite3.Row) -> SensorRecord:
     pieces = (Piece(ip_network(net), group) for net, group in json.loads(row["assignment"]).items())
     return SensorRecord(
         row["name"],
@@ -349,13 +382,13 @@ def _hold(row: sqlite3.Row) -> Hold:
     if hold.revoked is None:
         parse_target(hold.target)
     elif not hold.domains:
-        raise ValueError("a revoke has a domain")
+        raise ValueError("a lasting revoke must have a domain")
     return hold
 
 
-_DECODERS: check.Decoders = {
+_DECODERS: formats.Decoders = {
     "shunts": record_of,
-    "domains": _domain_record,
+    "domains": _sensor_record,
     "clusters": _cluster_record,
     "holds": _hold,
 }

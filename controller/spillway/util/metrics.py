@@ -1,13 +1,7 @@
 """What the controller counts as it happens. Like its log, this is the process's, not a config's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from time import monotonic
-
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.metrics import disable_created_metrics
-
-from spillway.api.messages import Action, Refusal
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
@@ -34,15 +28,3 @@ TASK_FAILURES = Counter(
 RELOADS = Counter("spillway_reloads", "Reloads, by outcome.", ["outcome"], registry=REGISTRY)
 for _outcome in ("done", "failed"):
     RELOADS.labels(_outcome)
-
-
-@contextmanager
-def installing(client: str, action: Action) -> Iterator[None]:
-    began = monotonic()
-    try:
-        yield
-    except Refusal as refusal:
-        REQUESTS.labels(client, action, refusal.code).inc()
-        raise
-    REQUESTS.labels(client, action, "installed").inc()
-    INSTALL_SECONDS.observe(monotonic() - began)

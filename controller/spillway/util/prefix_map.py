@@ -3,11 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Mapping
 from functools import lru_cache
-from ipaddress import IPv4Network, IPv6Network
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Generic, TypeVar
 
-from spillway.api.values import IPAddress, IPNetwork
-
+IPAddress = IPv4Address | IPv6Address
+IPNetwork = IPv4Network | IPv6Network
 T = TypeVar("T")
 
 

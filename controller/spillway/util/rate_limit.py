@@ -1,11 +1,9 @@
-"""What each client may ask for. Every check raises a `Refusal` that says what would pass."""
+"""A token bucket, and a log that uses one to limit repeated lines."""
 
 import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from time import monotonic
-
-from spillway.api.messages import Code, Refusal
 
 
 @dataclass
@@ -17,12 +15,14 @@ class RateLimit:
     _debt: float = 0.0
     _at: float = 0.0
 
-    def spend(self, now: float) -> None:
+    def allow(self, now: float) -> bool:
+        """Take a token, or return False if none is left."""
         self._debt = max(0.0, self._debt - (now - self._at) * self.rate)
         self._at = now
         if self._debt + 1 > self.burst:
-            raise Refusal(Code.RATE_LIMITED, f"more than {self.rate:g} requests a second")
+            return False
         self._debt += 1
+        return True
 
 
 LINES_AT_ONCE = 20
@@ -46,9 +46,7 @@ class RateLimitedLog:
         self._write(logging.WARNING, line, values)
 
     def _write(self, level: int, line: str, values: tuple[object, ...]) -> None:
-        try:
-            self._limits[line].spend(monotonic())
-        except Refusal:
+        if not self._limits[line].allow(monotonic()):
             self._left_out[line] += 1
             return
         if count := self._left_out.pop(line, 0):

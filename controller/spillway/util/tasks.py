@@ -4,17 +4,18 @@ import asyncio
 import logging
 import time
 from collections.abc import (
+    AsyncIterator,
     Awaitable,
     Callable,
     Coroutine,
     Iterator,
+    Sequence,
 )
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, TypeVar
 
-from spillway.api.status import Fault
 from spillway.util import metrics
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,20 @@ log = logging.getLogger(__name__)
 SHOWN_FOR = 600.0
 MAX_FAULTS = 256
 _MAX_ERROR = 300
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Background work that has failed, and has not worked since."""
+
+    name: str
+    # None if the work belongs to no single domain.
+    domain: str | None
+    error: str
+    since: float
+    failures: int
+    # Whether the work is started again after each failure.
+    retried: bool
 
 
 class Faults:
@@ -121,6 +136,13 @@ class Job:
 def report(name: str, error: BaseException, domain: str | None = None) -> None:
     """Show in status an unforeseen error that its caller goes on from."""
     faults_of_loop().add(name, error, domain)
+
+
+async def in_batches(items: Sequence[T], size: int = 100) -> AsyncIterator[Sequence[T]]:
+    """Yield a long sequence in parts, and let other work run between them."""
+    for start in range(0, len(items), size):
+        yield items[start : start + size]
+        await asyncio.sleep(0)
 
 
 class Tasks:

@@ -20,14 +20,31 @@ from itertools import islice
 from typing import NamedTuple, cast
 
 from spillway.api.values import IPAddress
-from spillway.backends.openflow import wire
-from spillway.backends.openflow.codec import EVERY_BIT, Codec, Port, SwitchError
+from spillway.backends.openflow.codec import (
+    CONFIG_REPLY,
+    ECHO_REQUEST,
+    ERROR,
+    EVERY_BIT,
+    FEATURES_REPLY,
+    HELLO,
+    PORT_STATUS,
+    TLV,
+    Codec,
+    Framer,
+    Message,
+    Port,
+    ProtocolError,
+    SwitchError,
+    agree,
+    hello,
+    unpack,
+)
 from spillway.backends.openflow.entries import Entry, Place, Row
 from spillway.backends.openflow.v1_0 import OpenFlow10
 from spillway.backends.openflow.v1_3 import OpenFlow13
-from spillway.backends.openflow.wire import Message, ProtocolError
+from spillway.interfaces.steering import DeviceLost
 
-DIALECTS: dict[int, type[Codec]] = {each.version: each for each in (OpenFlow10, OpenFlow13)}
+CODECS: dict[int, type[Codec]] = {each.version: each for each in (OpenFlow10, OpenFlow13)}
 MAX_PORTS = 65_536
 MAX_REPLY_BYTES = 128 * 1024 * 1024
 MAX_UNSENT_BYTES = 16 * 1024 * 1024
@@ -37,10 +54,6 @@ _ROWS_AT_ONCE = 32
 
 # For each cookie, the entry to add and its hard timeout, or the place to delete it from.
 Changes = Mapping[int, tuple[Entry, int] | Place]
-
-
-class Disconnected(Exception):
-    """The connection closed before the reply came. The message says why."""
 
 
 @dataclass
@@ -74,7 +87,7 @@ class Pending:
 
     async def reply(self) -> Reply:
         if (reply := await self._done) is None:
-            raise Disconnected(self._connection.closed.result())
+            raise DeviceLost(self._connection.closed.result())
         return reply
 
 
@@ -82,13 +95,13 @@ class _Rows(NamedTuple):
     """The rows that a request will bring. Unlike a coroutine, it need not be awaited."""
 
     sent: Pending
-    dialect: Codec
+    codec: Codec
     bits: int
     mask: int
 
     def __await__(self) -> Generator[object, None, list[Row]]:
         reply = yield from self.sent.reply().__await__()
-        rows = (row for body in reply.bodies for row in self.dialect.parse_rows(body))
+        rows = (row for body in reply.bodies for row in self.codec.parse_rows(body))
         return [row for row in rows if row.cookie & self.mask == self.bits]
 
 
@@ -97,13 +110,13 @@ class Connection(asyncio.Protocol):
 
     address: IPAddress
     # The codec is known once `identify` has returned.
-    dialect: Codec
+    codec: Codec
 
     def __init__(self, timeout: float, on_open: Callable[["Connection"], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._timeout = timeout
         self._on_open = on_open
-        self._framer = wire.Framer()
+        self._framer = Framer()
         self._xid = 0
         self._exchanges: dict[int, _Exchange] = {}
         self._watchdog: asyncio.TimerHandle | None = None
@@ -119,9 +132,9 @@ class Connection(asyncio.Protocol):
             self.close("the peer left at once")
             return
         self.address = ipaddress.ip_address(peer[0].partition("%")[0])
-        self._hello = self._begin(wire.HELLO)
+        self._hello = self._begin(HELLO)
         self._next_xid(self._hello)
-        self._send(self._hello, [wire.hello(DIALECTS)])
+        self._send(self._hello, [hello(CODECS)])
         self._on_open(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -145,76 +158,76 @@ class Connection(asyncio.Protocol):
     async def identify(self) -> int:
         """Wait for the peer's hello, and return its datapath id."""
         await Pending(self, self._hello.done).reply()
-        reply = await self._ask(self.dialect.features_request, wire.FEATURES_REPLY).reply()
-        return int(wire.unpack("!Q", reply.bodies[0])[0])
+        reply = await self._ask(self.codec.features_request, FEATURES_REPLY).reply()
+        return int(unpack("!Q", reply.bodies[0])[0])
 
     async def list_ports(self) -> None:
         """Ask the switch for its ports, and put them into `ports`."""
-        reply = await self._ask(self.dialect.ports_request, self.dialect.ports_reply).reply()
-        for port in (port for body in reply.bodies for port in self.dialect.parse_ports(body)):
+        reply = await self._ask(self.codec.ports_request, self.codec.ports_reply).reply()
+        for port in (port for body in reply.bodies for port in self.codec.parse_ports(body)):
             # The switch announces every change, so what it has announced is at least as new.
             if port.number not in self.ports:
                 self._note_port(port.number, port)
 
     def read(self, entry: Entry, mask: int = EVERY_BIT) -> Awaitable[list[Row]]:
         """Ask at once for the rows that agree with an entry in these bits of its cookie."""
-        dialect = self.dialect
-        sent = self._ask(lambda xid: dialect.read_request(xid, entry, mask), dialect.read_reply)
-        return _Rows(sent, dialect, entry.cookie & mask, mask)
+        codec = self.codec
+        sent = self._ask(lambda xid: codec.read_request(xid, entry, mask), codec.read_reply)
+        return _Rows(sent, codec, entry.cookie & mask, mask)
 
     async def read_config(self) -> tuple[int, int] | None:
         """Return the switch's flags and packet-in length, or None if it does not tell them."""
-        reply = await self._ask(self.dialect.config_request, wire.CONFIG_REPLY, True).reply()
-        return wire.unpack(wire.TLV, reply.bodies[0]) if reply.bodies else None
+        reply = await self._ask(self.codec.config_request, CONFIG_REPLY, True).reply()
+        return unpack(TLV, reply.bodies[0]) if reply.bodies else None
 
     async def read_table(self, entries: int) -> AsyncIterator[list[Row]]:
         """Yield every row of a table of about this size, in steps that stall neither end."""
-        dialect = self.dialect
-        for request, bits, mask in dialect.slices(entries):
-            for body in (await self._ask(request, dialect.read_reply).reply()).bodies:
+        codec = self.codec
+        for request, bits, mask in codec.slices(entries):
+            for body in (await self._ask(request, codec.read_reply).reply()).bodies:
                 # Without this filter, a switch that ignores the mask would repeat every row.
-                rows = (row for row in dialect.parse_rows(body) if row.cookie & mask == bits)
+                rows = (row for row in codec.parse_rows(body) if row.cookie & mask == bits)
                 while some := list(islice(rows, _ROWS_AT_ONCE)):
                     yield some
                     await asyncio.sleep(0)
 
     def change(self, changes: Changes) -> Pending:
         """Send changes and a barrier."""
-        dialect, messages = self.dialect, []
-        exchange = self._begin(dialect.barrier_reply)
+        codec, messages = self.codec, []
+        exchange = self._begin(codec.barrier_reply)
         for cookie, change in changes.items():
             xid = self._next_xid(exchange)
             exchange.cookies[xid] = cookie
             if isinstance(change, Place):
-                messages.append(dialect.delete(xid, cookie, change))
+                messages.append(codec.delete(xid, cookie, change))
             else:
-                messages.append(dialect.add(xid, *change))
-        return self._send(exchange, [*messages, dialect.barrier(self._next_xid(exchange))])
+                messages.append(codec.add(xid, *change))
+        return self._send(exchange, [*messages, codec.barrier(self._next_xid(exchange))])
 
     async def read_groups(self) -> dict[int, int | None]:
-        dialect = self.dialect
-        assert isinstance(dialect, OpenFlow13)
-        reply = await self._ask(dialect.groups_request, dialect.read_reply, True).reply()
-        return dict(group for body in reply.bodies for group in dialect.parse_groups(body))
+        codec = self.codec
+        assert isinstance(codec, OpenFlow13)
+        reply = await self._ask(codec.groups_request, codec.read_reply, True).reply()
+        return dict(group for body in reply.bodies for group in codec.parse_groups(body))
 
     def change_groups(self, ports: Mapping[int, int], existing: Container[int]) -> Pending:
         """In one write, and with a barrier. The reply's errors are by the groups' ids."""
-        dialect = self.dialect
-        assert isinstance(dialect, OpenFlow13)
-        exchange, messages = self._begin(dialect.barrier_reply), []
+        codec = self.codec
+        assert isinstance(codec, OpenFlow13)
+        exchange, messages = self._begin(codec.barrier_reply), []
         for group, port in ports.items():
             xid = self._next_xid(exchange)
             exchange.cookies[xid] = group
-            messages.append(dialect.set_group(xid, group, port, exists=group in existing))
-        return self._send(exchange, [*messages, dialect.barrier(self._next_xid(exchange))])
+            messages.append(codec.set_group(xid, group, port, exists=group in existing))
+        return self._send(exchange, [*messages, codec.barrier(self._next_xid(exchange))])
 
     def attempt(self, requests: Iterable[Callable[[int], bytes]]) -> Pending:
         """Send what the switch may not know, and a barrier. The reply's errors are by position."""
-        exchange, messages = self._begin(self.dialect.barrier_reply), []
+        exchange, messages = self._begin(self.codec.barrier_reply), []
         for position, request in enumerate(requests):
             exchange.cookies[xid := self._next_xid(exchange)] = position
             messages.append(request(xid))
-        return self._send(exchange, [*messages, self.dialect.barrier(self._next_xid(exchange))])
+        return self._send(exchange, [*messages, self.codec.barrier(self._next_xid(exchange))])
 
     def _ask(
         self, request: Callable[[int], bytes], ends_with: int, optional: bool = False
@@ -252,16 +265,16 @@ class Connection(asyncio.Protocol):
         if self.closed.done():
             return
         if self._framer.version is None:
-            if (version := wire.agree(message, DIALECTS)) is None:
+            if (version := agree(message, CODECS)) is None:
                 raise ProtocolError(
                     "the peer offers neither OpenFlow 1.3 nor 1.0; enable 1.3 on it"
                 )
-            self._framer.version, self.dialect = version, DIALECTS[version]()
+            self._framer.version, self.codec = version, CODECS[version]()
             self._finish(self._hello, Reply())
-        elif message.kind == wire.ECHO_REQUEST:
-            self._write(self.dialect.echo_reply(message.xid, message.body))
-        elif message.kind == wire.PORT_STATUS:
-            self._note_port(*self.dialect.parse_port_status(message.body))
+        elif message.kind == ECHO_REQUEST:
+            self._write(self.codec.echo_reply(message.xid, message.body))
+        elif message.kind == PORT_STATUS:
+            self._note_port(*self.codec.parse_port_status(message.body))
             self.on_port_change()
         elif exchange := self._exchanges.get(message.xid):
             self._answer(exchange, message)
@@ -272,8 +285,8 @@ class Connection(asyncio.Protocol):
         self.ports[number] = port
 
     def _answer(self, exchange: _Exchange, message: Message) -> None:
-        if message.kind == wire.ERROR:
-            error = self.dialect.parse_error(message.body)
+        if message.kind == ERROR:
+            error = self.codec.parse_error(message.body)
             if message.xid in exchange.cookies:
                 exchange.reply.errors[exchange.cookies[message.xid]] = error
             elif exchange.optional:
@@ -285,7 +298,7 @@ class Connection(asyncio.Protocol):
             if exchange.size > MAX_REPLY_BYTES:
                 raise ProtocolError(f"a reply is larger than {MAX_REPLY_BYTES} bytes")
             exchange.reply.bodies.append(message.body)
-            if self.dialect.has_more_parts(message.kind, message.body):
+            if self.codec.has_more_parts(message.kind, message.body):
                 self._restart_watchdog()
             else:
                 self._finish(exchange, exchange.reply)

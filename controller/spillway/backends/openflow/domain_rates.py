@@ -17,6 +17,8 @@ _SHORTEST_SHARE = 0.4
 
 
 class SensorRates:
+    """Reads the rates that the balancer needs. Each reading starts a new span."""
+
     def __init__(self, domain: DomainConfig, table: Table, assignment: Assignment) -> None:
         self._domain = domain
         self._table = table
@@ -25,13 +27,13 @@ class SensorRates:
         self._groups: dict[Output, str] = {
             domain.sensor_ports(name)[0]: name for name in domain.sensor_groups
         }
-        # By the identity of each prefix in `_assignment`: hashing one is slow.
+        # Each piece's cookies, by the identity of its prefix, since hashing a prefix is slow.
         self._cookies: dict[int, list[int]] = {}
         self._fixed: dict[int, float] = {}
         self._follow(assignment)
 
     def piece_rates(self, assignment: Assignment) -> list[float | None]:
-        """In the order of the pieces. Empty if the switch has not been read since last time."""
+        """Return the pieces' rates in order, or [] if the switch has not been read again."""
         if assignment is not self._assignment:
             self._follow(assignment)
         table, pieces = self._table, self._cookies.values()
@@ -45,7 +47,7 @@ class SensorRates:
         ]
 
     def fixed_rates(self, groups: Iterable[str]) -> dict[str, float]:
-        """Copies that no piece accounts for: local and outside traffic, and mirrored bypasses."""
+        """Return the copies of local traffic, outside traffic and mirrored bypasses, by group."""
         rates, known, self._fixed = dict.fromkeys(groups, 0.0), self._fixed, {}
         others = {*self._table.rates.cookies(), *known}.difference(chain(*self._cookies.values()))
         for cookie in others:
@@ -81,9 +83,9 @@ _SHUNTED = {
 def path_rates(
     domain: DomainConfig, ways: Mapping[Way, float], groups: Mapping[int, int]
 ) -> PathRates:
-    """`groups` has the port of each OpenFlow group."""
+    """Sum a switch's traffic into a domain's paths. `groups` has each OpenFlow group's port."""
     firewalls = {port for each in domain.firewalls for port in (each.lan_port, each.wan_port)}
-    ways_in = {inlet.port for inlet in ingress_paths(domain)}
+    ways_in = {path.port for path in ingress_paths(domain)}
     # Each sensor of a group gets the same copies, so the first stands for it.
     sensors: dict[Output, str] = {domain.sensor_ports(g)[0]: g for g in domain.sensor_groups}
     paths: dict[str, float] = defaultdict(float)
@@ -95,7 +97,7 @@ def path_rates(
         for path in _links(domain, way, outputs):
             paths[path] += rate
         if way.in_port in ways_in:
-            for path in _fates(domain, way, outputs, firewalls):
+            for path in _paths_taken(domain, way, outputs, firewalls):
                 paths[path] += rate
         for port in outputs & sensors.keys():
             copies[sensors[port]] += rate
@@ -112,10 +114,10 @@ def _links(domain: DomainConfig, way: Way, outputs: Set[Output]) -> Iterator[str
         yield "wan"
 
 
-def _fates(
+def _paths_taken(
     domain: DomainConfig, way: Way, outputs: Set[Output], firewalls: Set[int]
 ) -> Iterator[str]:
-    """What becomes of traffic where it enters the domain."""
+    """Yield what becomes of traffic where it enters the domain."""
     shunted = _SHUNTED.get(way.band) if way.shunted else None
     if shunted:
         yield shunted

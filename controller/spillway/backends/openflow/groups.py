@@ -1,7 +1,7 @@
-"""Which member of a cluster serves which slots.
+"""Route each slot of a firewall cluster to its member.
 
-Slots belong to seats, and a member sits in a seat. So a standby takes over with one change,
-and slots move only when the number of seats does.
+Slots belong to shards, and each shard has one OpenFlow group for each direction. So a
+standby takes over with one change, and slots move only when the number of shards does.
 """
 
 from collections.abc import Collection, Mapping
@@ -15,16 +15,16 @@ from spillway.model.topology import DomainConfig
 _GROUP_MARK = 0x53
 
 
-def group_of(domain: DomainConfig, seat: int, direction: Direction) -> Group:
+def group_of(domain: DomainConfig, shard: int, direction: Direction) -> Group:
     return Group(
-        _GROUP_MARK << 24 | (domain.wan_port or 0) << 8 | seat << 1 | (direction is Direction.IN)
+        _GROUP_MARK << 24 | (domain.wan_port or 0) << 8 | shard << 1 | (direction is Direction.IN)
     )
 
 
 def group_conflict(
     domains: Collection[DomainConfig], groups: Mapping[int, int | None], ports: Collection[int]
 ) -> str | None:
-    """Why these domains cannot use groups on a switch that has `groups`, each with its port.
+    """Return why these domains cannot use groups on a switch that has `groups`, each with its port.
 
     A group with one of our ids is another program's, unless it leads to one of our `ports`.
     """
@@ -38,30 +38,31 @@ def group_conflict(
     return None
 
 
-def ports(seating: SlotAssignment, domain: DomainConfig) -> dict[tuple[int, Direction], int]:
-    """Where each seat's traffic enters its member, in each direction."""
+def member_ports(slots: SlotAssignment, domain: DomainConfig) -> dict[tuple[int, Direction], int]:
+    """Return the port by which traffic enters the member in each shard and direction."""
     assert domain.cluster is not None
-    members = {seat: domain.cluster.members[name] for seat, name in seating.members.items()}
+    members = {shard: domain.cluster.members[name] for shard, name in slots.members.items()}
     return {
-        (seat, direction): member.lan_port if direction is Direction.OUT else member.wan_port
-        for seat, member in members.items()
+        (shard, direction): member.lan_port if direction is Direction.OUT else member.wan_port
+        for shard, member in members.items()
         for direction in Direction
     }
 
 
 def routes(
-    seating: SlotAssignment, domain: DomainConfig, *, groups: bool
+    slots: SlotAssignment, domain: DomainConfig, *, groups: bool
 ) -> dict[Via, tuple[Output, ...]]:
+    """Return the real outputs that each `Via` of a domain's entries stands for."""
     assert domain.cluster is not None
-    into, found = ports(seating, domain), dict[Via, tuple[Output, ...]]()
+    into, found = member_ports(slots, domain), dict[Via, tuple[Output, ...]]()
     for host in (None, *(slot.network_address for slot in domain.slots)):
         for _, direction, [via], direct in ingress_paths(domain, host):
             assert isinstance(via, Via)
-            if not seating.seats:
+            if not slots.seats:
                 found[via] = direct if domain.cluster.when_all_fail == "open" else ()
             else:
-                seat = seating.seats[via.slot or 0]
+                shard = slots.seats[via.slot or 0]
                 found[via] = (
-                    group_of(domain, seat, direction) if groups else into[seat, direction],
+                    group_of(domain, shard, direction) if groups else into[shard, direction],
                 )
     return found

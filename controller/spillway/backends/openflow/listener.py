@@ -3,13 +3,14 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import Collection, Iterable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 
-from spillway.backends.openflow.connection import Connection, Disconnected
-from spillway.backends.openflow.switch import Follower, Switch
-from spillway.backends.openflow.wire import ECHO_REQUEST, Message, ProtocolError
+from spillway.backends.openflow.codec import ECHO_REQUEST, Message, ProtocolError
+from spillway.backends.openflow.connection import Connection
+from spillway.backends.openflow.switch import Switch
 from spillway.config.load import Site
+from spillway.interfaces.steering import DeviceLost
 from spillway.util.locks import KeyedLock
 from spillway.util.rate_limit import RateLimitedLog
 from spillway.util.tasks import Tasks
@@ -17,11 +18,11 @@ from spillway.util.tasks import Tasks
 log = logging.getLogger(__name__)
 
 MAX_STRANGERS = 128
-# Until a peer is let in. A switch may well report packets by then, but has no need to ping.
+# These limit a peer until it is let in. A switch may report packets by then, but need not ping.
 MAX_STRANGERS_MESSAGES = 1000
 MAX_STRANGERS_ECHOES = 16
 # A peer that has waited this long for a switch to be free must connect and be judged again.
-_PATIENCE = 2.0
+_VACANCY_WAIT = 2.0
 
 
 class _Peer(Connection):
@@ -45,15 +46,14 @@ class _Peer(Connection):
 
 
 class Listener:
-    def __init__(self, site: Site, switches: Iterable[Switch], follower: Follower) -> None:
+    def __init__(self, site: Site) -> None:
         self._site = site
-        self._switches = {switch.config.dpid: switch for switch in switches}
-        self._turns = KeyedLock()
-        self._follower = follower
-        # Peers that have not been let in yet, oldest first.
+        self._switches: Mapping[int, Switch] = {}
+        self._locks = KeyedLock()
+        # The peers that have not been let in yet, oldest first.
         self._strangers: dict[Connection, None] = {}
-        # Those that have, each with its datapath id and the task that serves it.
-        self._served: dict[_Peer, tuple[int, asyncio.Task[object]]] = {}
+        # The peers that have, each with its datapath id.
+        self._served: dict[_Peer, int] = {}
         self._log = RateLimitedLog(log)
         self._tasks = Tasks()
 
@@ -63,26 +63,17 @@ class Listener:
     async def stop(self) -> None:
         await self._tasks.cancel()
 
-    def hand_over(self, site: Site, switches: Iterable[Switch]) -> None:
-        """After a reload, a connection goes on if the new config would have let it in."""
-        same = _terms(site) == _terms(self._site)
-        for switch in self._switches.values():
-            switch.detach()
-        self._site, self._switches = site, {switch.config.dpid: switch for switch in switches}
-        served, self._served = self._served, {}
-        for peer, (dpid, task) in served.items():
-            peer.on_port_change = lambda: None
-            task.cancel()
-            if same:
-                self._tasks.start(self._serve(peer, dpid))
-        for connection in () if same else (*served, *self._strangers):
-            connection.close("a reload has changed how switches connect")
-
-    async def reconciled(self, names: Collection[str]) -> None:
-        """Wait until these switches are ready, if the config still has them."""
-        for switch in self._switches.values():
-            while switch.name in names and not switch.ready:  # noqa: ASYNC110
-                await asyncio.sleep(0.002)
+    def configure(self, site: Site, switches: Mapping[int, Switch]) -> None:
+        """Take up a config, and close the connections that it would not have let in."""
+        if _connection_settings(site) != _connection_settings(self._site):
+            for connection in (*self._served, *self._strangers):
+                connection.close("a reload has changed how switches connect")
+        self._site, self._switches = site, switches
+        for peer, dpid in self._served.items():
+            try:
+                self._switch_for(peer, dpid)
+            except DeviceLost as error:
+                peer.close(str(error))
 
     def _opened(self, connection: Connection) -> None:
         assert isinstance(connection, _Peer)
@@ -94,52 +85,41 @@ class Listener:
         self._strangers[connection] = None
         self._tasks.start(self._serve(connection))
 
-    async def _serve(self, peer: _Peer, dpid: int | None = None) -> None:
-        this, handed_over = asyncio.current_task(), False
-        assert this is not None
+    async def _serve(self, peer: _Peer) -> None:
         try:
-            patience = None
-            if dpid is None:
-                patience = _PATIENCE
-                dpid = await peer.identify()
-                await self._check_vacant(self._switch_for(peer, dpid), peer)
-            async with AsyncExitStack() as turn:
-                try:
-                    async with asyncio.timeout(patience):
-                        await turn.enter_async_context(self._turns.take(dpid))
-                except TimeoutError:
-                    raise Disconnected("another peer with its datapath id came first") from None
+            dpid = await peer.identify()
+            await self._check_vacant(self._switch_for(peer, dpid), peer)
+            async with asyncio.timeout(_VACANCY_WAIT) as waiting, self._locks.take(dpid):
+                waiting.reschedule(None)
                 # A reload may have come meanwhile.
                 switch = self._switch_for(peer, dpid)
                 self._strangers.pop(peer, None)
                 peer.let_in = True
-                self._served[peer] = dpid, this
-                try:
-                    interval = self._site.config.openflow.poll_interval
-                    await switch.serve(peer, interval, self._follower)
-                finally:
-                    handed_over = self._served.pop(peer, None) is None
-        except (Disconnected, ProtocolError) as error:
-            self._log.warning("dropped OpenFlow peer %s: %s", peer.address, error)
+                self._served[peer] = dpid
+                await switch.serve(peer)
+        except (DeviceLost, ProtocolError, TimeoutError) as error:
+            why = str(error) or "another peer with its datapath id came first"
+            self._log.warning("dropped OpenFlow peer %s: %s", peer.address, why)
         finally:
             self._strangers.pop(peer, None)
-            if not handed_over:
-                peer.close("the controller closed the connection")
+            self._served.pop(peer, None)
+            peer.close("the controller closed the connection")
 
     def _switch_for(self, peer: _Peer, dpid: int) -> Switch:
         if (switch := self._switches.get(dpid)) is None:
-            raise Disconnected(f"no switch in the config has datapath id {dpid:016x}")
+            raise DeviceLost(f"no switch in the config has datapath id {dpid:016x}")
         if switch.config.address not in (None, peer.address):
-            raise Disconnected(f"switch {switch.name} must connect from {switch.config.address}")
+            raise DeviceLost(f"switch {switch.name} must connect from {switch.config.address}")
         if (bound := switch.config.certificate_sha256) and peer.fingerprint not in bound:
-            raise Disconnected(
+            raise DeviceLost(
                 f"its certificate, {peer.fingerprint.hex()}, is not in "
                 f"switches.{switch.name}.certificate_sha256"
             )
-        if (dialect := peer.dialect).highest_port < switch.highest_port:
-            raise Disconnected(f"OpenFlow {dialect.name} cannot name port {switch.highest_port}")
-        if switch.config.table and not dialect.modern:
-            raise Disconnected(f"OpenFlow {dialect.name} cannot name table {switch.config.table}")
+        codec, highest_port = peer.codec, max(switch.ownership.ports, default=0)
+        if codec.highest_port < highest_port:
+            raise DeviceLost(f"OpenFlow {codec.name} cannot name port {highest_port}")
+        if switch.config.table and not codec.modern:
+            raise DeviceLost(f"OpenFlow {codec.name} cannot name table {switch.config.table}")
         return switch
 
     async def _check_vacant(self, switch: Switch, peer: _Peer) -> None:
@@ -151,11 +131,11 @@ class Listener:
         if switch.connection is not None:
             # Either the switch has rebooted and its old connection is dead, or this peer is
             # not the switch. Asking the old connection tells which.
-            with suppress(Disconnected):
+            with suppress(DeviceLost):
                 await switch.connection.change({}).reply()
-                switch.ownership.note_twin(peer.address)
+                switch.ownership.note_duplicate(peer.address)
                 raise ProtocolError(f"switch {switch.name} is already connected")
 
 
-def _terms(site: Site) -> tuple[object, ...]:
+def _connection_settings(site: Site) -> tuple[object, ...]:
     return site.endpoints["openflow"].terms, site.config.openflow.timeout

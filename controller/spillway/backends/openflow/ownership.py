@@ -5,10 +5,17 @@ that it is pointed at. So the controller remembers the MAC addresses of the swit
 `.identity` file beside the store, and writes its own id into the table as a marker.
 """
 
+import hashlib
 import math
+import os
+import secrets
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from ipaddress import ip_network
+from pathlib import Path
 from time import monotonic
+
+from pydantic import BaseModel, Field, ValidationError
 
 from spillway.api.values import IPAddress
 from spillway.backends.openflow.connection import MAX_PORTS, Connection
@@ -22,7 +29,73 @@ from spillway.backends.openflow.entries import (
     Match,
     with_cookie,
 )
-from spillway.backends.openflow.identity import Identity, KnownSwitch
+from spillway.interfaces.store import StoreError
+
+_MACHINE_ID = Path("/etc/machine-id")
+
+
+class KnownSwitch(BaseModel, frozen=True):
+    # The MAC addresses of its ports tell it from another device with the same datapath id.
+    macs: frozenset[str] = frozenset()
+    # The ids of the groups that this controller has written to it.
+    groups: frozenset[int] = frozenset()
+    # The controller that it was found to belong to, if that is another one.
+    owner: int | None = None
+
+
+class _Contents(BaseModel):
+    seed: str = Field(default_factory=secrets.token_hex)
+    # The switches, by datapath id.
+    switches: dict[int, KnownSwitch] = {}
+
+
+class Identity:
+    """The `.identity` file: who this controller is, and which switches it has met."""
+
+    def __init__(self, store: Path) -> None:
+        self._path = Path(f"{store.resolve()}.identity")
+        self._saved: _Contents | None = None
+        try:
+            self._contents = _Contents.model_validate_json(self._path.read_bytes())
+            self._saved = self._contents.model_copy(deep=True)
+        except FileNotFoundError:
+            self._contents = _Contents()
+        except (OSError, ValidationError) as error:
+            why = error.strerror if isinstance(error, OSError) else "it is damaged"
+            raise StoreError(
+                f"{self._path}: {why}; restore it, or delete it and run `spillway adopt`"
+            ) from None
+        # A copy of the files, in another folder or on another host, is another controller.
+        digest = hashlib.blake2b(self._contents.seed.encode() + bytes(self._path), digest_size=6)
+        with suppress(OSError):
+            digest.update(_MACHINE_ID.read_bytes())
+        self.controller = int.from_bytes(digest.digest())
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether the controller would have the same id after a restart."""
+        return self._saved is not None
+
+    def switch(self, dpid: int) -> KnownSwitch:
+        return self._contents.switches.get(dpid, KnownSwitch())
+
+    def remember(self, dpid: int, switch: KnownSwitch) -> str | None:
+        """Write the file if it is out of date. Return why that failed, if it did."""
+        self._contents.switches[dpid] = switch
+        if self._contents == self._saved:
+            return None
+        draft = Path(f"{self._path}.new")
+        try:
+            with draft.open("w") as file:
+                file.write(self._contents.model_dump_json())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._path)
+        except OSError as error:
+            return f"cannot write {self._path}: {error.strerror}"
+        self._saved = self._contents.model_copy(deep=True)
+        return None
+
 
 # A second controller or switch is reported for this long after it was last seen. Open vSwitch
 # tries to connect at least every 8 s.
@@ -34,13 +107,13 @@ _MARKER_MATCH = Match(None, dst=ip_network("240.0.0.2/32"))
 class Ownership:
     """Decides whether one switch of the config is in dispute."""
 
-    def __init__(self, name: str, dpid: int, ports: Collection[int], identity: Identity) -> None:
-        """`ports` are those that the config uses."""
+    def __init__(self, dpid: int, identity: Identity) -> None:
+        # The switch's name in the config, and the ports that the config uses.
+        self.name = ""
+        self.ports: Collection[int] = ()
         # Whether the connected device is not the one that was met before.
         self.stranger = False
-        self._name = name
         self._dpid = dpid
-        self._ports = ports
         self._identity = identity
         # The id of another controller that has left a waiting marker.
         self._waiting: int | None = None
@@ -54,12 +127,12 @@ class Ownership:
         if (owner := self._known.owner) is not None:
             return (
                 f"it belongs to another controller ({owner:012x}), so this one changes nothing; "
-                f"if that one is gone for good, run `spillway adopt {self._name}`"
+                f"if that one is gone for good, run `spillway adopt {self.name}`"
             )
         if self.stranger:
             return (
                 "its ports have other MAC addresses than before, so it may be a spare, and gets no "
-                f"bypass; if it has replaced the old one, run `spillway adopt {self._name}`"
+                f"bypass; if it has replaced the old one, run `spillway adopt {self.name}`"
             )
         return None
 
@@ -73,7 +146,7 @@ class Ownership:
             return f"another device, at {address}, is trying to connect with its datapath id"
         return self._save_error
 
-    def note_twin(self, address: IPAddress) -> None:
+    def note_duplicate(self, address: IPAddress) -> None:
         self._duplicate = address, monotonic()
 
     def recognises(self, connection: Connection) -> bool:
@@ -81,7 +154,7 @@ class Ownership:
 
         Only the config's ports count if it has any, since a spare may copy the bridge's own MAC.
         """
-        macs, known = _macs(connection, self._ports) or _macs(connection), self._known.macs
+        macs, known = _macs(connection, self.ports) or _macs(connection), self._known.macs
         return not known or not known.isdisjoint(macs)
 
     def meet(self, connection: Connection) -> None:

@@ -106,7 +106,7 @@ class Reconciler:
     async def _delete_misplaced(self, cookies: Collection[int]) -> None:
         """Delete every entry that has one of these cookies. The right one is then added again."""
         connection = self._connection
-        for cookie in cookies if connection.dialect.modern else ():
+        for cookie in cookies if connection.codec.modern else ():
             if wanted := self._table.wanted(cookie):
                 for row in await connection.read(wanted.entry):
                     connection.change({cookie: row.place})
@@ -138,7 +138,7 @@ class Reconciler:
         if (config := await connection.read_config()) and config[0] & _FRAGMENT_MODE != _NORMAL:
             flags, length = config[0] & ~_FRAGMENT_MODE, config[1]
             await connection.attempt(
-                [lambda x: connection.dialect.set_config(x, flags, length)]
+                [lambda x: connection.codec.set_config(x, flags, length)]
             ).reply()
             if await connection.read_config() == config:
                 return "does not let its fragment mode be set to normal; set it on the switch"
@@ -151,11 +151,11 @@ class Reconciler:
         if self._diff is not None:
             self._diff.changed.update(cookies)
         table.rates.forget(cookies)
-        if not self._connection.dialect.modern:
+        if not self._connection.codec.modern:
             now = monotonic()
             for cookie in cookies:
                 for claim in table.claims_on(cookie):
-                    if cookie in claim.meter.readings:
+                    if cookie in claim.counters.readings:
                         # The switch is about to reset this entry's counter.
                         claim.observe(cookie, None, now)
 

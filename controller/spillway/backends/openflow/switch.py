@@ -1,65 +1,67 @@
-"""One switch of the config: its connection, what it can do, and the changes that it confirms."""
+"""One switch of the config: its connection, its capabilities and its cycle of reconciliation."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from time import monotonic
 from typing import Protocol
 
+from spillway.api.inspection import Probe
 from spillway.api.messages import Code, Refusal
 from spillway.api.status import SwitchStatus
-from spillway.backends.openflow.codec import Codec, SwitchError
-from spillway.backends.openflow.connection import Connection, Disconnected, Pending
-from spillway.backends.openflow.entries import Entry
+from spillway.backends.openflow.codec import Codec, ProtocolError, SwitchError
+from spillway.backends.openflow.connection import Connection, Pending
 from spillway.backends.openflow.groups import group_conflict
-from spillway.backends.openflow.identity import Identity
-from spillway.backends.openflow.ownership import Ownership
+from spillway.backends.openflow.ownership import Identity, Ownership
 from spillway.backends.openflow.reconciler import Reconciler
-from spillway.backends.openflow.table import Claim, Table
+from spillway.backends.openflow.table import Table, count_entries
 from spillway.backends.openflow.trials import Trials
-from spillway.backends.openflow.wire import ProtocolError
-from spillway.backends.openflow.writer import BLOCKS_FIRST, OVERDUE, Errors, Lane
+from spillway.backends.openflow.writer import OVERDUE, Errors, Lane
 from spillway.config.schema import Config
+from spillway.interfaces.steering import DeviceLost
 from spillway.model.capabilities import Capabilities
+from spillway.model.topology import SwitchConfig
+from spillway.util.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 # Reading a large table is hard work for a switch; it gets at most this share of the time.
 _READING_SHARE = 0.2
-# A switch's counters trail its traffic, so only those that have stood still this long are whole.
-_COUNTER_LAG = 1.0
 
 
-class Follower(Protocol):
-    def abilities_changed(self, switch: "Switch") -> None:
-        """It can do more or less than was thought. Nothing has been sent yet."""
+class SwitchObserver(Protocol):
+    """Hears what happens to a switch. There is one for each domain on it."""
 
-    def ports_changed(self, switch: "Switch") -> None: ...
+    def capabilities_changed(self) -> None: ...
 
-    def reconciled(
-        self, switch: "Switch", began: float, refused: Mapping[int, SwitchError]
-    ) -> None:
-        """Its counters are fresh as of `began`."""
+    def ports_changed(self) -> None: ...
+
+    def reconciled(self, read_at: float, refused: Mapping[int, SwitchError]) -> None: ...
 
 
 class Switch:
-    def __init__(self, name: str, config: Config, table: Table, identity: Identity) -> None:
-        self.name = name
-        self.config = config.switches[name]
-        self.table = table
-        self._domains = config.domains_on(name).values()
-        self._ports = {port for domain in self._domains for _, port in domain.ports()}
-        self.highest_port = max(self._ports, default=0)
-        self.ownership = Ownership(name, self.config.dpid, self._ports, identity)
+    """A switch is known by its datapath id, and stays the same object across reloads."""
+
+    def __init__(self, config: SwitchConfig, identity: Identity) -> None:
+        self.config = config
+        self.table = Table(config)
+        self.ownership = Ownership(config.dpid, identity)
+        self.observers: list[SwitchObserver] = []
         self.connection: Connection | None = None
-        # As of its last connection: its version, what it can do, and which of that is used.
-        self.dialect: Codec | None = None
-        self.found = Capabilities()
-        self.able = self.found.allowed_by(self.config)
+        # What its last connection spoke and could do, and which of that the config allows.
+        self.codec: Codec | None = None
+        self.found = self.capabilities = Capabilities()
         self._group_conflict: str | None = None
-        # None unless the controller may write to it.
+        # The reconciler is None unless the controller may write to the switch.
         self._reconciler: Reconciler | None = None
         self._reconciled = False
         self._problem: str | None = "has not connected yet"
@@ -67,10 +69,49 @@ class Switch:
         self._groups: dict[int, int | None] = {}
         self._group_changes = 0
         self._pass_lock = asyncio.Lock()
+        # Interrupts the pass that is under way, or the wait for the next one.
+        self._interrupt: asyncio.Timeout | None = None
+        self._paused = False
+        self._probing = False
+        self._sending = Tasks()
 
-    def assume(self, dialect: Codec | None, found: Capabilities) -> None:
-        self.dialect, self.found, self.able = dialect, found, found.allowed_by(self.config)
-        self.table.can_hold = dialect.can_hold if dialect and not dialect.modern else None
+    def configure(self, name: str, config: Config) -> None:
+        """Take up a config. The default entries are dropped, and each domain adds its own again."""
+        self.name = self.ownership.name = name
+        self.config = self.table.config = config.switches[name]
+        self._domains = config.domains_on(name).values()
+        self._poll_interval = config.openflow.poll_interval
+        self.ownership.ports = {port for domain in self._domains for _, port in domain.ports()}
+        # One more entry names the switch's controller.
+        self.table.default_room = count_entries(config, name) + 1
+        self.table.drop_defaults(list(self.table.default_cookies()))
+        self.table.groups.clear()
+        self.observers.clear()
+        self.assume(self.codec, self.found)
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Stop reconciling while the wanted table is rebuilt, and then start as on a connection.
+
+        A failover and the end of a shunt still reach the switch meanwhile.
+        """
+        self._restart_passes()
+        async with self._pass_lock:
+            self._paused, self._reconciled = True, False
+            try:
+                yield
+            finally:
+                self._paused = False
+                self._stop_writing()
+
+    def _restart_passes(self) -> None:
+        if self._interrupt is not None and not self._interrupt.expired():
+            self._interrupt.reschedule(0)
+
+    def assume(self, codec: Codec | None, found: Capabilities) -> None:
+        """Take the switch to speak this version, and to have these capabilities."""
+        self.codec, self.found, self.capabilities = codec, found, found.allowed_by(self.config)
+        self.table.can_hold = codec.can_hold if codec and not codec.modern else None
 
     def status(self) -> SwitchStatus:
         problem = self._problem
@@ -88,10 +129,10 @@ class Switch:
             dpid=f"{self.config.dpid:016x}",
             state=state,
             problem=problem,
-            openflow=self.dialect.name if self.dialect else None,
+            openflow=self.codec.name if self.codec else None,
             lacks=[name for name, has in asdict(self.found).items() if not has],
             lost=list(self._losses()),
-            # With the one that names the controller.
+            # The marker that names the controller counts too.
             entries=len(self.table.cookies()) + 1,
             foreign_entries=self.table.foreign_entries,
             rival_entries=self.table.rival_entries,
@@ -116,12 +157,12 @@ class Switch:
     def counts_bytes(self) -> bool:
         return self._reconciler is None or self._reconciler.counts_bytes
 
-    def holds(self, claim: Claim) -> bool:
-        """Whether it has all of a claim's entries, as far as is known."""
+    def has_entries(self, cookies: Iterable[int]) -> bool:
+        """Return whether the switch has all of these entries, as far as is known."""
         if not self.ready or self._reconciler is None:
             return False
         now, refused = monotonic(), self._reconciler.refused
-        wanted = ((c, self.table.wanted(c)) for c in claim.entries)
+        wanted = ((cookie, self.table.wanted(cookie)) for cookie in cookies)
         return all(w and not w.is_overdue(now) and cookie not in refused for cookie, w in wanted)
 
     def port_is_up(self, number: int) -> bool:
@@ -129,7 +170,7 @@ class Switch:
         return port is not None and port.up
 
     def port_is_down(self, number: int) -> bool:
-        """False for a port of which the switch has said nothing."""
+        """Return False for a port that the switch has not reported."""
         known = self.connection is not None and number in self.connection.ports
         return known and not self.port_is_up(number)
 
@@ -139,59 +180,22 @@ class Switch:
             why = f": {status.problem}" if status.state == "disputed" else ""
             raise Refusal(Code.UNAVAILABLE, f"switch {self.name} is {status.state}{why}")
 
-    async def confirm(self, claim: Claim, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """Send a claim's entries; return once the switch has taken them all, or raise `Refusal`."""
-        try:
-            sent = self._send(claim.entries, Lane.REQUESTS)
-            meanwhile()
-            errors = await sent
-        except Disconnected as error:
-            raise Refusal(Code.UNAVAILABLE, f"lost switch {self.name}: {error}") from None
-        for refused in errors.values():
-            if refused is BLOCKS_FIRST:
-                raise Refusal(Code.UNAVAILABLE, f"switch {self.name} is still getting its blocks")
-            if refused is OVERDUE:
-                raise Refusal(Code.CONFLICT, "its lifetime was over before it could be sent")
-            code = Code.TABLE_FULL if refused.table_full else Code.SWITCH_ERROR
-            raise Refusal(code, f"switch {self.name} refused an entry: {refused}")
+    def send(self, cookies: Collection[int], lane: Lane) -> Awaitable[Errors]:
+        """Queue what the table wants for these cookies. This and its result raise `DeviceLost`."""
+        if self._reconciler is None:
+            raise DeviceLost("it is not connected")
+        return self._reconciler.writer.send(cookies, lane)
 
-    def resend(self, claim: Claim) -> None:
-        """Send a claim's entries and do not wait. Failing that, the next reconciliation does."""
-        with suppress(Disconnected):
-            self._send(claim.entries, Lane.REQUESTS)
+    def send_soon(self, cookies: Collection[int]) -> Awaitable[object]:
+        """Send changes that reconciliation would also make. The result waits for all of those."""
 
-    async def withdraw(self, *claims: Claim, read: bool = True) -> bool:
-        """Read the claims' counters a last time and release them; say if the switch confirmed that.
+        async def send() -> None:
+            with suppress(DeviceLost):
+                await self.sync(cookies)
 
-        If it did not, the next reconciliation removes what is left.
-        """
-        table, connection = self.table, self.connection
-        entries = {cookie: entry for claim in claims for cookie, entry in claim.entries.items()}
-        readings, counts = {}, dict[int, int | None]()
-        if read := read and connection is not None and self.steerable:
-            assert connection is not None
-            readings = {cookie: connection.read(entry) for cookie, entry in entries.items()}
-            # Without a barrier, a switch may delete first and read afterwards.
-            connection.change({})
-        before = list(map(table.wanted, entries))
-        for claim in claims:
-            table.release(claim)
-        # An entry that another shunt needs just as it is stays untouched.
-        changed = [c for c, was in zip(entries, before, strict=True) if table.wanted(c) != was]
-        try:
-            removal = self._send(changed, Lane.ENDS)
-            for cookie, reading in readings.items():
-                counts[cookie] = count = next((row.byte_count for row in await reading), None)
-                self._count_traffic(entries[cookie], count)
-            now = monotonic()
-            confirmed = all(error is OVERDUE for error in (await removal).values()) and self.ready
-        except (Disconnected, ProtocolError):
-            now, confirmed, read = monotonic(), False, False
-        for claim in claims:
-            for cookie in claim.entries.keys() & counts.keys():
-                claim.observe(cookie, counts[cookie], now)
-            claim.meter.complete &= read and now - claim.active_at >= _COUNTER_LAG
-        return confirmed
+        if cookies and self._reconciler is not None and not self._paused:
+            self._sending.start(send())
+        return asyncio.ensure_future(self._sending.wait())
 
     async def sync(self, cookies: Collection[int], *, failover: bool = False) -> Errors:
         """Send what the table now says of these entries, and return those that were refused.
@@ -199,15 +203,20 @@ class Switch:
         In a failover the default paths among them overtake all other work.
         """
         paths = self.table.default_cookies() if failover else ()
-        urgent = self._send([cookie for cookie in cookies if cookie in paths], Lane.FORWARDING)
-        rest = self._send([cookie for cookie in cookies if cookie not in paths], Lane.BULK)
+        urgent = self.send([cookie for cookie in cookies if cookie in paths], Lane.FORWARDING)
+        rest = self.send([cookie for cookie in cookies if cookie not in paths], Lane.BULK)
         errors = await urgent | await rest
         return {cookie: error for cookie, error in errors.items() if error is not OVERDUE}
 
     def push_groups(self) -> Pending | None:
         """Send the groups that differ. None is ever deleted: that would take entries with it."""
         changes = {g: port for g, port in self.table.groups.items() if self._groups.get(g) != port}
-        if not changes or not self.able.groups or not self._reconciler or not self.connection:
+        if (
+            not changes
+            or not self.capabilities.groups
+            or not self._reconciler
+            or not self.connection
+        ):
             return None
         pending = self.connection.change_groups(changes, self._groups)
         self._groups |= changes
@@ -224,37 +233,64 @@ class Switch:
                 await self.ownership.adopt(connection)
                 if disputed:
                     self._stop_writing()
-        except Disconnected as error:
+        except DeviceLost as error:
             raise Refusal(Code.UNAVAILABLE, f"lost switch {self.name}: {error}") from None
 
-    async def serve(self, connection: Connection, interval: float, follower: Follower) -> None:
-        """Reconcile now, and again every `interval`, until the connection closes."""
-        connection.dialect.table, version = self.config.table, connection.dialect.name
+    async def probe(self) -> Probe:
+        """Run every trial on the switch, for `spillway check --probe`."""
+        self.check_ready()
+        connection = self.connection
+        assert connection is not None
+        if self._probing:
+            raise Refusal(Code.CONFLICT, f"switch {self.name} is being probed; try again")
+        self._probing = True
+        try:
+            findings = await Trials(self.table, connection).everything(self.counts_bytes)
+        except (DeviceLost, ProtocolError) as error:
+            raise Refusal(Code.UNAVAILABLE, f"lost switch {self.name}: {error}") from None
+        finally:
+            self._probing = False
+        ports = sorted(port for port in connection.ports.values() if port)
+        return Probe(
+            switch=self.name,
+            openflow=connection.codec.name,
+            findings=findings,
+            ports_up=[port.number for port in ports if port.up],
+            ports_down=[port.number for port in ports if not port.up],
+        )
+
+    async def serve(self, connection: Connection) -> None:
+        """Reconcile now, and again at intervals, until the connection closes."""
+        connection.codec.table, version = self.config.table, connection.codec.name
         log.info("switch %s connected from %s, OpenFlow %s", self.name, connection.address, version)
         self.connection, self._problem = connection, None
         try:
             await connection.list_ports()
             self.ownership.meet(connection)
-            connection.on_port_change = lambda: self._tell_of_ports(follower)
+            connection.on_port_change = self._ports_changed
             while True:
-                began, before = monotonic(), self.status().problem
-                async with self._pass_lock:
-                    await self._run_pass(connection, follower, began)
-                if (problem := self.status().problem) not in (None, before):
-                    log.error("switch %s: %s", self.name, problem)
-                pause = max(interval, (monotonic() - began) * (1 / _READING_SHARE - 1))
-                await asyncio.wait([connection.closed], timeout=min(pause, 10 * interval))
-        except (Disconnected, ProtocolError) as error:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(None) as self._interrupt:
+                        await self._reconcile_forever(connection)
+        except (DeviceLost, ProtocolError) as error:
             self._problem = str(error)
             log.warning("lost switch %s: %s", self.name, error)
         finally:
-            self.detach()
+            self.connection, self._interrupt, self.ownership.stranger = None, None, False
+            self._stop_writing()
 
-    def detach(self) -> None:
-        self.connection, self.ownership.stranger = None, False
-        self._stop_writing()
+    async def _reconcile_forever(self, connection: Connection) -> None:
+        while True:
+            async with self._pass_lock:
+                began, before = monotonic(), self.status().problem
+                await self._run_pass(connection, began)
+            if (problem := self.status().problem) not in (None, before):
+                log.error("switch %s: %s", self.name, problem)
+            interval = self._poll_interval
+            pause = max(interval, (monotonic() - began) * (1 / _READING_SHARE - 1))
+            await asyncio.wait([connection.closed], timeout=min(pause, 10 * interval))
 
-    async def _run_pass(self, connection: Connection, follower: Follower, began: float) -> None:
+    async def _run_pass(self, connection: Connection, began: float) -> None:
         if self.ownership.stranger and self.ownership.recognises(connection):
             # It connected before its ports were there.
             self.ownership.meet(connection)
@@ -262,34 +298,34 @@ class Switch:
         if not await self.ownership.claim(connection):
             self._stop_writing()
             return
-        reconciler = self._reconciler or await self._start_writing(connection, follower)
-        refused_groups = await self._reconcile_groups(connection) if self.able.groups else []
+        reconciler = self._reconciler or await self._start_writing(connection)
+        uses_groups = self.capabilities.groups
+        refused_groups = await self._reconcile_groups(connection) if uses_groups else []
         refused = await reconciler.run_pass(trusted=self.steerable)
         self._problem, self._reconciled = reconciler.problem, True
         if refused_groups:
             self._problem = f"refuses groups: {min(refused_groups)}; set groups = false"
-        if self.steerable:
-            follower.reconciled(self, began, refused)
+        for observer in self.observers if self.steerable else ():
+            observer.reconciled(began, refused)
 
-    async def _start_writing(self, connection: Connection, follower: Follower) -> Reconciler:
-        """Ask what the switch can do. What a full table leaves open stays as it was thought."""
-        modern, before = connection.dialect.modern, self.able
+    async def _start_writing(self, connection: Connection) -> Reconciler:
+        """Find out what the switch can do. What a full table leaves open stays as it was."""
+        modern, before = connection.codec.modern, self.capabilities
         findings = await Trials(self.table, connection).optional_features()
         answers = {each.capability: each.works for each in findings if each.works is not None}
         found = replace(self.found, ipv6=modern, **answers)
         self._groups = await connection.read_groups() if found.groups else {}
         others = self.ownership.others_among(self._groups)
-        self._group_conflict = group_conflict(self._domains, others, self._ports)
-        self.assume(
-            connection.dialect, replace(found, groups=False) if self._group_conflict else found
-        )
+        self._group_conflict = group_conflict(self._domains, others, self.ownership.ports)
+        found = replace(found, groups=False) if self._group_conflict else found
+        self.assume(connection.codec, found)
         self.table.rates.clear()
         self.table.matches.clear()
         self.table.traffic.clear()
-        if self.able != before:
-            follower.abilities_changed(self)
+        for observer in self.observers if self.capabilities != before else ():
+            observer.capabilities_changed()
         self._reconciler = Reconciler(self.name, self.table, connection)
-        self._tell_of_ports(follower)
+        self._ports_changed()
         return self._reconciler
 
     def _stop_writing(self) -> None:
@@ -297,10 +333,10 @@ class Switch:
             self._reconciler.writer.stop()
         self._reconciler, self._reconciled = None, False
 
-    def _tell_of_ports(self, follower: Follower) -> None:
-        """A spare's ports say nothing of the firewalls and sensors."""
-        if self.steerable:
-            follower.ports_changed(self)
+    def _ports_changed(self) -> None:
+        # A spare switch's ports say nothing of the firewalls and the sensors.
+        for observer in self.observers if self.steerable else ():
+            observer.ports_changed()
 
     async def _reconcile_groups(self, connection: Connection) -> list[SwitchError]:
         self.ownership.note_groups(self.table.groups)
@@ -310,18 +346,9 @@ class Switch:
         pending = self.push_groups()
         return list((await pending.reply()).errors.values()) if pending else []
 
-    def _send(self, cookies: Collection[int], lane: Lane) -> Awaitable[Errors]:
-        if self._reconciler is None:
-            raise Disconnected("it is not connected")
-        return self._reconciler.writer.send(cookies, lane)
-
-    def _count_traffic(self, entry: Entry, count: int | None) -> None:
-        if count is not None:
-            self.table.traffic.observe(entry, count, gone=not self.table.wanted(entry.cookie))
-
     def _losses(self) -> Iterator[str]:
-        yield from self.dialect.lost if self.dialect else ()
-        if not self.able.tcp_flags:
+        yield from self.codec.lost if self.codec else ()
+        if not self.capabilities.tcp_flags:
             which = "early bypasses" if self.config.allow_syn else "TCP bypasses"
             yield f"TCP flags: no {which}, and sensors do not see a shunted connection close"
         if self._group_conflict and self.config.groups is not False:

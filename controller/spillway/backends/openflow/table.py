@@ -6,21 +6,25 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from spillway.api.messages import Code, Refusal
+from spillway.api.settings import BadKey
 from spillway.backends.openflow.counters import RateEstimator, Rates, Traffic
+from spillway.backends.openflow.default_paths import most_entries
 from spillway.backends.openflow.entries import Band, Direction, Entry, Output, Place, Via
-from spillway.backends.openflow.shunt_entries import guard_of
+from spillway.backends.openflow.shunt_entries import count_standing, guard_of
+from spillway.config.schema import Config
 from spillway.model.shunt import ByteCounters, Key
 from spillway.model.topology import SwitchConfig
 
 
 @dataclass(eq=False, slots=True)
 class Claim:
+    """The entries that one shunt needs. Shunts may share an entry."""
+
     key: Key
     entries: dict[int, Entry]
     deadline: float | None
-    active_at: float
-    meter: ByteCounters = field(default_factory=ByteCounters)
-    gauges: dict[int, RateEstimator] = field(default_factory=dict)
+    counters: ByteCounters = field(default_factory=ByteCounters)
+    estimators: dict[int, RateEstimator] = field(default_factory=dict)
     # Each entry's packet counter, on a switch that counts no bytes.
     packets: dict[int, int | None] | None = None
 
@@ -30,39 +34,39 @@ class Claim:
         total = 0.0
         for cookie, entry in self.entries.items():
             if entry.counts_as is not None:
-                if (gauge := self.gauges.get(cookie)) is None or gauge.rate is None:
+                if (estimator := self.estimators.get(cookie)) is None or estimator.rate is None:
                     return None
-                total += gauge.rate
+                total += estimator.rate
         return total
 
-    def gauge(self, cookie: int, age: float, count: int) -> None:
-        if gauge := self.gauges.get(cookie):
-            gauge.observe(age, count)
+    def estimate_rate(self, cookie: int, age: float, count: int) -> None:
+        if estimator := self.estimators.get(cookie):
+            estimator.observe(age, count)
         elif self.entries[cookie].counts_as is not None:
-            self.gauges[cookie] = RateEstimator(age, count)
+            self.estimators[cookie] = RateEstimator(age, count)
 
     def observe(self, cookie: int, count: int | None, now: float) -> None:
         """Take in an entry's byte counter; None says that the entry is gone."""
-        meter = self.meter
-        before = meter.readings.get(cookie, 0)
+        counters = self.counters
+        before = counters.readings.get(cookie, 0)
         if count is None or count < before:
             # Traffic may have flowed unseen, so this is no evidence of idleness either.
-            meter.complete, before, self.active_at = False, 0, now
-            self.gauges.pop(cookie, None)
-        meter.readings[cookie] = count = count or 0
+            counters.complete, before, counters.active_at = False, 0, now
+            self.estimators.pop(cookie, None)
+        counters.readings[cookie] = count = count or 0
         direction = self.entries[cookie].counts_as
         if count > before and direction is not None:
-            self.active_at = now
+            counters.active_at = now
             if direction is Direction.OUT:
-                meter.bytes_out += count - before
+                counters.bytes_out += count - before
             else:
-                meter.bytes_in += count - before
+                counters.bytes_in += count - before
 
     def observe_packets(self, cookie: int, count: int | None, now: float) -> None:
         """Take in an entry that has no byte counter. With no packet counter, it never idles."""
-        self.meter.complete, self.packets = False, self.packets or {}
+        self.counters.complete, self.packets = False, self.packets or {}
         if count is None or count != self.packets.get(cookie, 0):
-            self.active_at = now
+            self.counters.active_at = now
         self.packets[cookie] = count
 
 
@@ -75,14 +79,15 @@ class Wanted(NamedTuple):
 
 
 class Table:
-    """Adding or releasing a claim costs the same however many others there are."""
+    """The wanted entries. Adding or releasing a claim costs the same however many there are."""
 
     def __init__(self, switch: SwitchConfig, default_room: int = 0) -> None:
         """`default_room` entries are kept for the default paths, however few they use now."""
         self.rates = Rates()
         self.traffic = Traffic()
-        # For a switch that cannot match everything. Other entries are as good as unwanted.
+        # Set for a switch that cannot match everything. Entries that fail it count as unwanted.
         self.can_hold: Callable[[Entry], bool] | None = None
+        # Other programs' entries, and those of them that can take packets from Spillway's.
         self.foreign_entries = 0
         self.rival_entries = 0
         self.block_entries = 0
@@ -92,8 +97,8 @@ class Table:
         self.crowded = False
         # Entries that are no longer wanted, until the switch confirms that it has deleted them.
         self.unwanted: dict[int, Place] = {}
-        self._switch = switch
-        self._default_room = default_room
+        self.config = switch
+        self.default_room = default_room
         self._wanted: dict[int, Wanted] = {}
         self._defaults: set[int] = set()
         # The port of each group, by its id.
@@ -110,7 +115,7 @@ class Table:
     @property
     def shortage(self) -> int:
         """By how many entries the default paths' room and the blocks exceed the table."""
-        return self._default_room + self.block_entries - self._switch.max_entries
+        return self.default_room + self.block_entries - self.config.max_entries
 
     def cookies(self) -> Set[int]:
         if self.can_hold is None:
@@ -122,7 +127,7 @@ class Table:
         return None if wanted and self.can_hold and not self.can_hold(wanted.entry) else wanted
 
     def default_cookies(self) -> Set[int]:
-        """Those of the default paths and the standing bypasses."""
+        """Return the cookies of the default paths and the standing bypasses."""
         return self._defaults
 
     def guard_of(self, entry: Entry) -> Entry | None:
@@ -130,7 +135,7 @@ class Table:
         return guard and self._resolve(guard)
 
     def put_defaults(self, entries: Iterable[Entry]) -> list[int]:
-        """Return the cookies of those that are new, or now act otherwise."""
+        """Add default entries, and return the cookies of those that are new or changed."""
         changed = {e.cookie: Wanted(self._route(e), None) for e in entries}
         changed = {c: wanted for c, wanted in changed.items() if self._wanted.get(c) != wanted}
         self._wanted |= changed
@@ -158,7 +163,7 @@ class Table:
 
     def check_room(self, claim: Claim, share: float) -> None:
         """Refuse a claim that the table, or its client's share of it, has no room for."""
-        size = self._switch.max_entries
+        size = self.config.max_entries
         new = 0
         for cookie, entry in claim.entries.items():
             if (held := self._wanted.get(cookie)) is None:
@@ -168,14 +173,14 @@ class Table:
         blocks = all(entry.priority >= Band.BLOCK for entry in claim.entries.values())
         if new and self.crowded and not blocks:
             raise Refusal(Code.TABLE_FULL, "the table is full, and blocks or default paths wait")
-        reserved = 0 if blocks else self._switch.reserved_entries
-        taken = max(len(self), len(self._claims) + self._default_room) + self.foreign_entries
+        reserved = 0 if blocks else self.config.reserved_entries
+        taken = max(len(self), len(self._claims) + self.default_room) + self.foreign_entries
         if new and taken + new > size - reserved:
             kept = f", {reserved} of them kept for blocks" if reserved else ""
             raise Refusal(Code.TABLE_FULL, f"the table is full: {size} entries{kept}")
         # A client's bypasses must not use up the room for its own blocks either.
         allowed = int(size * share)
-        extra = self._switch.reserved_entries if blocks else 0
+        extra = self.config.reserved_entries if blocks else 0
         if self._usage[claim.key.client] + len(claim.entries) > allowed + extra:
             raise Refusal(Code.TABLE_FULL, f"this client's share, {allowed} entries, is used up")
 
@@ -185,21 +190,22 @@ class Table:
             self.block_entries += not claims and entry.priority >= Band.BLOCK
             if claims:
                 # What the entry has carried so far is not this shunt's.
-                claim.meter.readings.setdefault(cookie, claims[0].meter.readings.get(cookie, 0))
+                carried = claims[0].counters.readings.get(cookie, 0)
+                claim.counters.readings.setdefault(cookie, carried)
             claims.append(claim)
-            self._settle(cookie)
+            self._update_wanted(cookie)
         self._usage[claim.key.client] += len(claim.entries)
 
     def move_deadline(self, claim: Claim, deadline: float | None) -> None:
         claim.deadline = deadline
         for cookie in claim.entries:
-            self._settle(cookie)
+            self._update_wanted(cookie)
 
     def rewire(self, claim: Claim, entries: dict[int, Entry]) -> None:
         if entries.keys() == claim.entries.keys():
             claim.entries = entries
             for cookie in entries:
-                self._settle(cookie)
+                self._update_wanted(cookie)
         else:
             self.release(claim)
             claim.entries = entries
@@ -208,11 +214,11 @@ class Table:
     def release(self, claim: Claim) -> None:
         for cookie in claim.entries:
             self._claims[cookie].remove(claim)
-            self._settle(cookie)
+            self._update_wanted(cookie)
         self._usage[claim.key.client] -= len(claim.entries)
 
-    def _settle(self, cookie: int) -> None:
-        """An entry acts as its oldest claim says, and lasts as long as its longest."""
+    def _update_wanted(self, cookie: int) -> None:
+        """Give an entry the actions of its oldest claim, and the latest deadline of them all."""
         claims = self._claims[cookie]
         if not claims:
             del self._claims[cookie]
@@ -232,6 +238,8 @@ class Table:
     def _route(self, entry: Entry) -> Entry:
         if (resolved := self._resolve(entry)) is not entry:
             self._routed[entry.cookie] = entry
+        else:
+            self._routed.pop(entry.cookie, None)
         return resolved
 
     def _resolve(self, entry: Entry) -> Entry:
@@ -239,3 +247,25 @@ class Table:
             return entry
         hops = (self._routes.get(o, ()) if isinstance(o, Via) else (o,) for o in entry.outputs)
         return replace(entry, outputs=tuple(output for hop in hops for output in hop))
+
+
+def count_entries(config: Config, name: str) -> int:
+    """Return how many entries a switch's default paths can take. Raise if they cannot fit."""
+    switch = config.switches[name]
+    count = sum(map(most_entries, config.domains_on(name).values()))
+    if count + switch.reserved_entries > switch.max_entries:
+        raise BadKey(
+            f"switches.{name}.max_entries",
+            f"{switch.max_entries} is too few: the default paths need {count} entries, "
+            f"and block_reserve keeps {switch.reserved_entries}; "
+            "if the switch holds no more, lower balancer.max_prefixes",
+        )
+    standing = sum(count_standing(domain, switch) for domain in config.domains_on(name).values())
+    if standing > (left := switch.max_entries - switch.reserved_entries - count):
+        masks = "" if switch.port_masks else ", or set port_masks = true if the switch has them"
+        raise BadKey(
+            f"switches.{name}.max_entries",
+            f"{switch.max_entries} is too few: the standing bypasses need {standing} entries, "
+            f"and {left} are left; list fewer ports{masks}",
+        )
+    return count + standing

@@ -224,7 +224,7 @@ class TableDiff:
         self._table.traffic.observe(wanted.entry, row.byte_count)
         for claim in claims:
             claim.observe(row.cookie, row.byte_count, now)
-            claim.gauge(row.cookie, row.age, row.byte_count)
+            claim.estimate_rate(row.cookie, row.age, row.byte_count)
 
     def _check_place(self, row: Row, wanted: Wanted) -> None:
         """Note an entry whose priority or match has changed under its cookie.

@@ -45,7 +45,7 @@ class Trials:
     def __init__(self, table: Table, connection: Connection) -> None:
         self._table = table
         self._connection = connection
-        self._dialect = connection.dialect
+        self._dialect = connection.codec
         defaults = [w.entry for w in map(table.wanted, table.default_cookies()) if w]
         # The table has a catch-all for the port of every default entry.
         widest = max(defaults, key=lambda entry: len(_ports(entry)))
@@ -118,8 +118,8 @@ class Trials:
         return finding
 
     async def _groups(self) -> Finding:
-        dialect, connection = self._dialect, self._connection
-        if not isinstance(dialect, OpenFlow13):
+        codec, connection = self._dialect, self._connection
+        if not isinstance(codec, OpenFlow13):
             return _found("groups", False, _NOT_IN_1_0)
         port = next(iter(connection.ports), 1) if not self._ports else self._ports[0]
         assert isinstance(port, int)
@@ -127,7 +127,7 @@ class Trials:
         group = next(number for number in count(_GROUP) if number not in taken)
         made = [connection.change_groups({group: port}, known) for known in ((), (group,))]
         used = self._try_entries("groups", [Entry(UNREACHED, self._tcp, (Group(group),))])
-        await connection.attempt([partial(dialect.delete_group, group=group)]).reply()
+        await connection.attempt([partial(codec.delete_group, group=group)]).reply()
         return await _refusal("groups", *made) or await used()
 
     async def _timeouts(self) -> Finding:
@@ -157,9 +157,9 @@ class Trials:
         return _found("counters", None, "no default entry has counted a byte; is there traffic?")
 
     async def _bundles(self) -> Finding:
-        if not isinstance(dialect := self._dialect, OpenFlow13):
+        if not isinstance(codec := self._dialect, OpenFlow13):
             return _found("bundles", False, _NOT_IN_1_0)
-        steps = [partial(s, bundle=_GROUP) for s in (dialect.open_bundle, dialect.discard_bundle)]
+        steps = [partial(s, bundle=_GROUP) for s in (codec.open_bundle, codec.discard_bundle)]
         return await _refusal("bundles", self._connection.attempt(steps)) or _found("bundles", True)
 
 

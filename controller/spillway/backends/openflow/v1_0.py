@@ -7,9 +7,19 @@ from typing import Any
 from os_ken.ofproto import ofproto_v1_0 as ofp
 from os_ken.ofproto import ofproto_v1_0_parser as parser
 
-from spillway.backends.openflow.codec import EVERY_BIT, Codec, Port, Slice, SwitchError, counter
+from spillway.backends.openflow.codec import (
+    EVERY_BIT,
+    TLV,
+    Codec,
+    Port,
+    ProtocolError,
+    Slice,
+    SwitchError,
+    counter,
+    tlvs,
+    unpack,
+)
 from spillway.backends.openflow.entries import ETH_IP, Entry, Match, Place, Row
-from spillway.backends.openflow.wire import TLV, ProtocolError, tlvs, unpack
 
 _ALL_TABLES = 0xFF
 _BROADCAST = "ff:ff:ff:ff:ff:ff"

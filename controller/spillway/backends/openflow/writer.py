@@ -17,10 +17,11 @@ from itertools import chain
 from time import monotonic
 
 from spillway.backends.openflow.codec import SwitchError
-from spillway.backends.openflow.connection import Connection, Disconnected
+from spillway.backends.openflow.connection import Connection
 from spillway.backends.openflow.entries import Entry, Place, is_bypass
 from spillway.backends.openflow.table import Table
 from spillway.backends.openflow.table_diff import MAX_TIMEOUT, SLACK, hard_timeout
+from spillway.interfaces.steering import DeviceLost
 from spillway.util.tasks import Tasks
 
 Errors = dict[int, SwitchError]
@@ -52,7 +53,7 @@ class _Job:
 
     lane: Lane
     unsent: deque[int]
-    done: asyncio.Future[Disconnected | None]
+    done: asyncio.Future[DeviceLost | None]
     errors: Errors = field(default_factory=dict)
     # How often a batch of one entry was late, and whether the table was too full even for that.
     late_batches: int = 0
@@ -99,11 +100,11 @@ class Writer:
         self._running.add_done_callback(self._fail_jobs)
 
     def send(self, cookies: Collection[int], lane: Lane) -> Awaitable[Errors]:
-        """Queue these cookies now. Awaiting gives the errors, or raises `Disconnected`."""
+        """Queue these cookies now. Awaiting gives the errors, or raises `DeviceLost`."""
         job = _Job(lane, deque(cookies), asyncio.get_running_loop().create_future())
         self._on_change(cookies)
         if self._running.done():
-            job.done.set_result(Disconnected("it is not connected"))
+            job.done.set_result(DeviceLost("it is not connected"))
         elif job.unsent:
             self._lanes[lane].append(job)
             self._work.set()
@@ -125,7 +126,7 @@ class Writer:
             while True:
                 await self._work.wait()
                 await self._send_batch()
-        except Disconnected:
+        except DeviceLost:
             pass
         except Exception:
             self._connection.close("the controller has met a fault of its own")
@@ -135,7 +136,7 @@ class Writer:
         closed = self._connection.closed
         for job in chain(self._batch.jobs, *self._lanes.values()):
             if not job.done.done():
-                job.done.set_result(Disconnected(closed.result() if closed.done() else "a reload"))
+                job.done.set_result(DeviceLost(closed.result() if closed.done() else "a reload"))
 
     async def _send_batch(self) -> None:
         began = monotonic()

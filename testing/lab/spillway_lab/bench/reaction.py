@@ -21,7 +21,7 @@ from os_ken.ofproto import ofproto_v1_3 as ofp
 
 from spillway.api.client import DEFAULT_URL, Client
 from spillway.api.messages import DEFAULT_PORT, Flow, ShuntView
-from spillway.backends.openflow import wire
+from spillway.backends.openflow.codec import ERROR, Framer, hello
 from spillway.backends.openflow.entries import Entry, Match
 from spillway.backends.openflow.v1_3 import OpenFlow13
 from spillway.cli.common import json_option, print_json
@@ -184,12 +184,12 @@ class _BareFlowMod:
         dialect, entry = OpenFlow13(), Entry(1, Match(in_port=999), ())
         self._add = dialect.add(1, entry, 0) + dialect.barrier(2)
         self._delete = dialect.delete(3, entry.cookie, entry.place) + dialect.barrier(4)
-        self._framer = wire.Framer()
+        self._framer = Framer()
         self._framer.version = dialect.version
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(_TIMEOUT)
         self._socket.connect(f"/run/openvswitch/{BRIDGE}.mgmt")
-        self._exchange(wire.hello([dialect.version]) + self._delete)
+        self._exchange(hello([dialect.version]) + self._delete)
 
     def close(self) -> None:
         self._socket.close()
@@ -205,7 +205,7 @@ class _BareFlowMod:
         self._socket.sendall(messages)
         while data := self._socket.recv(65536):
             kinds = [message.kind for message in self._framer.feed(data)]
-            if wire.ERROR in kinds:
+            if ERROR in kinds:
                 break
             if ofp.OFPT_BARRIER_REPLY in kinds:
                 return

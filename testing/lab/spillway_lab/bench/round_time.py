@@ -8,7 +8,6 @@ import asyncio
 import gc
 import random
 from collections.abc import Awaitable
-from contextlib import closing
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -17,14 +16,16 @@ from typing import NamedTuple
 
 from spillway.api.values import IPAddress, IPNetwork
 from spillway.app.controller import Controller
+from spillway.app.wiring import running
 from spillway.backends.openflow.connection import Connection
 from spillway.backends.openflow.default_paths import piece_entries
 from spillway.config.load import Site
 from spillway.config.schema import Config
+from spillway.inspect.switches import openflow
 from spillway.interfaces.store import SensorRecord
 from spillway.model.assignment import Assignment, Coverage, Piece
 from spillway.model.topology import DomainConfig
-from spillway.storage.database import Store
+from spillway.storage.sqlite import open_store
 from spillway.util.tasks import Tasks
 from spillway_lab.bench.campus import domain_keys, rates_of
 from spillway_lab.bench.simulated_switch import SimulatedSwitch
@@ -54,6 +55,7 @@ def measure(seed: int, groups: int = GROUPS, bits: int = PREFIX_BITS) -> RoundTi
     keys = domain_keys(capacities=(10e9,) * groups, max_prefixes=2**bits + 1)
     config = Config.model_validate(
         {
+            "openflow": {"poll_interval": 0.001},
             "switches": {"tap": {"dpid": 0, "max_entries": 100_000}},
             "domains": {"campus": keys},
             "clients": {"admin": {"token_file": "unused"}},
@@ -65,10 +67,8 @@ def measure(seed: int, groups: int = GROUPS, bits: int = PREFIX_BITS) -> RoundTi
     first = Coverage(Assignment.of(Piece(net, names[n % groups]) for n, net in subnets), names[0])
     chance = random.Random(seed)
     traffic = [_draw_hosts(chance, domain) for _ in range(_TRAFFICS)]
-    with TemporaryDirectory() as folder, closing(Store(path := Path(folder, "db"))) as store:
-        store.save_domain(SensorRecord("campus", first, 0.0, [], []), None)
-        site = Site(config, path, {}, {"tap": 0})
-        rounds, readings = asyncio.run(_run(site, store, traffic))
+    with TemporaryDirectory() as folder:
+        rounds, readings = asyncio.run(_start(Site(config, Path(folder, "db"), {}), first, traffic))
     times, changing = [ms for ms, _ in rounds], [each for each in rounds if each[1]]
     return RoundTime(
         groups,
@@ -91,11 +91,22 @@ def _draw_hosts(chance: random.Random, domain: DomainConfig) -> dict[IPAddress, 
     return {host: weight * scale for host, weight in weights.items()}
 
 
-async def _run(
-    site: Site, store: Store, traffic: list[dict[IPAddress, float]]
+async def _start(
+    site: Site, first: Coverage, traffic: list[dict[IPAddress, float]]
 ) -> tuple[list[tuple[float, int]], list[float]]:
-    controller, tasks = Controller(site, store), Tasks()
-    balancer, connection = controller.balancers["campus"], Connection(600, lambda _: None)
+    async with open_store(site.store_path) as store:
+        await store.save_domain(SensorRecord("campus", first, 0.0, [], []))
+        async with running(site, store, []) as controller:
+            # The rounds are taken here, and not by the balancer's own job.
+            await controller.jobs.cancel()
+            return await _run(controller, traffic)
+
+
+async def _run(
+    controller: Controller, traffic: list[dict[IPAddress, float]]
+) -> tuple[list[tuple[float, int]], list[float]]:
+    tasks = Tasks()
+    balancer, connection = controller.domains["campus"].sensors, Connection(600, lambda _: None)
     switch = SimulatedSwitch(connection, (port for _, port in balancer.domain.ports()))
 
     async def timed(work: Awaitable[None]) -> float:
@@ -106,10 +117,10 @@ async def _run(
     # As the daemon does.
     gc.freeze()
     await connection.identify()
-    tasks.start(balancer.switch.serve(connection, 0.001, controller))
+    tasks.start(openflow(controller).switches["tap"].serve(connection))
     rounds, readings = [], []
     for hosts in (hosts for hosts in traffic for _ in range(_ROUNDS_ON_EACH)):
-        assignment = balancer.sight.coverage.assignment
+        assignment = balancer.coverage.coverage.assignment
         rates = {
             next(piece_entries(balancer.domain, piece)).cookie: rate
             for piece, rate in zip(assignment.pieces, rates_of(hosts, assignment), strict=True)

@@ -8,7 +8,7 @@ from time import process_time
 
 from os_ken.ofproto import ofproto_v1_3 as ofp
 
-from spillway.backends.openflow import wire
+from spillway.backends.openflow.codec import Framer, unpack
 from spillway.backends.openflow.connection import Connection
 from spillway.backends.openflow.entries import COOKIE_MARK_MASK
 
@@ -38,7 +38,7 @@ class SimulatedSwitch(asyncio.Transport):
         self.changes = 0
         self._connection = connection
         self._ports = b"".join(struct.pack("!I60x", port) for port in ports)
-        self._framer = wire.Framer()
+        self._framer = Framer()
         self._framer.version = ofp.OFP_VERSION
         self._rows: dict[int, _Row] = {}
         # The pending reading is given by its transaction id, its cookie and the cookie's mask.
@@ -59,11 +59,11 @@ class SimulatedSwitch(asyncio.Transport):
                 self._send(ofp.OFPT_FEATURES_REPLY, xid, bytes(24))
             elif kind != ofp.OFPT_MULTIPART_REQUEST:
                 self._send(ofp.OFPT_ERROR, xid, _UNKNOWN_REQUEST)
-            elif wire.unpack("!H", body)[0] == ofp.OFPMP_PORT_DESC:
+            elif unpack("!H", body)[0] == ofp.OFPMP_PORT_DESC:
                 self._send(ofp.OFPT_MULTIPART_REPLY, xid, body + self._ports)
-            elif wire.unpack("!H", body)[0] != ofp.OFPMP_FLOW:
+            elif unpack("!H", body)[0] != ofp.OFPMP_FLOW:
                 self._send(ofp.OFPT_ERROR, xid, _UNKNOWN_REQUEST)
-            elif (asked := wire.unpack("!24xQQ", body))[1] & COOKIE_MARK_MASK:
+            elif (asked := unpack("!24xQQ", body))[1] & COOKIE_MARK_MASK:
                 # This request names single entries and is not part of a reading, so answer it at
                 # once.
                 self._send(ofp.OFPT_MULTIPART_REPLY, xid, next(self._parts(*asked)))

@@ -1,9 +1,6 @@
-"""Pass each reporter's word to the client that listens, and know when it no longer holds.
+"""What keeps a watched shunt alive: a stream of its client, and perhaps a reporter's feed."""
 
-A feed is one unbroken run of reports. Nothing is stored or sent again, so every fault has one
-remedy: the feed ends, with the shunts that rest on it, and its reporter opens another.
-"""
-
+import asyncio
 import logging
 import secrets
 from collections import defaultdict
@@ -15,37 +12,87 @@ from spillway.api import reports
 from spillway.api.messages import Code, Flow, Refusal, ShuntRequest
 from spillway.config.clients import ClientConfig, Role
 from spillway.config.schema import Config
+from spillway.model.reasons import EndCode, Ending
+from spillway.model.shunt import Key
 from spillway.util.rate_limit import RateLimit, RateLimitedLog
+
+
+class Watches:
+    """Records which stream of its client watches each watched shunt.
+
+    When a stream closes, or the controller restarts, its shunts are orphans. The client has
+    `grace` seconds to come back and ask for them again, so that a restart of the bridge or
+    the controller does not throw running transfers back at the firewall.
+    """
+
+    def __init__(self, grace: float, end: Callable[[Key, Ending], None]) -> None:
+        self.grace = grace
+        self._end = end
+        self._watchers: dict[Key, Hashable] = {}
+        self._orphans: dict[Key, asyncio.TimerHandle] = {}
+
+    def adopt(self, key: Key, stream: Hashable) -> None:
+        self.forget(key)
+        self._watchers[key] = stream
+
+    def orphan(self, key: Key) -> None:
+        self.forget(key)
+        ending = Ending(EndCode.UNWATCHED, f"its client was away for {self.grace:g} s")
+        self._orphans[key] = asyncio.get_running_loop().call_later(
+            self.grace, self._end, key, ending
+        )
+
+    def forget(self, key: Key) -> None:
+        self._watchers.pop(key, None)
+        if timer := self._orphans.pop(key, None):
+            timer.cancel()
+
+    def stream_closed(self, stream: Hashable) -> None:
+        for key in [key for key, watcher in self._watchers.items() if watcher == stream]:
+            self.orphan(key)
+
+    def client_synced(self, client: str) -> None:
+        """End a client's orphans, since it has asked again for all that it still watches."""
+        for key in [key for key in self._orphans if key.client == client]:
+            self.forget(key)
+            self._end(key, Ending(EndCode.UNWATCHED, "its client no longer watches it"))
+
 
 log = logging.getLogger(__name__)
 
-Tell = Callable[[reports.Relayed | reports.FeedLost], None]
+Send = Callable[[reports.Relayed | reports.FeedLost], None]
 
 
 @dataclass
 class Feed:
+    """One unbroken run of reports from a transfer node's reporter."""
+
     reporter: str
     config: ClientConfig
-    tell: Tell
+    send: Send
     hang_up: Callable[[str], None]
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     seq: int = 0
 
 
 class Feeds:
-    """At most one feed for each reporter, and one listening stream for each client."""
+    """Relays each reporter's feed to the one stream of its client that listens.
+
+    No report is stored or sent again, so every fault has one remedy: the feed ends, with the shunts
+    that it authorised, and its reporter opens another.
+    """
 
     def __init__(self, config: Config, on_lost: Callable[[str, str], None]) -> None:
         self._logs: dict[str, RateLimitedLog] = defaultdict(lambda: RateLimitedLog(log))
         self._feeds: dict[str, Feed] = {}
-        self._listeners: dict[str | None, tuple[Hashable, Tell]] = {}
-        self.reconfigure(config, on_lost)
+        self._listeners: dict[str | None, tuple[Hashable, Send]] = {}
+        self._on_lost = on_lost
+        self.configure(config)
 
-    def reconfigure(self, config: Config, on_lost: Callable[[str, str], None]) -> None:
-        """A feed whose reporter has changed ends when its stream is closed."""
+    def configure(self, config: Config) -> None:
+        """Take up a config. A feed whose reporter has changed ends when its stream is closed."""
         self._reporters = {n: c for n, c in config.clients.items() if c.role is Role.REPORTER}
         self._rates = {name: RateLimit(c.rate, c.burst) for name, c in self._reporters.items()}
-        self._on_lost = on_lost
 
     def has_reporters(self, client: str) -> bool:
         return any(config.report_to == client for config in self._reporters.values())
@@ -53,11 +100,11 @@ class Feeds:
     def reporting(self) -> list[str]:
         return [feed.reporter for feed in self._feeds.values()]
 
-    def listen(self, client: str, stream: Hashable, tell: Tell) -> None:
+    def listen(self, client: str, stream: Hashable, send: Send) -> None:
         if not self.has_reporters(client):
             raise Refusal(Code.FORBIDDEN, f'no reporter has report_to = "{client}"')
         self._end_feeds_to(client, "another stream listens to its reporter")
-        self._listeners[client] = stream, tell
+        self._listeners[client] = stream, send
 
     def stream_closed(self, client: str, stream: Hashable) -> None:
         if client in self._listeners and self._listeners[client][0] is stream:
@@ -81,9 +128,7 @@ class Feeds:
     def relay(self, feed: Feed, report: reports.Report) -> None:
         if feed.id not in self._feeds:
             return
-        try:
-            self._rates[feed.reporter].spend(monotonic())
-        except Refusal:
+        if not self._rates[feed.reporter].allow(monotonic()):
             self._end(feed, f"its reporter exceeded clients.{feed.reporter}.rate")
             return
         addresses = list(feed.config.addresses)
@@ -94,7 +139,7 @@ class Feeds:
                 f"if that is this node, add it to clients.{feed.reporter}.addresses",
             )
         feed.seq += 1
-        feed.tell(reports.Relayed(feed=feed.id, seq=feed.seq, addresses=addresses, report=report))
+        feed.send(reports.Relayed(feed=feed.id, seq=feed.seq, addresses=addresses, report=report))
 
     def close(self, feed: Feed, why: str) -> None:
         if self._feeds.pop(feed.id, None) is None:
@@ -102,11 +147,11 @@ class Feeds:
         self._logs[feed.reporter].warning(
             "the feed of reporter %s has ended: %s", feed.reporter, why
         )
-        feed.tell(reports.FeedLost(feed=feed.id, reason=why))
+        feed.send(reports.FeedLost(feed=feed.id, reason=why))
         self._on_lost(feed.id, why)
 
     def check(self, client: str, request: ShuntRequest) -> None:
-        """Refuse a shunt that rests on a feed, unless that feed can vouch for it now."""
+        """Refuse a shunt that names a feed, unless that feed is open and reports for its host."""
         if request.feed is None:
             return
         feed = self._feeds.get(request.feed)

@@ -1,0 +1,78 @@
+"""Move a running controller to a new config, or keep the present one whole."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from spillway.api.settings import ConfigError
+from spillway.api.values import printable
+from spillway.app.controller import Controller
+from spillway.app.listeners import Listeners
+from spillway.config.load import ConfigConflict, Site, load
+from spillway.interfaces.store import StoreError
+from spillway.util import metrics
+
+log = logging.getLogger(__name__)
+
+# A reload waits this long for the changes that are under way, and then gives up.
+QUIET_TIMEOUT = 15.0
+# Afterwards requests wait this long for the devices to be reconciled, rather than be refused.
+_SETTLE_TIMEOUT = 1.5
+
+
+async def reload(
+    controller: Controller, path: Path, listeners: Listeners, on_change: Callable[[], None]
+) -> bool:
+    """Return whether the config in this file was taken up. `on_change` runs at that moment."""
+    problem = None
+    try:
+        await _move_to(controller, await asyncio.to_thread(load, path), listeners, on_change)
+    except ConfigError as error:
+        problem = str(error)
+    except (ConfigConflict, StoreError) as error:
+        problem = f"{path}: {error}"
+    except Exception as error:
+        log.exception("a reload has met a fault in the controller")
+        problem = f"{path}: a fault in the controller: {error!r}"
+    controller.reload_problem = problem
+    if problem:
+        log.error("the reload failed, and the old config stays: %s", printable(problem))
+    else:
+        log.info("the config is reloaded")
+        controller.store.audit(None, "reloaded", "the config")
+    metrics.RELOADS.labels("failed" if problem else "done").inc()
+    return problem is None
+
+
+async def _move_to(
+    controller: Controller, site: Site, listeners: Listeners, on_change: Callable[[], None]
+) -> None:
+    before, shunts = controller.site, controller.shunts
+    if site.store_path.resolve() != before.store_path.resolve():
+        raise ConfigConflict("store.path: only a restart can change this")
+    async with controller.reload_lock.shut():
+        try:
+            async with asyncio.timeout(QUIET_TIMEOUT):
+                await controller.reload_lock.emptied()
+        except TimeoutError:
+            raise ConfigConflict(
+                f"changes were still under way after {QUIET_TIMEOUT:g} s; reload again"
+            ) from None
+        forbidden = await shunts.forbidden_by(site.config)
+        staying = [active.shunt for key, active in shunts.active.items() if key not in forbidden]
+        forbidden |= await controller.backend.check_config(site.config, staying)
+        ready = {name for name, domain in controller.domains.items() if domain.steering.ready}
+        listeners.open(site.endpoints)
+        try:
+            await shunts.end_forbidden(forbidden)
+            await controller.configure(site, on_change)
+        except Exception:
+            listeners.open(before.endpoints)
+            raise
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SETTLE_TIMEOUT):
+                for name in ready & controller.domains.keys():
+                    while not controller.domains[name].steering.ready:  # noqa: ASYNC110
+                        await asyncio.sleep(0.002)

@@ -1,0 +1,57 @@
+"""`Backend`: a kind of device, which gives each domain an `Enforcer` and a `Steering`."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from spillway.api.status import SwitchStatus
+from spillway.config.load import Site
+from spillway.config.schema import Config
+from spillway.interfaces.enforcer import Enforcer
+from spillway.interfaces.steering import Steering
+from spillway.model.shunt import Key, Shunt
+
+
+class DeviceListener(Protocol):
+    """Hears what happens to the device of one domain."""
+
+    def capabilities_changed(self) -> None:
+        """The device can do more or less than was assumed. Nothing has been sent to it yet."""
+
+    def ports_changed(self) -> None: ...
+
+    def reconciled(self, read_at: float, refused: Mapping[Key, str]) -> None:
+        """The device is reconciled, and the counters are fresh as of `read_at`.
+
+        `refused` has the shunts that it would not take or has no room for, each with the error.
+        """
+
+
+class Backend(Protocol):
+    def protocols(self) -> Mapping[str, Callable[[], asyncio.BaseProtocol]]:
+        """Return what serves a device's connection, by the config's name for the listener."""
+
+    async def check_config(self, config: Config, shunts: Collection[Shunt]) -> dict[Key, str]:
+        """Return the shunts that the devices could not carry out under a new config, and why.
+
+        Raise `ConfigConflict` if the default paths and the blocks would not fit.
+        """
+
+    def paused(self) -> AbstractAsyncContextManager[None]:
+        """Stop reconciling for the length of the block, and then reconcile every device."""
+
+    def configure(self, site: Site) -> None:
+        """Take up a config, at start or on a reload, while paused.
+
+        Before the caller awaits anything, it must `attach` every domain of the config, and give
+        each one's `Steering` its coverage and its slots.
+        """
+
+    def attach(self, domain: str, listener: DeviceListener) -> tuple[Enforcer, Steering]:
+        """Return a domain's enforcer and steering. They stay the same objects across reloads."""
+
+    def status(self) -> list[SwitchStatus]: ...
+
+    async def stop(self) -> None:
+        """Let go of the devices, and leave them as they are."""

@@ -1,0 +1,382 @@
+"""The `StateStore` that keeps everything in one SQLite file.
+
+This module is the event loop's side: it turns each call into a job for the writer thread, and
+copies the audit trail to the log, which a site can ship off the host.
+"""
+
+import asyncio
+import logging
+import shutil
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+from spillway.api.history import AuditPage, AuditQuery, HistoryQuery
+from spillway.api.messages import Code, Refusal
+from spillway.api.values import format_duration, printable
+from spillway.interfaces.store import (
+    EVERY_DOMAIN,
+    Audit,
+    ClusterRecord,
+    SensorRecord,
+    StoredDomain,
+    StoreError,
+)
+from spillway.model.hold import Hold
+from spillway.model.shunt import ByteCounters, Key, ShuntRecord
+from spillway.storage.database import Change, HoldState, end_change
+from spillway.storage.formats import open_to_read
+from spillway.storage.history import read_audit, read_shunts
+from spillway.storage.writer import Writer
+from spillway.util import clock
+from spillway.util.rate_limit import RateLimit
+
+log = logging.getLogger(__name__)
+audit_log = logging.getLogger("spillway.audit")
+
+T = TypeVar("T")
+
+# How many refusals of one token and one code get an audit row each. The rest share a row.
+REFUSALS_AT_ONCE = 100
+REFUSALS_A_SECOND = 1.0
+# How many such rows may wait while the store fails. Further refusals share a row too.
+MAX_WAITING_REFUSALS = 10_000
+MAX_REFUSAL_DETAIL = 600
+
+
+@asynccontextmanager
+async def open_store(path: Path) -> AsyncIterator["SqliteStore"]:
+    """Lock, check and migrate a store, or create it. Queued writes are finished on exit."""
+    writer = await asyncio.to_thread(Writer, path, asyncio.get_running_loop())
+    store = SqliteStore(path, writer)
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+@asynccontextmanager
+async def open_copy(path: Path) -> AsyncIterator["SqliteStore"]:
+    """Open a temporary copy of a store that may be in use, or an empty store if there is none."""
+    async with AsyncExitStack() as stack:
+        copy = Path(stack.enter_context(TemporaryDirectory(prefix="spillway-")), path.name)
+        try:
+            await asyncio.to_thread(_copy_files, path, copy)
+            store = await stack.enter_async_context(open_store(copy))
+        except StoreError as error:
+            raise StoreError(str(error).replace(str(copy), str(path))) from None
+        except (OSError, sqlite3.Error) as error:
+            why = error.strerror if isinstance(error, OSError) else error
+            raise StoreError(f"{path}: cannot copy the store: {why}") from None
+        yield store
+
+
+def _copy_files(path: Path, copy: Path) -> None:
+    # A closed store is copied as a file, because SQLite would leave its working files beside it.
+    if Path(f"{path.resolve()}-wal").exists():
+        with closing(open_to_read(path)) as source, closing(sqlite3.connect(copy)) as target:
+            source.backup(target)
+    elif path.exists():
+        shutil.copyfile(path, copy)
+    if (spare := Path(f"{path}.spare")).exists():
+        shutil.copyfile(spare, f"{copy}.spare")
+
+
+class SqliteStore:
+    """Implements `StateStore`, which documents the methods. `open_store` makes one."""
+
+    def __init__(self, path: Path, writer: Writer) -> None:
+        self.path = path
+        self._writer = writer
+        self._refusals = _Refusals()
+        # One page is read at a time, since more threads would only compete with the loop.
+        self._history_lock = asyncio.Lock()
+        self._clock_at_start = time.time() - time.monotonic()
+
+    async def close(self) -> None:
+        self._refusals.summarise()
+        self._save_refusals()
+        await self._writer.close()
+
+    @property
+    def problem(self) -> str | None:
+        waiting = f"{self.unsaved} changes are waiting for it" if self.unsaved else None
+        return "; ".join(filter(None, (self._writer.problem, waiting))) or None
+
+    @property
+    def unsaved(self) -> int:
+        return self._writer.unsaved
+
+    async def active_shunts(self) -> list[ShuntRecord]:
+        return await self._writer.call(self._writer.active_shunts)
+
+    async def holds(self) -> list[Hold]:
+        return await self._writer.call(self._writer.holds)
+
+    async def domain(self, name: str) -> StoredDomain:
+        return await self._writer.call(lambda: self._writer.domain(name))
+
+    async def find_ended(self, key: Key) -> ShuntRecord | None:
+        if not self._writer.may_have_ended(key):
+            return None
+        try:
+            return await self._writer.call(lambda: self._writer.find_ended(key))
+        except StoreError as error:
+            raise _unavailable(error) from None
+
+    async def history(
+        self, query: HistoryQuery, domains: tuple[str, ...] | None
+    ) -> tuple[list[ShuntRecord], str | None]:
+        return await self._read_page(lambda db, ends: read_shunts(db, query, domains, ends))
+
+    async def audit_trail(
+        self, query: AuditQuery, domains: tuple[str, ...] | None, reader: str
+    ) -> AuditPage:
+        self._save_refusals()
+        return await self._read_page(lambda db, _: read_audit(db, query, domains, reader))
+
+    def grant(self, record: ShuntRecord, event: str, detail: str) -> Awaitable[None]:
+        record = _snapshot(record)
+        domains = (record.shunt.domain,) if record.shunt else ()
+        audit = Audit(time.time(), record.key.client, event, detail, domains, record.key)
+        return self._write_or_refuse(Change(record, (audit,)), lambda: _log_shunt(audit, record))
+
+    def begin_ends(self, records: Collection[ShuntRecord]) -> Awaitable[bool]:
+        now = time.time()
+        return self._writer.write_or_keep(
+            [
+                end_change(_snapshot(record, complete=record.shunt is None), now)
+                for record in records
+            ]
+        )
+
+    def finish_ends(self, records: Collection[ShuntRecord]) -> Awaitable[bool]:
+        now = time.time()
+        for record in records:
+            for audit in end_change(record, now).audits:
+                _log_shunt(audit, record)
+            if record.warning:
+                log.warning("ended %s: %s", record.key, record.warning)
+        return self._writer.write_or_keep([Change(_snapshot(record)) for record in records])
+
+    def checkpoint(self, records: Collection[ShuntRecord]) -> Awaitable[object]:
+        changes = [Change(_snapshot(record)) for record in records]
+        return self._write_or_log(changes, "cannot store byte counts")
+
+    def save_hold(self, hold: Hold) -> None:
+        left = hold.until - time.time()
+        why = f": {hold.reason}" if hold.reason else ""
+        audit = _hold_audit(hold, hold.actor, "held", f" for {format_duration(left)}{why}")
+        _log_hold(audit, hold)
+        state = HoldState(hold.id, replace(hold, until_uptime=clock.uptime(left)))
+        self._writer.write_or_keep([Change(state, (audit,))])
+
+    def expire_hold(self, hold: Hold) -> None:
+        audit = _hold_audit(hold, None, "expired")
+        _log_hold(audit, hold)
+        self._writer.write_or_keep([Change(HoldState(hold.id, None), (audit,))])
+
+    def release_hold(self, hold: Hold, actor: str) -> Awaitable[None]:
+        audit = _hold_audit(hold, actor, "released")
+        change = Change(HoldState(hold.id, None), (audit,))
+        return self._write_or_refuse(change, lambda: _log_hold(audit, hold))
+
+    def has_stored(self, hold: Hold) -> bool:
+        return not self._writer.is_pending((HoldState, hold.id))
+
+    def save_domain(self, record: SensorRecord | ClusterRecord) -> Awaitable[object]:
+        return self._writer.write_or_keep([Change(record)])
+
+    def change_domain(
+        self, record: SensorRecord | ClusterRecord, actor: str, event: str, what: str
+    ) -> Awaitable[None]:
+        audit = Audit(time.time(), actor, event, f"{what} of domain {record.name}", (record.name,))
+        change = Change(record, (audit,))
+        return self._write_or_refuse(change, lambda: _log_audit(audit, domain=record.name))
+
+    def audit(
+        self, actor: str | None, event: str, detail: str, domains: Iterable[str] = EVERY_DOMAIN
+    ) -> None:
+        audit = Audit(time.time(), actor, event, detail, tuple(domains))
+        _log_audit(audit)
+        self._write_or_log([Change(None, (audit,))], f"the event {event} is in the log only")
+
+    def audit_refusal(self, code: str, audit: Audit) -> None:
+        self._refusals.add(code, audit)
+
+    async def sync(self) -> bool:
+        try:
+            all_saved = await self._writer.call(self._writer.retry)
+            # Another thread waits for the disk, so that the writer can go on.
+            await asyncio.to_thread(self._writer.fsync)
+        except StoreError as error:
+            log.error("%s", error)
+            return False
+        return all_saved
+
+    async def probe(self) -> None:
+        before = self._writer.problem
+        self._refusals.summarise()
+        self._save_refusals()
+        try:
+            await self._writer.call(self._writer.probe)
+        except StoreError as error:
+            if before is None:
+                log.error("the store cannot be written: %s", error)
+        else:
+            if before is not None:
+                log.info("the store can be written again")
+
+    async def prune(self, retention: float) -> None:
+        # The wall clock is not trusted beyond the monotonic one, or a jump would wipe the history.
+        before = min(time.time(), self._clock_at_start + time.monotonic()) - retention
+        try:
+            while await self._writer.call(lambda: self._writer.prune(before)):
+                pass
+        except StoreError as error:
+            log.error("cannot delete old history: %s", error)
+
+    def _write_or_refuse(self, change: Change, log_it: Callable[[], None]) -> Awaitable[None]:
+        def finish(error: StoreError | None) -> None:
+            if error is not None:
+                raise _unavailable(error)
+            log_it()
+
+        return self._writer.write([change], finish)
+
+    def _write_or_log(self, changes: list[Change], complaint: str) -> Awaitable[None]:
+        def finish(error: StoreError | None) -> None:
+            if error is not None:
+                log.error("%s: %s", complaint, error)
+
+        return self._writer.write(changes, finish)
+
+    def _save_refusals(self) -> None:
+        rows, self._refusals.waiting = self._refusals.waiting, []
+
+        def finish(error: StoreError | None) -> None:
+            if error is not None:
+                self._refusals.waiting[:0] = rows
+
+        if rows:
+            self._writer.write([Change(None, tuple(rows))], finish)
+
+    async def _read_page(
+        self, read: Callable[[sqlite3.Connection, dict[Key, ShuntRecord]], T]
+    ) -> T:
+        """Run `read` in a thread, with a read-only connection and the ends that are unsaved."""
+
+        def work(ends: dict[Key, ShuntRecord]) -> T:
+            with closing(open_to_read(self.path)) as db:
+                return read(db, ends)
+
+        try:
+            async with self._history_lock:
+                ends = await self._writer.call(self._writer.unsaved_ends)
+                return await asyncio.to_thread(work, ends)
+        except (sqlite3.Error, ValueError, StoreError) as error:
+            why = error.__cause__ or error
+            log.error("%s: cannot read the history: %s", self.path, why)
+            raise Refusal(Code.UNAVAILABLE, f"the store cannot be read: {why}") from None
+
+
+@dataclass
+class _Flood:
+    """Refusals of one token and one code that will share an audit row."""
+
+    since: float
+    count: int
+    last: Audit
+
+
+class _Refusals:
+    """Collects audit rows for refused requests, so that no refusal costs a write of its own."""
+
+    def __init__(self) -> None:
+        self.waiting: list[Audit] = []
+        self._limits: dict[tuple[str | None, str], RateLimit] = defaultdict(
+            lambda: RateLimit(REFUSALS_A_SECOND, REFUSALS_AT_ONCE)
+        )
+        self._floods: dict[tuple[str | None, str], _Flood] = {}
+
+    def add(self, code: str, audit: Audit) -> None:
+        kind = audit.actor, code
+        if self._limits[kind].allow(time.monotonic()) and len(self.waiting) < MAX_WAITING_REFUSALS:
+            self._add_row(audit)
+        elif flood := self._floods.get(kind):
+            flood.count, flood.last = flood.count + 1, audit
+        else:
+            self._floods[kind] = _Flood(audit.at, 1, audit)
+
+    def summarise(self) -> None:
+        """Turn each flood into one row, as far as there is room."""
+        while self._floods and len(self.waiting) < MAX_WAITING_REFUSALS:
+            _, flood = self._floods.popitem()
+            seconds = flood.last.at - flood.since
+            detail = f"{flood.count} more in {seconds:.1f} s; the last: {flood.last.detail}"
+            self._add_row(replace(flood.last, at=time.time(), detail=detail, key=None))
+
+    def _add_row(self, audit: Audit) -> None:
+        detail = printable(audit.detail[:MAX_REFUSAL_DETAIL])[:MAX_REFUSAL_DETAIL]
+        self.waiting.append(audit := replace(audit, detail=detail))
+        _log_audit(audit)
+
+
+def _snapshot(record: ShuntRecord, *, complete: bool = True) -> ShuntRecord:
+    """Copy a record's counters, which its enforcer goes on changing while the write is queued."""
+    now = record.counters
+    counters = ByteCounters(
+        now.bytes_out, now.bytes_in, now.complete and complete, {**now.readings}
+    )
+    return ShuntRecord(
+        record.key, record.shunt, counters, record.ended_at, record.ending, record.warning
+    )
+
+
+def _unavailable(error: StoreError) -> Refusal:
+    log.error("%s", error)
+    return Refusal(Code.UNAVAILABLE, f"the controller's store failed: {error.__cause__}")
+
+
+def _hold_audit(hold: Hold, actor: str | None, event: str, more: str = "") -> Audit:
+    domains = EVERY_DOMAIN if hold.domains is None else hold.domains
+    return Audit(time.time(), actor, event, f"{hold.target} (hold {hold.id}){more}", domains)
+
+
+def _log_audit(audit: Audit, about: str = "", /, **more: object) -> None:
+    fields = {"event": audit.event, "actor": audit.actor, "detail": audit.detail} | more
+    message = printable(f"{audit.event} {about}{audit.detail}")
+    by = f" [by {audit.actor}]" if audit.actor else ""
+    audit_log.info("%s%s", message, by, extra={"fields": fields})
+
+
+def _log_hold(audit: Audit, hold: Hold) -> None:
+    _log_audit(audit, hold=hold.id, target=hold.target, until=hold.until, reason=hold.reason)
+
+
+def _log_shunt(audit: Audit, record: ShuntRecord) -> None:
+    if (shunt := record.shunt) is None or not audit_log.isEnabledFor(logging.INFO):
+        return
+    request, counters = shunt.request, record.counters
+    _log_audit(
+        audit,
+        f"{record.key}: ",
+        client=record.key.client,
+        id=record.key.id,
+        domain=shunt.domain,
+        action=str(shunt.action),
+        match=str(request.match),
+        policy=request.policy,
+        user=request.user,
+        path=request.path,
+        note=request.note,
+        bytes_out=counters.bytes_out,
+        bytes_in=counters.bytes_in,
+        bytes_complete=counters.complete,
+    )
