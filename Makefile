@@ -14,7 +14,7 @@ TEST_PACKAGES := chromium curl libfaketime
 
 # The Debian packages must be there before .venv is made.
 .NOTPARALLEL:
-.PHONY: demo test check record lint zeek-syntax packages
+.PHONY: demo test check docs record lint zeek-syntax packages
 
 demo: packages .venv/installed
 	@$(COMPILE)
@@ -33,6 +33,10 @@ check: lint
 COMMIT := 510c6b3
 record: packages .venv/installed-dev
 	$(ROOT) env RECORD=1 SPILLWAY_COMMIT=$(COMMIT) $(BIN)/python -m pytest testing/compatibility -k recorded
+
+# Rewrites the parts of the manual that come from the code.
+docs: .venv/installed
+	PYTHONPATH=testing $(BIN)/python -m manual
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

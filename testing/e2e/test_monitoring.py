@@ -96,7 +96,7 @@ async def test_the_alerts_and_the_manual_name_what_is_exported(rig):
                 known = set(Code) | {"installed"} if negated else {each[label] for each in found}
                 assert set(values.split("|")) <= known, rule
 
-    manual = (REPOSITORY / "docs/operations.md").read_text().partition("\n## Metrics")[2]
+    manual = (REPOSITORY / "docs/reference/metrics.md").read_text()
     described = set(re.findall(r"`spillway_(\w+)`", manual))
     assert described == {re.sub("^spillway_|_(bucket|count|sum)$", "", s.name) for s in samples}
 

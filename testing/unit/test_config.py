@@ -202,7 +202,7 @@ def test_durations(written, seconds):
     assert seconds < 1 or parse_duration(format_duration(seconds)) == seconds
 
 
-@pytest.mark.parametrize("page", ["configuration", "balancing"])
+@pytest.mark.parametrize("page", ["reference/configuration", "how-to/share-traffic-among-sensors"])
 def test_the_manuals_example_is_valid(tmp_path, page):
     manual = (REPOSITORY / f"docs/{page}.md").read_text()
     example = re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1]

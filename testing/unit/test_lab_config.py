@@ -8,7 +8,7 @@ import pytest
 from spillway_lab.config import Settings, config_for, merge, run_init
 from support.sites import REPOSITORY
 
-GUIDE = (REPOSITORY / "docs/deployment.md").read_text()
+GUIDE = (REPOSITORY / "docs/how-to/deploy.md").read_text()
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def first(tmp_path):
 
 def by_the_guide(first):
     config = tomllib.loads(first)
-    without_tls = re.sub(r"(?s)\n## \d+\. TLS\n.*?(?=\n## )", "", GUIDE)
+    without_tls = re.sub(r"(?s)\n## \d+\. Set up TLS\n.*?(?=\n## )", "", GUIDE)
     for example in re.findall(r"```toml\n(.*?)```", without_tls, re.DOTALL):
         merge(config, tomllib.loads(example))
     # The guide's last steps say this in words.

@@ -2,11 +2,14 @@
 
 import re
 import tomllib
+from functools import cache
 
 import pytest
 import tomli_w
 from click.testing import CliRunner
 
+from manual.markdown import anchor
+from manual.pages import MARKED, PAGES, PARTS, regenerated
 from spillway.backends.openflow.shunt_entries import shunt_entries
 from spillway.cli.main import main
 from spillway.config.load import load
@@ -15,9 +18,8 @@ from support import sites
 from support.certificates import issue
 from support.sites import REPOSITORY, block, bypass, flow, whitelist
 
-PAGES = sorted((REPOSITORY / "docs").glob("*.md"))
-README = REPOSITORY / "README.md"
-GUIDE = (REPOSITORY / "docs/deployment.md").read_text()
+DOCS = REPOSITORY / "docs"
+GUIDE = (DOCS / "how-to/deploy.md").read_text()
 UDP, OPEN = flow(proto="udp"), flow(None, None)
 ROWS = {
     "TCP bypass or whitelist": [bypass(), whitelist(), bypass(flow(None)), bypass(mirror=True)],
@@ -30,7 +32,8 @@ ROWS = {
 
 def test_the_guide_counts_each_shunts_entries_as_the_code_does():
     domain = sites.config().domains["campus"]
-    table = re.findall(r"^\| (.+) \| (\d+) \| (\d+) \|$", GUIDE, re.MULTILINE)
+    plan = (DOCS / "how-to/plan-a-site.md").read_text()
+    table = re.findall(r"^\| (.+) \| (\d+) \| (\d+) \|$", plan, re.MULTILINE)
     assert [row[0] for row in table] == list(ROWS)
     for name, *counts in table:
         ports = len(domain.lan) + 1 if "for each" in name else 1
@@ -62,28 +65,66 @@ def test_the_guides_changes_to_the_first_config_are_valid(tmp_path):
     assert site.endpoints["openflow"].trust
 
 
-@pytest.mark.parametrize("name", ["configuration.md", "balancing.md"])
-def test_a_pages_example_config_is_valid(tmp_path, name):
-    examples = re.findall(r"```toml\n(.*?)```", (REPOSITORY / "docs" / name).read_text(), re.DOTALL)
+def test_a_standing_bypass_can_be_added_to_the_example_config(tmp_path):
+    pages = "reference/configuration.md", "how-to/bypass-for-perfsonar.md"
+    text = "".join((DOCS / page).read_text() for page in pages)
+    examples = re.findall(r"```toml\n(.*?)```", text, re.DOTALL)
     (tmp_path / "spillway.toml").write_text("\n".join(examples))
     for client in ("admin", "zeek"):
         (tmp_path / f"{client}.token").write_text(sites.token_of(client))
-    assert "campus" in load(tmp_path / "spillway.toml").config.domains
+    assert load(tmp_path / "spillway.toml").config.domains["campus"].standing_bypasses
 
 
-def test_the_readme_lists_every_page_once():
-    listed = re.findall(r"\(docs/([\w-]+\.md)\)", README.read_text().partition("\n## Manual")[2])
-    assert sorted(listed) == [page.name for page in PAGES]
+def name_of(page):
+    return str(page.relative_to(REPOSITORY))
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+@pytest.mark.parametrize("page", [p for p in PAGES if MARKED.search(p.read_text())], ids=name_of)
+def test_generated_text_is_current(page):
+    assert page.read_text() == regenerated(page.read_text()), "run `make docs`"
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+def test_each_generated_part_is_on_one_page():
+    used = [name for page in PAGES for name in MARKED.findall(page.read_text())]
+    assert sorted(used) == sorted(PARTS)
+
+
+def test_every_option_key_and_export_has_a_description():
+    # The API's tags, and the parameters in its paths, need none.
+    parts = [PARTS[name]() for name in PARTS.keys() - {"routes", "messages"}]
+    assert re.findall(r"(?m)^\|.*\|  \|$", "\n".join(parts)) == []
+
+
+def test_every_name_that_zeek_exports_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    for script in (REPOSITORY / "zeek-pkg/scripts").rglob("*.zeek"):
+        for exports in re.findall(r"(?ms)^export \{.*?^\}", script.read_text()):
+            for name in re.findall(r"(?m)^\s+(?:option|const|global|type) (\w+)", exports):
+                assert re.search(rf"::{name}\b", manual), f"{script.name}: {name}"
+
+
+def prose_of(page):
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text())
+
+
+def links_of(page):
+    """Return the file and the anchor of each relative link."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page))
+    return [((page.parent / name).resolve() if name else page, part) for name, part in found]
+
+
+@cache
+def anchors_of(page):
+    return {anchor(each) for each in re.findall(r"(?m)^#+ (.+)", prose_of(page))}
+
+
+def test_the_index_links_to_every_page():
+    index = DOCS / "README.md"
+    assert set(PAGES) - {target for target, _ in links_of(index)} == {index}
+
+
+@pytest.mark.parametrize("page", [*sorted(REPOSITORY.glob("*.md")), *PAGES], ids=name_of)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-        target = page.parent / name if name else page
-        assert target.exists(), name
-        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+    for target, part in links_of(page):
+        assert target.exists()
+        assert not part or part in anchors_of(target), f"{target}#{part}"

@@ -78,7 +78,8 @@ def test_init_makes_no_folder_of_a_configs_name(tmp_path):
 
 
 def test_audit_offers_the_events_of_the_manual():
-    section = (REPOSITORY / "docs/holds.md").read_text().partition("\n## The audit trail")[2]
+    page = (REPOSITORY / "docs/reference/history.md").read_text()
+    section = page.partition("\n## The audit trail")[2].partition("\n###")[0]
     named = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", section, re.MULTILINE)))
     [option] = [each for each in main.commands["audit"].params if each.name == "event"]
     assert list(option.type.choices) == named

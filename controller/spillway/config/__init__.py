@@ -1,1 +1,1 @@
-"""The controller's TOML config. docs/configuration.md is the reference."""
+"""The controller's TOML config. docs/reference/configuration.md is the reference."""

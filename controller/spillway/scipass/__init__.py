@@ -1,1 +1,1 @@
-"""A way in for SciPass sites: their config and their routes. docs/scipass.md is the reference."""
+"""A way in for SciPass sites: their config and their routes. See docs/reference/scipass.md."""
