@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from spillway.cli.times import parse_span
+from spillway.cli.history import parse_span
 
 # Five days after the clocks went forward.
 FRIDAY_NOON = "2031-03-14T12:00-05:00"

@@ -4,18 +4,19 @@ import asyncio
 import functools
 import json
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import click
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from spillway.api.access import Access, ca_option
 from spillway.api.client import DEFAULT_URL, Unreachable, check_url
-from spillway.api.messages import Action, Code, Done, Refusal
+from spillway.api.messages import Action, Code, Refusal
 from spillway.api.values import explain, printable
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 class Parsed(click.ParamType[T]):
-    """An option that one of our own parsers reads."""
+    """The type of an option that a function parses. The function raises `ValueError`."""
 
     def __init__(self, name: str, parse: Callable[[str], T]) -> None:
         self.name = name
@@ -46,7 +47,7 @@ class Parsed(click.ParamType[T]):
 
 
 def with_client(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
-    """Run an async command with a `Client` as its first argument."""
+    """Add the options that reach the controller, and pass a `Client` to the async command."""
 
     @click.option(
         "--url",
@@ -85,12 +86,17 @@ def with_client(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[.
     return run
 
 
+def to_json(value: object) -> str:
+    """Write a message of the API, or lists and dicts that may contain such messages."""
+    return json.dumps(value, indent=2, default=functools.partial(BaseModel.model_dump, mode="json"))
+
+
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(to_json(value))
 
 
 def fail_with(error: Exception, as_json: bool) -> NoReturn:
-    """End a command that checks a file."""
+    """End a command that checks a file, with its errors as text or as JSON."""
     if not as_json:
         raise click.ClickException(str(error)) from None
     print_json({"ok": False, "errors": str(error).splitlines()})
@@ -98,7 +104,7 @@ def fail_with(error: Exception, as_json: bool) -> NoReturn:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Cells stay text: neither markup nor control characters take effect, and none is cut."""
+    """Print a table. Neither markup nor control characters take effect, and no cell is cut."""
     table = Table(*(Column(h, no_wrap=True) for h in headings), box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
@@ -108,24 +114,5 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def find_name(kind: str, name: str, known: Sequence[tuple[str, str]]) -> tuple[str, str]:
-    """The domain and the name that [DOMAIN/]NAME stands for."""
-    domain, _, last = name.rpartition("/")
-    found = [each for each in known if each[1] == last and domain in ("", each[0])]
-    if len(found) != 1:
-        fault = "several domains have" if found else "there is no"
-        names = ", ".join(map("/".join, found or known))
-        hint = f"; name one of {names}" if names else ""
-        raise click.ClickException(printable(f"{fault} {kind} {name}{hint}"))
-    return found[0]
-
-
-def report_done(done: Done, message: str, as_json: bool) -> None:
-    if as_json:
-        print_json(done.model_dump())
-    elif done.confirmed:
-        click.echo(message)
-    if not done.confirmed:
-        raise click.ClickException(
-            "this is stored, but has not reached the switch; see `spillway status`"
-        )
+def format_time(at: float) -> str:
+    return datetime.fromtimestamp(at).strftime("%Y-%m-%d %H:%M:%S")

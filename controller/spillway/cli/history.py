@@ -1,14 +1,14 @@
-"""`spillway shunts history` and `spillway audit`."""
+"""The commands for the past, `spillway shunts history` and `spillway audit`, and their times."""
 
 import csv
+import re
 import sys
 import textwrap
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
-from datetime import datetime
-from json import dumps
-from typing import Any, TypeVar
+from datetime import date, datetime, timedelta
+from typing import Any, NamedTuple, TypeVar
 
 import click
 from pydantic import BaseModel
@@ -17,15 +17,74 @@ from rich.filesize import decimal
 from spillway.api.client import Client
 from spillway.api.history import AuditQuery, AuditView, HistoryQuery
 from spillway.api.messages import MAX_PAGE, ShuntView
-from spillway.api.values import format_duration, parse_network, printable
-from spillway.cli.common import ACTION, Parsed, json_option, print_table, with_client
-from spillway.cli.times import Span, format_time, iso_time, parse_span
+from spillway.api.values import format_duration, parse_duration, parse_network, printable
+from spillway.cli.common import (
+    ACTION,
+    Parsed,
+    format_time,
+    json_option,
+    print_table,
+    to_json,
+    with_client,
+)
+
+_WEEKDAYS = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
+_FORMS = 'expected a time such as 24h, yesterday, "last friday", 2031-03-14 or "2031-03-14 09:30"'
+
+
+class Span(NamedTuple):
+    """A day, or a moment. A moment's two ends are the same."""
+
+    start: float
+    end: float
+
+
+def parse_span(text: str, now: float | None = None) -> Span:
+    """Parse a time as people type it, in the local time zone."""
+    now = time.time() if now is None else now
+    words = " ".join(text.lower().split())
+    if words == "now":
+        return Span(now, now)
+    # A bare number could be a year, a day or seconds.
+    if ago := re.fullmatch(r"(\d[\d. dhms]*[dhms])( ago)?", words):
+        moment = now - parse_duration(ago[1])
+        return Span(moment, moment)
+    try:
+        return _calendar(words, date.fromtimestamp(now))
+    except (ValueError, OverflowError):
+        raise ValueError(_FORMS) from None
+
+
+def _iso_time(at: float | None) -> str:
+    return "" if at is None else datetime.fromtimestamp(at).astimezone().isoformat("T", "seconds")
+
+
+def _calendar(words: str, today: date) -> Span:
+    if timed := re.fullmatch(r"(?:(.+)[ t])?(\d\d?)(:\d\d\S*)", words):
+        day = _day(timed[1] or "today", today)
+        moment = datetime.fromisoformat(f"{day}T{timed[2]:0>2}{timed[3].upper()}").timestamp()
+        return Span(moment, moment)
+    # Not every day has 24 hours.
+    midnight = datetime.combine(_day(words, today), datetime.min.time())
+    return Span(midnight.timestamp(), (midnight + timedelta(days=1)).timestamp())
+
+
+def _day(words: str, today: date) -> date:
+    if words in ("today", "yesterday"):
+        return today - timedelta(days=words == "yesterday")
+    name = words.removeprefix("last ")
+    for number, weekday in enumerate(_WEEKDAYS):
+        if len(name) >= 3 and weekday.startswith(name):
+            back = (today.weekday() - number) % 7
+            return today - timedelta(days=back or (7 if name != words else 0))
+    return date.fromisoformat(words)
+
 
 T = TypeVar("T", bound=BaseModel)
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _TIME = Parsed("time", parse_span)
-# A table is for reading. CSV and JSON have no limit unless one is given.
+# The default limit for a table. CSV and JSON have none.
 _TABLE_ROWS = 200
 _SHUNT_COLUMNS = (
     *("start", "end", "client", "id", "domain", "action", "mirror", "installed"),
@@ -33,7 +92,7 @@ _SHUNT_COLUMNS = (
     *("bytes_out", "bytes_in", "bytes_complete", "end_reason"),
 )
 _AUDIT_COLUMNS = ("time", "actor", "event", "client", "id", "detail")
-# A misspelt one would find nothing, which reads as "it never happened".
+# The option offers a choice, because a misspelt event would seem never to have happened.
 _EVENTS = (
     *("installed", "renewed", "ended", "observed", "held", "released", "expired"),
     *("drained", "restored", "resized", "probed", "adopted", "reloaded", "refused"),
@@ -43,11 +102,13 @@ _EVENTS = (
 def _report_options(command: Command) -> Command:
     for option in (
         json_option,
-        click.option("--csv", "as_csv", is_flag=True, help="Print CSV, safe in a spreadsheet."),
+        click.option(
+            "--csv", "as_csv", is_flag=True, help="Print CSV that is safe to open in a spreadsheet."
+        ),
         click.option(
             "--limit",
             type=click.IntRange(min=1),
-            help=f"Only the newest so many.  [default: {_TABLE_ROWS} in a table, else all]",
+            help=f"Show only this many, the newest.  [default: {_TABLE_ROWS} in a table, else all]",
         ),
         click.option("--id", metavar="[CLIENT/]ID", help="Only this shunt."),
         click.option("--client", "owner", help="Only this client's shunts."),
@@ -64,7 +125,11 @@ def _report_options(command: Command) -> Command:
 @click.option("--policy", help="Only under this policy.")
 @click.option("--user", help="Only for this user.")
 @click.option("--path", help="Only paths that begin with this.")
-@click.option("--host", type=Parsed("prefix", parse_network), help="An address or a prefix.")
+@click.option(
+    "--host",
+    type=Parsed("prefix", parse_network),
+    help="Only shunts with an end in this address or prefix.",
+)
 @click.option("--domain", help="Only this domain.")
 @_report_options
 @with_client
@@ -109,7 +174,7 @@ async def audit(
 
 
 def spreadsheet_cell(value: object) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    """Format a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
     if isinstance(value, bool):
         return str(value).lower()
     text = printable("" if value is None else str(value))
@@ -124,7 +189,7 @@ def _filters(options: dict[str, Any], as_csv: bool, as_json: bool) -> dict[str, 
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both")
     for name in (name for name, value in options.items() if value == ""):
-        # As from an unset variable in a script. Ignoring it would list everyone's.
+        # An unset variable in a script gives this. To ignore it would list everyone's shunts.
         raise click.UsageError(f"--{'client' if name == 'owner' else name} is empty")
     on: Span | None = options.pop("on")
     since, until = options.pop("since"), options.pop("until")
@@ -137,7 +202,7 @@ def _filters(options: dict[str, Any], as_csv: bool, as_json: bool) -> dict[str, 
         )
     owner = options.pop("owner")
     if "/" in (options["id"] or ""):
-        # As the tables print it.
+        # The tables print an id as CLIENT/ID.
         named, _, options["id"] = options["id"].partition("/")
         if owner not in (None, named):
             raise click.UsageError("--id names another client than --client does")
@@ -156,7 +221,7 @@ async def _first(items: AsyncIterator[T], limit: int | None) -> AsyncIterator[T]
 async def _print_json(items: AsyncIterator[T]) -> None:
     before = "[\n"
     async for item in items:
-        text = dumps(item.model_dump(mode="json"), indent=2)
+        text = to_json(item)
         sys.stdout.write(before + textwrap.indent(text, "  "))
         before = ",\n"
     click.echo("[]" if before == "[\n" else "\n]")
@@ -174,12 +239,12 @@ async def _print_csv(
 
 def _shunt_cells(shunt: ShuntView) -> dict[str, Any]:
     cells = shunt.model_dump(mode="json")
-    times = {"start": iso_time(shunt.installed_at), "end": iso_time(shunt.ended_at)}
+    times = {"start": _iso_time(shunt.installed_at), "end": _iso_time(shunt.ended_at)}
     return {**cells, **cells["match"], **times, "installed": not shunt.observed}
 
 
 def _audit_cells(event: AuditView) -> dict[str, Any]:
-    return event.model_dump() | {"time": iso_time(event.at)}
+    return event.model_dump() | {"time": _iso_time(event.at)}
 
 
 async def _print_shunts(found: AsyncIterator[ShuntView], most: int, query: HistoryQuery) -> None:

@@ -5,21 +5,27 @@ import re
 import secrets
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from string import ascii_lowercase
 
 import click
 
 from spillway.api.client import Client
 from spillway.api.holds import HoldPreview, HoldRequest, HoldView, Target, parse_target
 from spillway.api.values import ID_PATTERN, format_duration, parse_duration, printable
-from spillway.cli.common import Parsed, json_option, print_json, print_table, with_client
-from spillway.cli.slips import is_slip
-from spillway.cli.times import format_time
+from spillway.cli.common import (
+    Parsed,
+    format_time,
+    json_option,
+    print_json,
+    print_table,
+    with_client,
+)
 from spillway.model.units import format_rate
 
-# How long it waits for a confirmation while no shunt ends.
-_STALLED = 5.0
+# How long `hold add` waits for a confirmation while no shunt ends.
+_STALL_TIMEOUT = 5.0
 # What may follow `spillway hold` besides a name, and the words that people try in its place.
 _WORDS = {
     "all": ("everything", "*"),
@@ -28,14 +34,37 @@ _WORDS = {
     "release": ("remove", "rm", "delete", "clear", "lift"),
     "--help": ("help",),
 }
+_KEYBOARD = " qwertyuiop asdfghjkl zxcvbnm "
+# Real policy names differ by one letter from a word this short: lsst and nist from list, anl
+# from all. For such a word, only a neighbouring key counts as a typo.
+_SHORT = 4
+
+
+def _is_typo(typed: str, word: str) -> bool:
+    """Return whether `typed` is `word` in any case, in the plural, or with one wrong key."""
+    return typed.lower() in {word, word + "s", *_typos(word)}
+
+
+def _typos(word: str) -> Iterator[str]:
+    for at, letter in enumerate(word):
+        head, tail = word[:at], word[at + 1 :]
+        yield head + tail
+        yield head + tail[:1] + letter + tail[1:]
+        for wrong in ascii_lowercase if len(word) > _SHORT else _keys_around(letter):
+            yield from (head + each + tail for each in (wrong, wrong + letter, letter + wrong))
+
+
+def _keys_around(letter: str) -> str:
+    at = _KEYBOARD.index(letter)
+    return _KEYBOARD[at - 1 : at + 2].strip()
 
 
 def _parse_target(text: str) -> Target:
-    """A mistyped word would hold a policy that does not exist, and so stop nothing."""
+    """Parse a target, and refuse a mistyped command, which would hold nothing."""
     target = parse_target(text)
     if (name := target.policy) == text.strip():
         for word, others in _WORDS.items():
-            if name.lower() in others or (word.isalpha() and is_slip(name, word)):
+            if name.lower() in others or (word.isalpha() and _is_typo(name, word)):
                 raise ValueError(
                     f"did you mean `spillway hold {word}`, with any options after it? "
                     f"To hold a policy of this name, write policy:{name}"
@@ -44,7 +73,7 @@ def _parse_target(text: str) -> Target:
 
 
 def _parse_length(text: str) -> float:
-    """Read as seconds, `--for 4` would let every bypass back in at once."""
+    """Parse a duration, and require a unit: `--for 4` is hardly meant as four seconds."""
     if re.fullmatch(r"[\d.]+", number := text.strip()):
         raise ValueError(f"give a unit, as in {number}h or {number}m")
     return parse_duration(text)
@@ -78,12 +107,14 @@ def hold() -> None:
     type=Parsed("duration", _parse_length),
     default="4h",
     show_default=True,
-    help="How long it lasts.",
+    help="How long the hold lasts.",
 )
-@click.option("--reason", default="", help="Recorded, and told to the clients that are refused.")
-@click.option("--id", "hold_id", help="Name a hold again to move its end.  [default: random]")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask. Only a terminal is ever asked.")
-@click.option("--dry-run", is_flag=True, help="Only show what it would end.")
+@click.option("--reason", default="", help="Why. It is recorded, and told to refused clients.")
+@click.option(
+    "--id", "hold_id", help="The hold's id. Use one again to move its end.  [default: random]"
+)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation on a terminal.")
+@click.option("--dry-run", is_flag=True, help="Only show what the hold would end.")
 @json_option
 @with_client
 async def add(
@@ -110,10 +141,11 @@ async def add(
                 click.echo(_summary(preview), err=True)
             question = printable(f"Hold {target} for {format_duration(duration)}?")
             click.confirm(question, abort=True, err=True)
-        placed = await _settled(client, await client.hold(hold_id or secrets.token_hex(4), request))
+        placed = await _wait_until_confirmed(
+            client, await client.hold(hold_id or secrets.token_hex(4), request)
+        )
     if as_json:
-        hold_json = placed and placed.model_dump(mode="json")
-        print_json({"preview": preview.model_dump(mode="json"), "hold": hold_json})
+        print_json({"preview": preview, "hold": placed})
     elif placed:
         where = f" in {', '.join(placed.domains)}" if placed.domains else ""
         click.echo(printable(f"Holding {target}{where} until {format_time(placed.until)}."))
@@ -132,7 +164,7 @@ async def list_(client: Client, as_json: bool) -> None:
     """List the holds, and the revokes that still keep a shunt from coming back."""
     found = await client.holds()
     if as_json:
-        print_json(found.model_dump(mode="json"))
+        print_json(found)
     elif found.holds or found.revokes:
         print_holds([*found.holds, *found.revokes])
     else:
@@ -153,7 +185,7 @@ async def release(client: Client, name: str, as_json: bool) -> None:
         raise click.ClickException(printable(f"there is no hold of {name}"))
     released = [await client.release_hold(each) for each in ids]
     if as_json:
-        print_json([each.model_dump(mode="json") for each in released])
+        print_json(released)
         return
     for each in released:
         click.echo(printable(f"Released {each.id}: {each.target}"))
@@ -180,10 +212,10 @@ def print_holds(holds: Sequence[HoldView]) -> None:
     )
 
 
-async def _settled(client: Client, placed: HoldView) -> HoldView:
-    """Thousands of shunts take longer to end than the controller lets an answer wait."""
+async def _wait_until_confirmed(client: Client, placed: HoldView) -> HoldView:
+    """Poll while shunts keep ending. Thousands take longer than the controller's answer waits."""
     left, moved_at = None, time.monotonic()
-    while not placed.confirmed and time.monotonic() - moved_at < _STALLED:
+    while not placed.confirmed and time.monotonic() - moved_at < _STALL_TIMEOUT:
         before, left = left, (await client.preview_hold(placed.target)).shunts
         if left and left != before:
             moved_at = time.monotonic()

@@ -1,23 +1,24 @@
-"""The command group. Other packages add commands through the `spillway.commands` entry points."""
+"""The `spillway` command.
+
+To add a command, write it in the module of this package that has its subject, and list it in `main`
+below. `common.with_client` gives it a client of the API. Other packages add commands through the
+`spillway.commands` entry points.
+"""
 
 from importlib.metadata import entry_points
 
 import click
 
-from spillway.cli.adopt import adopt
 from spillway.cli.check import check
 from spillway.cli.controller import controller
-from spillway.cli.firewalls import firewalls
 from spillway.cli.history import audit
 from spillway.cli.hold import hold
 from spillway.cli.init import init, token
 from spillway.cli.scipass import import_site
-from spillway.cli.sensors import sensors
-from spillway.cli.shunts import shunts
-from spillway.cli.status import status
-from spillway.cli.trace import trace
+from spillway.cli.shunts import shunts, trace
+from spillway.cli.status import adopt, firewalls, sensors, status
 
-# What people look for here, and where it is.
+# Commands that people try, and what to do instead.
 _ELSEWHERE = {
     "reload": "run `systemctl reload spillway`, or send the controller SIGHUP",
     "history": "run `spillway shunts history`",

@@ -1,14 +1,16 @@
-"""`spillway shunts list|add|remove`; `history` has a file of its own."""
+"""The commands for live shunts: `spillway shunts` and `spillway trace`."""
 
 import re
 import secrets
 import time
+from collections.abc import Iterator
 from typing import Literal
 
 import click
 from rich.filesize import decimal
 
 from spillway.api.client import Client
+from spillway.api.inspection import Path, Place, TraceQuery
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest, ShuntView
 from spillway.api.values import (
     format_duration,
@@ -33,14 +35,14 @@ def shunts() -> None:
 @shunts.command("list")
 @click.option("--action", type=ACTION, help="Only this action.")
 @click.option("--domain", default="", help="Only this domain.")
-@click.option("--client", "owner", default="", help="Only this client's.")
+@click.option("--client", "owner", default="", help="Only this client's shunts.")
 @json_option
 @with_client
 async def list_(client: Client, action: str | None, domain: str, owner: str, as_json: bool) -> None:
     """List the live shunts."""
     found = await client.shunts(action=action or "", domain=domain, client=owner)
     if as_json:
-        print_json([shunt.model_dump(mode="json") for shunt in found])
+        print_json(found)
     elif not found:
         click.echo("No shunts.")
     else:
@@ -48,25 +50,33 @@ async def list_(client: Client, action: str | None, domain: str, owner: str, as_
         print_table([*headings, "path or note"], map(_row, found))
         for switch in (await client.status()).switches:
             if switch.state not in ("ready", "degraded"):
-                doubt = f"switch {switch.name} is {switch.state}, and may not hold its shunts"
-                click.echo(f"Warning: {doubt}.")
+                warning = f"switch {switch.name} is {switch.state}, and may not hold its shunts"
+                click.echo(f"Warning: {warning}.")
 
 
 @shunts.command()
 @click.argument("action", type=ACTION)
 @click.argument("first")
 @click.argument("second", required=False)
-@click.option("--proto", type=click.Choice(["tcp", "udp"]), help="Default: tcp, but see above.")
-@click.option("--for", "lifetime", type=_DURATION, help="How long it lasts.  [default: 1h]")
-@click.option("--permanent", is_flag=True, help="A block that never ends.")
-@click.option("--wide", is_flag=True, help="A block meant to cut off much of the site or Internet.")
 @click.option(
-    "--idle", type=_DURATION, help="End it when idle this long.  [default: 5m; blocks never]"
+    "--proto",
+    type=click.Choice(["tcp", "udp"]),
+    help="The protocol. Default: tcp, or all for a block with no port.",
+)
+@click.option("--for", "lifetime", type=_DURATION, help="How long the shunt lasts.  [default: 1h]")
+@click.option("--permanent", is_flag=True, help="Make a block that never ends.")
+@click.option("--wide", is_flag=True, help="Confirm that a block may cut off many addresses.")
+@click.option(
+    "--idle",
+    type=_DURATION,
+    help="End it after this long without traffic.  [default: 5m; none for a block]",
 )
 @click.option("--mirror", is_flag=True, help="Keep copying a bypass to the sensors.")
-@click.option("--domain", help="Needed where the addresses do not tell.")
-@click.option("--id", "shunt_id", help="Makes a retry harmless.  [default: random]")
-@click.option("--note", default="", help="An owner, a ticket, a reason.")
+@click.option("--domain", help="The domain, if the addresses do not identify it.")
+@click.option(
+    "--id", "shunt_id", help="The shunt's id. With one, a retry is harmless.  [default: random]"
+)
+@click.option("--note", default="", help="A label, such as an owner or a ticket.")
 @json_option
 @with_client
 async def add(
@@ -108,7 +118,7 @@ async def add(
     )
     outcome = await client.request(shunt_id or secrets.token_hex(5), request)
     if as_json:
-        print_json(outcome.model_dump(mode="json"))
+        print_json(outcome)
     elif shunt := outcome.shunt:
         name = f"{shunt.client}/{shunt.id}"
         click.echo(f"Installed {name}: {shunt.action} {shunt.match}, left: {_left(shunt)}")
@@ -118,11 +128,11 @@ async def add(
 
 @shunts.command()
 @click.argument("name", metavar="[CLIENT/]ID")
-@click.option("--reason", default="", help="Recorded, and told to the shunt's client.")
+@click.option("--reason", default="", help="Why. It is recorded, and told to the shunt's client.")
 @json_option
 @with_client
 async def remove(client: Client, name: str, reason: str, as_json: bool) -> None:
-    """Revoke a shunt. Another client's does not come back; see `spillway hold list`."""
+    """Revoke a shunt. Its client cannot bring it back while `spillway hold list` shows it."""
     owner, _, shunt_id = name.rpartition("/")
     if not shunt_id:
         raise click.BadParameter("expected an id, as `spillway shunts list` shows it")
@@ -136,7 +146,7 @@ async def remove(client: Client, name: str, reason: str, as_json: bool) -> None:
     before = await client.get(shunt_id, client=owner)
     outcome = await client.revoke(shunt_id, client=owner, reason=reason)
     if as_json:
-        print_json(outcome.model_dump(mode="json"))
+        print_json(outcome)
     elif before.status == "ended":
         click.echo(printable(f"{name} had already ended: {outcome.reason}"))
     elif shunt := outcome.shunt:
@@ -158,13 +168,13 @@ def _match(
                 "--proto needs two ends; an address is blocked for every protocol"
             )
         return Prefix(prefix=Parsed("prefix", parse_network)(first))
-    orig, resp = (Parsed("end", parse_end)(text) for text in (first, second))
+    orig, resp = (Parsed("end", _parse_end)(text) for text in (first, second))
     if action is not Action.BLOCK or orig.port is not None or resp.port is not None:
         proto = proto or "tcp"
     return Flow(proto=proto, orig_h=orig.host, orig_p=orig.port, resp_h=resp.host, resp_p=resp.port)
 
 
-def parse_end(text: str) -> End:
+def _parse_end(text: str) -> End:
     parts = re.fullmatch(r"(?:\[(.+)\]|([0-9.]+))(?::([0-9]+|\*))?", text)
     if parts is None:
         return End(parse_address(text), None)
@@ -191,3 +201,129 @@ def _row(shunt: ShuntView) -> tuple[object, ...]:
         shunt.policy,
         shunt.path or shunt.note,
     )
+
+
+_PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "icmpv6": 58, "sctp": 132}
+_FLAGS = {"fin": 1, "syn": 2, "rst": 4, "psh": 8, "ack": 16, "urg": 32, "ece": 64, "cwr": 128}
+
+
+def _parse_flags(text: str) -> int:
+    names = set(re.split("[,+| -]", text.lower())) - {"", "none"}
+    if not names <= _FLAGS.keys():
+        raise ValueError(f"expected none, or some of {','.join(_FLAGS)}")
+    return sum(_FLAGS[name] for name in names)
+
+
+def _parse_proto(text: str) -> int:
+    if text.lower() in _PROTOCOLS:
+        return _PROTOCOLS[text.lower()]
+    if re.fullmatch("[0-9]{1,3}", text) and int(text) < 256:
+        return int(text)
+    raise ValueError(f"expected a number up to 255, or one of {', '.join(_PROTOCOLS)}")
+
+
+@click.command()
+@click.argument("source", type=Parsed("source", _parse_end))
+@click.argument("destination", type=Parsed("destination", _parse_end))
+@click.option(
+    "--proto",
+    type=Parsed("proto", _parse_proto),
+    default="tcp",
+    help="The protocol: tcp, udp, icmp or a number.",
+)
+@click.option(
+    "--flags",
+    type=Parsed("flags", _parse_flags),
+    help="The TCP flags, such as syn,ack. Default: ack.",
+)
+@click.option("--fragment", type=click.Choice(["first", "later"]), help="Trace an IP fragment.")
+@click.option(
+    "--in-port", type=int, help="The switch port where the packet enters. Default: the source's."
+)
+@click.option("--domain", help="The domain. Default: each that has one of the addresses.")
+@json_option
+@with_client
+async def trace(
+    client: Client,
+    source: End,
+    destination: End,
+    proto: int,
+    flags: int | None,
+    as_json: bool,
+    **options: object,
+) -> None:
+    """Tell which path a packet takes, and why. No packet is sent.
+
+    SOURCE and DESTINATION are like 192.0.2.10:40000 or [2001:db8::10]:443. The port may be
+    left out.
+    """
+    if flags is not None and proto != _PROTOCOLS["tcp"]:
+        raise click.UsageError("only TCP has --flags")
+    if proto == _PROTOCOLS["icmp"] and source.host.version == 6:
+        proto = _PROTOCOLS["icmpv6"]
+    packet = {
+        "src": source.host,
+        "src_port": source.port,
+        "dst": destination.host,
+        "dst_port": destination.port,
+        "proto": proto,
+        "flags": _FLAGS["ack"] if flags is None else flags,
+    }
+    found = await client.trace(TraceQuery.model_validate(packet | options))
+    if as_json:
+        print_json(found)
+    else:
+        click.echo(
+            "\n\n".join("\n".join(map(printable, _trace_lines(path))) for path in found.paths)
+        )
+
+
+def _trace_lines(path: Path) -> Iterator[str]:
+    yield f"{path.domain}, on switch {path.switch}: {_verdict(path)}"
+    for number, hop in enumerate(path.hops, start=1):
+        leaves = ", ".join(map(_place, hop.leaves)) or "dropped"
+        yield f"  {number}. {_place(hop.enters)} -> {leaves}"
+        yield f"     {hop.entry.purpose}: {hop.entry.match}" if hop.entry else "     no entry"
+    if path.standing_bypass:
+        yield f"Because of standing bypass {path.standing_bypass}, in the config"
+    for shunt in path.shunts:
+        yield f"Because of {_name_shunt(shunt)}"
+        labels = {
+            "policy": shunt.policy,
+            "user": shunt.user,
+            "path": shunt.path,
+            "note": shunt.note,
+        }
+        yield from (f"  {name + ':':7} {value}" for name, value in labels.items() if value)
+    yield from (f"Not because of {_name_shunt(shunt)}" for shunt in path.other_shunts)
+    yield from (f"Warning: {warning}." for warning in path.warnings)
+
+
+def _verdict(path: Path) -> str:
+    places = [place for hop in path.hops for place in hop.leaves]
+    exits = ", ".join(_place(place) for place in places if place.kind in ("lan", "wan"))
+    firewalls = [place.name for place in places if place.kind == "firewall"]
+    sensors = ", ".join(place.name or "" for place in places if place.kind == "sensor")
+    copies = f"copied to {sensors}" if sensors else "no sensor sees it"
+    if path.hops[0].enters.kind == "tap":
+        return copies
+    if not exits:
+        return f"dropped; {copies}"
+    if path.hops[0].enters.kind == "firewall":
+        return f"to {exits}"
+    way = "directly"
+    if firewalls:
+        way = f"through firewall {firewalls[0]}" if firewalls[0] else "through the firewall"
+    return f"{way} to {exits}; {copies}"
+
+
+def _place(place: Place) -> str:
+    if place.kind == "sensor":
+        return f"sensor {place.name} of group {place.group} (port {place.port})"
+    if place.kind == "firewall":
+        return f"{place.name or 'the firewall'}'s {place.side} (port {place.port})"
+    return f"{'tap' if place.kind == 'tap' else place.kind.upper()} port {place.port}"
+
+
+def _name_shunt(shunt: ShuntView) -> str:
+    return f"{shunt.action} {shunt.client}/{shunt.id}: {shunt.match}"

@@ -15,8 +15,7 @@ from spillway.config.schema import Config
 from spillway.config.scipass import DEFAULT_PORT
 from spillway.inspect.needs import count_entries, ingress_paths, most_entries
 from spillway.model.topology import DomainConfig, SwitchConfig
-from spillway.scipass.attributes import Ids
-from spillway.scipass.document import Node, read_document
+from spillway.scipass.document import Ids, Node, read_document
 from spillway.scipass.domains import Converted, Domains, Keys
 
 # Of a table, what the default paths leave for bypasses and blocks, if they can.

@@ -1,4 +1,4 @@
-"""Slips of the finger are caught before any controller is asked."""
+"""The CLI catches a mistyped hold before it asks any controller."""
 
 import re
 
@@ -27,7 +27,7 @@ def spillway(line, status):
         ("history --on friday", "spillway shunts history"),
     ],
 )
-def test_a_slip_is_answered_with_what_would_be_right(line, answer):
+def test_a_typo_is_answered_with_what_would_be_right(line, answer):
     assert answer in spillway(line, status=2)
 
 
