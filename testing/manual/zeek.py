@@ -39,7 +39,8 @@ def _read(script: str) -> Iterator[Export]:
     module = "".join(re.findall(r"(?m)^module (\S+);", script)[:1])
     for block in re.findall(r"(?ms)^export \{\n(.*?)^\}", script):
         for text, comment in _commented(block, "\t"):
-            head, _, body = text.partition("{\n")
+            has_members = text.startswith(("type ", "redef "))
+            head, _, body = text.partition("{\n") if has_members else (text, "", "")
             if found := re.match(
                 r"(option|const|global|type|redef \w+) (\w+(?:::\w+)*)(.*)", head, re.S
             ):
@@ -57,9 +58,14 @@ def _commented(text: str, indent: str) -> Iterator[tuple[str, str]]:
         yield declaration, re.sub(r"(?<![\w\"])\*(\w+)\*", r"`\1`", one_line(plain))
 
 
+def _without_attributes(declaration: str) -> str:
+    """Drop the attributes of the declaration itself, and keep those of its parameters."""
+    return re.sub(r" &(redef|on_change|\w+_expire)\b.*", "", declaration)
+
+
 def settings() -> str:
     def default(each: Export) -> str:
-        return code(each.declaration.partition("= ")[2].partition(" &")[0])
+        return code(_without_attributes(each.declaration).partition("= ")[2])
 
     return table(
         ["Name", "Default", "Kind", "Meaning"],
@@ -98,7 +104,7 @@ def globals_matching(pattern: str) -> str:
     return table(
         ["Name", "Declaration", "Meaning"],
         (
-            (code(each.name), code(each.declaration.partition(" &")[0]), each.comment)
+            (code(each.name), code(_without_attributes(each.declaration)), each.comment)
             for each in _exports()
             if each.kind in ("global", "const") and not each.is_setting
             if re.fullmatch(pattern, each.name)
