@@ -32,7 +32,7 @@ def random_campus(seed):
 
 
 def pinning(campus, hosts):
-    """Readings in which these hosts have watched shunts."""
+    """Return a source of readings in which these hosts have watched shunts."""
     return lambda: Reading(
         campus.rates(), pinned={campus.assignment.piece_of(host).prefix for host in hosts}
     )

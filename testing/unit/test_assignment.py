@@ -15,28 +15,28 @@ from support.model import Packet, outputs
 PEERS = {4: ip_address("198.51.100.20"), 6: ip_address("2001:db8:ffff::20")}
 
 
-def tables_on_the_way(step, held):
-    """The pieces in the table after each addition, and then after each deletion."""
+def tables_on_the_way(step, table):
+    """Apply a step to the pieces in `table`, and yield each prefix as it is added or deleted."""
     for prefix, group in step.add:
-        held[prefix] = group
+        table[prefix] = group
         yield prefix
     for prefix in sorted({p.prefix for p in step.remove} - {p.prefix for p in step.add}, key=str):
-        del held[prefix]
+        del table[prefix]
         yield prefix
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_every_table_on_the_way_is_within_the_budget_and_copies_both_directions(seed):
     campus = random_campus(seed)
-    domain, held = campus.domain, dict(campus.assignment.pieces)
+    domain, table = campus.domain, dict(campus.assignment.pieces)
     for _ in range(8):
         present = old = campus.assignment
         campus.round()
-        # As the controller does: one step, and then a fresh look.
+        # The controller also works out the steps again after each one.
         while step := next(steps(present, campus.assignment, domain.budget), None):
-            for prefix in tables_on_the_way(step, held):
-                assert len(held) <= domain.budget
-                near = (Piece(*piece) for piece in held.items() if piece[0].overlaps(prefix))
+            for prefix in tables_on_the_way(step, table):
+                assert len(table) <= domain.budget
+                near = (Piece(*piece) for piece in table.items() if piece[0].overlaps(prefix))
                 entries = [entry for piece in near for entry in piece_entries(domain, piece)]
                 for host in (prefix[0], prefix[-1]):
                     packet = Packet(1, src=host, dst=PEERS[host.version])
@@ -45,7 +45,7 @@ def test_every_table_on_the_way_is_within_the_budget_and_copies_both_directions(
                     assert copies in [set(domain.sensor_ports(group)) for group in groups]
                     assert outputs(entries, packet.answer(1)) == copies
             present = step.applied_to(present)
-            assert dict(present.pieces) == held
+            assert dict(present.pieces) == table
         assert present == campus.assignment
 
 

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from spillway.model.assignment import NO_GROUP, even_split
 from spillway.sensors import rounds
-from spillway.sensors.parts import Room, fair_shares
-from spillway.sensors.patience import Patience
-from spillway.sensors.rounds import Reading
+from spillway.sensors.plan import GroupCapacity, fair_shares
+from spillway.sensors.rounds import MoveBudget, Reading
 from spillway_lab.bench.campus import Campus, draw_hosts, make_domain
 from support.campuses import assert_partition, pinning, random_campus
 
@@ -103,12 +102,12 @@ def test_noise_moves_nothing_once_settled(seed):
     assert campus.imbalance() < 1.07
 
 
-def test_traffic_that_swells_and_ebbs_as_a_whole_is_not_taken_for_noise():
+def test_traffic_that_rises_and_falls_as_a_whole_is_not_taken_for_noise():
     campus, chance = settled(clustered()), random.Random(1)
 
     def read():
-        tide = chance.uniform(0.5, 1.5)
-        return Reading([rate * tide for rate in campus.rates()])
+        factor = chance.uniform(0.5, 1.5)
+        return Reading([rate * factor for rate in campus.rates()])
 
     assert changes(campus, 30, read) == 0
     campus.hosts = draw_hosts(2, "uniform")
@@ -129,10 +128,10 @@ def test_a_burst_moves_nothing_and_a_lasting_change_does():
     assert campus.moved < 0.15
 
 
-def test_it_takes_up_work_again_after_giving_up():
+def test_new_traffic_renews_a_move_budget_that_was_used_up():
     campus = Campus(make_domain(max_prefixes=20), draw_hosts(1, "clustered"))
     settled(campus)
-    campus.balance = replace(campus.balance, patience=Patience(best=0.0, left=0.0))
+    campus.balance = replace(campus.balance, move_budget=MoveBudget(best=0.0, left=0.0))
     campus.hosts = draw_hosts(2, "uniform")
     before = campus.imbalance()
     assert settled(campus).imbalance() < before / 1.2
@@ -167,29 +166,29 @@ def test_pinned_hosts_stay_while_the_rest_is_balanced_around_them(seed):
 
 
 @pytest.mark.parametrize(
-    ("rate", "others", "parted"), [(4e9, 0, False), (7e9, 0, True), (7e9, 12e9, False)]
+    ("rate", "others", "separated"), [(4e9, 0, False), (7e9, 0, True), (7e9, 12e9, False)]
 )
-def test_pinned_hosts_part_only_if_that_ends_an_overload(rate, others, parted):
+def test_pinned_hosts_are_separated_only_if_that_ends_an_overload(rate, others, separated):
     campus = Campus(make_domain(capacities=(10e9, 10e9)), {})
     first, second, *_ = (p.prefix[1] for p in campus.assignment.pieces if p.group == "g00")
     elsewhere = next(p.prefix[1] for p in campus.assignment.pieces if p.group == "g01")
     campus.hosts = {first: rate, second: rate, elsewhere: others}
     settled(campus, pinning(campus, campus.hosts))
-    assert (campus.assignment.group_of(first) != campus.assignment.group_of(second)) == parted
+    assert (campus.assignment.group_of(first) != campus.assignment.group_of(second)) == separated
 
 
 @pytest.mark.parametrize("seed", range(1, 4))
 def test_a_host_larger_than_a_sensor_is_isolated_and_reported(seed):
     campus = clustered(seed)
-    campus.hosts[giant := busiest(campus)] = 15e9
-    [part] = settled(campus).balance.oversized(campus.domain)
-    assert (part.prefix, part.rate) == (ip_network(giant), pytest.approx(15e9))
-    assert campus.loads()[part.group] == pytest.approx(15e9)
-    assert campus.imbalance(without=part.group) <= 1.04
+    campus.hosts[heavy := busiest(campus)] = 15e9
+    [piece] = settled(campus).balance.oversized(campus.domain)
+    assert (piece.prefix, piece.rate) == (ip_network(heavy), pytest.approx(15e9))
+    assert campus.loads()[piece.group] == pytest.approx(15e9)
+    assert campus.imbalance(without=piece.group) <= 1.04
 
 
 def reporting(campus, idle, capacity):
-    """Group g03 can really take less than its config says."""
+    """Return a source of readings in which group g03 can take less than its config says."""
 
     def read():
         loads = {name: rate / 10e9 for name, rate in campus.loads().items()}
@@ -207,7 +206,7 @@ def test_a_sensor_that_reports_too_much_load_is_relieved_for_good(idle, capacity
     assert changes(campus, 60, read) == 0
 
 
-def test_a_wedged_sensor_is_emptied_and_filled_again_when_it_recovers():
+def test_a_sensor_that_stays_overloaded_is_emptied_and_filled_again_when_it_recovers():
     campus = settled(clustered())
     changes(campus, 60, reporting(campus, 0.95, 1e9))
     assert campus.loads()["g03"] < 0.1e9
@@ -236,7 +235,7 @@ def test_reported_load_can_be_ignored():
 def test_a_group_that_leaves_gives_up_its_pieces_and_nothing_else_moves():
     campus = settled(clustered())
     before = campus.assignment
-    serve(campus, campus.balance.warmth.keys() - {"g02"})
+    serve(campus, campus.balance.ramp.keys() - {"g02"})
     for old, new in zip(before.pieces, campus.assignment.pieces, strict=True):
         assert new.prefix == old.prefix
         assert (new.group != old.group) == (old.group == "g02")
@@ -248,7 +247,7 @@ def test_a_group_that_leaves_gives_up_its_pieces_and_nothing_else_moves():
 def test_a_group_that_returns_is_filled_gradually(adaptive):
     campus = Campus(make_domain(capacities=(40e9,) * 4, adaptive=adaptive), {})
     campus.hosts = {ip_address("10.0.0.0") + n: 1e8 for n in range(0, 65536, 128)}
-    everyone, share = set(campus.balance.warmth), sum(campus.hosts.values()) / 4
+    everyone, share = set(campus.balance.ramp), sum(campus.hosts.values()) / 4
     serve(campus, everyone - {"g02"})
     settled(campus)
     serve(campus, everyone)
@@ -295,14 +294,16 @@ def test_falling_back_keeps_what_the_sensors_said():
     assert back.ceilings["g03"] < 10e9
 
 
-rooms = st.builds(Room, st.floats(1, 40), st.floats(0.01, 40), st.sampled_from([0.0, 0.0, 3.0]))
+any_capacity = st.builds(
+    GroupCapacity, st.floats(1, 40), st.floats(0.01, 40), st.sampled_from([0.0, 0.0, 3.0])
+)
 
 
-@given(st.lists(rooms, min_size=1, max_size=6), st.floats(0, 200))
+@given(st.lists(any_capacity, min_size=1, max_size=6), st.floats(0, 200))
 def test_shares_add_up_and_stay_under_the_ceilings_if_they_can(each, movable):
-    total = movable + sum(room.fixed for room in each)
+    total = movable + sum(capacity.fixed for capacity in each)
     shares = list(fair_shares(dict(enumerate(each)), total, {}).values())
     assert sum(shares) == pytest.approx(total, abs=1e-6)
-    most = [max(room.ceiling, room.fixed) for room in each]
+    most = [max(capacity.ceiling, capacity.fixed) for capacity in each]
     if total < sum(most):
         assert all(share <= limit for share, limit in zip(shares, most, strict=True))

@@ -18,11 +18,11 @@ def health():
 
 
 def ports(health, now, down=()):
-    return health.see_ports(lambda port: port not in down, now)
+    return health.update_ports(lambda port: port not in down, now)
 
 
 def listen(health, start, end, *sensors):
-    """These report every 10 s. Return each set of groups that was in service meanwhile."""
+    """Have the sensors report every 10 s. Return each set of groups that was in service."""
     seen = []
     for now in range(start, end):
         for index, sensor in enumerate(sensors):
@@ -42,13 +42,13 @@ def test_a_group_leaves_with_its_port_and_returns_after_the_hold_down(health):
     assert health.serving(15) == ALL
 
 
-def test_a_blip_between_two_looks_is_noticed(health):
+def test_a_flap_between_two_checks_is_noticed(health):
     ports(health, 1, down=[11])
     ports(health, 1.001)
     assert health.serving(1.002) == ALL - {"g01"}
 
 
-def test_each_flap_doubles_the_wait_up_to_a_limit_and_a_long_calm_forgives(health):
+def test_each_flap_doubles_the_wait_up_to_a_limit_and_a_long_calm_resets_it(health):
     now, waits = 0, []
     for calm in [1] * 9 + [10 * MOST_DAMPING + 1]:
         ports(health, now := now + calm, down=[11])

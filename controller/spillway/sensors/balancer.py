@@ -87,12 +87,12 @@ class Balancer:
         now = monotonic()
         first = carry_over(stored.coverage.assignment, config) if stored else even_split(config)
         self.balance = rounds.begin(first, config, working=stored is None)
-        self.health = Health(config, self.balance.warmth, now)
+        self.health = Health(config, self.balance.ramp, now)
         if stored:
             self.health.drained = config.sensor_groups.keys() & stored.drained
             self.health.expect(stored.reporting, now)
             coverage.begin(stored.coverage, min(now, now - (time.time() - stored.moved_at)))
-        self._restore(is_new=stored is None)
+        self._jump_to_plan(is_new=stored is None)
 
     def reconfigure(self, config: DomainConfig) -> None:
         """Take up a reloaded config. `run` must not be running."""
@@ -103,8 +103,8 @@ class Balancer:
         self.domain = config
         assignment = carry_over(self.coverage.coverage.assignment, config)
         self.balance = rounds.begin(assignment, config, working=False)
-        self.health.reconfigure(config, self.balance.warmth, monotonic())
-        self._restore(is_new=False)
+        self.health.reconfigure(config, self.balance.ramp, monotonic())
+        self._jump_to_plan(is_new=False)
 
     async def run(self) -> None:
         settings = self.domain.balancer
@@ -127,9 +127,9 @@ class Balancer:
             await self._converge()
 
     def ports_changed(self) -> None:
-        if cut_off := self.health.see_ports(self.steering.port_is_up, monotonic()):
+        if down := self.health.update_ports(self.steering.port_is_up, monotonic()):
             # The last group keeps its prefixes even with its port down, but sees none of them.
-            self.coverage.interrupt(cut_off)
+            self.coverage.interrupt(down)
             self._shunts.end_unseen()
         self._wake.set()
 
@@ -180,8 +180,8 @@ class Balancer:
         rates = self.balance.rates()
         groups = [self._group_status(name, rates.get(name, 0.0)) for name in prefixes]
         oversized = [
-            Oversized(prefix=str(part.prefix), group=part.group, rate=part.rate)
-            for part in self.balance.oversized(self.domain)
+            Oversized(prefix=str(piece.prefix), group=piece.group, rate=piece.rate)
+            for piece in self.balance.oversized(self.domain)
         ]
         problem = self._problem(groups, rates)
         return SensorsStatus(prefixes, groups, oversized, default_group or None, problem)
@@ -189,7 +189,7 @@ class Balancer:
     def _group_status(self, name: str, rate: float) -> GroupStatus:
         config, now = self.domain.sensor_groups[name], monotonic()
         state = self.health.state(name, now)
-        if state is State.UP and self.balance.warmth.get(name, 0.0) < 1:
+        if state is State.UP and self.balance.ramp.get(name, 0.0) < 1:
             state = State.FILLING
         sensors = []
         for sensor, port in config.sensors.items():
@@ -217,12 +217,12 @@ class Balancer:
             return self._refusal
         if quiet := [sensor.name for sensor in sensors if sensor.state == State.SILENT]:
             return f"these sensors keep their traffic, but no longer report: {', '.join(quiet)}"
-        rooms = self.balance.rooms(self.domain)
-        if overloaded := [name for name, rate in rates.items() if rate > rooms[name].ceiling]:
+        capacities = self.balance.capacities(self.domain)
+        if overloaded := [name for name, rate in rates.items() if rate > capacities[name].ceiling]:
             return f"more traffic than these groups can take: {', '.join(overloaded)}"
         return None
 
-    def _restore(self, *, is_new: bool) -> None:
+    def _jump_to_plan(self, *, is_new: bool) -> None:
         """Jump to the planned assignment, at start or on a reload. Reconciliation sends it."""
         serving = self.health.serving(monotonic())
         self.balance = rounds.with_groups(self.balance, serving, self.domain)
@@ -242,34 +242,35 @@ class Balancer:
         )
 
     def _default_group(self) -> str:
-        """The configured one, once it is in full service. Failing that, the one that it is now."""
-        warmth, present = self.balance.warmth, self.coverage.coverage.default_group
+        """Return the configured default group once it has ramped up, or else the present one."""
+        ramp, present = self.balance.ramp, self.coverage.coverage.default_group
         home = self.domain.default_group or min(self.domain.enabled_groups, default=NO_GROUP)
-        if warmth.get(home) == 1:
+        if ramp.get(home) == 1:
             return home
-        return (
-            present if present in warmth else max(warmth, key=warmth.__getitem__, default=NO_GROUP)
-        )
+        return present if present in ramp else max(ramp, key=ramp.__getitem__, default=NO_GROUP)
 
     def _plan(self) -> None:
         assignment = self.coverage.coverage.assignment
         if not self.steering.ready or assignment != self.balance.assignment:
             return
-        self._shunts.rehome(self.balance.warmth)
+        self._shunts.rehome(self.balance.ramp)
         if not (rates := self.steering.piece_rates(assignment)):
             return
-        fixed = self.steering.fixed_rates(self.balance.warmth)
+        fixed = self.steering.fixed_rates(self.balance.ramp)
         loads = self.health.take_loads(self._changed_at, monotonic())
         pinned = filter(None, map(assignment.piece_of, self._shunts.pinned_hosts()))
         reading = rounds.Reading(rates, fixed, loads, {piece.prefix for piece in pinned})
         try:
             self.balance = rounds.next_round(self.balance, reading, self.domain)
         except Exception as error:
-            # Whatever went wrong with the arithmetic, failed sensors must still be left.
+            # A fault in the planner must not keep traffic on sensors that fail later.
             report("a round of balancing", error, self.name)
 
     async def _converge(self) -> bool:
-        """Step by step, since a port may go down between any two. Say if it got all the way."""
+        """Take the switch to the planned assignment. Return whether it got all the way.
+
+        The groups' health is checked before each step, since a port may go down between any two.
+        """
         while self.steering.steerable:
             if self.steering.ready:
                 self.coverage.confirm(monotonic())
@@ -282,17 +283,17 @@ class Balancer:
             )
             if step is None and default_group == present.default_group:
                 if left:
-                    # It had no prefix, but may have had shunts.
-                    self._shunts.rehome(self.balance.warmth)
+                    # The group that left had no prefix, but shunts may still copy to it.
+                    self._shunts.rehome(self.balance.ramp)
                 return self.steering.ready
-            if not await self._take(step or Step([], []), default_group):
+            if not await self._take_step(step or Step([], []), default_group):
                 return False
-            self._shunts.rehome(self.balance.warmth)
+            self._shunts.rehome(self.balance.ramp)
         return False
 
     def _review_groups(self) -> bool:
-        """Follow the groups' health, and say if one has left."""
-        now, before = monotonic(), self.balance.warmth.keys()
+        """Follow the groups' health, and return whether one has left service."""
+        now, before = monotonic(), self.balance.ramp.keys()
         if (serving := self.health.serving(now)) == before:
             return False
         for name in sorted(before - serving):
@@ -304,7 +305,7 @@ class Balancer:
         self.balance = rounds.with_groups(self.balance, serving, self.domain)
         return bool(before - serving)
 
-    async def _take(self, step: Step, default_group: str) -> bool:
+    async def _take_step(self, step: Step, default_group: str) -> bool:
         """Take one step, and undo it if the switch refuses. Return whether it was confirmed."""
         before = self.coverage.coverage
         try:

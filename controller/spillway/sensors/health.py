@@ -1,4 +1,4 @@
-"""Which sensor groups may be sent traffic: by their ports, their reports and the operator."""
+"""`Health`: which sensor groups may get traffic, by their ports, their reports and the operator."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -18,9 +18,9 @@ _TOLERABLE_DROPS = 0.001
 
 class State(StrEnum):
     UP = "up"
-    # Up, and not yet given all of its share. That is the balancer's to tell, and never `Health`'s.
+    # The group is up, and still ramping up. Only the balancer knows that, and not `Health`.
     FILLING = "filling"
-    # Sound again, but not yet trusted to stay so.
+    # The group is healthy again, and flap damping keeps it out of service.
     WAITING = "waiting"
     SILENT = "silent"
     DOWN = "down"
@@ -31,14 +31,14 @@ class State(StrEnum):
 class _Report(NamedTuple):
     load: Load
     at: float
-    # When the same process last reported before, and so the time that this report covers.
+    # When the same process reported before. This report covers the time since then.
     since: float | None
 
 
 @dataclass
 class _Sensor:
     port: int
-    # None until the switch has said.
+    # None until the switch has reported the port.
     down: bool | None = None
     silent: bool = False
     # None for a sensor that has never reported, and is not expected to.
@@ -65,7 +65,10 @@ class _Group:
         return any(s.heard_at is not None and not s.silent for s in self.sensors.values())
 
     def reported_after(self, then: float) -> bool:
-        """Twice, by every sensor that reports: once may be the first after an outage."""
+        """Return whether each sensor that reports has done so twice since then.
+
+        One report is not enough, since it may be the first after an outage.
+        """
         return all(
             sensor.heard_at is None
             or any(r.since is not None and r.since > then for r in sensor.reports.values())
@@ -119,18 +122,18 @@ class Health:
         sensor.reports[process] = _Report(load, now, last.at if last else None)
         sensor.heard_at, sensor.silent = now, False
 
-    def see_ports(self, is_up: Callable[[int], bool], now: float) -> set[str]:
+    def update_ports(self, is_up: Callable[[int], bool], now: float) -> set[str]:
         """Return the groups of which a port has just gone down."""
-        fallen = set()
+        lost = set()
         for name, sensor in self._sensors.items():
             before, sensor.down = sensor.down, not is_up(sensor.port)
             if sensor.down and before is False:
-                fallen.add(self._domain.group_of_sensor[name])
+                lost.add(self._domain.group_of_sensor[name])
         self._damp(now)
-        return fallen
+        return lost
 
     def restore(self, name: str) -> None:
-        """The operator vouches for a group: its record is wiped, and its silence forgiven."""
+        """Return a group to service, and reset its flap damping and its report timeouts."""
         self.drained.discard(name)
         group = self._groups[name]
         group.faulty, group.damping, group.back_at = False, 1, -math.inf
@@ -138,7 +141,7 @@ class Health:
             sensor.heard_at, sensor.silent, sensor.reports = None, False, {}
 
     def serving(self, now: float) -> set[str]:
-        """The groups to use now. Failing sound ones, a copy to a doubtful one does no harm."""
+        """Return the healthy groups, or else the best of the others, since a copy does no harm."""
         self._find_silent(now)
         self._damp(now)
         states = {name: self.state(name, now) for name in self._domain.enabled_groups}
@@ -170,19 +173,19 @@ class Health:
         return State.SILENT if not sensor.down and self._overdue(sensor, now) else sensor.state
 
     def load_of(self, name: str, now: float) -> Load | None:
-        """That of the sensor's busiest process."""
+        """Return the load of the sensor's busiest process."""
         loads = [report.load for _, report in self._fresh(self._sensors[name], now)]
-        return max(loads, key=_strain, default=None)
+        return max(loads, key=_effective_load, default=None)
 
     def take_loads(self, changed_at: float, now: float) -> dict[str, float]:
-        """By group, the worst load newly reported of traffic as it has been since `changed_at`."""
+        """Return each group's worst new load, if all of it was measured after `changed_at`."""
         loads: dict[str, float] = {}
         for name, group in self._groups.items():
             reports = [r for sensor in group.sensors.values() for _, r in self._fresh(sensor, now)]
-            # Wait for every process, or an idle one would speak for a busy one.
+            # Every process must have reported, or an idle one could hide a busy one.
             whole = all((r.at if r.since is None else r.since) >= changed_at for r in reports)
             if whole and any(report.at >= self._loads_taken_at for report in reports):
-                loads[name] = max(_strain(report.load) for report in reports)
+                loads[name] = max(_effective_load(report.load) for report in reports)
         self._loads_taken_at = now
         return loads
 
@@ -197,9 +200,10 @@ class Health:
         return sensor.heard_at is not None and now - sensor.heard_at > self._domain.balancer.silence
 
     def _find_silent(self, now: float) -> None:
-        """When all fall quiet together, the fault lies in how they report, and nothing should move.
+        """Mark an overdue sensor as silent, if another group has gone on reporting.
 
-        So it takes a witness: another group that went on reporting, unless no other reports.
+        When all stop together, the fault lies in how they report, and nothing should move. If no
+        other group reports at all, an overdue sensor is silent in any case.
         """
         for group in self._groups.values():
             for sensor in group.sensors.values():
@@ -221,6 +225,6 @@ class Health:
             group.faulty = faulty
 
 
-def _strain(load: Load) -> float:
-    """A sensor that drops packets is above 1, whatever its processor says."""
+def _effective_load(load: Load) -> float:
+    """Return the load, or more than 1 for a sensor that drops packets."""
     return load.load if load.dropped < _TOLERABLE_DROPS else 1 / max(1 - load.dropped, 0.1)

@@ -1,8 +1,8 @@
 """One round of balancing: take in the readings, and decide whether to act.
 
 The balancer is either settled or working. It starts work only when a group has been well off
-its share for several rounds, and then goes on until all are close to theirs. The gap between
-the two is what keeps noise from moving anything.
+its share for several rounds, and then goes on until all are close to theirs. That hysteresis
+keeps noise from moving anything. This module does no I/O, and has no clock.
 """
 
 import math
@@ -13,216 +13,287 @@ from functools import cached_property
 from spillway.api.values import IPNetwork
 from spillway.model.assignment import NO_GROUP, Assignment, Piece, address_shares, even_split
 from spillway.model.topology import DomainConfig
-from spillway.sensors import grain, moves
-from spillway.sensors.parts import Part, Room
-from spillway.sensors.patience import Patience
+from spillway.sensors.plan import (
+    MAX_BITS,
+    GroupCapacity,
+    PieceState,
+    Plan,
+    evacuate,
+    merge,
+    split,
+    split_cost,
+)
 from spillway.util.prefix_map import position
 
-# Work ends when no group is further above its share than this, or than the noise.
+# Work ends when no group is further above its share than this, or than twice the noise.
 AIM = 0.029
+# The weight of a new reading in a piece's rate.
 _SMOOTHING = 0.4
-_NEWS = 0.15
+# A group's traffic that changes by this share of the mean is taken as read, with no smoothing.
+_STEP_CHANGE = 0.15
 _MOST_NOISE = 0.25
 _ROUNDS_TO_START = 3
-_WARMTH_PER_ROUND = 0.25
-_SOLID = 0.85
+_RAMP_PER_ROUND = 0.25
+# A piece that keeps this share of its parent's rate after a split is taken to be one host.
+_ONE_HOST = 0.85
 # A sensor's load is steered to the middle of this band, and left alone inside it.
 _LOAD_BAND = 0.7, 0.9
 # Even a sensor that says it is overwhelmed is offered this share of its capacity.
 _LOWEST_CEILING = 1e-4
+# A lowered ceiling rises by at least this factor when its sensors report little load.
 _LEAST_RECOVERY = 1.25
+# A move budget lasts long enough to find one IPv6 host, or until this share of traffic has moved.
+_BUDGET_ROUNDS, _BUDGET_MOVED = 100, 0.1
+_LEAST_IMPROVEMENT = 1e-5
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Bits a second since the last round."""
+    """What was measured since the last round. Rates are bits a second."""
 
-    # In the order of the pieces. None for one that could not be measured.
+    # Each piece's rate, in order, or None if it could not be measured.
     rates: Sequence[float | None]
-    # By group: the copies that no piece accounts for.
+    # The copies to each group that no piece accounts for.
     fixed: Mapping[str, float] = field(default_factory=dict)
-    # By group: the load of its busiest sensor, if newly reported. Above 1, it drops packets.
+    # The load of each group's busiest sensor, if newly reported. Above 1, it drops packets.
     loads: Mapping[str, float] = field(default_factory=dict)
     pinned: Collection[IPNetwork] = ()
 
 
 @dataclass(frozen=True)
+class MoveBudget:
+    """Limits the work on traffic that cannot be evened out, which would otherwise oscillate.
+
+    Each change that does not lower the best variance uses up budget. Only a change in the traffic,
+    the groups or the pins renews it. So on steady traffic the balancer always stops.
+    """
+
+    # The least variance of the loads so far.
+    best: float = math.inf
+    left: float = 1.0
+    # How far each group's headroom has changed by itself, and not by a move.
+    drift: Mapping[str, float] = field(default_factory=dict)
+
+    def drifted(self, before: Mapping[str, float], after: Mapping[str, float]) -> "MoveBudget":
+        drift = {name: self.drift.get(name, 0.0) + after[name] - before[name] for name in after}
+        return replace(self, drift=drift)
+
+    def renewed(self, plan: Plan, tolerance: float) -> "MoveBudget":
+        """Return a full budget if the traffic has changed or the variance is a new best."""
+        variance = plan.variance()
+        if any(abs(drift) > tolerance * plan.shares[name] for name, drift in self.drift.items()):
+            return MoveBudget(variance)
+        if variance < self.best - _LEAST_IMPROVEMENT:
+            return MoveBudget(variance, drift=self.drift)
+        return self
+
+    def spent(self, plan: Plan) -> "MoveBudget":
+        """Charge one round, but never all: room for a heavy hitter first makes things worse."""
+        moved = plan.moved / (sum(plan.loads.values()) or 1)
+        return replace(self, left=self.left - min(0.25, 1 / _BUDGET_ROUNDS + moved / _BUDGET_MOVED))
+
+
+@dataclass(frozen=True)
 class Balance:
-    parts: tuple[Part, ...]
-    # The groups in service, and how much of its share each is given yet.
-    warmth: Mapping[str, float]
+    """All that the balancer carries from one round to the next."""
+
+    pieces: tuple[PieceState, ...]
+    # The groups in service, and how much of its share each is given so far, from 0 to 1.
+    ramp: Mapping[str, float]
     fixed: Mapping[str, float] = field(default_factory=dict)
     # What groups can take by their sensors' reports, where that is below their capacity.
     ceilings: Mapping[str, float] = field(default_factory=dict)
     # The groups whose last report was of too much load.
-    strained: frozenset[str] = frozenset()
+    overloaded: frozenset[str] = frozenset()
     working: bool = True
     uneven_rounds: int = 0
     # How far a group's traffic typically is from what was expected, as a share of the mean.
     noise: float = 0.0
-    patience: Patience = field(default_factory=Patience)
+    move_budget: MoveBudget = field(default_factory=MoveBudget)
 
     @cached_property
     def assignment(self) -> Assignment:
-        return Assignment(tuple(Piece(part.prefix, part.group) for part in self.parts))
+        return Assignment(tuple(Piece(piece.prefix, piece.group) for piece in self.pieces))
 
     def rates(self) -> dict[str, float]:
-        """What each group in service is sent."""
-        rates = {name: self.fixed.get(name, 0.0) for name in self.warmth}
-        for part in self.parts:
-            if part.group in rates:
-                rates[part.group] += part.rate
+        """Return the rate that each group in service is sent."""
+        rates = {name: self.fixed.get(name, 0.0) for name in self.ramp}
+        for piece in self.pieces:
+            if piece.group in rates:
+                rates[piece.group] += piece.rate
         return rates
 
     def headroom(self, domain: DomainConfig) -> dict[str, float]:
         rates = self.rates()
-        return {name: room.ceiling - rates[name] for name, room in self.rooms(domain).items()}
+        return {
+            name: capacity.ceiling - rates[name]
+            for name, capacity in self.capacities(domain).items()
+        }
 
-    def rooms(self, domain: DomainConfig) -> dict[str, Room]:
-        rooms = {}
-        for name, warmth in self.warmth.items():
-            capacity = domain.sensor_groups[name].capacity
-            ceiling = self.ceilings.get(name, capacity)
-            weight = capacity * max(warmth, _WARMTH_PER_ROUND)
-            rooms[name] = Room(weight, ceiling, self.fixed.get(name, 0.0))
-        return rooms
+    def capacities(self, domain: DomainConfig) -> dict[str, GroupCapacity]:
+        capacities = {}
+        for name, ramp in self.ramp.items():
+            nominal = domain.sensor_groups[name].capacity
+            ceiling = self.ceilings.get(name, nominal)
+            weight = nominal * max(ramp, _RAMP_PER_ROUND)
+            capacities[name] = GroupCapacity(weight, ceiling, self.fixed.get(name, 0.0))
+        return capacities
 
-    def oversized(self, domain: DomainConfig) -> list[Part]:
-        """The pieces that are too much for their sensors, and that are not being split further."""
-        rooms = self.rooms(domain)
+    def oversized(self, domain: DomainConfig) -> list[PieceState]:
+        """Return the pieces that overload their group, and that are not being split further."""
+        capacities = self.capacities(domain)
         return [
-            part
-            for part in self.parts
-            if part.group in rooms
-            and part.rate > rooms[part.group].ceiling
-            and (not part.divisible or (part.cut_from is None and not self.working))
+            piece
+            for piece in self.pieces
+            if piece.group in capacities
+            and piece.rate > capacities[piece.group].ceiling
+            and (not piece.divisible or (piece.parent_rate is None and not self.working))
         ]
 
 
 def begin(assignment: Assignment, domain: DomainConfig, *, working: bool = True) -> Balance:
-    """Start from an assignment, cut down to the budget if it was made under a larger one."""
+    """Start from an assignment, and merge pieces if it has more than the config now allows."""
     if not domain.balancer.adaptive:
         fixed, working = even_split(domain), True
         if [p.prefix for p in fixed.pieces] != [p.prefix for p in assignment.pieces]:
             assignment = fixed
     bits = domain.balancer.bits_to_split
-    parts = [Part(prefix, group, bits(prefix) > 0) for prefix, group in assignment.pieces]
-    if (over := len(parts) + 1 - domain.budget) > 0:
-        parts = grain.merge(parts, over, domain, lambda a, b: a.group != b.group)
-    used = {part.group for part in parts} & domain.sensor_groups.keys()
-    return Balance(_in_order(parts), dict.fromkeys(sorted(used), 1.0), working=working)
+    pieces = [PieceState(prefix, group, bits(prefix) > 0) for prefix, group in assignment.pieces]
+    if (over := len(pieces) + 1 - domain.budget) > 0:
+        pieces = merge(pieces, over, domain, lambda a, b: a.group != b.group)
+    used = {piece.group for piece in pieces} & domain.sensor_groups.keys()
+    return Balance(_in_order(pieces), dict.fromkeys(sorted(used), 1.0), working=working)
 
 
 def fall_back(balance: Balance, assignment: Assignment, domain: DomainConfig) -> Balance:
-    """Give up a change, and keep what is known of the groups and of the pieces that remain."""
-    known, again = {p.prefix: p for p in balance.parts}, begin(assignment, domain, working=False)
-    parts = tuple(known.get(p.prefix, p)._replace(group=p.group) for p in again.parts)
-    balance = replace(balance, parts=parts, working=again.working)
-    return with_groups(balance, balance.warmth, domain)
+    """Go back to an assignment, and keep what is known of the groups and of the pieces."""
+    known, again = {p.prefix: p for p in balance.pieces}, begin(assignment, domain, working=False)
+    pieces = tuple(known.get(p.prefix, p)._replace(group=p.group) for p in again.pieces)
+    balance = replace(balance, pieces=pieces, working=again.working)
+    return with_groups(balance, balance.ramp, domain)
 
 
 def with_groups(balance: Balance, groups: Collection[str], domain: DomainConfig) -> Balance:
-    """Empty the groups that are no longer in service, at once. New ones fill in later rounds."""
-    warmth = {name: balance.warmth.get(name, 0.0) for name in sorted(groups)}
+    """Empty the groups that are out of service at once. New ones ramp up in later rounds."""
+    ramp = {name: balance.ramp.get(name, 0.0) for name in sorted(groups)}
     ceilings = {name: rate for name, rate in balance.ceilings.items() if name in groups}
-    strained = balance.strained.intersection(groups)
-    patience = balance.patience if warmth == balance.warmth else Patience()
+    overloaded = balance.overloaded.intersection(groups)
+    move_budget = balance.move_budget if ramp == balance.ramp else MoveBudget()
     balance = replace(
-        balance, warmth=warmth, ceilings=ceilings, strained=strained, patience=patience
+        balance, ramp=ramp, ceilings=ceilings, overloaded=overloaded, move_budget=move_budget
     )
     if not groups:
-        return replace(balance, parts=tuple(p._replace(group=NO_GROUP) for p in balance.parts))
-    if all(part.group in warmth for part in balance.parts):
+        return replace(balance, pieces=tuple(p._replace(group=NO_GROUP) for p in balance.pieces))
+    if all(piece.group in ramp for piece in balance.pieces):
         return balance
-    weights = (part.rate for part in _with_background(balance.parts, groups, domain))
-    parts = moves.evacuate(balance.parts, balance.rooms(domain), weights)
-    return replace(balance, parts=_in_order(parts))
+    weights = (piece.rate for piece in _with_background(balance.pieces, groups, domain))
+    pieces = evacuate(balance.pieces, balance.capacities(domain), weights)
+    return replace(balance, pieces=_in_order(pieces))
 
 
 def next_round(balance: Balance, reading: Reading, domain: DomainConfig) -> Balance:
     settings, before = domain.balancer, balance.headroom(domain)
-    balance = _absorb(balance, reading)
-    if not balance.warmth:
+    balance = _update_rates(balance, reading)
+    if not balance.ramp:
         return balance
-    warming = min(balance.warmth.values()) < 1
+    ramping = min(balance.ramp.values()) < 1
     if not settings.adaptive:
-        return _refill(_warmer(balance), domain) if warming or balance.working else balance
-    measured = all(part.cut_from is None for part in balance.parts)
+        return (
+            _return_to_even_split(_ramp_up(balance), domain)
+            if ramping or balance.working
+            else balance
+        )
+    measured = all(piece.parent_rate is None for piece in balance.pieces)
     if measured and settings.use_load:
-        balance = _heed_loads(balance, reading.loads, domain)
-    patience = Patience() if warming else balance.patience.drifted(before, balance.headroom(domain))
-    balance = replace(balance, patience=patience)
-    return _decide(_warmer(balance), domain, warming) if measured else balance
+        balance = _update_ceilings(balance, reading.loads, domain)
+    move_budget = (
+        MoveBudget() if ramping else balance.move_budget.drifted(before, balance.headroom(domain))
+    )
+    balance = replace(balance, move_budget=move_budget)
+    return _decide(_ramp_up(balance), domain, ramping) if measured else balance
 
 
-def _decide(balance: Balance, domain: DomainConfig, warming: bool) -> Balance:
-    settings, rates, rooms = domain.balancer, balance.rates(), balance.rooms(domain)
+def _decide(balance: Balance, domain: DomainConfig, ramping: bool) -> Balance:
+    settings, rates, capacities = domain.balancer, balance.rates(), balance.capacities(domain)
     # So little traffic says nothing about the day ahead, and is no reason to move any.
-    quiet = all(rates[name] <= settings.min_load * room.ceiling for name, room in rooms.items())
-    if quiet and not warming and not balance.strained:
+    quiet = all(
+        rates[name] <= settings.min_load * capacity.ceiling for name, capacity in capacities.items()
+    )
+    if quiet and not ramping and not balance.overloaded:
         return replace(balance, uneven_rounds=0)
 
     slack = max(AIM, 2 * balance.noise)
     tolerance = max(settings.tolerance, 2 * slack)
-    parts = _with_background(balance.parts, rooms, domain) if quiet else balance.parts
-    plan = moves.Plan(parts, rooms, slack)
-    patience = balance.patience.facing(plan.variance(), plan.shares, tolerance)
-    balance = replace(balance, patience=patience)
-    if patience.left <= 0:
+    pieces = _with_background(balance.pieces, capacities, domain) if quiet else balance.pieces
+    plan = Plan(pieces, capacities, slack)
+    move_budget = balance.move_budget.renewed(plan, tolerance)
+    balance = replace(balance, move_budget=move_budget)
+    if move_budget.left <= 0:
         return replace(balance, working=False)
-    if not balance.working and not warming:
+    if not balance.working and not ramping:
         uneven = plan.is_uneven(tolerance)
         balance = replace(balance, uneven_rounds=balance.uneven_rounds + 1 if uneven else 0)
         if balance.uneven_rounds < _ROUNDS_TO_START:
             return balance
-    after = _in_order(_work(plan, domain))
-    changed = [p[:2] for p in after] != [p[:2] for p in balance.parts]
+    after = _in_order(_rearrange(plan, domain))
+    changed = [p[:2] for p in after] != [p[:2] for p in balance.pieces]
     if quiet:
-        after = tuple(_with_background(after, rooms, domain, sign=-1))
-    patience = patience.spent(plan.moved / (sum(plan.loads.values()) or 1)) if changed else patience
-    return replace(balance, parts=after, working=changed, uneven_rounds=0, patience=patience)
+        after = tuple(_with_background(after, capacities, domain, sign=-1))
+    move_budget = move_budget.spent(plan) if changed else move_budget
+    return replace(balance, pieces=after, working=changed, uneven_rounds=0, move_budget=move_budget)
 
 
-def _absorb(balance: Balance, reading: Reading) -> Balance:
-    worst, typical = _surprises(balance, reading)
-    # What is far beyond the noise is taken as it is: a mean would trail a step, and keep a burst.
-    gain = 1.0 if worst > max(_NEWS, 4 * balance.noise) else _SMOOTHING
-    # It grows in small steps, so that one real change is not taken for noise.
+def _update_rates(balance: Balance, reading: Reading) -> Balance:
+    worst, typical = _prediction_errors(balance, reading)
+    # A change far beyond the noise is not smoothed: a mean would lag a step, and prolong a burst.
+    gain = 1.0 if worst > max(_STEP_CHANGE, 4 * balance.noise) else _SMOOTHING
+    # The noise grows in small steps, so that one real change is not taken for noise.
     typical = min(typical, 2 * balance.noise + AIM, _MOST_NOISE)
     noise = balance.noise + _SMOOTHING / 2 * (typical - balance.noise)
 
-    parts, pinned, patience = [], set(reading.pinned), balance.patience
-    for part, seen in zip(balance.parts, reading.rates, strict=True):
-        prefix, group, divisible, rate, cut_from, solid, was_held, rest = part
-        held = bool(pinned) and prefix in pinned
-        if was_held and not held and cut_from is None:
-            patience = Patience()
-        if seen is not None and cut_from is None:
+    pieces, pinned, move_budget = [], set(reading.pinned), balance.move_budget
+    for piece, seen in zip(balance.pieces, reading.rates, strict=True):
+        prefix, group, divisible, rate, parent_rate, one_host, was_pinned, cooldown = piece
+        is_pinned = bool(pinned) and prefix in pinned
+        if was_pinned and not is_pinned and parent_rate is None:
+            move_budget = MoveBudget()
+        if seen is not None and parent_rate is None:
             rate += gain * (seen - rate)
-        elif seen is not None and cut_from is not None:
-            rate, solid, cut_from = seen, seen > _SOLID * cut_from, None
-        parts.append(Part(prefix, group, divisible, rate, cut_from, solid, held, rest and rest - 1))
+        elif seen is not None and parent_rate is not None:
+            rate, one_host, parent_rate = seen, seen > _ONE_HOST * parent_rate, None
+        pieces.append(
+            PieceState(
+                prefix,
+                group,
+                divisible,
+                rate,
+                parent_rate,
+                one_host,
+                is_pinned,
+                cooldown and cooldown - 1,
+            )
+        )
     fixed = {
         name: (before := balance.fixed.get(name, now)) + gain * (now - before)
         for name, now in reading.fixed.items()
     }
-    return replace(balance, parts=tuple(parts), fixed=fixed, noise=noise, patience=patience)
+    return replace(balance, pieces=tuple(pieces), fixed=fixed, noise=noise, move_budget=move_budget)
 
 
-def _surprises(balance: Balance, reading: Reading) -> tuple[float, float]:
-    """How far groups are from what was expected, as a share of the mean: at worst, and typically.
+def _prediction_errors(balance: Balance, reading: Reading) -> tuple[float, float]:
+    """Return the worst and the median error of the groups' rates, as shares of the mean rate.
 
-    The latter leaves out what all traffic does together, and what one group does alone.
+    The median leaves out what all traffic does together, and what one group does alone.
     """
-    expected = {name: balance.fixed.get(name, 0.0) for name in balance.warmth}
-    found = {name: reading.fixed.get(name, 0.0) for name in balance.warmth}
+    expected = {name: balance.fixed.get(name, 0.0) for name in balance.ramp}
+    found = {name: reading.fixed.get(name, 0.0) for name in balance.ramp}
     guessed = 0.0
-    for part, seen in zip(balance.parts, reading.rates, strict=True):
-        if seen is None or part.cut_from is not None or part.group not in found:
-            guessed += part.rate
+    for piece, seen in zip(balance.pieces, reading.rates, strict=True):
+        if seen is None or piece.parent_rate is not None or piece.group not in found:
+            guessed += piece.rate
         else:
-            expected[part.group] += part.rate
-            found[part.group] += seen
+            expected[piece.group] += piece.rate
+            found[piece.group] += seen
     if not (total := sum(expected.values())):
         return math.inf, 0.0
     mean, growth = (total + guessed) / len(found), sum(found.values()) / total
@@ -231,97 +302,101 @@ def _surprises(balance: Balance, reading: Reading) -> tuple[float, float]:
     return worst / mean, errors[(len(errors) - 1) // 2] / mean
 
 
-def _heed_loads(balance: Balance, loads: Mapping[str, float], domain: DomainConfig) -> Balance:
-    """A sensor's load tells how much of its present kind of traffic it could take."""
+def _update_ceilings(balance: Balance, loads: Mapping[str, float], domain: DomainConfig) -> Balance:
+    """Estimate from the sensors' loads how much of its present traffic each group can take."""
     (low, high), ceilings, rates = _LOAD_BAND, dict(balance.ceilings), balance.rates()
-    strained = set(balance.strained - loads.keys())
+    overloaded = set(balance.overloaded - loads.keys())
     for name in loads.keys() & rates.keys():
         capacity, load = domain.sensor_groups[name].capacity, loads[name]
         lowest = _LOWEST_CEILING * capacity
         ceiling = max(rates[name], lowest) * (low + high) / 2 / max(load, 0.01)
         if load > high:
             ceilings[name] = min(max(ceiling, lowest), capacity)
-            strained.add(name)
+            overloaded.add(name)
         elif load < low and name in ceilings:
             ceilings[name] = min(max(ceiling, ceilings[name] * _LEAST_RECOVERY), capacity)
-    return replace(balance, ceilings=ceilings, strained=frozenset(strained))
+    return replace(balance, ceilings=ceilings, overloaded=frozenset(overloaded))
 
 
-def _warmer(balance: Balance) -> Balance:
-    warmth = {name: min(1.0, each + _WARMTH_PER_ROUND) for name, each in balance.warmth.items()}
-    return replace(balance, warmth=warmth)
+def _ramp_up(balance: Balance) -> Balance:
+    ramp = {name: min(1.0, each + _RAMP_PER_ROUND) for name, each in balance.ramp.items()}
+    return replace(balance, ramp=ramp)
 
 
-def _refill(balance: Balance, domain: DomainConfig) -> Balance:
-    """A fixed split: pieces go back to their first group as it warms up."""
+def _return_to_even_split(balance: Balance, domain: DomainConfig) -> Balance:
+    """Give each group its pieces of the even split back as it ramps up, if not `adaptive`."""
     homes = dict(even_split(domain).pieces)
-    parts = [
-        part._replace(group=home)
-        if balance.warmth.get(home := homes[part.prefix], 0.0) > index / len(homes)
-        and not part.pinned
-        else part
-        for index, part in enumerate(balance.parts)
+    pieces = [
+        piece._replace(group=home)
+        if balance.ramp.get(home := homes[piece.prefix], 0.0) > index / len(homes)
+        and not piece.pinned
+        else piece
+        for index, piece in enumerate(balance.pieces)
     ]
-    away = any(homes[p.prefix] != p.group and homes[p.prefix] in balance.warmth for p in parts)
-    return replace(balance, parts=tuple(parts), working=away)
+    away = any(homes[p.prefix] != p.group and homes[p.prefix] in balance.ramp for p in pieces)
+    return replace(balance, pieces=tuple(pieces), working=away)
 
 
 def _with_background(
-    parts: Sequence[Part], groups: Iterable[str], domain: DomainConfig, sign: int = 1
-) -> list[Part]:
-    """The parts as if a little more traffic, or less, were spread over all addresses."""
+    pieces: Sequence[PieceState], groups: Iterable[str], domain: DomainConfig, sign: int = 1
+) -> list[PieceState]:
+    """Add a little traffic, spread over all addresses, so that idle ones are shared too.
+
+    A `sign` of -1 takes it away again.
+    """
     capacity = sum(domain.sensor_groups[name].capacity for name in groups)
     background = sign * capacity * max(domain.balancer.min_load, 1e-9)
-    shares = address_shares(part.prefix for part in parts)
+    shares = address_shares(piece.prefix for piece in pieces)
     return [
-        part._replace(rate=max(0.0, part.rate + background * share), cut_from=math.inf)
-        for part, share in zip(parts, shares, strict=True)
+        piece._replace(rate=max(0.0, piece.rate + background * share), parent_rate=math.inf)
+        for piece, share in zip(pieces, shares, strict=True)
     ]
 
 
-def _work(plan: moves.Plan, domain: DomainConfig) -> list[Part]:
-    plan.settle()
-    parts = plan.parts
-    present = {id(part) for part in parts}
-    chosen = {id(part): part for part in plan.to_split if id(part) in present}
+def _rearrange(plan: Plan, domain: DomainConfig) -> list[PieceState]:
+    """Make the plan's moves and splits, and merge other pieces to stay within `max_prefixes`."""
+    plan.choose_moves()
+    pieces = plan.pieces
+    present = {id(piece) for piece in pieces}
+    chosen = {id(piece): piece for piece in plan.to_split if id(piece) in present}
     if not chosen:
-        plan.swap_for_less()
-        return plan.parts
+        plan.relieve_worst()
+        return plan.pieces
     gaps = {name: plan.room_in(name) for name in plan.loads}
     mean = plan.mean
 
-    def within_groups(part: Part, into: Part) -> float:
-        rate = part.rate + into.rate
-        if part.group != into.group or id(part) in chosen or id(into) in chosen:
+    def within_groups(piece: PieceState, into: PieceState) -> float:
+        rate = piece.rate + into.rate
+        if piece.group != into.group or id(piece) in chosen or id(into) in chosen:
             return math.inf
-        if rate > plan.giant_rate(into.group):
-            # It would only be split again.
+        if rate > plan.heavy_rate(into.group):
+            # The merged piece would only be split again.
             return math.inf
-        # A group with too much needs its pieces as they are, but for the smallest.
+        # A group with too much traffic needs its pieces to stay apart, except the smallest.
         return rate if gaps[into.group] >= 0 or rate < mean * AIM / 4 else math.inf
 
-    def across_groups(part: Part, into: Part) -> float:
-        if part.group == into.group or id(part) in chosen or id(into) in chosen:
-            return within_groups(part, into) / 100
-        fits = part.movable and part.rate <= min(max(0.0, gaps[into.group]), mean / 8)
-        return part.rate if fits else math.inf
+    def across_groups(piece: PieceState, into: PieceState) -> float:
+        if piece.group == into.group or id(piece) in chosen or id(into) in chosen:
+            return within_groups(piece, into) / 100
+        fits = piece.movable and piece.rate <= min(max(0.0, gaps[into.group]), mean / 8)
+        return piece.rate if fits else math.inf
 
-    def merged(part: Part, into: Part) -> None:
-        plan.moved += part.rate * (part.group != into.group)
-        gaps[part.group] += part.rate
-        gaps[into.group] -= part.rate
+    def merged(piece: PieceState, into: PieceState) -> None:
+        plan.moved += piece.rate * (piece.group != into.group)
+        gaps[piece.group] += piece.rate
+        gaps[into.group] -= piece.rate
 
-    # Merging across groups moves traffic, so it pays only for the least that is worth a round.
-    for cost, bits in ((within_groups, grain.MAX_BITS), (across_groups, 2)):
-        # One prefix of the budget stays spare, for the moment in which a change overlaps.
-        lacking = len(parts) + grain.price(chosen.values(), bits, domain) + 1 - domain.budget
+    # Merging across groups moves traffic, so it makes room for only two bits of each split.
+    for cost, bits in ((within_groups, MAX_BITS), (across_groups, 2)):
+        # One prefix stays spare, because a change adds before it deletes.
+        lacking = len(pieces) + split_cost(chosen.values(), bits, domain) + 1 - domain.budget
         if lacking > 0:
-            parts = grain.merge(parts, lacking, domain, cost, merged)
-    if (spare := domain.budget - 1 - len(parts)) <= 0:
-        plan.swap_for_less()
-        return plan.parts
-    return grain.split(parts, list(chosen.values()), spare, domain)
+            pieces = merge(pieces, lacking, domain, cost, merged)
+    if (spare := domain.budget - 1 - len(pieces)) <= 0:
+        plan.relieve_worst()
+        return plan.pieces
+    return split(pieces, list(chosen.values()), spare, domain)
 
 
-def _in_order(parts: Iterable[Part]) -> tuple[Part, ...]:
-    return tuple(sorted(parts, key=lambda part: position(part.prefix)))
+def _in_order(pieces: Iterable[PieceState]) -> tuple[PieceState, ...]:
+    return tuple(sorted(pieces, key=lambda piece: position(piece.prefix)))

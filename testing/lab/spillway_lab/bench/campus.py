@@ -10,7 +10,7 @@ from spillway.api.values import IPAddress
 from spillway.model.assignment import Assignment, even_split
 from spillway.model.topology import DomainConfig
 from spillway.sensors import rounds
-from spillway.sensors.moves import REST_ROUNDS
+from spillway.sensors.plan import COOLDOWN_ROUNDS
 from spillway.util.prefix_map import position
 
 TOTAL = 40e9
@@ -95,7 +95,7 @@ class Campus:
         return rates_of(self.hosts, self.assignment)
 
     def loads(self) -> dict[str, float]:
-        loads = dict.fromkeys(self.balance.warmth, 0.0)
+        loads = dict.fromkeys(self.balance.ramp, 0.0)
         for piece, rate in zip(self.assignment.pieces, self.rates(), strict=True):
             loads[piece.group] += rate
         return loads
@@ -125,6 +125,6 @@ class Campus:
         last = 0
         for number in range(1, most + 1):
             last = number if self.round(read() if read else None) else last
-            if not self.balance.working and number - last > REST_ROUNDS + 3:
+            if not self.balance.working and number - last > COOLDOWN_ROUNDS + 3:
                 break
         return last
