@@ -1,4 +1,4 @@
-"""A cluster's seats, members and tables, with no switch and no clock."""
+"""A cluster's slots, members and tables, with no switch and no clock."""
 
 from ipaddress import ip_address, ip_network
 
@@ -12,10 +12,10 @@ from spillway.backends.openflow.default_paths import most_entries
 from spillway.backends.openflow.groups import routes
 from spillway.backends.openflow.table import Table
 from spillway.config.load import load
-from spillway.firewalls.catch_up import CatchUp
-from spillway.firewalls.demand import Demand
+from spillway.firewalls.cluster import Demand
 from spillway.firewalls.membership import Membership
-from spillway.model.slots import SlotAssignment, carry_over, reseat, slot_of
+from spillway.firewalls.replication import StateSync
+from spillway.model.slots import SlotAssignment, assign_slots, carry_over, slot_of
 from spillway_firewall.cluster.handshakes import PeerCodec
 from spillway_firewall.connections import TCP, Key
 from support import sites
@@ -32,41 +32,44 @@ hosts = st.sampled_from(DOMAIN.prefixes).flatmap(
 )
 
 
-def members_of(seating):
-    return [seating.member_for(slot) for slot in range(len(DOMAIN.slots))]
+def members_of(assignment):
+    return [assignment.member_for(slot) for slot in range(len(DOMAIN.slots))]
 
 
 @given(st.lists(changes, min_size=1, max_size=6))
 def test_slots_are_shared_evenly_and_no_more_of_them_move_than_must(history):
     before = SlotAssignment()
     for usable, wanted in history:
-        after = reseat(before, usable, wanted, DOMAIN)
-        seated, old, new = set(after.members.values()), members_of(before), members_of(after)
-        assert len(seated) == min(wanted, len(usable))
-        assert seated <= set(usable)
-        assert reseat(after, usable, wanted, DOMAIN) == after
+        after = assign_slots(before, usable, wanted, DOMAIN)
+        active, old, new = set(after.members.values()), members_of(before), members_of(after)
+        assert len(active) == min(wanted, len(usable))
+        assert active <= set(usable)
+        assert assign_slots(after, usable, wanted, DOMAIN) == after
         for family in (slice(0, 32), slice(32, 64)):
-            counts = [new[family].count(name) for name in seated]
+            counts = [new[family].count(name) for name in active]
             assert max(counts, default=0) - min(counts, default=0) <= 1
-        stayers = seated & set(before.members.values())
+        stayers = active & set(before.members.values())
         assert not any(a != b for a, b in zip(old, new, strict=True) if {a, b} <= stayers)
         if len(before.members) == len(after.members):
-            assert after.seats == before.seats
+            assert after.shards == before.shards
         before = after
 
 
 @given(changes, hosts)
 def test_both_directions_meet_one_member_and_one_sensor_group(change, host):
-    seating, table = reseat(SlotAssignment(), *change, DOMAIN), Table(CONFIG.switches["border"])
+    assignment, table = (
+        assign_slots(SlotAssignment(), *change, DOMAIN),
+        Table(CONFIG.switches["border"]),
+    )
     table.put_defaults(table_of(CONFIG))
-    table.reroute(routes(seating, DOMAIN, groups=False))
+    table.reroute(routes(assignment, DOMAIN, groups=False))
     entries = [table.wanted(cookie).entry for cookie in table.cookies()]
     assert len(entries) <= most_entries(DOMAIN)
     out = Packet(DOMAIN.lan_port_of(host), src=host, dst=PEERS[host.version])
     there, back = outputs(entries, out), outputs(entries, out.answer(3))
     sensors = there & back
     assert sensors in ({6, 8}, {7})
-    if (name := seating.member_for(slot_of(DOMAIN, host))) is None:
+    if (name := assignment.member_for(slot_of(DOMAIN, host))) is None:
         assert there == back == sensors
     else:
         member = DOMAIN.cluster.members[name]
@@ -75,13 +78,13 @@ def test_both_directions_meet_one_member_and_one_sensor_group(change, host):
 
 
 def test_a_second_member_gets_every_other_slot():
-    after = reseat(reseat(SlotAssignment(), NAMES, 1, DOMAIN), NAMES, 2, DOMAIN)
+    after = assign_slots(assign_slots(SlotAssignment(), NAMES, 1, DOMAIN), NAMES, 2, DOMAIN)
     assert members_of(after) == ["fw1", "fw2"] * 32
 
 
-def test_a_stored_seating_outlives_more_slots_and_a_member_that_is_gone():
-    before = reseat(SlotAssignment(), NAMES, 3, DOMAIN)
-    slots = dict(zip(DOMAIN.slots, before.seats, strict=True))
+def test_a_stored_assignment_outlives_more_slots_and_a_member_that_is_gone():
+    before = assign_slots(SlotAssignment(), NAMES, 3, DOMAIN)
+    slots = dict(zip(DOMAIN.slots, before.shards, strict=True))
     assert carry_over(slots, before.members, DOMAIN) == before
     finer = sites.config(sites.with_keys(TOML, "domains.campus.cluster", "slots = 64")).domains[
         "campus"
@@ -98,11 +101,11 @@ def beat(filtering=True):
     )
 
 
-def heard(members, names, start, end, seated=("fw1", "fw2")):
+def heard(members, names, start, end, active=("fw1", "fw2")):
     for tick in range(int(4 * start), int(4 * end)):
         for name in names:
-            members.hear(name, beat(), tick / 4, seated=name in seated, current=True)
-        usable = members.usable(seated, tick / 4)
+            members.record_beat(name, beat(), tick / 4, active=name in active, synced=True)
+        usable = members.usable(active, tick / 4)
     return usable
 
 
@@ -115,7 +118,7 @@ def test_silence_counts_only_while_another_member_is_heard():
     assert heard(members, NAMES[1:], 100.25, 103) == NAMES[1:]
 
 
-def test_agents_that_reconnect_one_by_one_after_an_outage_keep_their_seats():
+def test_agents_that_reconnect_one_by_one_after_an_outage_stay_active():
     members = Membership(DOMAIN.cluster, ["fw1", "fw2"], 0)
     heard(members, NAMES, 0, 10)
     assert sorted(heard(members, ["fw3"], 100, 100.75)) == NAMES
@@ -125,31 +128,31 @@ def test_a_silent_member_is_used_when_no_other_is_left_unless_it_may_have_reboot
     members = Membership(DOMAIN.cluster, ["fw1"], 0)
     heard(members, ["fw1", "fw2"], 0, 5)
     assert heard(members, ["fw2"], 5, 10) == ["fw2"]
-    members.see_ports(lambda port: port != 21, 10)
+    members.update_ports(lambda port: port != 21, 10)
     assert members.usable(["fw2"], 10) == ["fw1"]
-    members.see_ports(lambda port: port not in (21, 30), 11)
-    members.see_ports(lambda port: port != 21, 12)
+    members.update_ports(lambda port: port not in (21, 30), 11)
+    members.update_ports(lambda port: port != 21, 12)
     assert members.usable([], 12) == []
 
 
 def test_a_member_without_rules_or_state_is_not_usable():
     members = Membership(DOMAIN.cluster, [], 0)
-    members.hear("fw1", beat(filtering=False), 1, seated=True, current=True)
-    members.hear("fw2", beat(), 1, seated=False, current=False)
-    members.hear("fw3", beat(), 1, seated=True, current=False)
+    members.record_beat("fw1", beat(filtering=False), 1, active=True, synced=True)
+    members.record_beat("fw2", beat(), 1, active=False, synced=False)
+    members.record_beat("fw3", beat(), 1, active=True, synced=False)
     assert members.usable(["fw1", "fw3"], 1) == ["fw3"]
 
 
-def test_a_census_waits_for_every_active_member_and_starts_over_if_they_change():
+def test_a_sync_check_waits_for_every_active_member_and_starts_over_if_they_change():
     sent, region = {name: [] for name in NAMES}, Region(local=[], slots=[], outside=True)
-    catch_up = CatchUp({name: events.append for name, events in sent.items()}, lambda _: region)
-    catch_up.step({"fw3": 7}, ["fw1", "fw2"], 0)
-    catch_up.resent("fw1", ResentOp(round=1, sample=[sites.flow(1)]), 1)
-    catch_up.step({"fw3": 7}, ["fw1", "fw4"], 2)
-    catch_up.resent("fw2", ResentOp(round=1, sample=[]), 3)
-    catch_up.resent("fw4", ResentOp(round=2, sample=[sites.flow(4)]), 3)
+    sync = StateSync({name: events.append for name, events in sent.items()}, lambda _: region)
+    sync.step({"fw3": 7}, ["fw1", "fw2"], 0)
+    sync.resent("fw1", ResentOp(round=1, sample=[sites.flow(1)]), 1)
+    sync.step({"fw3": 7}, ["fw1", "fw4"], 2)
+    sync.resent("fw2", ResentOp(round=1, sample=[]), 3)
+    sync.resent("fw4", ResentOp(round=2, sample=[sites.flow(4)]), 3)
     assert (sent["fw1"], sent["fw3"]) == ([Resend(round=1), Resend(round=2)], [])
-    catch_up.resent("fw1", ResentOp(round=2, sample=[sites.flow(2)]), 4)
+    sync.resent("fw1", ResentOp(round=2, sample=[sites.flow(2)]), 4)
     assert sent["fw3"] == [SyncCheck(epoch=7, sample=[sites.flow(4), sites.flow(2)], region=region)]
 
 
@@ -165,10 +168,10 @@ def test_a_census_waits_for_every_active_member_and_starts_over_if_they_change()
         ([0], 0),
     ],
 )
-def test_a_need_is_told_only_once_it_has_lasted(gbps, need):
+def test_a_need_is_advised_only_once_it_has_lasted(gbps, need):
     demand, rates = Demand(DOMAIN.cluster), [1e9 * each for each in gbps]
-    told = [(demand.observe(rates, now), demand.need)[1] for now in (1000, 1299, 1300)]
-    assert told == [0, 0, need]
+    advised = [(demand.observe(rates, now), demand.need)[1] for now in (1000, 1299, 1300)]
+    assert advised == [0, 0, need]
 
 
 ITEMS = [

@@ -1,4 +1,4 @@
-"""Tell a domain's firewalls what goes around them, and have them ready before it returns."""
+"""`FirewallHandback`: has a domain's firewalls ready for connections that leave a bypass."""
 
 import asyncio
 from collections import defaultdict
@@ -11,15 +11,15 @@ from spillway.api.messages import Action, Flow
 from spillway.model.shunt import ActiveShunt
 from spillway.model.topology import DomainConfig
 
-# Returns that an agent has not answered are told again when it next connects: TCP goes on
+# An agent gets the returns that it has not answered again when it next connects. TCP goes on
 # retrying for about a quarter of an hour, so a stalled connection can still be saved.
 MAX_UNANSWERED = 4096
-_WORTH_SAVING = 900.0
+_RESEND_FOR = 900.0
 _PAGE = 500
 
-# The agents of the firewalls that a flow crosses, or with None, that any flow does.
+# Returns the agents of the firewalls that a flow crosses. For None, it returns all in service.
 Serving = Callable[[Flow | None], Collection[str]]
-# By agent. None for one that is not waited for.
+# Each agent's answer, or None for an agent that is not waited for.
 _Answers = dict[str, asyncio.Future[None] | None]
 
 _STALLS = "connections do not survive a return to this firewall"
@@ -28,12 +28,12 @@ _STALLS = "connections do not survive a return to this firewall"
 @dataclass
 class _Agent:
     send: Callable[[Event], None] | None = None
-    # It has let a revoke wait in vain, so the next ones do not wait until it answers again.
+    # Whether it has failed to answer in time. No revoke waits for it until it answers again.
     lagging: bool = False
     unanswered: dict[str, tuple[Return, float]] = field(default_factory=dict)
     awaited: dict[str, asyncio.Future[None]] = field(default_factory=dict)
 
-    def tell(self, event: Return) -> None:
+    def send_return(self, event: Return) -> None:
         self.unanswered[event.key] = event, monotonic()
         if len(self.unanswered) > MAX_UNANSWERED:
             del self.unanswered[next(iter(self.unanswered))]
@@ -42,6 +42,8 @@ class _Agent:
 
 
 class FirewallHandback:
+    """Tells the agents which connections are bypassed, and when they are about to return."""
+
     def __init__(self, domain: DomainConfig, agents: Collection[str], serving: Serving) -> None:
         self._serving = serving
         self._agents: dict[str, _Agent] = {}
@@ -65,17 +67,18 @@ class FirewallHandback:
             self._announce(self._standing[key])
 
     def reconciled(self) -> None:
-        """The switch no longer has the standing bypasses that a reload removed."""
+        """Return the connections of the standing bypasses that the switch no longer has."""
         for bypass in self._retiring.values():
             for agent in self._agents.values():
-                agent.tell(Return(key=bypass.key, match=bypass.match))
+                agent.send_return(Return(key=bypass.key, match=bypass.match))
         self._retiring.clear()
 
     def agents(self) -> dict[str, bool]:
+        """Return whether each agent is connected."""
         return {name: agent.send is not None for name, agent in self._agents.items()}
 
     def warning(self, *, unseen: bool = False) -> str | None:
-        """Why connections may stall on return. `unseen` is for those that opened past it."""
+        """Return why connections may stall on return. `unseen` ones opened past the firewall."""
         domain = self._domain
         if not domain.firewalls or domain.survives_return:
             return None
@@ -96,7 +99,7 @@ class FirewallHandback:
             send(Keep(bypasses=bypasses[start : start + _PAGE]))
         send(InStep())
         for event, at in list(agent.unanswered.values()):
-            if monotonic() - at < _WORTH_SAVING:
+            if monotonic() - at < _RESEND_FOR:
                 send(event)
             else:
                 del agent.unanswered[event.key]
@@ -121,9 +124,11 @@ class FirewallHandback:
                 self._announce(_bypass(active))
 
     async def prepare(self, *actives: ActiveShunt) -> list[str]:
-        """These are about to end. Return a warning for each whose connections may stall."""
+        """Make the firewalls ready for these to end. Return each one's warning, if any."""
         told = {
-            active: self._tell(active) for active in actives if active.shunt.action is Action.BYPASS
+            active: self._send_returns(active)
+            for active in actives
+            if active.shunt.action is Action.BYPASS
         }
         owed: defaultdict[str, set[asyncio.Future[None]]] = defaultdict(set)
         for answers in told.values():
@@ -148,19 +153,19 @@ class FirewallHandback:
             if agent.send is not None:
                 agent.send(event)
 
-    def _tell(self, active: ActiveShunt) -> _Answers:
+    def _send_returns(self, active: ActiveShunt) -> _Answers:
         key, match = str(active.key), _flow(active)
         self._bypasses.pop(key, None)
         event = Return(key=key, match=match)
         answers: _Answers = dict.fromkeys(self._serving(match))
         for name, agent in self._agents.items():
-            agent.tell(event)
+            agent.send_return(event)
             if agent.send is not None and name in answers and not agent.lagging:
                 answers[name] = agent.awaited[key] = asyncio.get_running_loop().create_future()
         return answers
 
     async def _await_answers(self, owed: list[set[asyncio.Future[None]]]) -> None:
-        """An agent answers one at a time, so it is waited for as long as it goes on answering."""
+        """Wait for each agent for as long as it goes on answering, which it does one at a time."""
         while owed:
             got, _ = await asyncio.wait(set().union(*owed), timeout=self._domain.return_wait)
             owed = [each - got for each in owed if each & got and each - got]

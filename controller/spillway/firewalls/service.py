@@ -1,4 +1,4 @@
-"""`Firewalls`: one domain's firewall or cluster, and the agents that speak for them."""
+"""`Firewalls`: one domain's firewall or cluster, and their agents."""
 
 from collections.abc import Callable, Collection
 
@@ -64,7 +64,7 @@ class Firewalls:
         if isinstance(op, ReadyOp):
             self.handback.answered(agent, op.key)
         elif self.cluster and agent in self.cluster.agents:
-            self.cluster.hear(agent, op)
+            self.cluster.receive(agent, op)
 
     def ports_changed(self) -> None:
         if self.cluster:

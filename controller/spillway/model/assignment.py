@@ -13,20 +13,22 @@ from spillway.api.values import IPAddress, IPNetwork
 from spillway.model.topology import DomainConfig
 from spillway.util.prefix_map import position
 
-# Where pieces go when no group is left: their traffic is copied to no one.
+# The group of every piece when no group is left. Its traffic is not copied.
 NO_GROUP = ""
 
 _FIRST_PIECES_PER_GROUP = 8
 
 
 class Piece(NamedTuple):
+    """A local prefix, and the sensor group that gets copies of its traffic."""
+
     prefix: IPNetwork
     group: str
 
 
 @dataclass(frozen=True)
 class Assignment:
-    # In order of `position`.
+    # The pieces are in the order of `position`.
     pieces: tuple[Piece, ...]
 
     @classmethod
@@ -45,17 +47,17 @@ class Assignment:
         return piece.group if (piece := self.piece_of(address)) else None
 
     def overlapping(self, prefix: IPNetwork) -> tuple[Piece, ...]:
-        """The piece that holds a prefix, or the pieces inside it."""
+        """Return the piece that contains a prefix, or the pieces inside it."""
         first = bisect_right(self.starts, position(prefix))
         first -= self.piece_of(prefix.network_address) is not None
         return self.pieces[first : bisect_right(self.starts, position(prefix.broadcast_address))]
 
 
 class Coverage(NamedTuple):
-    """Which sensor group sees what."""
+    """Which sensor group gets which traffic."""
 
     assignment: Assignment
-    # For traffic with no local end, or with two.
+    # This group gets the traffic with no local end, or with two.
     default_group: str
 
     def group_seeing(self, hosts: Iterable[IPAddress]) -> str:
@@ -64,7 +66,7 @@ class Coverage(NamedTuple):
 
 
 def address_shares(prefixes: Iterable[IPNetwork]) -> list[float]:
-    """Each prefix's part of all the addresses, with IPv4 and IPv6 counting alike."""
+    """Return each prefix's share of all the addresses, with IPv4 and IPv6 counting alike."""
     sizes = [(p.version, 1 << (p.max_prefixlen - p.prefixlen)) for p in prefixes]
     totals = {4: 0, 6: 0}
     for version, size in sizes:
@@ -96,7 +98,7 @@ def even_split(domain: DomainConfig) -> Assignment:
 
 
 def _cut_evenly(domain: DomainConfig, groups: int) -> list[IPNetwork]:
-    """Halve the largest prefixes, leaving a third of the budget for the balancer."""
+    """Halve the largest prefixes, and leave a third of `max_prefixes` for the balancer."""
     families = len({prefix.version for prefix in domain.prefixes})
     wanted = min(groups * families * _FIRST_PIECES_PER_GROUP, domain.budget * 2 // 3)
     shares = zip(address_shares(domain.prefixes), domain.prefixes, strict=True)
@@ -130,7 +132,7 @@ def carry_over(stored: Assignment, domain: DomainConfig) -> Assignment:
 
 
 class Step(NamedTuple):
-    """Pieces to put into the table, and those to take out once they are in."""
+    """The pieces to add to the table, and those to remove once the additions are confirmed."""
 
     add: list[Piece]
     remove: list[Piece]
@@ -151,10 +153,10 @@ class Step(NamedTuple):
 
 
 def steps(old: Assignment, new: Assignment, budget: int) -> Iterator[Step]:
-    """The way from one assignment to the next, never with more than `budget` prefixes in the table.
+    """Yield the steps from `old` to `new`, with at most `budget` prefixes in the table.
 
-    Both must leave one prefix of the budget spare. Moves go first and by themselves: they take no
-    room, so a full table cannot undo them. Merges follow, since they make room.
+    Both assignments must leave one prefix spare. Moves go first and by themselves: they take no
+    room, so a full table cannot undo them. Merges follow, since they make room for splits.
     """
     if old == new:
         return
@@ -178,10 +180,10 @@ def steps(old: Assignment, new: Assignment, budget: int) -> Iterator[Step]:
 
 
 def _differences(old: Assignment, new: Assignment) -> tuple[Assignment, Assignment]:
-    """The pieces that only one of them has."""
+    """Return the pieces that only `old` has, and those that only `new` has."""
 
     def unlike(these: Assignment, those: Assignment) -> list[Piece]:
-        # Hashing a prefix is slow, and nearly all that they share are the very same objects.
+        # Hashing a prefix is slow, and nearly all shared prefixes are the very same objects.
         groups = {id(prefix): group for prefix, group in those.pieces}
         return [piece for piece in these.pieces if groups.get(id(piece.prefix)) != piece.group]
 
@@ -193,40 +195,46 @@ def _differences(old: Assignment, new: Assignment) -> tuple[Assignment, Assignme
     )
 
 
+# How many earlier coverages are remembered.
 MAX_MOVES = 256
 # For this long after a switch has confirmed a move, the old sensor may still be reading.
 _IN_TRANSIT = 1.0
 
 
 class SensorCoverage:
+    """A domain's coverage and its recent history, which say whether one group saw a connection."""
+
     def __init__(self) -> None:
         self.coverage = Coverage(Assignment(()), NO_GROUP)
-        # Earlier ones, oldest first, each with the time until which it held.
+        # The earlier coverages, oldest first, each with the time until which it applied.
         self._past: deque[tuple[Coverage, float]] = deque()
         self._forgotten_at = -math.inf
 
     def begin(self, coverage: Coverage, moved_at: float) -> None:
+        """Set the coverage at start. Nothing is known of the time before `moved_at`."""
         self.coverage, self._forgotten_at = coverage, moved_at
 
     def move(self, coverage: Coverage) -> None:
-        """Until `confirm`, the switch may still be acting on the old coverage."""
+        """Change the coverage. Until `confirm`, the switch may still be acting on the old one."""
         self._remember(self.coverage)
         self.coverage = coverage
 
     def interrupt(self, groups: Collection[str]) -> None:
-        """These groups have missed some of their traffic, whether or not it now moves."""
+        """Record that these groups have missed some of their traffic, even if none of it moves."""
         assignment, default_group = self.coverage
         pieces = (Piece(p.prefix, NO_GROUP) if p.group in groups else p for p in assignment.pieces)
-        blind = NO_GROUP if default_group in groups else default_group
-        self._remember(Coverage(Assignment(tuple(pieces)), blind))
+        seeing = NO_GROUP if default_group in groups else default_group
+        self._remember(Coverage(Assignment(tuple(pieces)), seeing))
 
     def confirm(self, now: float) -> None:
+        """Record that the switch has carried out every change so far."""
         if self._past and self._past[-1][1] == math.inf:
             latest = now + _IN_TRANSIT
             self._past = deque((past, min(until, latest)) for past, until in self._past)
             self._forgotten_at = min(self._forgotten_at, latest)
 
     def is_unbroken(self, hosts: Sequence[IPAddress], since: float) -> bool:
+        """Return whether one group has had all the traffic between these hosts since then."""
         group = self.coverage.group_seeing(hosts)
         earlier = (past.group_seeing(hosts) for past, until in self._past if until > since)
         return since >= self._forgotten_at and group != NO_GROUP and set(earlier) <= {group}

@@ -1,4 +1,4 @@
-"""Several firewalls that share a domain's default path."""
+"""The config of a firewall, and of a cluster of firewalls that share a domain's default path."""
 
 import heapq
 from collections.abc import Sequence
@@ -90,7 +90,7 @@ class Cluster(Section):
 
 
 def cut_into_slots(prefixes: Sequence[IPNetwork], count: int) -> list[IPNetwork]:
-    """Halve the largest prefixes until each family has so many. IPv4 first, in address order."""
+    """Halve the largest prefixes until each family has `count`. Return them in address order."""
     slots: list[IPNetwork] = []
     for version in (4, 6):
         heap = sorted(

@@ -1,4 +1,4 @@
-"""Standing bypasses: from one local host to any peer, with no timeout."""
+"""The config of a standing bypass: between one local host and any peer, with no timeout."""
 
 import re
 from functools import cached_property
@@ -45,7 +45,7 @@ class StandingBypass(Section):
 
     @cached_property
     def ranges(self) -> list[range]:
-        """The ports in order, with neighbours joined."""
+        """The ports in order, with adjacent ranges joined."""
         joined: list[range] = []
         for ports in sorted(self.ports, key=lambda ports: ports.start):
             if joined and ports.start <= joined[-1].stop:
@@ -60,7 +60,7 @@ class StandingBypass(Section):
 
 
 def check_apart(bypasses: dict[str, StandingBypass]) -> None:
-    """Two that shared an entry could not be counted or suspended apart."""
+    """Refuse two that overlap, since they could not be counted or suspended apart."""
     for (first, one), (second, other) in combinations(bypasses.items(), 2):
         alike = (one.host, one.proto) == (other.host, other.proto) and {*one.sides} & {*other.sides}
         if alike and any(a[0] <= b[-1] and b[0] <= a[-1] for a in one.ranges for b in other.ranges):

@@ -1,4 +1,4 @@
-"""Sensor groups, and how traffic is balanced over them."""
+"""The config of switches and domains: ports, local prefixes, sensor groups and the balancer."""
 
 import ipaddress
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ class BalancerConfig(Section):
     """How long a group must be healthy before it is used again."""
 
     def bits_to_split(self, prefix: IPNetwork) -> int:
-        """How many times over a prefix may still be halved."""
+        """Return how many more times a prefix may be halved."""
         longest = self.longest_ipv4 if prefix.version == 4 else self.longest_ipv6
         return max(0, longest - prefix.prefixlen)
 
@@ -169,7 +169,7 @@ class DomainConfig(Section):
 
     @property
     def forwards(self) -> bool:
-        """False if the switch sees only copies of the traffic."""
+        """Whether the switch forwards the traffic, and does not only see copies of it."""
         return self.wan_port is not None
 
     @property
@@ -203,7 +203,7 @@ class DomainConfig(Section):
 
     @property
     def budget(self) -> int:
-        """The most prefixes that the assignment may have in the table, even in mid-change."""
+        """The most prefixes that the assignment may have in the table, even during a change."""
         roomy = len(self.prefixes) + 16 * len(self.sensor_groups)
         return self.balancer.max_prefixes or min(max(128, roomy), MAX_PREFIXES)
 
@@ -223,14 +223,14 @@ class DomainConfig(Section):
         return self._local.get(address) is not None
 
     def lan_port_of(self, address: IPAddress) -> int | None:
-        """The LAN port behind which an address lives, if any."""
+        """Return the LAN port behind which an address is, if any."""
         return self._lan_port.get(address)
 
     def sensor_ports(self, group: str | None) -> tuple[int, ...]:
         return tuple(self.sensor_groups[group].sensors.values()) if group else ()
 
     def ports(self) -> Iterator[tuple[str, int]]:
-        """Every switch port of the domain, with the key that names it."""
+        """Yield every switch port of the domain, with the config key that names it."""
         for index, lan in enumerate(self.lan):
             yield f"lan[{index}].port", lan.port
         for index, port in enumerate(self.tap_ports):
@@ -313,6 +313,7 @@ class DomainConfig(Section):
         return self
 
 
+# No router forwards these addresses: the unspecified ones, link-local, multicast and reserved.
 NOT_ROUTED = [
     ip_network(net)
     for net in ("0.0.0.0/32", "169.254.0.0/16", "224.0.0.0/3", "::/128", "fe80::/10", "ff00::/8")

@@ -1,4 +1,4 @@
-"""Rates and listening addresses, as people write them."""
+"""Parses and formats rates and listening addresses, and defines other types of the config."""
 
 import re
 from typing import Annotated, NamedTuple
