@@ -126,7 +126,7 @@ class Agent:
                 case firewall.Keep():
                     for bypass in event.bypasses:
                         self._refresher.keep(bypass)
-                case firewall.InStep():
+                case firewall.Synchronised():
                     if self._member.has_config and not configured:
                         raise _LeftCluster
                     await self._refresher.finish_sync()

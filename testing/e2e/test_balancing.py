@@ -29,7 +29,7 @@ BOTH_VERSIONS = pytest.mark.parametrize("protocols", ["OpenFlow13", "OpenFlow10"
 
 
 def site(more="", capacity="100M"):
-    """Three groups, and rounds of a second."""
+    """Return a config with three groups, and a round each second."""
     keys = (
         "sensor_groups.c.sensors = { zeek-3 = 9 }\n"
         f'balancer = {{ interval = "1s", hold_down = "1s", min_load = 0.0, max_prefixes = 40'
@@ -52,14 +52,14 @@ def group_of(rig, packet=OUT):
 
 
 def crowd(pattern="192.0.2.{}"):
-    """Twelve neighbours of very different sizes, each with both directions."""
+    """Return both directions of twelve neighbouring hosts, with very different packet sizes."""
     sizes = [1400, 1100, 900, 700, 500, 400, 300, 300, 200, 200, 150, 150]
     hosts = (pattern.format(number) for number in range(1, 13))
     return [(p, size) for host, size in zip(hosts, sizes, strict=True) for p in conversation(host)]
 
 
 def imbalance(cables, numbers, traffic):
-    """By what came out of the sensors' ports, in the last whole cycle of the traffic."""
+    """Return the imbalance at the sensors' ports, in the last whole cycle of the traffic."""
     cycle, received = numbers[-2 * len(traffic) : -len(traffic)], dict.fromkeys(GROUPS, 0)
     for number, (_, size) in zip(cycle, traffic, strict=False):
         for name, ports in GROUPS.items():
@@ -68,7 +68,7 @@ def imbalance(cables, numbers, traffic):
 
 
 async def assert_none_lost(cables, numbers):
-    """Each went on to the firewall, and to all the sensors of exactly one group."""
+    """Check that each packet reached the firewall, and all the sensors of exactly one group."""
     for packet in (OUT, IN):
         await cables.fate(packet)
     assert len(numbers) > 100

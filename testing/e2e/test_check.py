@@ -20,8 +20,8 @@ from support import sites
 from support.cables import conversation
 from support.commands import spillway
 from support.rig import SETTINGS, eventually
-from support.seats import CLUSTER, NO_GROUPS, seat_members
 from support.sites import block, bypass, flow, with_keys, with_standing
+from support.stored_cluster import CLUSTER, NO_GROUPS, store_active_members
 
 pytestmark = pytest.mark.lab
 
@@ -99,7 +99,7 @@ async def test_the_preview_is_what_then_happens(rig, cables, protocol):
 
 
 async def test_the_preview_of_a_cluster_that_takes_to_groups(rig, cables):
-    await seat_members(rig)
+    await store_active_members(rig)
     await rig.start(NO_GROUPS)
     before = table(rig)
     found = json.loads(await spillway(f"check {write(rig, CLUSTER)} --preview --json"))
@@ -137,7 +137,7 @@ async def probed(rig, toml, status):
 
 
 async def test_a_probe_touches_no_traffic_and_leaves_nothing(rig, cables):
-    await seat_members(rig)
+    await store_active_members(rig)
     await rig.start(CLUSTER)
     before, connection = (rig.flows(), groups(rig)), rig.switches["border"].connection
     # The second has the address that the probe's entries name.
@@ -228,7 +228,7 @@ async def boot(rig, path):
 
 @pytest.mark.parametrize("toml", [sites.TOML, NO_GROUPS, CLUSTER], ids=["one", "cluster", "groups"])
 async def test_a_switch_boots_from_the_file(rig, cables, toml, caplog):
-    await seat_members(rig)
+    await store_active_members(rig)
     await rig.start(toml)
     await rig.admin.request("for-good", block(permanent=True))
     await rig.admin.request("a-port", block(flow(22, None, "192.0.2.200"), permanent=True))

@@ -17,14 +17,14 @@ from support.clusters import (
     all_alive,
     flows,
     in_state,
+    member_slots,
     reconfigured,
     restart_controller,
-    seats,
     settings,
     states,
+    until_inactive,
     until_replicated,
     until_state,
-    until_unseated,
     wait_until_refreshed,
 )
 from support.firewalls import (
@@ -50,7 +50,7 @@ def running_lab():
 
 
 @pytest.fixture(autouse=True)
-def sound_cluster(lab):
+def healthy_cluster(lab):
     lab.wait_for_cluster()
 
 
@@ -70,11 +70,11 @@ def test_the_active_members_share_the_traffic_and_still_refuse_what_no_rule_allo
 
 @pytest.mark.parametrize("side", ["inside", "outside"])
 def test_a_standby_takes_over_from_a_cut_link_by_groups_alone(lab, crowd, side):
-    victim, [standby], before = member_serving(lab), in_state(lab, "standby"), seats(lab)
+    victim, [standby], before = member_serving(lab), in_state(lab, "standby"), member_slots(lab)
     table, bulk = flows(lab), BulkTransfer()
     with bulk.running(), member_faults.link_cut(victim, side):
-        until_unseated(lab, victim)
-        assert seats(lab)[standby.name] == before[victim.name]
+        until_inactive(lab, victim)
+        assert member_slots(lab)[standby.name] == before[victim.name]
         assert all_alive(crowd)
     assert bulk.whole
     assert flows(lab) == table
@@ -92,7 +92,7 @@ def test_without_groups_entries_change_and_a_whitelist_follows(lab, crowd):
             add(lab, whitelist(flow_of(client)))
             until_replicated(lab, client)
             with member_faults.link_cut(victim := member_serving(lab)):
-                until_unseated(lab, victim)
+                until_inactive(lab, victim)
                 assert not sensor.has(crosses(server, client))
                 assert all_alive(crowd)
     finally:
@@ -108,7 +108,7 @@ def test_ipv6_and_udp_survive_too(lab):
             until_replicated(lab, near)
         for victim in in_state(lab, "active"):
             with member_faults.link_cut(victim):
-                until_unseated(lab, victim)
+                until_inactive(lab, victim)
                 for near, far in pairs:
                     crosses(far, near)
             lab.wait_for_cluster()
@@ -116,7 +116,7 @@ def test_ipv6_and_udp_survive_too(lab):
 
 def test_a_silent_failure_is_found_by_heartbeat(lab, crowd):
     with member_faults.hung(lab, victim := member_serving(lab)):
-        until_unseated(lab, victim)
+        until_inactive(lab, victim)
         assert states(lab)[victim.name] == "silent"
         assert all_alive(crowd)
 
@@ -127,7 +127,7 @@ def test_with_no_standby_the_rest_share_and_with_no_member_it_fails_closed(lab, 
         crosses(near, far)
         for _ in range(2):
             cuts.enter_context(member_faults.link_cut(victim := member_serving(lab)))
-            until_unseated(lab, victim)
+            until_inactive(lab, victim)
         assert [member.share for member in lab.cluster().members if member.slots] == [1]
         assert "only 1 of 2" in lab.cluster().problem
         assert all_alive(crowd)
@@ -136,7 +136,7 @@ def test_with_no_standby_the_rest_share_and_with_no_member_it_fails_closed(lab, 
             lab.api(lambda api: api.drain_member("campus", last.name))
 
         cuts.enter_context(member_faults.link_cut(victim := member_serving(lab)))
-        until_unseated(lab, victim)
+        until_inactive(lab, victim)
         assert "is dropped" in lab.cluster().problem
         with Tap("sensor-a") as sensor, Tap("eth0", REMOTE) as remote:
             near.send(marker := os.urandom(32))
@@ -144,7 +144,7 @@ def test_with_no_standby_the_rest_share_and_with_no_member_it_fails_closed(lab, 
             add(lab, bypass(flow_of(near, "udp")))
             crosses(near, far)
             assert not remote.has(marker)
-    # Their entries are stale by now, and must not be held against the connections.
+    # Their entries are stale by now, and must not be applied to the connections.
     lab.wait_for_cluster()
     assert all_alive(crowd)
 
@@ -170,7 +170,7 @@ def test_a_member_takes_back_a_connection_that_has_gone_far_elsewhere(lab):
             stream(server, client, 40)
         until_state(lab, first, "standby")
         with member_faults.link_cut(second := member_serving(lab)):
-            until_unseated(lab, second)
+            until_inactive(lab, second)
             assert member_serving(lab) == first
             stream(server, client, 5)
 
@@ -179,35 +179,39 @@ def test_a_member_that_has_only_lost_the_controller_takes_nothing_down(lab, crow
     with member_faults.link_cut(member := member_serving(lab), "mgmt"):
         until_state(lab, member, "silent")
         assert all_alive(crowd)
-        until_unseated(lab, member)
+        until_inactive(lab, member)
         assert all_alive(crowd)
 
 
 def test_all_heartbeats_stopping_at_once_changes_nothing_and_a_cut_link_still_fails_over(
     lab, crowd
 ):
-    before = seats(lab)
+    before = member_slots(lab)
     run("ip", "link", "set", "mgmt", "down")
     try:
         wait_for("silence", lambda: set(states(lab).values()) == {"silent"})
         assert "no heartbeat" in lab.cluster().problem
-        assert (seats(lab), all_alive(crowd)) == (before, True)
+        assert (member_slots(lab), all_alive(crowd)) == (before, True)
         with member_faults.link_cut(victim := member_serving(lab)):
-            until_unseated(lab, victim)
+            until_inactive(lab, victim)
             assert all_alive(crowd)
-            after = seats(lab)
+            after = member_slots(lab)
     finally:
         run("ip", "link", "set", "mgmt", "up")
     lab.wait_for_cluster()
-    assert sorted(seats(lab).values()) == sorted(after.values()) == sorted(before.values())
+    assert sorted(member_slots(lab).values()) == sorted(after.values()) == sorted(before.values())
 
 
-def test_a_restart_of_the_controller_keeps_the_seats_the_drains_and_the_table(lab, crowd):
+def test_a_restart_of_the_controller_keeps_the_slots_the_drains_and_the_table(lab, crowd):
     with member_faults.drained(lab, member := member_serving(lab)):
-        before, table = seats(lab), flows(lab)
+        before, table = member_slots(lab), flows(lab)
         restart_controller(lab)
         wait_for("the agents", lambda: len(in_state(lab, "active")) == 2)
-        assert (seats(lab), flows(lab), states(lab)[member.name]) == (before, table, "drained")
+        assert (member_slots(lab), flows(lab), states(lab)[member.name]) == (
+            before,
+            table,
+            "drained",
+        )
         assert all_alive(crowd)
 
 
@@ -248,7 +252,7 @@ def test_under_openflow_1_0_one_member_has_all_of_ipv6_and_keeps_its_replicas_al
                 wait_until_refreshed(near, far, in_state(lab, "standby")[0])
                 run("ip", "address", "delete", f"{address}/48", "dev", "eth0", host=DTN.name)
         with member_faults.link_cut(victim := member_serving(lab)):
-            until_unseated(lab, victim)
+            until_inactive(lab, victim)
             assert all_alive(crowd)
     finally:
         speak("OpenFlow13")
@@ -268,7 +272,7 @@ def test_a_bypass_is_untouched_by_a_failover_and_can_still_return(lab, early, re
         )
         stream(server, client, 20)
         with member_faults.link_cut(victim := member_serving(lab)):
-            until_unseated(lab, victim)
+            until_inactive(lab, victim)
             heir = member_serving(lab)
             before = heir.counted()
             stream(server, client, 20)

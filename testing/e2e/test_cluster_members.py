@@ -1,4 +1,4 @@
-"""How members join, leave and stay in step with a cluster, under real traffic."""
+"""How members join, leave and stay synchronised with a cluster, under real traffic."""
 
 import json
 import os
@@ -26,16 +26,16 @@ from support.clusters import (
     PORT,
     all_alive,
     in_state,
+    member_slots,
     reconfigured,
     replicas,
     restart_controller,
-    seats,
     settings,
     states,
     status_of,
+    until_inactive,
     until_replicated,
     until_state,
-    until_unseated,
     wait_until_refreshed,
 )
 from support.firewalls import (
@@ -66,7 +66,7 @@ def running_lab():
 
 
 @pytest.fixture(autouse=True)
-def sound_cluster(lab):
+def healthy_cluster(lab):
     lab.wait_for_cluster()
 
 
@@ -77,15 +77,15 @@ def test_the_commands_drain_restore_and_resize_and_move_no_more_than_they_must(l
         )
         return done.stdout + done.stderr
 
-    before = seats(lab)
+    before = member_slots(lab)
     assert "Resized" in spillway("firewalls", "resize", "3")
-    after = seats(lab)
+    after = member_slots(lab)
     assert sorted(map(len, after.values())) in ([20, 22, 22], [21, 21, 22])
     assert all(set(after[name]) < set(slots) for name, slots in before.items())
     assert all_alive(crowd)
     victim = member_serving(lab).name
     assert "Drained" in spillway("firewalls", "drain", victim)
-    assert all(set(slots) > set(after[name]) for name, slots in seats(lab).items())
+    assert all(set(slots) > set(after[name]) for name, slots in member_slots(lab).items())
     assert f"campus/{victim}  drained" in spillway("status")
     assert all_alive(crowd)
     assert "Resized" in spillway("firewalls", "resize")
@@ -127,10 +127,10 @@ def test_a_member_that_catches_up_drops_what_was_killed_meanwhile(lab, crowd):
     assert [replicas(firewall, PORT) for firewall in lab.firewalls] == [COUNT] * 3
 
 
-def test_slots_do_not_move_by_order_while_their_state_may_not_have(lab):
-    victim, before = member_serving(lab), seats(lab)
+def test_slots_do_not_move_for_an_operator_while_their_state_may_be_missing(lab):
+    victim, before = member_serving(lab), member_slots(lab)
     with member_faults.link_cut(victim, "sync"):
-        wait_for("the warning", lambda: "not in step" in (lab.cluster().problem or ""))
+        wait_for("the warning", lambda: "not synchronised" in (lab.cluster().problem or ""))
         for order in (
             lambda api: api.drain_member("campus", victim.name),
             lambda api: api.resize("campus", 1),
@@ -138,7 +138,7 @@ def test_slots_do_not_move_by_order_while_their_state_may_not_have(lab):
             with pytest.raises(Refusal, match="connections would be lost"):
                 lab.api(order)
         with member_faults.resized(lab, 3):
-            assert seats(lab) == before
+            assert member_slots(lab) == before
 
 
 def test_connections_that_open_while_an_agent_shuts_down_survive(lab):
@@ -149,7 +149,7 @@ def test_connections_that_open_while_an_agent_shuts_down_survive(lab):
         "it to leave", lambda: not lab.api(lambda api: api.status()).domains[0].agents[victim.name]
     )
     with OpenConnections(10, [DTN.ipv4]) as late:
-        until_unseated(lab, victim)
+        until_inactive(lab, victim)
         assert len(late.alive()) == 10
     assert agent.process.wait(30) == 0
     agent.start()
@@ -171,7 +171,7 @@ def test_conntrackd_is_started_again_and_what_it_missed_is_sent_again(lab, fate)
         until_replicated(lab, client)
         lab.wait_for_cluster()
         with member_faults.link_cut(victim := member_serving(lab)):
-            until_unseated(lab, victim)
+            until_inactive(lab, victim)
             crosses(server, client)
 
 
@@ -218,7 +218,7 @@ def test_only_the_member_that_serves_a_marked_connection_shunts_it(lab):
 
 
 def test_a_sensor_move_changes_no_slot(lab, crowd):
-    before = seats(lab)
+    before = member_slots(lab)
     lab.api(lambda api: api.drain("campus", "a"))
     counted = {firewall: firewall.counted() for firewall in lab.firewalls}
     near, far = udp_pair()
@@ -227,7 +227,7 @@ def test_a_sensor_move_changes_no_slot(lab, crowd):
         marker = crosses(near, far, 5000)
         wait_for("the copy", lambda: sensor.has(marker))
     assert [f for f in lab.firewalls if f.counted() >= counted[f] + 5000] == [member_serving(lab)]
-    assert (seats(lab), all_alive(crowd)) == (before, True)
+    assert (member_slots(lab), all_alive(crowd)) == (before, True)
     lab.api(lambda api: api.restore("campus", "a"))
 
 

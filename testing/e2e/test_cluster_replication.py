@@ -12,7 +12,14 @@ from spillway_lab.lab import running
 from spillway_lab.network import DTN
 from spillway_lab.processes import run, wait_for
 from spillway_lab.traffic import OpenConnections, member_serving
-from support.clusters import in_state, seats, settings, status_of, until_replicated, until_unseated
+from support.clusters import (
+    in_state,
+    member_slots,
+    settings,
+    status_of,
+    until_inactive,
+    until_replicated,
+)
 from support.firewalls import (
     abort,
     add,
@@ -39,13 +46,13 @@ def running_lab():
 
 
 @pytest.fixture(autouse=True)
-def sound_cluster(lab):
+def healthy_cluster(lab):
     lab.wait_for_cluster()
 
 
 @contextmanager
 def dropping(member, hook, which=""):
-    """Some of conntrackd's messages."""
+    """Drop some of a member's conntrackd messages."""
     chain = f"chain c {{ type filter hook {hook} priority 0; udp dport 3780 {which} drop; }};"
     run("nft", f"table inet lossy {{ {chain} }}", host=member.name)
     try:
@@ -56,10 +63,10 @@ def dropping(member, hook, which=""):
 
 @pytest.mark.parametrize("fault", ["all that it sends", "its state", "to the standby"])
 def test_a_member_is_not_drained_until_its_connections_have_reached_the_others(lab, fault):
-    victim, [standby], before = member_serving(lab), in_state(lab, "standby"), seats(lab)
+    victim, [standby], before = member_serving(lab), in_state(lab, "standby"), member_slots(lab)
     loss = {
         "all that it sends": (victim, "postrouting"),
-        # conntrackd's empty signs of life still get through.
+        # conntrackd's empty keepalives still get through.
         "its state": (victim, "postrouting", "udp length > 40"),
         "to the standby": (standby, "input", f"ip saddr {victim.address_on('sync')}"),
     }[fault]
@@ -71,10 +78,10 @@ def test_a_member_is_not_drained_until_its_connections_have_reached_the_others(l
                 lab.api(lambda api: api.drain_member("campus", victim.name))
             wait_for("the warning", lambda: victim.name in (lab.cluster().problem or ""))
             assert standby.name in status_of(lab, victim).problem
-            assert seats(lab) == before
+            assert member_slots(lab) == before
         lab.wait_for_cluster()
         with member_faults.drained(lab, victim):
-            until_unseated(lab, victim)
+            until_inactive(lab, victim)
             assert len(crowd.alive()) == 50
 
 
@@ -100,7 +107,7 @@ def test_a_replica_admits_no_new_connection_on_its_ports(lab):
     abort(client, server)
     lab.api(lambda api: api.revoke(name))
     with member_faults.drained(lab, victim):
-        until_unseated(lab, victim)
+        until_inactive(lab, victim)
         with banned(standby.name):
             assert not is_admitted(standby.name, port, PORT)
         client, server = inbound_pair(port, PORT)

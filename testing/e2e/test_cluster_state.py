@@ -19,8 +19,8 @@ from support.clusters import (
     reconfigured,
     settings,
     status_of,
+    until_inactive,
     until_state,
-    until_unseated,
 )
 from support.firewalls import crosses, entry_of, frozen, tcp_pair
 from support.hosts import make_socket
@@ -39,7 +39,7 @@ def running_lab():
 
 
 def arranged(lab, held):
-    """The active member and the standby, once both follow the controller."""
+    """Return the active member and the standby, once both have the controller's config."""
 
     def holding(firewall):
         queues = run("cat", "/proc/net/netfilter/nfnetlink_queue", host=firewall.name)
@@ -96,7 +96,7 @@ def test_only_the_full_level_replicates_a_handshake(lab, level, replicated):
 def test_a_held_connection_survives_even_if_conntrackd_never_brings_it(lab, hold, family):
     with reconfigured(lab, hold=hold, hold_limit="1s"):
         active, standby = arranged(lab, held=True)
-        # Only conntrackd's empty signs of life get through.
+        # Only conntrackd's empty keepalives get through.
         lossy = (
             "chain c { type filter hook input priority 0; udp dport 3780 udp length > 40 drop; };"
         )
@@ -110,7 +110,7 @@ def test_a_held_connection_survives_even_if_conntrackd_never_brings_it(lab, hold
                     )
                 wait_for("the entry", lambda: entry_of(client, standby.name))
                 with member_faults.link_cut(active):
-                    until_unseated(lab, active)
+                    until_inactive(lab, active)
                     crosses(server, client)
         finally:
             run("nft", "delete table inet lossy", host=standby.name)

@@ -20,7 +20,7 @@ from spillway_lab.lab import AGENT, FOLDER, running
 from spillway_lab.processes import run, wait_for
 from spillway_lab.traffic import OpenConnections, repeating
 from support.certificates import SECURE_URL, reload, turn_tls_on
-from support.clusters import seats, settings, states, until_replicated
+from support.clusters import member_slots, settings, states, until_replicated
 from support.firewalls import add, crosses, flow_of, stream, tcp_pair, udp_pair
 from support.sites import REPOSITORY, bypass
 
@@ -73,7 +73,10 @@ def lines_of(daemon):
 
 
 def test_reloads_lose_no_packet_and_no_member(lab):
-    before, joins = (seats(lab), states(lab)), lab.controller.output().count("agent fw1 connected")
+    before, joins = (
+        (member_slots(lab), states(lab)),
+        lab.controller.output().count("agent fw1 connected"),
+    )
     rules = RULES.replace("2811", "2811, 2812")
 
     def add_group(config):
@@ -112,7 +115,7 @@ def test_reloads_lose_no_packet_and_no_member(lab):
             # A lost one leaves this waiting, until the socket's timeout.
             assert len({near.recv(16) for _ in range(sent)}) == sent > 0
         assert len(crowd.alive()) == 16
-    assert (seats(lab), states(lab)) == before
+    assert (member_slots(lab), states(lab)) == before
     assert lab.controller.output().count("agent fw1 connected") == joins == 1
     assert len(lab.api(lambda api: api.shunts())) == 1
 
@@ -134,7 +137,7 @@ def test_with_its_units_rights_an_agent_replicates_and_takes_a_bypass_back(lab):
 
 def test_an_agents_token_is_rotated_without_a_restart(lab):
     agent, path = lab.agents["fw1"], FOLDER / "fw1.token"
-    before, joined = seats(lab), agent.output().count("in step")
+    before, joined = member_slots(lab), agent.output().count("in step")
     path.write_text("short")
     agent.process.send_signal(signal.SIGHUP)
     agent.wait_until("it to refuse", partial(agent.has_said, "the old credentials stay"))
@@ -144,7 +147,7 @@ def test_an_agents_token_is_rotated_without_a_restart(lab):
     reload(lab, lambda config: config["clients"].update(fw1=keys))
     agent.wait_until("it to rejoin", lambda: agent.output().count("in step") > joined)
     lab.wait_for_cluster()
-    assert seats(lab) == before
+    assert member_slots(lab) == before
 
 
 def test_the_bridge_and_the_reporter_use_tls_and_all_log_json(lab):

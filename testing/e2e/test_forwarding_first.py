@@ -8,8 +8,8 @@ from support import sites
 from support.commands import spillway
 from support.proxy import ADD, GROUP_MOD, NOT_PERMITTED, flow_mod, reconnect
 from support.rig import eventually
-from support.seats import CLUSTER, seat_members
 from support.sites import block, bypass, flow, with_keys, with_standing
+from support.stored_cluster import CLUSTER, store_active_members
 
 pytestmark = pytest.mark.lab
 
@@ -133,12 +133,12 @@ async def test_bypasses_that_just_fit_all_come_back_to_an_empty_switch(rig):
 @pytest.mark.parametrize("groups", ["true", "false"])
 async def test_a_failover_overtakes_the_blocks_of_a_reload(rig, cables, proxy, groups):
     toml = with_keys(CLUSTER, "switches.border", f"max_entries = 100000\ngroups = {groups}")
-    await seat_members(rig)
+    await store_active_members(rig)
     await rig.start(toml)
     await reconnect(rig)
     await rig.request_many(blocks(1000))
     cluster = rig.campus.firewalls.cluster
-    failed = cluster.config.members[cluster.seated[0]].lan_port
+    failed = cluster.config.members[cluster.active[0]].lan_port
     sent = []
 
     def watch(message):

@@ -105,7 +105,7 @@ async def test_a_forbidden_shunt_ends_as_any_does(rig):
         agent = await stack.enter_async_context(Client(DEFAULT_URL, sites.token_of("wall")))
         wall = await stack.enter_async_context(agent.firewall_stream())
         zeek = await stack.enter_async_context(rig.zeek.stream())
-        assert isinstance(await next_on(wall), firewall.InStep)
+        assert isinstance(await next_on(wall), firewall.Synchronised)
         await next_on(zeek)
         await rig.zeek.request("kept", bypass())
         await rig.zeek.request("gone", bypass(flow(resp_h="198.51.100.21")))

@@ -22,8 +22,8 @@ from support.proxy import (
     reconnect,
 )
 from support.rig import eventually
-from support.seats import CLUSTER, seat_members
 from support.sites import block, bypass, flow, whitelist, with_keys, with_standing
+from support.stored_cluster import CLUSTER, store_active_members
 
 pytestmark = pytest.mark.lab
 
@@ -90,7 +90,7 @@ def uses_groups(rig):
 
 
 async def test_a_cluster_uses_groups_if_the_switch_has_them(rig, cables, proxy):
-    await seat_members(rig)
+    await store_active_members(rig)
     await rig.start(CLUSTER)
     assert uses_groups(rig)
     proxy.to_switch = lambda message: BAD_TYPE if message[1] == GROUP_MOD else message
@@ -99,7 +99,7 @@ async def test_a_cluster_uses_groups_if_the_switch_has_them(rig, cables, proxy):
 
 
 async def test_its_own_groups_stay_in_use_when_a_members_port_changes(rig, cables):
-    await seat_members(rig)
+    await store_active_members(rig)
     await rig.start(CLUSTER)
     assert await rig.reload(CLUSTER.replace("lan_port = 8,", "lan_port = 77,"))
     await rig.until_state("ready")
@@ -108,7 +108,7 @@ async def test_its_own_groups_stay_in_use_when_a_members_port_changes(rig, cable
 
 @pytest.mark.parametrize("buckets", ["type=all,bucket=1,bucket=2", "type=indirect,bucket=99"])
 async def test_another_programs_groups_are_left_alone(rig, cables, buckets):
-    await seat_members(rig)
+    await store_active_members(rig)
     await rig.start(with_keys(CLUSTER, "switches.border", "groups = false"))
     await rig.stop()
     for number in (0x53000000, 0x53000300):

@@ -14,8 +14,8 @@ from support import sites
 from support.commands import spillway
 from support.frames import frame_of
 from support.model import Packet
-from support.seats import CLUSTER, seat_members
 from support.sites import block, bypass, flow, whitelist, with_keys, with_standing
+from support.stored_cluster import CLUSTER, store_active_members
 
 pytestmark = pytest.mark.lab
 
@@ -44,7 +44,7 @@ def ovs_trace(packet, in_port):
 async def test_it_agrees_with_open_vswitch(rig, cables, kind):
     toml = with_standing(with_keys(SITES[kind], "switches.border", "port_masks = true"))
     if kind == "cluster":
-        await seat_members(rig)
+        await store_active_members(rig)
     await rig.start(toml)
     requests = [bypass(), whitelist(flow(orig_h="192.0.2.200"))]
     requests += [bypass(flow(None, 50000, "2001:db8:1::a", "2001:db8:2::20", "udp"))]

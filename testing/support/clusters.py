@@ -22,7 +22,7 @@ def states(lab):
     return {member.name: member.state for member in lab.cluster().members}
 
 
-def seats(lab):
+def member_slots(lab):
     return {member.name: member.slots for member in lab.cluster().members if member.slots}
 
 
@@ -38,13 +38,13 @@ def until_state(lab, firewall, state):
     wait_for(f"{firewall.name} to be {state}", lambda: states(lab)[firewall.name] == state)
 
 
-def until_unseated(lab, firewall):
-    wait_for(f"{firewall.name} to leave", lambda: firewall.name not in seats(lab))
+def until_inactive(lab, firewall):
+    wait_for(f"{firewall.name} to leave", lambda: firewall.name not in member_slots(lab))
     run("ovs-appctl", "revalidator/wait")
 
 
 def restart_controller(lab, **changes):
-    """With these changes to the lab's settings."""
+    """Restart the controller with these changes to the lab's settings."""
     lab.controller.stop()
     lab.write_config(replace(lab.settings, **changes))
     lab.controller.start()
@@ -61,7 +61,7 @@ def reconfigured(lab, **cluster):
 
 
 def replicas(firewall, port):
-    """How many established connections to a port it knows of."""
+    """Return how many established connections to a port the firewall has in its table."""
     return run("conntrack", "-L", host=firewall.name).count(f" dport={port} src=198.51")
 
 

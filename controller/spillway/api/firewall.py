@@ -48,7 +48,7 @@ class Keep(Outbound):
     """The live bypasses."""
 
 
-class InStep(Outbound):
+class Synchronised(Outbound):
     """The controller has named every live bypass since this stream opened."""
 
     type: Literal["in_step"] = "in_step"
@@ -190,7 +190,7 @@ class SyncCheck(Outbound):
 
 
 Op = ReadyOp | BeatOp | ResentOp
-Event = Keep | InStep | Return | Ruleset | MemberConfig | Resend | SyncCheck
+Event = Keep | Synchronised | Return | Ruleset | MemberConfig | Resend | SyncCheck
 OP: TypeAdapter[Op] = TypeAdapter(Annotated[Op, Field(discriminator="op")])
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
 

@@ -6,7 +6,15 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 
-from spillway.api.firewall import Bypass, Event, InStep, Keep, Return, StandingMatch, digest_of
+from spillway.api.firewall import (
+    Bypass,
+    Event,
+    Keep,
+    Return,
+    StandingMatch,
+    Synchronised,
+    digest_of,
+)
 from spillway.api.messages import Action, Flow
 from spillway.model.shunt import ActiveShunt
 from spillway.model.topology import DomainConfig
@@ -97,7 +105,7 @@ class FirewallHandback:
         bypasses += (_bypass(active) for active, _ in self._bypasses.values())
         for start in range(0, len(bypasses), _PAGE):
             send(Keep(bypasses=bypasses[start : start + _PAGE]))
-        send(InStep())
+        send(Synchronised())
         for event, at in list(agent.unanswered.values()):
             if monotonic() - at < _RESEND_FOR:
                 send(event)

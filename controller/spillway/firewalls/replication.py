@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from spillway.api.firewall import BeatOp, SyncCheck, Event, Region, Resend, ResentOp
+from spillway.api.firewall import BeatOp, Event, Region, Resend, ResentOp, SyncCheck
 from spillway.api.messages import Flow
 from spillway.api.values import IPAddress
 

@@ -37,7 +37,7 @@ class ClusterRecord(BaseModel):
     """What is stored of a domain's firewall cluster."""
 
     name: str
-    # Each slot's position in the cluster, and the member in each position.
+    # Each slot's shard, and each shard's member.
     slots: dict[Network, int]
     members: dict[int, str]
     drained: list[str]

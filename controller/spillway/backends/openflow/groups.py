@@ -58,10 +58,10 @@ def routes(
     for host in (None, *(slot.network_address for slot in domain.slots)):
         for _, direction, [via], direct in ingress_paths(domain, host):
             assert isinstance(via, Via)
-            if not slots.seats:
+            if not slots.shards:
                 found[via] = direct if domain.cluster.when_all_fail == "open" else ()
             else:
-                shard = slots.seats[via.slot or 0]
+                shard = slots.shards[via.slot or 0]
                 found[via] = (
                     group_of(domain, shard, direction) if groups else into[shard, direction],
                 )

@@ -83,7 +83,7 @@ def measure(seed: int, groups: int = GROUPS, bits: int = PREFIX_BITS) -> RoundTi
 
 
 def _draw_hosts(chance: random.Random, domain: DomainConfig) -> dict[IPAddress, float]:
-    """The k-th has weight 1/(k + 20): with 1/k, a few hosts would dwarf a group's share."""
+    """Give the k-th host weight 1/(k + 20). With 1/k, a few would far exceed a group's share."""
     network = domain.prefixes[0]
     offsets = chance.sample(range(network.num_addresses), _HOSTS)
     weights = {network[offset]: 1 / (k + 20) for k, offset in enumerate(offsets, start=1)}
@@ -114,7 +114,7 @@ async def _run(
         await work
         return 1000 * (process_time() - switch.seconds - began)
 
-    # As the daemon does.
+    # The daemon also keeps its start-up objects from the garbage collector.
     gc.freeze()
     await connection.identify()
     tasks.start(openflow(controller).switches["tap"].serve(connection))

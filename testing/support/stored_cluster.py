@@ -1,11 +1,11 @@
-"""A cluster for the rig, whose members have seats though they have no agents."""
+"""A cluster for the rig, whose members are active by the store although they have no agents."""
 
 from spillway.interfaces.store import ClusterRecord
-from spillway.model import slots as seating
+from spillway.model.slots import SlotAssignment, assign_slots
 from spillway.storage.sqlite import open_store
 from support import sites
 
-# With ports that `cables` has: fw1 on 4 and 5, fw2 on 8 and 9.
+# The members are on ports that `cables` has: fw1 on 4 and 5, fw2 on 8 and 9.
 CLUSTER = (
     sites.CLUSTER.replace(", suricata-1 = 8", "")
     .replace("lan_port = 20, wan_port = 30", "lan_port = 4, wan_port = 5")
@@ -15,12 +15,12 @@ CLUSTER = (
 NO_GROUPS = sites.with_keys(CLUSTER, "switches.border", "groups = false")
 
 
-async def seat_members(rig):
+async def store_active_members(rig):
     domain = sites.config(CLUSTER).domains["campus"]
-    seated = seating.reseat(seating.SlotAssignment(), ["fw2", "fw1"], 2, domain)
-    slots = dict(zip(domain.slots, seated.seats, strict=True))
+    active = assign_slots(SlotAssignment(), ["fw2", "fw1"], 2, domain)
+    slots = dict(zip(domain.slots, active.shards, strict=True))
     record = ClusterRecord(
-        name="campus", slots=slots, members=seated.members, drained=[], resized=None
+        name="campus", slots=slots, members=active.members, drained=[], resized=None
     )
     async with open_store(rig.folder / "spillway.db") as store:
         await store.save_domain(record)
