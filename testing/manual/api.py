@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+from prometheus_client import Counter, Histogram
+
 from manual.markdown import anchor, code, one_line, paragraphs, table
 from spillway.http.declare import declared_routes
 from spillway.http.metrics import GAUGES
@@ -117,7 +119,7 @@ def metrics() -> str:
         for name, (labels, meaning) in GAUGES.items()
     ]
     for each in vars(counters).values():
-        if isinstance(each, counters.Counter | counters.Histogram):
+        if isinstance(each, Counter | Histogram):
             [family] = each.describe()
             name = family.name + ("_total" if family.type == "counter" else "")
             rows.append((name, family.type, list(each._labelnames), family.documentation))

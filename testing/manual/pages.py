@@ -11,6 +11,7 @@ from spillway.cli.main import main as spillway
 from spillway.config.clients import Role
 from spillway.config.schema import Config
 from spillway.http.context import HTTP_STATUS
+from spillway.model.reasons import EndCode
 from spillway_bridge.cli import main as spillway_bridge
 from spillway_firewall.cli import main as spillway_firewall
 from spillway_firewall.config import Config as AgentConfig
@@ -41,6 +42,7 @@ PARTS: dict[str, Callable[[], str]] = {
     **{f"keys {each}*": partial(settings.describe, Config, each, _SECTIONS) for each in _SECTIONS},
     "agent's keys": partial(settings.describe, AgentConfig, "", [""]),
     "roles": partial(enums.describe, Role, "Role"),
+    "end codes": partial(enums.describe, EndCode, "Code"),
     "refusal codes": partial(enums.describe, Code, "Code", HTTP_STATUS),
     "routes": api.routes,
     "messages": api.messages,
