@@ -1,1 +1,1 @@
-"""General helpers that know nothing of Spillway: tasks, locks, clocks, limits and logs."""
+"""General helpers that import nothing else of Spillway: tasks, locks, clocks, limits and logs."""

@@ -1,4 +1,4 @@
-"""How long ago something was, across a restart, although the wall clock may have been stepped."""
+"""Measures time across a restart, even if the wall clock has been stepped meanwhile."""
 
 import time
 from functools import cache
@@ -22,12 +22,12 @@ def _boot() -> str | None:
 
 
 def uptime(ahead: float = 0.0) -> Uptime | None:
-    """None on a system that does not tell one boot from the next."""
+    """Return the reading `ahead` seconds from now, or None if the system has no boot id."""
     return Uptime(boot, time.monotonic() + ahead) if (boot := _boot()) else None
 
 
 def since(wall: float, then: Uptime | None) -> float:
-    """Seconds since a moment, given by both clocks. After a reboot only the wall clock is left."""
+    """Return the seconds since a moment. After a reboot, only its `wall` time can be used."""
     if then is not None and then.boot == _boot():
         return time.monotonic() - then.seconds
     return time.time() - wall

@@ -1,26 +1,25 @@
-"""Changes pass a gate, which a reload shuts while it replaces the controller's parts."""
+"""A lock that keeps changes out during a reload, and a lock for each key."""
 
 import asyncio
-from collections.abc import (
-    AsyncIterator,
-    Hashable,
-    Iterable,
-)
+from collections.abc import AsyncIterator, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from weakref import WeakValueDictionary
 
 
 class ReloadLock:
-    """`async with gate:` passes it. None overtakes another, so a revoke follows its request."""
+    """Many changes may be inside `async with lock:` at once, unless a reload has shut it.
+
+    Changes enter in their order of arrival, so a revoke cannot overtake its request.
+    """
 
     def __init__(self) -> None:
-        self._latch = asyncio.Lock()
+        self._entrance = asyncio.Lock()
         self._inside = 0
         self._empty = asyncio.Event()
         self._empty.set()
 
     async def __aenter__(self) -> None:
-        async with self._latch:
+        async with self._entrance:
             self._inside += 1
             self._empty.clear()
 
@@ -30,9 +29,11 @@ class ReloadLock:
             self._empty.set()
 
     def shut(self) -> AbstractAsyncContextManager[None]:
-        return self._latch
+        """Return a context in which no further change enters."""
+        return self._entrance
 
     async def emptied(self) -> None:
+        """Wait until the changes that are inside have finished."""
         await self._empty.wait()
 
 
@@ -50,6 +51,7 @@ class KeyedLock:
 
     @asynccontextmanager
     async def take_all(self, keys: Iterable[Hashable]) -> AsyncIterator[None]:
+        """Take several locks. Callers must order their keys alike, or they may deadlock."""
         with ExitStack() as taken:
             for key in keys:
                 lock = self._locks.setdefault(key, asyncio.Lock())

@@ -1,4 +1,4 @@
-"""The daemons' log, on standard error: text for people, or one JSON object a line for shipping."""
+"""Sets up a daemon's log on standard error, as text or as one JSON object on each line."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ log_option = click.option(
 
 
 class JsonFormatter(logging.Formatter):
-    """A record's `fields` extra adds keys. The line is ASCII, whatever came from traffic."""
+    """Formats a record as one line of ASCII JSON. The record's `fields` extra adds keys."""
 
     def format(self, record: logging.LogRecord) -> str:
         at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="microseconds")
@@ -35,12 +35,10 @@ class JsonFormatter(logging.Formatter):
 
 
 def start_logging(log_format: str) -> None:
-    handler, text = (
-        logging.StreamHandler(),
-        logging.Formatter("%(asctime)s %(levelname)s %(message)s"),
-    )
+    handler = logging.StreamHandler()
+    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
     handler.setFormatter(JsonFormatter() if log_format == "json" else text)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.captureWarnings(True)
-    # Neither format shows these, and each shunt is a record.
+    # Neither format shows these fields, and collecting them would cost time for every shunt.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False

@@ -1,4 +1,4 @@
-"""What the controller counts as it happens. Like its log, this is the process's, not a config's."""
+"""The metrics that count events. They belong to the process, so a reload does not reset them."""
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.metrics import disable_created_metrics

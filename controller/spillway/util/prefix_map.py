@@ -1,4 +1,4 @@
-"""Find the prefix that holds an address, however many prefixes there are."""
+"""Finds the prefix that contains an address, by binary search."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ T = TypeVar("T")
 
 
 def position(what: IPNetwork | IPAddress) -> int:
-    """Orders addresses, and prefixes that do not overlap: IPv4 first."""
+    """Return a sort key for addresses, or for prefixes that do not overlap. IPv4 sorts first."""
     address = what.network_address if isinstance(what, IPNetwork) else what
     return int(address) + ((address.version == 6) << 128)
 
 
 class PrefixMap(Generic[T]):
-    """Its prefixes must not overlap."""
+    """Maps an address to the value of its prefix. The prefixes must not overlap."""
 
     def __init__(self, values: Mapping[IPNetwork, T]) -> None:
         prefixes = sorted(values, key=position)
@@ -33,5 +33,5 @@ class PrefixMap(Generic[T]):
 
 @lru_cache(maxsize=1024)
 def host_prefix(host: IPAddress) -> IPNetwork:
-    """`ip_network` would spell the address and parse it again, and make a copy for each entry."""
+    """Return a host's /32 or /128. This is faster than `ip_network`, and shares its results."""
     return IPv4Network(int(host)) if host.version == 4 else IPv6Network(int(host))

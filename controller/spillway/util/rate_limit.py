@@ -8,20 +8,20 @@ from time import monotonic
 
 @dataclass
 class RateLimit:
-    """A token bucket."""
+    """A token bucket that holds `burst` tokens, and gains `rate` of them each second."""
 
     rate: float
     burst: int
-    _debt: float = 0.0
+    _taken: float = 0.0
     _at: float = 0.0
 
     def allow(self, now: float) -> bool:
         """Take a token, or return False if none is left."""
-        self._debt = max(0.0, self._debt - (now - self._at) * self.rate)
+        self._taken = max(0.0, self._taken - (now - self._at) * self.rate)
         self._at = now
-        if self._debt + 1 > self.burst:
+        if self._taken + 1 > self.burst:
             return False
-        self._debt += 1
+        self._taken += 1
         return True
 
 
@@ -30,7 +30,7 @@ LINES_A_SECOND = 1.0
 
 
 class RateLimitedLog:
-    """Each kind of line has its own limit, and the next that is written counts those left out."""
+    """Limits each kind of line by itself. The next line written says how many were left out."""
 
     def __init__(self, log: logging.Logger) -> None:
         self._log = log

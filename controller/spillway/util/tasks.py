@@ -1,16 +1,9 @@
-"""Records which background work has failed, for status, health and metrics."""
+"""Runs background tasks, restarts those that must not stop, and records their failures."""
 
 import asyncio
 import logging
 import time
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Coroutine,
-    Iterator,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
@@ -20,10 +13,17 @@ from spillway.util import metrics
 
 log = logging.getLogger(__name__)
 
-# Work that is not tried again shows as failed for this long, unless the like of it succeeds.
+T = TypeVar("T")
+
+# A task that is not restarted shows as failed for this long, or until one of its name succeeds.
 SHOWN_FOR = 600.0
 MAX_FAULTS = 256
 _MAX_ERROR = 300
+
+FIRST_BACK_OFF = 0.1
+LONGEST_BACK_OFF = 10.0
+# A restarted job counts as recovered once it has run for two of its periods plus this long.
+SETTLE_TIME = 2.0
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,15 @@ class Fault:
 
 
 class Faults:
-    """It is the loop's exception handler, so it also hears of every callback that raises."""
+    """The current faults. As the loop's exception handler, it also records failed callbacks."""
 
     def __init__(self) -> None:
-        # By name and domain, each with the monotonic time at which it is forgotten.
+        # Each fault by its name and domain, with the monotonic time at which it expires.
         self._faults: dict[tuple[str, str | None], tuple[Fault, float]] = {}
 
     def __call__(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")
-        # A peer that hangs up is no fault of the controller's.
+        # A peer that closes its connection is not a fault of the controller.
         if error is None or isinstance(error, ConnectionError):
             loop.default_exception_handler(context)
         else:
@@ -68,7 +68,7 @@ class Faults:
     def add(
         self, name: str, error: BaseException, domain: str | None = None, *, retried: bool = False
     ) -> None:
-        """What is `retried` stays until it is cleared."""
+        """Log and record a failure. A fault that is `retried` stays until it is cleared."""
         where = f" of domain {domain}" if domain else ""
         log.error("background work failed: %s%s", name, where, exc_info=error)
         metrics.TASK_FAILURES.inc()
@@ -88,7 +88,8 @@ class Faults:
     def clear(self, name: str, domain: str | None = None) -> None:
         self._faults.pop((name, domain), None)
 
-    def let_lapse(self, name: str, domain: str | None) -> None:
+    def let_expire(self, name: str, domain: str | None) -> None:
+        """Have a fault expire like that of a task that is not restarted."""
         if found := self._faults.get((name, domain)):
             self._faults[name, domain] = found[0], monotonic() + SHOWN_FOR
 
@@ -99,13 +100,13 @@ class Faults:
 
 
 def faults_of_loop() -> Faults:
-    """Those of the controller that runs in this loop. Without one, a fault is only logged."""
+    """Return the faults of this loop's controller. Without one, a fault is only logged."""
     handler = asyncio.get_running_loop().get_exception_handler()
     return handler if isinstance(handler, Faults) else Faults()
 
 
 def _first_function(error: BaseException) -> str:
-    """The name of the callback or the task that raised it."""
+    """Return the name of the callback or the task that raised an error."""
     trace = error.__traceback__
     while trace is not None:
         if not trace.tb_frame.f_globals.get("__name__", "").startswith("asyncio."):
@@ -114,27 +115,19 @@ def _first_function(error: BaseException) -> str:
     return "a callback"
 
 
-T = TypeVar("T")
-
-FIRST_BACK_OFF = 0.1
-LONGEST_BACK_OFF = 10.0
-# A job works again once it has run for two of its rounds and this long.
-SETTLE_TIME = 2.0
-
-
 @dataclass(frozen=True)
 class Job:
-    """Work that must not be left undone. It has to be safe to run again after it has failed."""
+    """Work that is restarted after a failure, and so must be safe to run again."""
 
     name: str
     run: Callable[[], Awaitable[object]]
-    # For an endless job, the seconds in which it does each of its duties once.
+    # For an endless job, the seconds that one round of its work takes.
     period: float | None = None
     domain: str | None = None
 
 
 def report(name: str, error: BaseException, domain: str | None = None) -> None:
-    """Show in status an unforeseen error that its caller goes on from."""
+    """Record an unexpected error as a fault, for a caller that carries on."""
     faults_of_loop().add(name, error, domain)
 
 
@@ -152,28 +145,28 @@ class Tasks:
         self._running: set[asyncio.Task[object]] = set()
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Run it once. A failure shows in status until another task of its function succeeds."""
+        """Run a task once. A failure is a fault until a task of the same function succeeds."""
         task = asyncio.create_task(work, name=getattr(work, "__qualname__", "a task"))
         self._running.add(task)
         task.add_done_callback(self._finished)
         return task
 
     def keep(self, job: Job) -> asyncio.Task[None]:
-        """Run it until it returns. After a failure it shows in status, and starts again."""
+        """Run a job until it returns. A failure is recorded as a fault, and the job restarts."""
         return self.start(_supervise(job))
 
     async def wait(self) -> None:
-        """Wait for those that are running now."""
+        """Wait for the tasks that are running now."""
         if self._running:
             await asyncio.wait(self._running)
 
     async def drain(self) -> None:
-        """Wait until none is running."""
+        """Wait until no task is running, even one that starts meanwhile."""
         while self._running:
             await self.wait()
 
     def abandon(self) -> None:
-        """Cancel them all, without waiting. None takes another step but to clean up."""
+        """Cancel every task, without waiting for it to clean up."""
         for task in self._running:
             task.cancel()
 
@@ -208,7 +201,7 @@ async def _supervise(job: Job) -> None:
                 await job.run()
                 break
             except (Exception, asyncio.CancelledError) as error:
-                # Awaiting a future that another has cancelled must not end the job unnoticed.
+                # A job that awaited a future which something else cancelled has failed.
                 if this.cancelling():
                     raise
                 faults.add(job.name, error, job.domain, retried=True)
@@ -218,8 +211,8 @@ async def _supervise(job: Job) -> None:
             back_off = min(2 * back_off or FIRST_BACK_OFF, LONGEST_BACK_OFF)
             await asyncio.sleep(back_off)
     except asyncio.CancelledError:
-        # A reload proves nothing. The job that takes this one's place has yet to work.
-        faults.let_lapse(job.name, job.domain)
+        # A reload cancels jobs. Their faults stay, since the new jobs have yet to succeed.
+        faults.let_expire(job.name, job.domain)
         raise
     if back_off:
         recovered()
