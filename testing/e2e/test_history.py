@@ -7,9 +7,9 @@ import json
 import logging
 import threading
 import time
-from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
+from unittest import mock
 
 import pytest
 
@@ -17,10 +17,10 @@ from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
 from spillway.app import controller
-from spillway.interfaces.store import Audit
+from spillway.model.reasons import EndCode, Ending
 from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord
-from spillway.storage import history, quotas
-from spillway.storage.database import Store
+from spillway.storage import database, history
+from spillway.storage.sqlite import open_store
 from support import sites
 from support.cables import conversation
 from support.commands import spillway
@@ -31,17 +31,22 @@ pytestmark = pytest.mark.lab
 
 HOUR, DAY = 3600, 86400
 FRIDAY = datetime(2025, 3, 14).timestamp()
+IDLE = Ending(EndCode.IDLE, "idle for 5m")
 
 
-def past(name, start, end, request=None, client="zeek", meter=None):
+def past(name, start, end, request=None, client="zeek", counters=None):
     key = Key(client, name)
     shunt = Shunt(key, request or bypass(), "campus", "a", start, DAY, None, installed_at=start)
-    return ShuntRecord(key, shunt, meter or ByteCounters(), end, "idle for 5m")
+    return ShuntRecord(key, shunt, counters or ByteCounters(), end, IDLE)
 
 
-def fill(rig, records):
-    with closing(Store(rig.folder / "spillway.db")) as store:
-        store.save((each, Audit(each.ended_at, None, "ended", "")) for each in records)
+async def fill(rig, records):
+    """Store these shunts, and their audit rows, as if they had ended at their own times."""
+    async with open_store(rig.folder / "spillway.db") as store:
+        for record in records:
+            with mock.patch.object(time, "time", return_value=record.ended_at):
+                store.begin_ends([record])
+            store.finish_ends([record])
 
 
 async def ids(line):
@@ -53,20 +58,20 @@ async def test_what_bypassed_the_firewall_on_a_day(rig):
     bob = bypass(flow(orig_h="2001:db8:1::10", resp_h="2001:db8:2::20"), user="bob", path="/data/1")
     records = [
         past("thursday", FRIDAY - 2 * HOUR, FRIDAY - HOUR),
-        past("into", FRIDAY - HOUR, FRIDAY + HOUR, alice, meter=ByteCounters(3 * 10**9, 10**9)),
+        past("into", FRIDAY - HOUR, FRIDAY + HOUR, alice, counters=ByteCounters(3 * 10**9, 10**9)),
         past(
             "out-of",
             FRIDAY + 23 * HOUR,
             FRIDAY + 25 * HOUR,
             bob,
-            meter=ByteCounters(10**9, 0, False),
+            counters=ByteCounters(10**9, 0, False),
         ),
         past("listed", FRIDAY + HOUR, FRIDAY + 2 * HOUR, whitelist(flow(resp_h="198.51.100.9"))),
         past("blocked", FRIDAY + 3 * HOUR, FRIDAY + 4 * HOUR, block("203.0.113.0/24"), "other"),
         past("saturday", FRIDAY + DAY, FRIDAY + DAY + HOUR),
-        ShuntRecord(Key("zeek", "never-asked-for"), None, ByteCounters(), FRIDAY),
+        ShuntRecord(Key("zeek", "never-asked-for"), None, ByteCounters(), FRIDAY, IDLE),
     ]
-    fill(rig, records)
+    await fill(rig, records)
     await rig.start()
     await rig.zeek.request("live", bypass())
     for line, found in {
@@ -113,7 +118,9 @@ async def test_pages_miss_and_repeat_nothing(rig, monkeypatch, limit):
     monkeypatch.setattr(history, "MAX_SCANNED", 7)
     users = ["alice" if n % 5 == 0 or n > 30 else "bob" for n in range(40)]
     start = [FRIDAY + n // 3 / 7 for n in range(40)]
-    fill(rig, (past(f"{n:02}", start[n], FRIDAY + 9, bypass(user=users[n])) for n in range(40)))
+    await fill(
+        rig, (past(f"{n:02}", start[n], FRIDAY + 9, bypass(user=users[n])) for n in range(40))
+    )
     await rig.start()
     found = [int(s.id) async for s in rig.admin.history(HistoryQuery(user="alice", limit=limit))]
     assert found == [n for n in range(39, -1, -1) if users[n] == "alice"]
@@ -123,9 +130,11 @@ async def test_pages_miss_and_repeat_nothing(rig, monkeypatch, limit):
 
 async def test_a_long_query_delays_no_request(rig, monkeypatch):
     began, go_on = threading.Event(), threading.Event()
-    fill(rig, [past("old", FRIDAY, FRIDAY + 1)])
+    await fill(rig, [past("old", FRIDAY, FRIDAY + 1)])
     await rig.start()
-    monkeypatch.setattr(history, "_toucher", lambda _: lambda *_: began.set() or go_on.wait(20))
+    monkeypatch.setattr(
+        history, "_overlap_test", lambda _: lambda *_: began.set() or go_on.wait(20)
+    )
     query = asyncio.create_task(ids("--host 192.0.2.10"))
     await eventually(began.is_set)
     await rig.zeek.request("new", bypass())
@@ -182,15 +191,35 @@ async def test_counts_are_checkpointed_and_marked_if_a_crash_hid_the_last(rig, c
     out, _ = conversation("192.0.2.10")
     await rig.zeek.request("a", bypass(flow(out.src_port, out.dst_port)))
     await cables.until_it_reaches(out, {3})
-    stored = await eventually(
-        lambda: [r for r in rig.controller.journal.live() if r.meter.bytes_out]
-    )
+
+    async def counted():
+        return [r for r in await rig.controller.store.active_shunts() if r.counters.bytes_out]
+
+    stored = await eventually(counted)
     await rig.stop()
-    with closing(Store(rig.folder / "spillway.db")) as store:
-        store.save([(replace(stored[0], shunt=replace(stored[0].shunt, lifetime=0.001)), None)])
+    async with open_store(rig.folder / "spillway.db") as store:
+        overdue = replace(stored[0], shunt=replace(stored[0].shunt, lifetime=0.001))
+        await store.grant(overdue, "renewed", "")
     await rig.start()
     [shunt] = [each async for each in rig.admin.history(HistoryQuery())]
-    assert (shunt.bytes_out, shunt.bytes_complete) == (stored[0].meter.bytes_out, False)
+    assert (shunt.bytes_out, shunt.bytes_complete) == (stored[0].counters.bytes_out, False)
+
+
+async def test_an_end_goes_ahead_while_the_disk_hangs_and_is_stored_afterwards(rig, monkeypatch):
+    await rig.start()
+    await rig.zeek.request("a", bypass())
+    disk, write = threading.Event(), database.Database.write
+    monkeypatch.setattr(database.Database, "write", lambda *args: (disk.wait(60), write(*args)))
+    revoke = asyncio.create_task(rig.zeek.revoke("a"))
+    try:
+        await eventually(lambda: not rig.shunt_flows())
+        assert not revoke.done()
+    finally:
+        disk.set()
+    assert (await revoke).confirmed
+    [shunt] = [each async for each in rig.admin.history(HistoryQuery(state="ended"))]
+    assert shunt.end_reason == "revoked by zeek"
+    assert [e.event async for e in rig.admin.audit(AuditQuery(id="a"))] == ["ended", "installed"]
 
 
 async def test_what_is_past_the_retention_goes_and_a_clock_step_takes_no_more(rig, monkeypatch):
@@ -199,7 +228,7 @@ async def test_what_is_past_the_retention_goes_and_a_clock_step_takes_no_more(ri
 
     now = time.time()
     old = [past(f"old-{n}", now - 9 * DAY, now - 8 * DAY) for n in range(500)]
-    fill(rig, [*old, past("long", now - 9 * DAY, now - 6 * DAY)])
+    await fill(rig, [*old, past("long", now - 9 * DAY, now - 6 * DAY)])
     monkeypatch.setattr(controller, "CHECKPOINT_INTERVAL", 0.05)
     await rig.start(settings=SETTINGS + '[store]\nretention = "7d"\n')
 
@@ -209,13 +238,13 @@ async def test_what_is_past_the_retention_goes_and_a_clock_step_takes_no_more(ri
     await eventually(only_the_long_one)
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: now + 400 * DAY)
-        await rig.controller.journal.forget(7 * DAY)
+        await rig.controller.store.prune(7 * DAY)
     assert await only_the_long_one()
 
 
 async def test_no_flood_takes_away_a_clients_history_or_anyone_elses(rig, monkeypatch):
     for limit in ("MAX_ENDED", "MAX_AUDIT_ROWS", "MAX_REFUSED_ROWS"):
-        monkeypatch.setattr(quotas, limit, 3)
+        monkeypatch.setattr(database, limit, 3)
     await rig.start(
         sites.TOML + sites.with_keys(sites.SECOND_DOMAIN, "domains.annex", "observe_only = true")
     )
@@ -232,7 +261,7 @@ async def test_no_flood_takes_away_a_clients_history_or_anyone_elses(rig, monkey
                 await rig.zeek.request(f"{refused.action}-{n}", refused)
         await rig.admin.request(f"own-{n}", block(domain="campus"))
         await rig.admin.revoke(f"own-{n}")
-    await rig.controller.journal.forget(DAY)
+    await rig.controller.store.prune(DAY)
 
     with pytest.raises(Refusal, match="real has ended"):
         await rig.zeek.request("real", bypass(user="mallory"))

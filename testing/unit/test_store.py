@@ -145,6 +145,13 @@ async def test_a_write_goes_ahead_when_its_caller_is_cancelled(store):
     assert len(await store.active_shunts()) == 2
 
 
+async def test_a_checkpoint_that_is_queued_behind_a_renewal_does_not_undo_it(store):
+    install(store, active())
+    store.grant(active(lifetime=5.0), "renewed", "")
+    store.checkpoint([active(sensor_group="b")])
+    assert await store.active_shunts() == [active(lifetime=5.0, sensor_group="b")]
+
+
 async def test_two_controllers_cannot_share_a_store(store):
     with pytest.raises(StoreError, match="another controller"):
         async with open_store(store.path):

@@ -108,12 +108,14 @@ _SHUNT_COLUMNS = (
     *("bytes_out", "bytes_in", "bytes_complete", "readings"),
     *("ended_at", "end_reason", "end_code", "end_actor", "end_note", "warning"),
 )
+_CHANGING_COLUMNS = [name for name in (*_SHUNT_COLUMNS[3:], "ordinal") if name != "lifetime"]
 _AUDIT_COLUMNS = "owner", "event", "at", "actor", "client", "id", "detail", "domains"
 
 # Rows are inserted into these views, whose triggers handle them one by one. A whole batch thus
 # takes one statement. With `executemany` the thread would wait for the GIL again after each row.
 #
 # An active row takes changes only from its own shunt, and not from another with the same id.
+# Only a grant sets its lifetime, since a checkpoint may be queued while a renewal is under way.
 # An ended row takes only what is learned while its entries leave the switch.
 _VIEWS = f"""
     CREATE TEMP VIEW shunt_changes AS SELECT {", ".join(_SHUNT_COLUMNS)}, 0 AS is_grant FROM shunts;
@@ -123,7 +125,8 @@ _VIEWS = f"""
             CASE WHEN new.ended_at IS NOT NULL THEN {_last_ordinal("shunts", "new.")} + 1 END
         )
         ON CONFLICT (client, id) DO UPDATE
-        SET {", ".join(f"{name} = excluded.{name}" for name in (*_SHUNT_COLUMNS[3:], "ordinal"))}
+        SET {", ".join(f"{name} = excluded.{name}" for name in _CHANGING_COLUMNS)},
+            lifetime = CASE WHEN new.is_grant THEN excluded.lifetime ELSE lifetime END
         WHERE ended_at IS NULL AND requested_at = excluded.requested_at;
 
         SELECT RAISE(ABORT, 'id in use') WHERE new.is_grant AND changes() = 0;
@@ -162,7 +165,8 @@ class Database:
             db.executescript(
                 f"PRAGMA wal_autocheckpoint = {WAL_PAGES}; PRAGMA temp_store = MEMORY; {_VIEWS}"
             )
-            # The hash of each ended row's key, which takes less memory than the key.
+            # The hash of each ended row's key. That takes about 80 bytes a row, or 24 MB for a
+            # client that has filled its quotas of all three kinds.
             ended = db.execute("SELECT client, id FROM shunts WHERE ended_at IS NOT NULL")
             self._ended = {hash(tuple(key)) for key in ended}
             # The quotas that may have been exceeded since they were last enforced.
