@@ -14,9 +14,9 @@ from typing import NoReturn
 
 from spillway.api import reports
 from spillway.api.client import Client, ReportStream, Unreachable
-from spillway.api.jobs import race
 from spillway.api.messages import Refusal, Refused
 from spillway.api.values import printable
+from spillway.util.tasks import race
 from spillway_bridge.dtn.sessions import OPTIONS, Fault, Sessions
 from spillway_bridge.dtn.tail import LogUnreadable, Tail
 from spillway_bridge.outage import Outage
