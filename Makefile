@@ -5,7 +5,7 @@ PYTHON ?= $(shell for each in python3 python3.14 python3.13 python3.12 python3.1
 	$$each -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break; done; echo $$each)
 BIN := .venv/bin
 # The lab makes namespaces, which takes root. PATH is kept so that it finds Zeek.
-ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK,FUZZ env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
+ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK,FUZZ,SPILLWAY_COMMIT env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
 # Root writes no bytecode into the checkout, so each program in the lab would compile its source anew.
 COMPILE := $(BIN)/python -m compileall -q controller broker-bridge firewall-agent testing/lab
 
@@ -32,7 +32,7 @@ check: lint
 # Records the answers that testing/compatibility expects, from the commit that COMMIT names.
 COMMIT := 510c6b3
 record: packages .venv/installed-dev
-	$(ROOT) env RECORD=1 SPILLWAY_COMMIT=$(COMMIT) $(BIN)/python -m pytest testing/compatibility -k recorded
+	$(ROOT) env RECORD=1 SPILLWAY_COMMIT=$(COMMIT) $(BIN)/python -m pytest testing/compatibility
 
 # Rewrites the parts of the manual that come from the code.
 docs: .venv/installed

@@ -70,7 +70,7 @@ async def bypassed_bytes(site):
     return (await site.get("/shunts/exact?client=zeek"))["shunt"]["bytes_out"]
 
 
-@pytest.mark.parametrize("commit", [versions.RELEASED, versions.RECORDED])
+@pytest.mark.parametrize("commit", [versions.RELEASED, versions.BEFORE_REDESIGN])
 async def test_an_upgrade_changes_no_entry_and_loses_no_packet(tmp_path, commit):
     old = versions.export(commit, tmp_path / "old")
     new = versions.under_test(tmp_path / "new")

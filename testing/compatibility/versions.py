@@ -9,8 +9,8 @@ import pytest
 REPOSITORY = Path(__file__).parents[2]
 # The first release.
 RELEASED = "73361f5"
-# The version whose answers are in recorded/. It is the last with the controller's first design.
-RECORDED = "510c6b3"
+# The last version before the controller was rebuilt. The Makefile records from this one too.
+BEFORE_REDESIGN = "510c6b3"
 
 
 def export(commit, folder):
@@ -19,7 +19,7 @@ def export(commit, folder):
     found = subprocess.run([*git, "cat-file", "-e", f"{commit}^{{commit}}"], capture_output=True)
     if found.returncode != 0:
         pytest.skip(f"commit {commit}, which this checkout lacks; try `git fetch --unshallow`")
-    archive = [*git, "archive", commit, "controller", "zeek-pkg"]
+    archive = [*git, "archive", commit, "controller", "zeek-pkg", "docs"]
     tar = subprocess.run(archive, capture_output=True, check=True).stdout
     folder.mkdir(exist_ok=True)
     subprocess.run(["tar", "-x", "-C", folder], input=tar, check=True)

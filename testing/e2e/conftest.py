@@ -1,3 +1,5 @@
+"""Fixtures with a real switch: the controller in the test's process, or the whole lab."""
+
 import subprocess
 
 import pytest

@@ -1,4 +1,4 @@
-"""Debian's Chromium, headless, talking to nothing but the controller."""
+"""Starts Debian's Chromium without a window, so that it talks only to the controller."""
 
 import shutil
 

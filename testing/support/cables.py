@@ -1,4 +1,4 @@
-"""Real ports for the rig's switch, with the test itself at the far end of every cable."""
+"""Real ports for a test's switch. The test sends and receives at the far end of every cable."""
 
 import asyncio
 import fcntl
@@ -19,11 +19,11 @@ _ETH_P_ALL, _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_IGNORE_OUTGOING = 3, 33, 263, 
 _SIOCSIFFLAGS = 0x8914
 _TAG = struct.Struct("!4sQ")
 _MARK = b"test"
-MOST_FRAMES = 200_000
+MAX_FRAMES = 200_000
 
 
 class Cables:
-    """Each frame is numbered, and `arrivals` has the ports that it came out of."""
+    """Numbers each frame that it sends. `arrivals` has the ports that each number came out of."""
 
     def __init__(self, numbers):
         self.ports = {f"port{n}": n for n in numbers}
@@ -47,13 +47,13 @@ class Cables:
         self._ip(f"link delete {port}" for port in self.ports)
 
     def plug(self, number, state):
-        """At once: running `ip` would take longer than the switch does to react."""
+        """Set a link up or down. Running `ip` would take longer than the switch does to react."""
         request = struct.pack("16sH22x", f"far{number}".encode(), state == "up")
         fcntl.ioctl(self._sockets[number], _SIOCSIFFLAGS, request)
 
     def send(self, packet, size=200):
         number = len(self.sent)
-        assert number < MOST_FRAMES
+        assert number < MAX_FRAMES
         self.sent[number] = packet
         frame = frame_of(packet).ljust(size - _TAG.size, b"\0") + _TAG.pack(_MARK, number)
         self._sockets[packet.in_port].send(frame)
@@ -63,16 +63,15 @@ class Cables:
         await eventually(lambda: self.arrivals[number])
 
     async def until_it_reaches(self, packet, ports):
-        """Send until a frame comes out of just these ports: the switch's cache trails its table."""
-
+        """Send until a frame comes out of just these ports. The switch's cache trails its table."""
         deadline = time.monotonic() + 20
         while (fate := await self.fate(packet)) != set(ports):
             assert time.monotonic() < deadline, f"{packet} reaches {fate}, not {ports}"
 
     async def fate(self, packet):
-        """The ports that a packet comes out of, by the time that later ones have come through."""
+        """Return the ports that a packet has come out of, once later packets have arrived."""
         number = self.send(packet)
-        # The first may be in the same batch as the packet, which the switch sends port by port.
+        # The switch sends a batch port by port, and the first witness may be in the packet's batch.
         for _ in range(2):
             witness = self.send(replace(packet, src_port=1, dst_port=1))
             await self.until_arrival(witness)
@@ -88,7 +87,7 @@ class Cables:
         async def pour():
             while True:
                 numbers.extend(self.send(packet, size) for packet, size in traffic)
-                # Never outrun a busy switch: a loss must mean a gap in its table.
+                # Waiting keeps a busy switch from dropping, so a loss means a gap in its table.
                 await self.until_arrival(numbers[-1])
 
         pouring = asyncio.create_task(pour())
@@ -112,7 +111,7 @@ class Cables:
 
 
 def conversation(host, lan_port=1):
-    """A packet from a local host to the WAN, and its answer."""
+    """Return a packet from a local host to the WAN, and its answer."""
     host = ip_address(host)
     peer = ip_address("198.51.100.20" if host.version == 4 else "2001:db8:2::20")
     out = Packet(lan_port, src=host, dst=peer)

@@ -1,4 +1,4 @@
-"""Throw-away CAs, and the certificates that they sign; and a lab that uses them."""
+"""Makes temporary CAs and certificates, and turns TLS on in the lab."""
 
 import asyncio
 import hashlib
@@ -18,7 +18,7 @@ _NEW = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -da
 
 
 def issue(folder, name, signer=None, addresses=("127.0.0.1",)):
-    """Write NAME.pem and NAME.key, a CA's unless it has a signer. Return the fingerprint."""
+    """Write NAME.pem and NAME.key, and return the fingerprint. With no signer, it is a CA."""
     if signer is None:
         signing, extensions = [], ["basicConstraints=critical,CA:true", "keyUsage=keyCertSign"]
     else:
@@ -45,7 +45,7 @@ def reload(lab, change):
 
 
 def turn_tls_on(lab):
-    """For the lab's API, under the CA in its ca.pem."""
+    """Make the lab's API use TLS, with a certificate from the CA in the lab's ca.pem."""
     issue(FOLDER, "ca")
     issue(FOLDER, "controller", "ca", ["127.0.0.1", CONTROLLER_ADDRESS])
     tls = {"certificate": "controller.pem", "key": "controller.key"}

@@ -1,4 +1,4 @@
-"""The lab's firewall cluster, as tests use it."""
+"""Sets up the lab's firewall cluster, reads its state, and waits for it to change."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,7 +8,7 @@ from spillway_lab.lab import Settings
 from spillway_lab.processes import run, wait_for
 from support.firewalls import crosses, entry_of, timeout_of
 
-# The connections of the `crowd` fixture, and their server's port.
+# The number of connections of the `crowd` fixture, and their server's port.
 COUNT, PORT = 96, 50950
 
 

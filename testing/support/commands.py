@@ -1,4 +1,4 @@
-"""The `spillway` command, against the rig's controller."""
+"""Runs the `spillway` command in the test's own process."""
 
 import asyncio
 

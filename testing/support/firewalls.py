@@ -1,4 +1,4 @@
-"""The lab's firewall and its agent, as tests use them."""
+"""Makes connections through the lab's firewall, reads its state, and stops its agent."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from support.hosts import connect, fresh_port, make_socket, pour
 from support.sites import flow
 
 MIB = 1 << 20
-# More than any window, in MiB.
+# This many MiB are more than any TCP window.
 FAR = 40
 
 
@@ -28,7 +28,7 @@ def flow_of(client, proto="tcp"):
 def add(lab, request):
     name = os.urandom(4).hex()
     lab.api(lambda api: api.request(name, request))
-    # The switch confirms its table; its flow cache follows a moment later.
+    # The switch has confirmed its table, but its flow cache follows a moment later.
     run("ovs-appctl", "revalidator/wait")
     return name
 
@@ -73,7 +73,7 @@ def stream(source, sink, mebibytes):
 
 
 def entry_of(end, host=FIREWALL):
-    """What `conntrack` says of a socket's connection: its words, or None."""
+    """Return the words of `conntrack`'s line for a socket's connection, or None."""
     ports = [f"sport={end.getsockname()[1]} dport={end.getpeername()[1]} "]
     family = "ipv6" if end.family == socket.AF_INET6 else "ipv4"
     lines = run("conntrack", "-L", "-f", family, host=host).splitlines()
@@ -131,7 +131,7 @@ def controller_stopped(lab):
 
 @contextmanager
 def sysctls(host=FIREWALL, **settings):
-    """Those of net.netfilter, less their `nf_conntrack_`."""
+    """Change some net.netfilter.nf_conntrack_* settings for the length of a block."""
     names = {f"net.netfilter.nf_conntrack_{key}": value for key, value in settings.items()}
     before = run("sysctl", *names, host=host).replace(" = ", "=").split()
     run("sysctl", *(f"{name}={value}" for name, value in names.items()), host=host)
@@ -142,7 +142,7 @@ def sysctls(host=FIREWALL, **settings):
 
 
 def survives(lab, first, second):
-    """Whether data now gets through the firewall, both ways, or is dropped by it as invalid."""
+    """Return True if data crosses the firewall both ways, and False if it drops it as invalid."""
     run("ovs-appctl", "revalidator/wait")
     ports = f"{{ {first.getsockname()[1]}, {second.getsockname()[1]} }}"
     ours = f"ct state invalid tcp sport {ports} tcp dport {ports} counter"
@@ -180,13 +180,14 @@ def abort(*ends):
 
 
 def go_far(lab, source, sink, mebibytes=FAR):
+    """Send data through a bypass, so that the firewall's sequence numbers fall behind."""
     before = lab.network.firewall_bytes()
     stream(source, sink, mebibytes)
     assert lab.network.firewall_bytes() - before < MIB
 
 
 def inbound_pair(client_port, port, family="ipv4"):
-    """A connection that the remote host opens, from a port of the test's choice."""
+    """Return both ends of a connection that the remote host opens from a given port."""
     with make_socket(DTN, getattr(DTN, family), port) as listener:
         listener.listen()
         client = make_socket(REMOTE, getattr(REMOTE, family), client_port)
@@ -198,7 +199,7 @@ def inbound_pair(client_port, port, family="ipv4"):
 
 @contextmanager
 def banned(host):
-    """The firewall refuses new connections from the remote host, as a site's rule would."""
+    """Make the firewall refuse new connections from the remote host, as a site's rule would."""
     sources = f"ip saddr {REMOTE.ipv4}", f"ip6 saddr {REMOTE.ipv6}"
     rules = "".join(f"ct state new meta l4proto tcp {s} counter drop; " for s in sources)
     chain = f"chain c {{ type filter hook forward priority filter; {rules}}};"
@@ -210,12 +211,12 @@ def banned(host):
 
 
 def refusals(host):
-    """How many packets the ban has dropped."""
+    """Count the packets that the ban has dropped."""
     return sum(map(int, re.findall(r"packets (\d+)", run("nft", "list table inet ban", host=host))))
 
 
 def is_admitted(host, client_port, port, family="ipv4"):
-    """Whether the banned host's connection opens, or the ban refuses it."""
+    """Return True if the banned host's connection opens, and False if the ban refuses it."""
     with (
         make_socket(DTN, getattr(DTN, family), port) as listener,
         make_socket(REMOTE, getattr(REMOTE, family), client_port) as client,

@@ -1,4 +1,4 @@
-"""HTTP and WebSocket clients on bare sockets, which can be as slow or as rude as a test likes."""
+"""HTTP and WebSocket on bare sockets, for clients that are slow or break the protocol."""
 
 import asyncio
 import struct
@@ -26,7 +26,7 @@ def request(line, client, body=b"", headers=None):
 
 
 def frame(payload, first_byte=TEXT):
-    """With a mask of zeros."""
+    """Return a client's WebSocket frame, with a mask of zeros."""
     size = len(payload)
     length = bytes([0x80 | size]) if size < 126 else struct.pack("!BH", 0xFE, size)
     return bytes([first_byte]) + length + bytes(4) + payload

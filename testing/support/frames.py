@@ -1,4 +1,4 @@
-"""The model's packets as real frames."""
+"""Turns the table model's packets into real frames."""
 
 import struct
 
@@ -6,7 +6,7 @@ from support.model import ICMPV6, TCP, UDP
 
 
 def frame_of(packet):
-    """The packet's bytes, so that it is the switch's own parser that reads them."""
+    """Return the packet's bytes, for the switch's own parser to read."""
     eth_type, payload = packet.as_read().eth_type, bytes(46)
     if packet.src is not None:
         ports = packet.src_port, packet.dst_port

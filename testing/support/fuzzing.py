@@ -1,4 +1,4 @@
-"""What the fuzzing tests share. FUZZ=N runs N times as many examples, from a new seed."""
+"""Helpers for the fuzzing tests. FUZZ=N runs N times as many examples, from a new seed."""
 
 import asyncio
 import hashlib
@@ -47,7 +47,7 @@ def bearer(client):
 
 
 async def fuzz(strategy, check, examples):
-    """Await `check` of each example, here, while hypothesis runs in a thread."""
+    """Await `check` for each example on this event loop, while Hypothesis runs in a thread."""
     loop = asyncio.get_running_loop()
 
     # The controller keeps what it is told, so a failure need not shrink to one that repeats.
@@ -72,7 +72,7 @@ def assert_no_crash(caplog):
 
 
 def damaged(data):
-    """A strategy for these bytes with a few changed, cut out or put in."""
+    """Return a strategy that changes, removes or inserts a few of these bytes."""
     patch = st.binary(max_size=8) | st.sampled_from([b"\0", b"\xff", b"\xff" * 8, b"\0" * 8])
     edits = st.tuples(st.integers(0, len(data)), st.sampled_from([None, None, 0, 1, 8, 64]), patch)
 

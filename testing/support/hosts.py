@@ -1,4 +1,4 @@
-"""Data over the lab's sockets, and raw frames on its cables."""
+"""Sends data over the lab's sockets, and captures frames on its cables."""
 
 import itertools
 import os
@@ -13,21 +13,21 @@ from spillway_lab.sockets import connect, make_socket, on_host
 __all__ = ["Tap", "connect", "fresh_port", "make_socket", "on_host", "pour"]
 
 _ETH_P_ALL, _SOL_PACKET, _PACKET_AUXDATA = 3, 263, 8
-# Above those that the kernel hands out.
+# These ports are above those that the kernel chooses from.
 _ports = itertools.count(61_000)
 
 
 def fresh_port():
-    """The kernel's choice may be a port that is in a log already, or that the firewall admits."""
+    """Return an unused port. The kernel might choose one that is in a log already, or open."""
     return next(_ports)
 
 
 def pour(source, sink, size):
-    """Send this many bytes over a connection, and see them all arrive."""
+    """Send this many bytes over a connection, and check that they all arrive."""
     data = os.urandom(size)
 
     def send():
-        # The receiver finds out.
+        # The receiver's assertions report a failure.
         with suppress(OSError):
             source.sendall(data)
 
@@ -42,7 +42,7 @@ def pour(source, sink, size):
 
 
 class Tap:
-    """Raw frames on an interface of a host, or of the switch's side."""
+    """Captures the frames on an interface of a host, or on one beside the switch."""
 
     def __init__(self, interface, host=None):
         with on_host(host.name) if host else nullcontext():

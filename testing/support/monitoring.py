@@ -1,4 +1,4 @@
-"""What a monitor reads from the rig's controller."""
+"""Reads the controller's metrics and health routes, as a monitor does."""
 
 import json
 
@@ -26,7 +26,7 @@ def total(samples, name, **labels):
 
 
 async def unready():
-    """The parts for which `/readyz` fails."""
+    """Return the parts for which `/readyz` fails."""
     status, text = await get("/readyz")
     parts = {name for name, works in json.loads(text).items() if not works}
     assert (status, "ready" in parts) == ((503, True) if parts else (200, False))

@@ -1,4 +1,4 @@
-"""Frames with sound checksums, for a firewall to judge."""
+"""Builds SYN frames with valid checksums, which a firewall requires."""
 
 import socket
 import struct
@@ -14,7 +14,7 @@ def _checksum(data):
 
 
 def syn(src, src_port, dst, dst_port, payload=b""):
-    """An IP packet, and its EtherType."""
+    """Return an IP packet with a SYN, and its EtherType."""
     addresses = ip_address(src).packed + ip_address(dst).packed
     tcp = struct.pack("!HHIIBBHHH", src_port, dst_port, 1, 0, 0x50, 2, 1000, 0, 0) + payload
     pseudo_header = addresses + struct.pack("!HH", socket.IPPROTO_TCP, len(tcp))
@@ -27,7 +27,7 @@ def syn(src, src_port, dst, dst_port, payload=b""):
 
 
 def frame(payload, ether_type, tags=()):
-    """`tags` has the EtherType of each VLAN tag, the outermost first."""
+    """Return an Ethernet frame. `tags` has each VLAN tag's EtherType, the outermost first."""
     vlans = b"".join(struct.pack("!HH", tag, 100) for tag in tags)
     return _MACS + vlans + struct.pack("!H", ether_type) + payload
 

@@ -15,13 +15,13 @@ WELCOME = m.Welcome(client="zeek", early_bypass=True, max_lifetime=7200)
 
 
 def content(frame):
-    """As the controller reads it."""
+    """Return a frame's message as the controller would read it."""
     found = events.from_zeek(websocket.decode(frame)).content
     return m.OP.validate_json(found.json) if isinstance(found, events.Request) else found
 
 
 class End:
-    """One side of the bridge, as two queues. An exception in the first is raised."""
+    """Stands for one peer of the bridge. An exception that is put in `to_bridge` is raised."""
 
     def __init__(self):
         self.to_bridge, self.heard = asyncio.Queue(), asyncio.Queue()

@@ -7,7 +7,7 @@ FIREWALL = '<port of_port_id="4" type="fw_lan"/>\n      <port of_port_id="5" typ
 
 
 def edited(*changes):
-    """The XML with each old text replaced by the new one that follows it."""
+    """Return the XML, changed by pairs of an old text and a new one."""
     xml = XML
     for old, new in zip(changes[::2], changes[1::2], strict=True):
         assert old in xml

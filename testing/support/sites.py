@@ -78,7 +78,7 @@ def token_of(client):
 
 
 def with_keys(toml, table, keys):
-    """The TOML with more keys in one of its tables."""
+    """Return the TOML with more keys in one of its tables."""
     assert f"[{table}]\n" in toml
     return toml.replace(f"[{table}]\n", f"[{table}]\n{keys}\n")
 
@@ -124,7 +124,7 @@ def block(match="198.51.100.66", **options):
 
 
 def with_standing(toml=TOML, name="perfsonar", **keys):
-    """The TOML with a standing bypass in the domain `campus`."""
+    """Return the TOML with a standing bypass in the domain `campus`."""
     keys = {"host": "192.0.2.10", "proto": "tcp", "ports": ["5201-5210"]} | keys
     lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
     return f"{toml}\n[domains.campus.standing_bypasses.{name}]\n{lines}"

@@ -1,4 +1,4 @@
-"""Reading a followed log to its end."""
+"""Reads all the lines that the reporter's log follower has."""
 
 
 def drain(follower, now=0.0, in_use=()):

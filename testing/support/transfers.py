@@ -1,4 +1,4 @@
-"""GridFTP transfers in the lab, and what Zeek logs of them."""
+"""Makes slow GridFTP downloads in the lab, and waits for Zeek to log them."""
 
 import ftplib
 import socket
@@ -20,7 +20,7 @@ def wait_for_row(rows, status, **columns):
 
 
 class Download:
-    """One file in active mode. It is read slowly, so that it runs until `finish`."""
+    """Fetches one file in active mode. It reads slowly, so that the transfer lasts."""
 
     def __init__(self, source):
         self.source = source
@@ -52,12 +52,12 @@ class Download:
         self._hurry.set()
 
     def read_until(self, size):
-        """Hurry for a while."""
+        """Read at full speed until this many bytes have arrived."""
         self._hurry_until = size
         wait_for(f"{size} bytes", lambda: len(self.received) >= size)
 
     def finish(self):
-        """Read the rest, and say whether the file came whole."""
+        """Read the rest, and return whether the file came whole."""
         self._hurry.set()
         self._reader.join(60)
         self._data.close()
