@@ -1,9 +1,8 @@
-// The dialogs that change things. Each names what it acts on, and no refresh alters that.
+// The dialogs that change things. A refresh of the page does not change what a dialog acts on.
 
 import { call, get } from "./api.js";
-import { $, h, render } from "./dom.js";
+import { $, facts, h, render } from "./dom.js";
 import { carried, count, keyOf, match, moment, rate } from "./format.js";
-import { facts } from "./parts.js";
 
 const HOURS = { "1 hour": 1, "4 hours": 4, "12 hours": 12, "1 day": 24, "7 days": 168 };
 const UNCONFIRMED = "It has yet to reach the switch or the store, so traffic may still pass.";
@@ -18,7 +17,7 @@ function notify(text) {
   fading = setTimeout(() => render($("#notice")), 15_000);
 }
 
-/** `act` makes the change and returns what to say of it. With no `verb`, the dialog only shows. */
+/** Opens a dialog. `act` makes the change and returns a notice. Without `verb` there is no change. */
 function open(title, body, verb, act) {
   const error = h("p", { class: "bad", role: "alert" });
   const submit = verb && h("button", { class: "primary" }, verb);
@@ -72,7 +71,7 @@ function describe(preview) {
 }
 
 export function openHold(first) {
-  // One id for the dialog, so that a retry makes no second hold.
+  // The dialog keeps one id, so that a retry makes no second hold.
   const id = `dashboard-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
   const target = h("input", { value: first, required: true, autofocus: !first, oninput: look });
   const hours = h("select", {}, Object.entries(HOURS).map(([name, value]) =>
@@ -88,7 +87,7 @@ export function openHold(first) {
     return `Holding ${hold.target} until ${moment(hold.until)}. ${hold.confirmed ? "" : UNCONFIRMED}`;
   });
 
-  /** Nothing can be held before its cost has been shown. */
+  /** Shows the preview. The hold cannot be placed until its preview has been shown. */
   async function look() {
     const asked = target.value;
     submit.disabled = true;

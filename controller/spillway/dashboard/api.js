@@ -6,7 +6,7 @@ export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 export const keepToken = (token) => sessionStorage.setItem(TOKEN, token);
 export const dropToken = () => sessionStorage.removeItem(TOKEN);
 
-/** What it throws has a `status` if the controller refused, and none if it did not answer. */
+/** Calls the API. An error has a `status` if the controller refused, and none if it did not answer. */
 export async function call(method, route, { query = {}, body } = {}) {
   const fields = new URLSearchParams(Object.entries(query).filter(([, value]) => value !== ""));
   let response, answer;

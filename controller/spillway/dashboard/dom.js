@@ -1,7 +1,7 @@
-// Build elements, and bring the page in line with them without losing focus or selection.
+// Builds elements, such as cards and tables, and updates the page without losing focus or selection.
 
 const HANDLERS = ["onclick", "oninput", "onsubmit"];
-// Controls, and the marks that hide text or reverse its direction.
+// Control characters, and the marks that hide text or reverse its direction.
 const UNPRINTABLE = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
 
 export const $ = (selector) => document.querySelector(selector);
@@ -23,7 +23,7 @@ function fill(element, attributes, children) {
   return element;
 }
 
-/** A child that is no element becomes text, never markup. `key` tells it from its siblings. */
+/** Builds an element. A string child becomes text, never markup. `key` identifies it among siblings. */
 export const h = (tag, attributes = {}, ...children) =>
   fill(document.createElement(tag), attributes, children);
 
@@ -62,4 +62,43 @@ function update(node, wanted) {
   for (const name of HANDLERS) node[name] = wanted[name];
   render(node, [...wanted.childNodes]);
   return node;
+}
+
+const TONES = {
+  up: "good", active: "good", ready: "good", connected: "good",
+  standby: "soft", drained: "soft", disabled: "soft",
+  down: "bad", silent: "bad", disconnected: "bad",
+  bypass: "bypass", whitelist: "whitelist", block: "block",
+};
+
+export const tag = (word) => h("span", { class: `tag ${TONES[word] ?? "warn"}` }, word);
+
+export const card = (title, beside, ...body) =>
+  h("section", { class: "card", key: title, "aria-label": title },
+    h("div", { class: "bar" }, h("h2", {}, title), beside), body);
+
+/** Shows a line that may be cut short, above a fainter one. */
+export const lines = (first, second) => [
+  h("div", { title: printable(first) }, first || "–"),
+  second && h("div", { class: "soft", title: printable(second) }, second),
+];
+
+/** Shows a file's name above its directory, because a long path would be cut before the name. */
+export function file(path) {
+  const cut = path.replace(/\/+$/, "").lastIndexOf("/") + 1;
+  return lines(path.slice(cut), path.slice(0, cut));
+}
+
+export const facts = (pairs, attributes = {}) =>
+  h("dl", attributes, pairs.filter(([, value]) => value)
+    .map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));
+
+/** A column is [heading, class, attributes], and a row { cells, ...attributes }. */
+export function table(columns, rows, whenEmpty) {
+  if (!rows.length) return h("p", { class: "empty" }, whenEmpty);
+  const head = columns.map(([heading, kind, more]) => h("th", { class: kind, ...more }, heading));
+  const body = rows.map(({ cells, ...attributes }) =>
+    h("tr", attributes, cells.map((cell, n) => h("td", { class: columns[n][1] }, cell))));
+  return h("div", { class: "scroll", key: "table" },
+    h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body)));
 }

@@ -1,12 +1,11 @@
 // Each domain's sensors and firewalls.
 
-import { h } from "./dom.js";
+import { card, h, lines, table, tag } from "./dom.js";
 import { count, number, percent, rate } from "./format.js";
-import { card, lines, table, tag } from "./parts.js";
 
 const MOST_PREFIXES = 200;
 
-const gauge = (share, name) =>
+const loadBar = (share, name) =>
   [h("meter", { value: share, low: 0.7, high: 0.9, optimum: 0, "aria-label": name }), percent(share)];
 
 export const equipment = (status) =>
@@ -21,7 +20,7 @@ function sensors(domain, status) {
       cells: [
         lines(sensor.name, `group ${group.name} (${group.state}) · port ${sensor.port}`),
         tag(sensor.state),
-        sensor.load === null ? "–" : [gauge(sensor.load, "Load"), sensor.dropped > 0
+        sensor.load === null ? "–" : [loadBar(sensor.load, "Load"), sensor.dropped > 0
           && h("div", { class: "bad" }, `drops ${(100 * sensor.dropped).toPrecision(2)}%`)],
         lines(rate(bits), `of ${rate(group.capacity)}`),
         lines(prefixes.slice(0, MOST_PREFIXES).join(", "), count(prefixes.length, "prefix", "prefixes")),

@@ -1,12 +1,10 @@
-// Sign in, ask the controller again and again, and show what it says.
+// Signs in, polls the controller, and shows its answers.
 
 import { dropToken, get, hasToken, keepToken } from "./api.js";
 import { $, render } from "./dom.js";
 import { equipment } from "./equipment.js";
-import { history } from "./history.js";
-import { HOLDS_QUERY, revokes } from "./holds.js";
-import { overview } from "./overview.js";
-import { searchQuery, showShunts } from "./shunts.js";
+import { HOLDS_QUERY, overview, revokes } from "./overview.js";
+import { history, searchQuery, showShunts } from "./shunts.js";
 
 const INTERVAL = 2000, STALE = 6000;
 let timer, round = 0, heardAt = null;
@@ -32,7 +30,7 @@ async function refresh() {
   if (error?.status === 401) return signOut("The controller does not know this token.");
   if (error?.status === 403) return signOut("This takes an operator's or a reader's token.");
   if (!document.hidden) timer = setTimeout(refresh, INTERVAL);
-  // Should the view fail, what is on the page must not pass for live.
+  // If rendering fails, the page must show that its content is no longer live.
   try {
     if (!error) show(...answers);
   } catch (failure) {
@@ -61,7 +59,7 @@ function showLink(error) {
   render($("#link"), error ? `Lost the controller${why}.${since}` : "Live");
 }
 
-/** A hidden tab, a sleeping laptop and a controller that hangs bring no error to show. */
+/** Marks old content as stale. A hidden tab, a sleeping laptop or a hung controller gives no error. */
 function checkAge() {
   if (!heardAt || new Date() - heardAt < STALE || document.body.classList.contains("lost")) return;
   document.body.classList.add("lost");

@@ -1,11 +1,8 @@
-// What bypasses the firewall and why, beside each domain's picture; and the holds.
+// The top of the page: problems, what bypasses the firewall and why, holds and revokes.
 
-import { openHold } from "./actions.js";
-import { alerts } from "./alerts.js";
-import { h } from "./dom.js";
-import { count, rate, sum } from "./format.js";
-import { holds } from "./holds.js";
-import { card, lines } from "./parts.js";
+import { openHold, openRelease, openUndo } from "./actions.js";
+import { card, h, lines, table } from "./dom.js";
+import { count, duration, rate, sum } from "./format.js";
 import { picture } from "./picture.js";
 
 export const overview = (view) => [
@@ -37,4 +34,63 @@ function bypassing({ status: { domains }, found, operator }) {
         reason(`${s.domain}/${s.name}`, s.name,
           `${s.suspended ? `Suspended (${s.suspended})` : "Standing"} · ${s.host} ${s.proto} ${s.ports}`,
           s.rate, s.host))));
+}
+
+function* problems(status) {
+  if (status.store_problem) yield `The store cannot be written: ${status.store_problem}`;
+  for (const { name, domain, error, retried } of status.faults) {
+    const then = retried ? "It is being started again" : "Its work may be undone";
+    yield `Background task ${name}${domain ? ` of ${domain}` : ""} has failed: ${error}. ${then}`;
+  }
+  if (status.reload_problem) yield `The reload failed, and the old config is still in force: ${status.reload_problem}`;
+  for (const { name, state, problem, rival_entries: rivals } of status.switches) {
+    if (state !== "ready") yield `Switch ${name} is ${state}${problem ? `: ${problem}` : ""}`;
+    if (rivals) yield `Switch ${name}: ${rivals} foreign entries can take packets from Spillway's`;
+  }
+  for (const domain of status.domains) {
+    yield* [
+      domain.observe_only && "observe-only, so no shunt is installed",
+      domain.problem,
+      domain.cluster?.problem,
+      domain.return_warning,
+      ...domain.standing_bypasses.map((s) => s.problem && `${s.name}: ${s.problem}`),
+      ...domain.oversized.map((o) => `${o.prefix} alone is more than group ${o.group} can take`),
+    ].filter(Boolean).map((text) => `${domain.name}: ${text}`);
+  }
+  for (const hold of status.holds) {
+    if (!hold.confirmed) yield `The hold on ${hold.target} has yet to reach a switch or the store`;
+  }
+}
+
+function alerts(status) {
+  const items = [...problems(status)].map((text) => h("li", {}, text));
+  return items.length > 0 && h("ul", { class: "card alerts", "aria-label": "Problems" }, items);
+}
+
+const SHOWN = 10;
+/** Asks for one more revoke than is shown, to learn whether there are others. */
+export const HOLDS_QUERY = { revokes: SHOWN + 1 };
+
+const holds = (view) =>
+  view.status.holds.length > 0 &&
+  card("Holds", null, listed(view, "Target", view.status.holds, (hold) =>
+    h("button", { onclick: () => openRelease(hold) }, "Release")));
+
+export const revokes = (view) =>
+  view.revokes.length > 0 &&
+  card("Revokes in force", null,
+    listed(view, "Kept from coming back", view.revokes.slice(0, SHOWN), (revoke) =>
+      h("button", { onclick: () => openUndo(revoke), "aria-label": `Undo ${revoke.target}` }, "Undo")),
+    view.revokes.length > SHOWN &&
+      h("p", { class: "soft" }, `These are the newest ${SHOWN}. The command "spillway hold list" has more.`));
+
+function listed({ now, operator }, heading, items, control) {
+  const columns = [[heading], ["Reason", "wide"], ["By", "narrow"], ["Time left", "number"], ["", "number"]];
+  return table(columns, items.map((item) => ({
+    key: item.id,
+    cells: [
+      lines(item.target, item.domains?.join(", ")), lines(item.reason), lines(item.actor),
+      duration(item.until - now), operator && control(item),
+    ],
+  })));
 }

@@ -1,8 +1,7 @@
 // One domain's paths, each drawn as thick as its share of the traffic.
 
-import { h, svg } from "./dom.js";
+import { card, facts, h, svg } from "./dom.js";
 import { rate } from "./format.js";
-import { card, facts } from "./parts.js";
 
 const MIDDLE = 360, MAIN = 150, SENSORS = 250, MOST_GROUPS = 5;
 const NAMES = {
@@ -21,7 +20,7 @@ export function picture(domain) {
   const pen = penFor(rates);
   const shapes = [domain.mode === "passive" ? tapped(pen, rates) : forwarded(pen, domain, rates, open),
     sensors(pen, domain.groups, rates)].flat(Infinity).filter(Boolean);
-  // Lines first, so that boxes cover them.
+  // The lines are drawn first, so that boxes cover them.
   shapes.sort((a, b) => (b.nodeName === "path") - (a.nodeName === "path"));
   return card(`Domain ${domain.name}`,
     h("span", { class: "soft" }, `${domain.mode} · switch ${domain.switch}`),

@@ -1,9 +1,9 @@
-// The active shunts, a page at a time. The controller searches and sorts; rows in use stay put.
+// The live shunts, a page at a time, and the latest that have ended. The controller searches and
+// sorts. Rows do not move while the pointer or the focus is on them.
 
 import { openShunt, refresh } from "./actions.js";
-import { $, h, render } from "./dom.js";
-import { carried, duration, keyOf, match, number, rate } from "./format.js";
-import { file, lines, table, tag } from "./parts.js";
+import { $, card, file, h, lines, render, table, tag } from "./dom.js";
+import { carried, duration, keyOf, match, moment, number, rate } from "./format.js";
 
 const PAGE = 25;
 const area = $("#shunts");
@@ -24,7 +24,7 @@ function inUse() {
     || (!selection.isCollapsed && selection.containsNode(body, true)));
 }
 
-/** Every row keeps its place, even if its shunt has ended. New ones go below. */
+/** Updates the rows without moving any, even one whose shunt has ended. New rows go below. */
 function inPlace(found) {
   const live = new Map([...found.followed, ...found.shunts].map((s) => [keyOf(s), s]));
   const shown = new Set(rows.map(keyOf));
@@ -67,7 +67,7 @@ function row(shunt, { now, operator }) {
       lines(match(shunt.match), `${shunt.match.proto ?? "ip"} · ${shunt.domain} · ${keyOf(shunt)}`),
       lines(shunt.policy, shunt.user), shunt.path ? file(shunt.path) : lines("", shunt.note),
       rate(shunt.ended ? null : shunt.rate), carried(shunt), shunt.ended ? "ended" : left,
-      // `disabled` would take its focus.
+      // The `disabled` attribute would take the focus off the button.
       h("button", {
         "aria-label": `${verb} ${keyOf(shunt)}`,
         "aria-disabled": shunt.ended && "true",
@@ -92,7 +92,7 @@ function pager({ matching, total }, still) {
     ]);
 }
 
-// Nor may what is above the rows push them about.
+// The overview keeps its height while the pointer is on the rows, so that it cannot move them.
 area.onpointerenter = () => { $("#overview").style.height = `${$("#overview").getBoundingClientRect().height}px`; };
 area.onpointerleave = () => { $("#overview").style.height = ""; };
 $("#search").oninput = ({ target }) => {
@@ -106,3 +106,22 @@ document.addEventListener("keydown", (event) => {
     $("#search").focus();
   }
 });
+
+const HISTORY_COLUMNS = [
+  ["Action", "narrow"], ["Match", "wide"], ["Policy and user"], ["Path"], ["Ended"],
+  ["Carried", "number"], ["Lasted", "number"],
+];
+
+export function history({ shunts = [], failure }) {
+  const rows = shunts.map((shunt) => ({
+    key: keyOf(shunt),
+    cells: [
+      tag(shunt.action),
+      lines(match(shunt.match), `${shunt.observed ? "only observed · " : ""}${keyOf(shunt)}`),
+      lines(shunt.policy, shunt.user), file(shunt.path), lines(moment(shunt.ended_at), shunt.end_reason),
+      carried(shunt), duration(shunt.ended_at - shunt.installed_at),
+    ],
+  }));
+  return card("Recent history", null,
+    table(HISTORY_COLUMNS, rows, failure ? `It cannot be read: ${failure.message}` : "No shunt has ended yet."));
+}
