@@ -28,28 +28,18 @@ def _read_actions(table: object) -> object:
 
 
 class ClusterConfig(Section):
-    interface: Interface | None = Field(
-        default=None, description="The interface on the link between the members."
-    )
-    take_ruleset: StrictBool = Field(
-        default=False, description="Replace **the host's whole ruleset** with the controller's."
-    )
+    interface: Interface | None = None
+    """The interface on the link between the members."""
+    take_ruleset: StrictBool = False
+    """Replace **the host's whole ruleset** with the controller's."""
     # The length is limited because the path of a socket in this folder must fit into 108 bytes.
-    run_dir: str = Field(
-        default="/run/spillway-firewall",
-        pattern=r"^/[A-Za-z0-9/._-]{1,80}$",
-        description="The folder for conntrackd's files. The agent must be able to write there.",
-    )
-    state_dir: str = Field(
-        default="/var/lib/spillway-firewall",
-        pattern=r"^/[^\x00]*$",
-        description="The folder for the controller's last good ruleset. It must outlast a reboot.",
-    )
-    refresh: Annotated[Duration, Field(ge=1)] = Field(
-        default=20.0,
-        description="How often the member replicates its entries again. Established TCP "
-        "connections are included every twelfth time.",
-    )
+    run_dir: Annotated[str, Field(pattern=r"^/[A-Za-z0-9/._-]{1,80}$")] = "/run/spillway-firewall"
+    """The folder for conntrackd's files. The agent must be able to write there."""
+    state_dir: Annotated[str, Field(pattern=r"^/[^\x00]*$")] = "/var/lib/spillway-firewall"
+    """The folder for the controller's last good ruleset. It must outlast a reboot."""
+    refresh: Annotated[Duration, Field(ge=1)] = 20.0
+    """How often the member replicates its entries again. Established TCP connections are
+    included every twelfth time."""
 
     @property
     def is_member(self) -> bool:
@@ -57,51 +47,35 @@ class ClusterConfig(Section):
 
 
 class Config(Section):
-    url: Annotated[str, AfterValidator(check_url)] | None = Field(
-        default=None, description="The URL of the controller's API. The default is `SPILLWAY_URL`."
-    )
-    token_file: Path | None = Field(
-        default=None,
-        description="A file with the agent's token. The default is `SPILLWAY_TOKEN`, or the file "
-        "that `SPILLWAY_TOKEN_FILE` names.",
-    )
-    ca_file: Path | None = Field(
-        default=None,
-        description="The certificate of a private CA, for https. The default is the system's CAs.",
-    )
-    lan_interface: Interface | None = Field(
-        default=None,
-        description="The bridge's port towards the LAN, for `spillway-firewall rules`.",
-    )
-    wan_interface: Interface | None = Field(
-        default=None,
-        description="The bridge's port towards the WAN, for `spillway-firewall rules`.",
-    )
-    lan_number: Nibble = Field(
-        default=1, description="The number that stands for the LAN port in marks."
-    )
-    wan_number: Nibble = Field(
-        default=2, description="The number that stands for the WAN port in marks."
-    )
+    url: Annotated[str, AfterValidator(check_url)] | None = None
+    """The URL of the controller's API. The default is `SPILLWAY_URL`."""
+    token_file: Path | None = None
+    """A file with the agent's token. The default is `SPILLWAY_TOKEN`, or the file that
+    `SPILLWAY_TOKEN_FILE` names."""
+    ca_file: Path | None = None
+    """The certificate of a private CA, for https. The default is the system's CAs."""
+    lan_interface: Interface | None = None
+    """The bridge's port towards the LAN, for `spillway-firewall rules`."""
+    wan_interface: Interface | None = None
+    """The bridge's port towards the WAN, for `spillway-firewall rules`."""
+    lan_number: Nibble = 1
+    """The number that stands for the LAN port in marks."""
+    wan_number: Nibble = 2
+    """The number that stands for the WAN port in marks."""
     mark_actions: Annotated[dict[Nibble, Verdict], BeforeValidator(_read_actions)] = Field(
-        default_factory=lambda: dict(enumerate(Verdict)),
-        description='The meaning of each action number, from 0 to 15: `"ignore"`, `"shunt"` or '
-        '`"block"`. One number must mean `"ignore"`.',
+        default_factory=lambda: dict(enumerate(Verdict))
     )
-    shunt_idle_timeout: Duration = Field(
-        default=60.0, description="A bypass from a mark ends after this long without traffic."
-    )
-    block_idle_timeout: Duration = Field(
-        default=300.0, description="A block from a mark ends after this long without traffic."
-    )
-    linger: Annotated[Duration, Field(ge=1, le=30 * 86400)] = Field(
-        default=3600.0,
-        description="How long a connection may stay silent after its bypass has ended. The "
-        "kernel's own timeout applies if it is shorter.",
-    )
-    cluster: ClusterConfig = Field(
-        default=ClusterConfig(), description="The settings for a member of a firewall cluster."
-    )
+    """The meaning of each action number, from 0 to 15: `"ignore"`, `"shunt"` or `"block"`. One
+    number must mean `"ignore"`."""
+    shunt_idle_timeout: Duration = 60.0
+    """A bypass from a mark ends after this long without traffic."""
+    block_idle_timeout: Duration = 300.0
+    """A block from a mark ends after this long without traffic."""
+    linger: Annotated[Duration, Field(ge=1, le=30 * 86400)] = 3600.0
+    """How long a connection may stay silent after its bypass has ended. The kernel's own timeout
+    applies if it is shorter."""
+    cluster: ClusterConfig = ClusterConfig()
+    """The settings for a member of a firewall cluster."""
 
     def number_of(self, verdict: Verdict) -> int | None:
         return next((n for n, each in self.mark_actions.items() if each is verdict), None)

@@ -58,11 +58,13 @@ def is_due(entry: Entry, action: Action, config: Config) -> bool:
             f"wan_number are {config.lan_number} and {config.wan_number}; make them agree"
         )
     if entry.key.proto not in PROTOCOLS:
-        raise Declined("it is neither TCP nor UDP; name a protocol in the rule")
+        raise Declined("the connection is neither TCP nor UDP; name a protocol in the rule")
     if entry.zone:
-        raise Declined(f"it is in conntrack zone {entry.zone}, and the agent serves only zone 0")
+        raise Declined(
+            f"the connection is in conntrack zone {entry.zone}, and the agent serves only zone 0"
+        )
     if entry.translated:
-        raise Declined("it is under NAT, which the switch would not do for it")
+        raise Declined("the connection is under NAT, which the switch would not do for it")
     if entry.state in CLOSED or entry.state in HALF_CLOSED:
         return False
     # A bypass waits for the handshake, because no connection may open through one.

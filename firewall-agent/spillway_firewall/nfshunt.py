@@ -125,10 +125,12 @@ def _sides(path: Path, old: _NFShunt, answers: Answers) -> tuple[_Side, _Side]:
         raise ConfigError(path, "ports: both have the same physdevin; each needs its own")
     fast, faults = [side.fast for side in old.ports], []
     if not answers.local:
-        faults.append("it does not say which addresses are local; give --local for each prefix")
+        faults.append(
+            "the file does not say which addresses are local; give --local for each prefix"
+        )
     if answers.wan_port not in fast:
         faults.append(
-            f"it does not say which side is the WAN; give --wan-port {fast[0]} or {fast[1]}"
+            f"the file does not say which side is the WAN; give --wan-port {fast[0]} or {fast[1]}"
         )
     for prefix in answers.local:
         if prefix.prefixlen == 0 or prefix.is_multicast or prefix.is_link_local:
@@ -143,7 +145,9 @@ def _sides(path: Path, old: _NFShunt, answers: Answers) -> tuple[_Side, _Side]:
 
 
 def _notes(old: _NFShunt, answers: Answers) -> list[str]:
-    notes = [f"{key}: not a key of NFShunt's, and left out" for key in old.model_extra or ()]
+    notes = [
+        f"{key}: this is not a key of NFShunt's, and is left out" for key in old.model_extra or ()
+    ]
     if answers.dpid is None:
         notes.append("switches.border.dpid is 1 for now; set it to your switch's, or give --dpid")
     if old.delete_flows_on_startup:

@@ -71,7 +71,7 @@ class RuleMonitor:
             host.nft("-f", "-", stdin=port_reuse.RULES)
             self._is_first = False
         if closed and not self.filters:
-            self._report(["its bridge is closed, since no rule filters what would cross it"])
+            self._report(["the firewall has no filter rules, so its bridge is closed"])
         else:
             self._report(host.faults() + ruleset.gaps())
 

@@ -66,7 +66,7 @@ class LoadedRuleset(NamedTuple):
     def gaps(self) -> list[str]:
         """Return a message, with the remedy, for each kind of traffic that crosses unfiltered."""
         gaps = [
-            f"{version} crosses the firewall unfiltered: no rule on the forward hook judges it"
+            f"{version} crosses the firewall unfiltered: no rule on the forward hook checks it"
             for version in host.IP_TABLES
             if not self._is_filtered(version)
         ]

@@ -218,12 +218,14 @@ class Replicator:
             await self._daemon.stop()
             return
         if (interface := self._settings.interface) is None:
-            raise host.HostError("set cluster.interface in its config, to the link between members")
+            raise host.HostError(
+                "set cluster.interface in the agent's config, to the link between members"
+            )
         if not self._daemon.running or self._running_as != (config.address, config.level):
             own = await asyncio.to_thread(own_addresses)
             if config.address not in own:
                 raise host.HostError(
-                    f"it lacks its address, {config.address}; add that to {interface}"
+                    f"the member lacks its address, {config.address}; add that to {interface}"
                 )
             await self._daemon.start(interface, config.address, config.level, own)
             self._running_as = config.address, config.level

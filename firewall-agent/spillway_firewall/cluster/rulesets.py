@@ -83,7 +83,9 @@ class RulesetLoader:
 
     def _replace(self, ruleset: str | None, guard: str) -> bool:
         if ruleset is None:
-            self.problem = "it takes its ruleset from the controller, whose config names none"
+            self.problem = (
+                "the agent takes its ruleset from the controller, whose config names none"
+            )
             return False
         if must_load := (digest := digest_of(ruleset)) != self.running:
             if digest == self._refused and monotonic() < self._retry_at:
@@ -92,18 +94,18 @@ class RulesetLoader:
                 _load(ruleset, guard)
             except host.HostError as error:
                 self._refused, self._retry_at = digest, monotonic() + _RETRY_AFTER
-                self.problem = f"it keeps its old rules, since the controller's are bad: {error}"
+                self.problem = (
+                    f"the agent keeps its old rules, since the controller's are bad: {error}"
+                )
                 log.error("%s", self.problem)
                 return False
             self.running = digest
-            log.info("loaded the controller's ruleset, %s", digest[:12])
+            log.info("the agent loaded the controller's ruleset, %s", digest[:12])
         if self._saved != digest:
             try:
                 _save(_saved_path(self._settings), ruleset)
             except OSError as error:
-                self.problem = (
-                    f"cannot save its ruleset for a reboot: {error}; see cluster.state_dir"
-                )
+                self.problem = f"the agent cannot save its ruleset: {error}; see cluster.state_dir"
                 return must_load
         self._saved, self.problem = digest, None
         return must_load
@@ -119,9 +121,9 @@ def restore(settings: ClusterConfig, tables: Iterable[str]) -> bool:
     except FileNotFoundError:
         return False
     except (OSError, ValueError, host.HostError) as error:
-        log.error("cannot load the saved ruleset %s: %s", path, error)
+        log.error("the agent cannot load the saved ruleset %s: %s", path, error)
         return False
-    log.info("loaded the saved ruleset %s", path)
+    log.info("the agent loaded the saved ruleset %s", path)
     return True
 
 

@@ -61,7 +61,7 @@ class Exemptions(NamedTuple):
     gaps: float = -math.inf
     # A block may be missing while the bypass that it overrules is there.
     tampering: float = -math.inf
-    # The controller may end a bypass that the switch cannot hold.
+    # The controller may end a bypass that the switch cannot take.
     early_ends: float = -math.inf
 
 
@@ -142,10 +142,10 @@ def can_check(
     """Return whether this reading must agree with a confirmation that came before it."""
     if confirmation.is_end:
         return True
-    excused = max(
+    exempt_until = max(
         exemptions.removal, -math.inf if confirmation.step == "block" else exemptions.early_ends
     )
-    return excused < confirmation.asked and key in evidence.kept and evidence.is_settled(key)
+    return exempt_until < confirmation.asked and key in evidence.kept and evidence.is_settled(key)
 
 
 def false_installs(evidence: Evidence, checked: Mapping[str, Confirmation]) -> Iterator[Finding]:

@@ -148,7 +148,8 @@ class Churn:
         name, request = f"hold-{ids[0]}", HoldRequest(target=target, duration=_HOLD_SECONDS)
 
         async def place_or_look() -> HoldView:
-            # Placing it again would have the controller search all of its shunts again.
+            # Look for the hold first, since placing it again makes the controller search every
+            # shunt.
             placed = {hold.id: hold for hold in (await self._operator.holds()).holds}
             return placed.get(name) or await self._operator.hold(name, request)
 

@@ -228,9 +228,10 @@ def altered(context: FaultContext) -> Fault:
         *(f"delete cookie={e.cookie}/-1\nadd {e._replace(priority=5)}" for e in blocks()),
     ]
     if observer.exemptions.early_ends < monotonic():
-        # Otherwise this could bring back one that the controller has just ended.
+        # Re-add a bypass only if none may end early. This could otherwise bring back one that the
+        # controller has just ended.
         steps += [f"add {entry}" for entry in one_of(BANDS[Action.BYPASS], observer.bypasses)]
-    # A full table refuses some.
+    # A full table refuses some of these changes.
     with observer.removing(restart=False), suppress(LabError):
         ofctl("add-flows", "-", stdin="\n".join(steps))
     yield

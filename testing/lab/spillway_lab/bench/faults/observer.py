@@ -245,7 +245,7 @@ class Observer:
         """Read the table, and check what must be true even while faults are active."""
         churn = self.churn
         with self._reading:
-            confirmation, before = churn.unchecked.copy(), churn.expectations.copy()
+            unchecked, before = churn.unchecked.copy(), churn.expectations.copy()
             if (reading := read_table()) is None:
                 self._next_reading = monotonic() + _WATCH_INTERVAL
                 return None
@@ -255,7 +255,7 @@ class Observer:
             )
             due = {
                 k: one
-                for k, one in confirmation.items()
+                for k, one in unchecked.items()
                 if checks.can_check(evidence, k, one, exemptions)
             }
             self._record(checks.false_installs(evidence, due))
@@ -263,10 +263,10 @@ class Observer:
             self._record(checks.overdue_bypasses(evidence))
             if exemptions.gaps < reading.began:
                 self._record(checks.lost_blocks(evidence))
-            for key, one in confirmation.items():
+            for key, one in unchecked.items():
                 if churn.unchecked.get(key) is one:
                     del churn.unchecked[key]
-            self.counts.update(readings=1, checked=len(due), excused=len(confirmation) - len(due))
+            self.counts.update(readings=1, checked=len(due), excused=len(unchecked) - len(due))
             self.most_entries = max(self.most_entries, len(reading.entries))
             self._suspects = list((evidence.by_shunt.keys() - evidence.kept.keys()) & before.keys())
             # Reading a large table must leave the switch and the controller most of the time.

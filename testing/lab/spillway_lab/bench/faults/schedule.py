@@ -26,7 +26,7 @@ def plan(kinds: Collection[str], count: int | None, seed: int) -> list[list[Step
         if count is None:
             # Each kind that opens a round needs one, and they share the other kinds.
             size = max(2, math.ceil(len(unmet) / max(1, sum(KINDS[k].opens for k in unmet))))
-        # A last round of one could overlap nothing.
+        # The last round takes in any single fault that is left, since that could overlap nothing.
         size = int(left) if left < size + 2 else size
         rounds.append(_round(list(kinds), size, unmet, rng))
         left -= len(faults_of(rounds[-1]))
