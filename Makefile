@@ -1,12 +1,12 @@
 # `make demo` and `make test` install all that they need, except Zeek.
 
-# The first that is new enough, or else python3, which then says what is needed.
+# Use the first Python that is new enough. Otherwise use python3, and the check of packages says what is needed.
 PYTHON ?= $(shell for each in python3 python3.14 python3.13 python3.12 python3.11 python3; do \
 	$$each -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break; done; echo $$each)
 BIN := .venv/bin
 # The lab makes namespaces, which takes root. PATH is kept so that it finds Zeek.
 ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK,FUZZ,SPILLWAY_COMMIT env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
-# Root writes no bytecode into the checkout, so each program in the lab would compile its source anew.
+# Root may write no bytecode into the checkout. Compiling first saves each program in the lab that work.
 COMPILE := $(BIN)/python -m compileall -q controller broker-bridge firewall-agent testing/lab
 
 # Debian packages that only the tests need.
@@ -27,7 +27,8 @@ test: packages lint zeek-syntax .venv/wheels $(BIN)/promtool
 
 # The checks that need neither root nor Zeek. These tests never wait, so they get one worker a core.
 check: lint
-	$(BIN)/python -m pytest -n $$(nproc) --maxprocesses 8 testing/unit $(ARGS)
+	$(BIN)/python -m pytest -n $$(nproc) --maxprocesses 8 -m "not lab and not zeek" \
+		testing/unit testing/btest $(ARGS)
 
 # Records the answers that testing/compatibility expects, from the commit that COMMIT names.
 COMMIT := 510c6b3
@@ -42,6 +43,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 zeek-syntax: .venv/installed-dev
 	@echo "zeek-script parse (every Zeek script)"
@@ -71,12 +73,12 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@ .venv/installed
 
-# The tests that install Spillway run in the lab, which has no way out.
+# The tests that install Spillway run in the lab, which cannot reach a package index.
 .venv/wheels: pyproject.toml packaging/download-wheels | $(BIN)/pip
 	@rm -rf $@
 	SPILLWAY_PYTHON=$(BIN)/python sh packaging/download-wheels $@
 
-# It tests the example alerts. Installing its package would start a Prometheus server on this host.
+# promtool tests the example alerts. It is only unpacked, since installing it would start a Prometheus server.
 $(BIN)/promtool: | $(BIN)/pip
 	@folder=$$(mktemp -d) && cd "$$folder" && { $(ROOT) apt-get update -qq; \
 	for name in promtool prometheus; do apt-get download -qq $$name 2>/dev/null && break; done; \

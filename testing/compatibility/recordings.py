@@ -27,7 +27,9 @@ def stable(value, key=""):
         masked = {name: stable(each, name) for name, each in value.items()}
         return masked | {"reason": "<text>"} if refusal else masked
     if isinstance(value, list):
-        return [stable(each, key) for each in value]
+        items = [stable(each, key) for each in value]
+        # The order of the policies follows their measured rates.
+        return sorted(items, key=str) if key == "policies" else items
     if value and key in SENTENCES and isinstance(value, str):
         return "<text>"
     if (value and key in VARYING) or (isinstance(value, bool | float) and key in MEASURED):

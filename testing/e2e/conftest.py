@@ -9,8 +9,8 @@ from spillway_lab.ovs import OpenVSwitch
 from spillway_lab.processes import on, run, wait_for
 from spillway_lab.traffic import OpenConnections
 from support.cables import Cables
-from support.certificates import reload
 from support.clusters import COUNT, PORT, replicas
+from support.daemons import reload
 from support.proxy import proxied
 from support.rig import Rig
 
@@ -82,7 +82,7 @@ def early_bypass(lab):
 
 
 @pytest.fixture
-def crowd(lab):
+def connections(lab):
     """Live connections that every member of the lab's cluster knows, and no older ones."""
     for firewall in lab.firewalls:
         forget = on(firewall.name, ["conntrack", "-D", "-p", "tcp", "--dport", PORT])

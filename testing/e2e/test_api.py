@@ -10,9 +10,9 @@ from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL
 from spillway_bridge import bridge
 from support import sites
-from support.recorded import REQUEST, WELCOME, Zeek, content
 from support.rig import SETTINGS
 from support.sites import bypass, flow
+from support.zeek_frames import REQUEST, WELCOME, Zeek, content
 
 pytestmark = pytest.mark.lab
 

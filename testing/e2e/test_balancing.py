@@ -51,7 +51,7 @@ def group_of(rig, packet=OUT):
     return rig.campus.sensors.coverage.coverage.assignment.group_of(packet.src)
 
 
-def crowd(pattern="192.0.2.{}"):
+def connections(pattern="192.0.2.{}"):
     """Return both directions of twelve neighbouring hosts, with very different packet sizes."""
     sizes = [1400, 1100, 900, 700, 500, 400, 300, 300, 200, 200, 150, 150]
     hosts = (pattern.format(number) for number in range(1, 13))
@@ -88,7 +88,7 @@ async def assert_none_lost(cables, numbers):
 async def test_skewed_traffic_evens_out_with_no_packet_uncopied_and_stays_so_after_a_restart(
     rig, cables, caplog, protocols, hosts
 ):
-    rig.protocols, traffic = protocols, crowd(hosts)
+    rig.protocols, traffic = protocols, connections(hosts)
     await rig.start(site())
     await cables.until_it_reaches(OUT, {FIREWALL_IN, *GROUPS[group_of(rig)]})
     assert len({group_of(rig, packet) for packet, _ in traffic[::2]}) == 1
@@ -164,7 +164,7 @@ async def test_a_silent_sensor_is_left_but_not_when_all_are_silent(rig, cables):
 
 async def test_a_sensor_that_drops_packets_is_sent_less(rig, cables):
     await rig.start(site())
-    traffic = crowd()
+    traffic = connections()
     async with cables.flowing(traffic) as numbers:
         await eventually(lambda: imbalance(cables, numbers, traffic) < 1.2, timeout=120)
 
@@ -234,7 +234,7 @@ async def ask_watched(stream, name, host=DTN, **options):
 
 async def test_a_watched_shunt_pins_its_host_and_ends_when_that_has_to_move(rig, cables):
     await rig.start(site())
-    traffic, pinned = crowd(), ["192.0.2.2", "192.0.2.3"]
+    traffic, pinned = connections(), ["192.0.2.2", "192.0.2.3"]
     async with rig.zeek.stream() as stream:
         await stream.receive()
         for host in pinned:
@@ -288,7 +288,7 @@ async def test_a_mirrored_bypass_follows_when_its_group_leaves(rig, cables, prot
 async def test_a_step_that_the_switch_refuses_is_undone_reported_and_tried_again(rig, cables):
     await rig.start(site())
     await cables.until_it_reaches(OUT, {FIREWALL_IN, 6, 8})
-    before, traffic = rig.flows(), crowd()
+    before, traffic = rig.flows(), connections()
     limit = f"--id=@t create Flow_Table flow_limit={len(before) + 4} overflow_policy=refuse"
     run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
     async with cables.flowing(traffic) as numbers:

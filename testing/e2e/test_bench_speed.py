@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from support.commands import report_of
+
 pytestmark = [pytest.mark.lab, pytest.mark.slow]
 
 
@@ -41,10 +43,7 @@ def test_rate_measures_both_with_the_same_entries(tmp_path):
 
 
 def test_recovery_times_a_restart_and_a_failover_at_each_moment():
-    command = ["spillway", "bench", "recovery", "--quick", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=400, check=False)
-    assert done.returncode == 0, done.stderr
-    result = json.loads(done.stdout)
+    result = report_of("bench", "recovery", "--quick")
     [restart] = result["restart"]
     assert min(restart["forwarding_ms"]["median"], restart["all_blocks_s"]["median"]) > 0
     gaps = result["failover"]["gap_ms"]

@@ -1,6 +1,5 @@
 """Failures of a firewall cluster, under real traffic."""
 
-import json
 import os
 from contextlib import ExitStack
 from dataclasses import replace
@@ -27,6 +26,7 @@ from support.clusters import (
     until_state,
     wait_until_refreshed,
 )
+from support.commands import report_of
 from support.firewalls import (
     MIB,
     add,
@@ -37,7 +37,7 @@ from support.firewalls import (
     timeout_of,
     udp_pair,
 )
-from support.hosts import Tap, make_socket, pour
+from support.hosts import Tap, make_socket, send_checked
 from support.sites import bypass, flow, whitelist
 
 pytestmark = [pytest.mark.lab, pytest.mark.slow]
@@ -54,9 +54,11 @@ def healthy_cluster(lab):
     lab.wait_for_cluster()
 
 
-def test_the_active_members_share_the_traffic_and_still_refuse_what_no_rule_allows(lab, crowd):
+def test_the_active_members_share_the_traffic_and_still_refuse_what_no_rule_allows(
+    lab, connections
+):
     before = {firewall: firewall.counted() for firewall in lab.firewalls}
-    assert all_alive(crowd)
+    assert all_alive(connections)
     busy = [firewall for firewall in lab.firewalls if firewall.counted() > before[firewall] + 2000]
     assert busy == in_state(lab, "active")
     assert sorted(member.share for member in lab.cluster().members) == [0, 0.5, 0.5]
@@ -69,20 +71,20 @@ def test_the_active_members_share_the_traffic_and_still_refuse_what_no_rule_allo
 
 
 @pytest.mark.parametrize("side", ["inside", "outside"])
-def test_a_standby_takes_over_from_a_cut_link_by_groups_alone(lab, crowd, side):
+def test_a_standby_takes_over_from_a_cut_link_by_groups_alone(lab, connections, side):
     victim, [standby], before = member_serving(lab), in_state(lab, "standby"), member_slots(lab)
     table, bulk = flows(lab), BulkTransfer()
     with bulk.running(), member_faults.link_cut(victim, side):
         until_inactive(lab, victim)
         assert member_slots(lab)[standby.name] == before[victim.name]
-        assert all_alive(crowd)
+        assert all_alive(connections)
     assert bulk.whole
     assert flows(lab) == table
     # It comes back as the standby, so that nothing moves.
     until_state(lab, victim, "standby")
 
 
-def test_without_groups_entries_change_and_a_whitelist_follows(lab, crowd):
+def test_without_groups_entries_change_and_a_whitelist_follows(lab, connections):
     restart_controller(lab, groups=False)
     try:
         lab.wait_for_cluster()
@@ -94,7 +96,7 @@ def test_without_groups_entries_change_and_a_whitelist_follows(lab, crowd):
             with member_faults.link_cut(victim := member_serving(lab)):
                 until_inactive(lab, victim)
                 assert not sensor.has(crosses(server, client))
-                assert all_alive(crowd)
+                assert all_alive(connections)
     finally:
         restart_controller(lab)
 
@@ -114,14 +116,14 @@ def test_ipv6_and_udp_survive_too(lab):
             lab.wait_for_cluster()
 
 
-def test_a_silent_failure_is_found_by_heartbeat(lab, crowd):
+def test_a_silent_failure_is_found_by_heartbeat(lab, connections):
     with member_faults.hung(lab, victim := member_serving(lab)):
         until_inactive(lab, victim)
         assert states(lab)[victim.name] == "silent"
-        assert all_alive(crowd)
+        assert all_alive(connections)
 
 
-def test_with_no_standby_the_rest_share_and_with_no_member_it_fails_closed(lab, crowd):
+def test_with_no_standby_the_rest_share_and_with_no_member_it_fails_closed(lab, connections):
     near, far = udp_pair()
     with near, far, ExitStack() as cuts:
         crosses(near, far)
@@ -130,7 +132,7 @@ def test_with_no_standby_the_rest_share_and_with_no_member_it_fails_closed(lab, 
             until_inactive(lab, victim)
         assert [member.share for member in lab.cluster().members if member.slots] == [1]
         assert "only 1 of 2" in lab.cluster().problem
-        assert all_alive(crowd)
+        assert all_alive(connections)
         last = member_serving(lab)
         with pytest.raises(Refusal, match="no other member"):
             lab.api(lambda api: api.drain_member("campus", last.name))
@@ -146,7 +148,7 @@ def test_with_no_standby_the_rest_share_and_with_no_member_it_fails_closed(lab, 
             assert not remote.has(marker)
     # Their entries are stale by now, and must not be applied to the connections.
     lab.wait_for_cluster()
-    assert all_alive(crowd)
+    assert all_alive(connections)
 
 
 def test_it_fails_open_only_if_told_to(lab):
@@ -175,26 +177,26 @@ def test_a_member_takes_back_a_connection_that_has_gone_far_elsewhere(lab):
             stream(server, client, 5)
 
 
-def test_a_member_that_has_only_lost_the_controller_takes_nothing_down(lab, crowd):
+def test_a_member_that_has_only_lost_the_controller_takes_nothing_down(lab, connections):
     with member_faults.link_cut(member := member_serving(lab), "mgmt"):
         until_state(lab, member, "silent")
-        assert all_alive(crowd)
+        assert all_alive(connections)
         until_inactive(lab, member)
-        assert all_alive(crowd)
+        assert all_alive(connections)
 
 
 def test_all_heartbeats_stopping_at_once_changes_nothing_and_a_cut_link_still_fails_over(
-    lab, crowd
+    lab, connections
 ):
     before = member_slots(lab)
     run("ip", "link", "set", "mgmt", "down")
     try:
         wait_for("silence", lambda: set(states(lab).values()) == {"silent"})
         assert "no heartbeat" in lab.cluster().problem
-        assert (member_slots(lab), all_alive(crowd)) == (before, True)
+        assert (member_slots(lab), all_alive(connections)) == (before, True)
         with member_faults.link_cut(victim := member_serving(lab)):
             until_inactive(lab, victim)
-            assert all_alive(crowd)
+            assert all_alive(connections)
             after = member_slots(lab)
     finally:
         run("ip", "link", "set", "mgmt", "up")
@@ -202,7 +204,7 @@ def test_all_heartbeats_stopping_at_once_changes_nothing_and_a_cut_link_still_fa
     assert sorted(member_slots(lab).values()) == sorted(after.values()) == sorted(before.values())
 
 
-def test_a_restart_of_the_controller_keeps_the_slots_the_drains_and_the_table(lab, crowd):
+def test_a_restart_of_the_controller_keeps_the_slots_the_drains_and_the_table(lab, connections):
     with member_faults.drained(lab, member := member_serving(lab)):
         before, table = member_slots(lab), flows(lab)
         restart_controller(lab)
@@ -212,17 +214,19 @@ def test_a_restart_of_the_controller_keeps_the_slots_the_drains_and_the_table(la
             table,
             "drained",
         )
-        assert all_alive(crowd)
+        assert all_alive(connections)
 
 
-def test_a_lost_group_is_put_back(lab, crowd):
+def test_a_lost_group_is_put_back(lab, connections):
     table = flows(lab)
     lab.ovs.ofctl("del-groups", "border")
     wait_for("the repair", lambda: flows(lab) == table)
-    assert all_alive(crowd)
+    assert all_alive(connections)
 
 
-def test_under_openflow_1_0_one_member_has_all_of_ipv6_and_keeps_its_replicas_alive(lab, crowd):
+def test_under_openflow_1_0_one_member_has_all_of_ipv6_and_keeps_its_replicas_alive(
+    lab, connections
+):
     def speak(protocol):
         lab.controller.stop()
         lab.ovs.ofctl("del-flows", "border")
@@ -253,7 +257,7 @@ def test_under_openflow_1_0_one_member_has_all_of_ipv6_and_keeps_its_replicas_al
                 run("ip", "address", "delete", f"{address}/48", "dev", "eth0", host=DTN.name)
         with member_faults.link_cut(victim := member_serving(lab)):
             until_inactive(lab, victim)
-            assert all_alive(crowd)
+            assert all_alive(connections)
     finally:
         speak("OpenFlow13")
 
@@ -279,10 +283,10 @@ def test_a_bypass_is_untouched_by_a_failover_and_can_still_return(lab, early, re
             assert heir.counted() - before < MIB
             lab.api(lambda api: api.revoke(name))
             run("ovs-appctl", "revalidator/wait")
-            pour(server, client, 2 * MIB)
+            send_checked(server, client, 2 * MIB)
             assert heir.counted() - before > 2 * MIB
 
 
 def test_the_demo_shows_a_failover():
-    result = json.loads(run("spillway", "demo", "--scenario", "failover", "--json"))
+    result = report_of("demo", "--scenario", "failover")
     assert (result["survived"], result["checksum_ok"]) == (result["connections"], True)

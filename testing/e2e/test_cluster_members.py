@@ -50,7 +50,7 @@ from support.firewalls import (
     timeout_of,
     udp_pair,
 )
-from support.hosts import Tap, make_socket, pour
+from support.hosts import Tap, make_socket, send_checked
 from support.sites import bypass
 
 pytestmark = [pytest.mark.lab, pytest.mark.slow]
@@ -70,7 +70,7 @@ def healthy_cluster(lab):
     lab.wait_for_cluster()
 
 
-def test_the_commands_drain_restore_and_resize_and_move_no_more_than_they_must(lab, crowd):
+def test_the_commands_drain_restore_and_resize_and_move_no_more_than_they_must(lab, connections):
     def spillway(*arguments):
         done = subprocess.run(
             ["spillway", *arguments], env=lab.environment, capture_output=True, text=True
@@ -82,12 +82,12 @@ def test_the_commands_drain_restore_and_resize_and_move_no_more_than_they_must(l
     after = member_slots(lab)
     assert sorted(map(len, after.values())) in ([20, 22, 22], [21, 21, 22])
     assert all(set(after[name]) < set(slots) for name, slots in before.items())
-    assert all_alive(crowd)
+    assert all_alive(connections)
     victim = member_serving(lab).name
     assert "Drained" in spillway("firewalls", "drain", victim)
     assert all(set(slots) > set(after[name]) for name, slots in member_slots(lab).items())
     assert f"campus/{victim}  drained" in spillway("status")
-    assert all_alive(crowd)
+    assert all_alive(connections)
     assert "Resized" in spillway("firewalls", "resize")
     assert "Restored" in spillway("firewalls", "restore", f"campus/{victim}")
     assert "there is no member fw9" in spillway("firewalls", "drain", "fw9")
@@ -95,13 +95,13 @@ def test_the_commands_drain_restore_and_resize_and_move_no_more_than_they_must(l
     assert json.loads(spillway("firewalls", "list", "--json"))["campus"]["wanted_active"] == 2
 
 
-def test_a_member_is_removed_and_added_and_gets_traffic_only_with_the_state(lab, crowd):
+def test_a_member_is_removed_and_added_and_gets_traffic_only_with_the_state(lab, connections):
     last = lab.firewalls[-1]
     with member_faults.drained(lab, last):
         lab.agents[last.name].stop()
     restart_controller(lab, members=2, cluster=lab.settings.cluster | {"standby": 0})
     lab.wait_for_cluster()
-    assert all_alive(crowd)
+    assert all_alive(connections)
 
     run("conntrack", "-F", host=last.name)
     with member_faults.link_cut(last, "sync"):
@@ -111,11 +111,11 @@ def test_a_member_is_removed_and_added_and_gets_traffic_only_with_the_state(lab,
         assert (states(lab)[last.name], replicas(last, PORT)) == ("joining", 0)
     until_state(lab, last, "active")
     assert replicas(last, PORT) == COUNT
-    assert all_alive(crowd)
+    assert all_alive(connections)
     restart_controller(lab)
 
 
-def test_a_member_that_catches_up_drops_what_was_killed_meanwhile(lab, crowd):
+def test_a_member_that_catches_up_drops_what_was_killed_meanwhile(lab, connections):
     [standby], (client, server) = in_state(lab, "standby"), tcp_pair(50905)
     with client, server:
         until_replicated(lab, client)
@@ -217,7 +217,7 @@ def test_only_the_member_that_serves_a_marked_connection_shunts_it(lab):
         ]
 
 
-def test_a_sensor_move_changes_no_slot(lab, crowd):
+def test_a_sensor_move_changes_no_slot(lab, connections):
     before = member_slots(lab)
     lab.api(lambda api: api.drain("campus", "a"))
     counted = {firewall: firewall.counted() for firewall in lab.firewalls}
@@ -227,7 +227,7 @@ def test_a_sensor_move_changes_no_slot(lab, crowd):
         marker = crosses(near, far, 5000)
         wait_for("the copy", lambda: sensor.has(marker))
     assert [f for f in lab.firewalls if f.counted() >= counted[f] + 5000] == [member_serving(lab)]
-    assert (member_slots(lab), all_alive(crowd)) == (before, True)
+    assert (member_slots(lab), all_alive(connections)) == (before, True)
     lab.api(lambda api: api.restore("campus", "a"))
 
 
@@ -291,6 +291,6 @@ def test_a_member_that_is_left_as_the_only_firewall_serves_every_address(lab):
             stream(server, client, 20)
             assert lab.api(lambda api: api.revoke(name)).warning == ""
             run("ovs-appctl", "revalidator/wait")
-            pour(server, client, MIB)
+            send_checked(server, client, MIB)
     finally:
         restart_controller(lab)

@@ -72,7 +72,7 @@ def test_a_member_is_not_drained_until_its_connections_have_reached_the_others(l
     }[fault]
     with ExitStack() as stack:
         with dropping(*loss):
-            crowd = stack.enter_context(OpenConnections(50, [DTN.ipv4]))
+            connections = stack.enter_context(OpenConnections(50, [DTN.ipv4]))
             # At once, before any heartbeat could have told of it.
             with pytest.raises(Refusal, match=f"would be lost: {victim.name} is not"):
                 lab.api(lambda api: api.drain_member("campus", victim.name))
@@ -82,7 +82,7 @@ def test_a_member_is_not_drained_until_its_connections_have_reached_the_others(l
         lab.wait_for_cluster()
         with member_faults.drained(lab, victim):
             until_inactive(lab, victim)
-            assert len(crowd.alive()) == 50
+            assert len(connections.alive()) == 50
 
 
 def test_what_a_short_loss_took_is_sent_again(lab):

@@ -1,8 +1,6 @@
 """What a cluster replicates and waits for, and the ruleset that its members take."""
 
-import json
 import socket
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -22,7 +20,9 @@ from support.clusters import (
     until_inactive,
     until_state,
 )
-from support.firewalls import crosses, entry_of, frozen, tcp_pair
+from support.commands import report_of
+from support.daemons import frozen
+from support.firewalls import crosses, entry_of, tcp_pair
 from support.hosts import make_socket
 
 pytestmark = [pytest.mark.lab, pytest.mark.slow]
@@ -185,16 +185,8 @@ def test_a_member_that_opts_in_takes_the_ruleset_and_keeps_it_if_the_next_is_bad
         assert reaches(7000)
 
 
-def benchmark(*arguments):
-    done = subprocess.run(
-        ["spillway", "bench", *arguments, "--quick", "--json"], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
-
-
 def test_the_failover_benchmark_runs_and_its_control_loses_that_members_connections():
-    result = benchmark("failover")
+    result = report_of("bench", "failover", "--quick")
     control = result["changes"]["control"]
     assert result["survived"] == result["connections"]
     assert (control["moved_survived"], control["bulk_whole"]) == (0, False)
@@ -204,6 +196,6 @@ def test_the_failover_benchmark_runs_and_its_control_loses_that_members_connecti
 
 
 def test_the_sync_benchmark_runs_and_draws(tmp_path):
-    results = benchmark("sync", "--plot", str(tmp_path / "sync.png"))["results"]
+    results = report_of("bench", "sync", "--quick", "--plot", tmp_path / "sync.png")["results"]
     assert [r["conntrackd_us"] > 0 for r in results] == [r["level"] != "none" for r in results]
     assert (tmp_path / "sync.png").read_bytes().startswith(b"\x89PNG")

@@ -7,7 +7,7 @@ import pytest
 
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import run, wait_for
-from support.hosts import connect, make_socket, pour
+from support.hosts import connect, make_socket, send_checked
 from support.sites import block, bypass, flow
 
 pytestmark = pytest.mark.lab
@@ -61,7 +61,7 @@ def test_with_the_controller_dead_traffic_flows_and_a_bypass_still_ends(lab):
     before = lab.network.firewall_bytes()
     client, server = connect(DTN, DTN.ipv4, REMOTE, REMOTE.ipv4, 50003)
     with client, server:
-        pour(client, server, 500_000)
+        send_checked(client, server, 500_000)
     assert lab.network.firewall_bytes() - before > 500_000
 
     lab.controller.start()

@@ -19,8 +19,9 @@ from spillway_lab.firewall import CONTROLLER_ADDRESS, RULES
 from spillway_lab.lab import AGENT, FOLDER, running
 from spillway_lab.processes import run, wait_for
 from spillway_lab.traffic import OpenConnections, repeating
-from support.certificates import SECURE_URL, reload, turn_tls_on
+from support.certificates import SECURE_URL, turn_tls_on
 from support.clusters import member_slots, settings, states, until_replicated
+from support.daemons import reload
 from support.firewalls import add, crosses, flow_of, stream, tcp_pair, udp_pair
 from support.sites import REPOSITORY, bypass
 
@@ -89,7 +90,7 @@ def test_reloads_lose_no_packet_and_no_member(lab):
         (FOLDER / "rules.nft").write_text(rules)
 
     with ExitStack() as stack:
-        crowd = stack.enter_context(OpenConnections(16))
+        connections = stack.enter_context(OpenConnections(16))
         filtered, bypassed = pairs = udp_pair(), udp_pair()
         for near, far in pairs:
             stack.enter_context(near), stack.enter_context(far)
@@ -114,7 +115,7 @@ def test_reloads_lose_no_packet_and_no_member(lab):
         for near, _ in pairs:
             # A lost one leaves this waiting, until the socket's timeout.
             assert len({near.recv(16) for _ in range(sent)}) == sent > 0
-        assert len(crowd.alive()) == 16
+        assert len(connections.alive()) == 16
     assert (member_slots(lab), states(lab)) == before
     assert lab.controller.output().count("agent fw1 connected") == joins == 1
     assert len(lab.api(lambda api: api.shunts())) == 1

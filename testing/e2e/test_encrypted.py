@@ -1,9 +1,6 @@
 """`gsiftp://` under TLS 1.3, judged by what the node's reporter reads in the real server's log."""
 
-import json
 import signal
-import subprocess
-import sys
 import time
 from contextlib import contextmanager
 from urllib.parse import quote
@@ -18,6 +15,7 @@ from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, OTHER, Settings, runnin
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import run, wait_for
 from spillway_lab.requirements import LabError
+from support.commands import report_of
 from support.transfers import slow_download, wait_for_row
 
 pytestmark = [pytest.mark.lab, pytest.mark.zeek, pytest.mark.slow]
@@ -26,10 +24,7 @@ STDIO = "-d ALL -log-module stdio:buffer=0"
 
 
 def test_the_demo_shows_it():
-    command = sys.executable, "-m", "spillway", "demo", "--scenario", "encrypted", "--json"
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    result = json.loads(done.stdout)
+    result = report_of("demo", "--scenario", "encrypted")
     assert result["checksum_ok"] is True
     assert result["firewall_share"] < 0.05
     assert result["bypass_mbps"] > 2 * result["firewall_mbps"]

@@ -9,7 +9,7 @@ import pytest
 from spillway.api import messages as m
 from spillway.http import channel, context, runner
 from support import sites
-from support.floods import API, PING, SCIPASS, UPGRADE, connection, frame, request
+from support.raw_http import API, PING, SCIPASS, UPGRADE, connection, frame, request
 from support.rig import eventually
 from support.sites import bypass, flow
 

@@ -12,7 +12,7 @@ from spillway.api.client import token_digest
 from spillway.http import channel, runner
 from spillway.http.runner import Connection
 from support import sites
-from support.floods import PING, UPGRADE, connection, frame, request
+from support.raw_http import PING, UPGRADE, connection, frame, request
 from support.rig import eventually
 from support.sites import bypass, flow
 

@@ -12,7 +12,7 @@ from spillway_lab.firewall import FILES, RULES
 from spillway_lab.lab import AGENT, Settings, running
 from spillway_lab.network import CAMPUS, DTN, FIREWALL, REMOTE
 from spillway_lab.processes import on, run, wait_for
-from support import raw
+from support import syn_frames
 from support.hosts import Tap, fresh_port
 
 pytestmark = pytest.mark.lab
@@ -27,31 +27,37 @@ def running_lab():
 
 
 def tagged(*tags):
-    return lambda packet, ether_type: raw.frame(packet, ether_type, tags)
+    return lambda packet, ether_type: syn_frames.frame(packet, ether_type, tags)
 
 
 def pppoe(packet, ether_type):
-    protocol = 0x21 if ether_type == raw.IPV4 else 0x57
-    return raw.frame(struct.pack("!HHHH", 0x1100, 1, len(packet) + 2, protocol) + packet, raw.PPPOE)
+    protocol = 0x21 if ether_type == syn_frames.IPV4 else 0x57
+    return syn_frames.frame(
+        struct.pack("!HHHH", 0x1100, 1, len(packet) + 2, protocol) + packet, syn_frames.PPPOE
+    )
 
 
 def mpls(packet, _):
-    return raw.frame(struct.pack("!I", 0x140) + packet, raw.MPLS)
+    return syn_frames.frame(struct.pack("!I", 0x140) + packet, syn_frames.MPLS)
 
 
 def llc(header, payload):
-    return raw.frame(header + payload, len(header + payload))
+    return syn_frames.frame(header + payload, len(header + payload))
 
 
 def snap(packet, ether_type):
     return llc(bytes.fromhex("aaaa03000000") + struct.pack("!H", ether_type), packet)
 
 
-JUDGED = {"plain": tagged(), "802.1Q": tagged(raw.DOT1Q), "802.1ad": tagged(raw.DOT1AD)}
+JUDGED = {
+    "plain": tagged(),
+    "802.1Q": tagged(syn_frames.DOT1Q),
+    "802.1ad": tagged(syn_frames.DOT1AD),
+}
 DROPPED = {
-    "802.1Q in 802.1Q": tagged(raw.DOT1Q, raw.DOT1Q),
-    "802.1Q in 802.1ad": tagged(raw.DOT1AD, raw.DOT1Q),
-    "802.1ad in 802.1Q": tagged(raw.DOT1Q, raw.DOT1AD),
+    "802.1Q in 802.1Q": tagged(syn_frames.DOT1Q, syn_frames.DOT1Q),
+    "802.1Q in 802.1ad": tagged(syn_frames.DOT1AD, syn_frames.DOT1Q),
+    "802.1ad in 802.1Q": tagged(syn_frames.DOT1Q, syn_frames.DOT1AD),
     "PPPoE": pppoe,
     "MPLS": mpls,
     "SNAP": snap,
@@ -67,7 +73,9 @@ def gets_through(make_frame):
         os.sched_setaffinity(0, {min(processors)})
         try:
             outside.socket.send(make_frame(marker))
-            outside.socket.send(raw.syn_frame(REMOTE.ipv4, fresh_port(), DTN.ipv4, OPEN, last))
+            outside.socket.send(
+                syn_frames.syn_frame(REMOTE.ipv4, fresh_port(), DTN.ipv4, OPEN, last)
+            )
         finally:
             os.sched_setaffinity(0, processors)
         wait_for("the last frame", lambda: inside.has(last))
@@ -76,7 +84,7 @@ def gets_through(make_frame):
 
 def reaches(port, wrap, family="ipv4", source=REMOTE):
     ends = getattr(source, family), fresh_port(), getattr(DTN, family), port
-    return gets_through(lambda marker: wrap(*raw.syn(*ends, marker)))
+    return gets_through(lambda marker: wrap(*syn_frames.syn(*ends, marker)))
 
 
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])
@@ -89,7 +97,7 @@ def test_ip_is_judged_or_dropped_however_it_is_wrapped(lab, family):
 
 def test_the_links_own_protocols_get_through(lab):
     for ether_type in (0x8809, 0x88CC):
-        assert gets_through(lambda marker, kind=ether_type: raw.frame(marker, kind))
+        assert gets_through(lambda marker, kind=ether_type: syn_frames.frame(marker, kind))
     for header in ("424203", "aaaa0300000c010b"):
         assert gets_through(lambda marker, start=header: llc(bytes.fromhex(start), marker))
 

@@ -11,18 +11,15 @@ from spillway_lab import gridftp
 from spillway_lab.lab import ALLOWED, DOWNLOADS, Settings, running
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.processes import run, wait_for
-from support.certificates import reload
+from support.daemons import agent_stopped, controller_stopped, frozen, reload
 from support.firewalls import (
     MIB,
     abort,
     add,
-    agent_stopped,
-    controller_stopped,
     crosses,
     entry_of,
     flow_of,
-    frozen,
-    go_far,
+    stream_past_firewall,
     survives,
     sysctls,
     tcp_pair,
@@ -73,7 +70,7 @@ def test_a_connection_carries_on_however_its_bypass_ends(lab, agent, ending, fam
     client, server = tcp_pair(family=family)
     with agent_stopped(lab, not agent), client, server:
         name = add(lab, bypass(flow_of(client), idle_timeout=3 if ending == "idle" else None))
-        go_far(lab, server, client)
+        stream_past_firewall(lab, server, client)
         if ending == "revoked":
             assert ("does not answer" in revoke(lab, name).warning) != agent
         elif ending == "deadline":
@@ -93,7 +90,7 @@ def test_also_when_the_handshakes_last_packet_was_bypassed(lab, agent, family):
         client, server = tcp_pair(50902, family)
         witness, other = tcp_pair(50903, family)
         with client, server, witness, other:
-            go_far(lab, server, client)
+            stream_past_firewall(lab, server, client)
             # Without the agent, the entry is gone by the time that this one is.
             run(
                 "conntrack",
@@ -121,7 +118,7 @@ def test_an_early_bypass_also_covers_the_connections_that_were_there_before(lab,
     with agent_stopped(lab, not agent), client, server:
         # Its ends are named the other way round.
         name = add(lab, bypass(flow(50904, None, REMOTE.ipv4, DTN.ipv4)))
-        go_far(lab, client, server)
+        stream_past_firewall(lab, client, server)
         revoke(lab, name)
         assert survives(lab, client, server) == agent
 
@@ -133,7 +130,7 @@ def test_also_after_more_than_2_gib_and_then_a_reset_gets_through(lab, agent):
         name = add(lab, bypass(flow_of(client)))
         # The sequence numbers advance by more than half of their range, so to the firewall they
         # seem to have gone backwards. Any further 4 GiB would look the same to it.
-        go_far(lab, server, client, 2100)
+        stream_past_firewall(lab, server, client, 2100)
         revoke(lab, name)
         assert survives(lab, server, client) == agent
         if agent:
@@ -199,7 +196,7 @@ def test_a_bypass_that_the_switch_ends_while_the_controller_is_dead(lab):
     client, server = tcp_pair()
     with client, server:
         name = add(lab, bypass(flow_of(client)))
-        go_far(lab, server, client)
+        stream_past_firewall(lab, server, client)
         lab.api(lambda api: api.renew(name, 2))
         with controller_stopped(lab):
             port = f"tp_src={client.getsockname()[1]}"
@@ -212,7 +209,7 @@ def test_an_agent_that_was_away_for_the_whole_bypass_saves_the_stalled_connectio
     with client, server:
         with agent_stopped(lab):
             name = add(lab, bypass(flow_of(client)))
-            go_far(lab, server, client)
+            stream_past_firewall(lab, server, client)
             revoke(lab, name)
         wait_for("the agent's work", lambda: 300 < timeout_of(client) <= 3600)
         assert survives(lab, server, client)
@@ -223,7 +220,7 @@ def test_a_hung_agent_holds_up_neither_a_bypass_nor_its_revoke(lab):
     with client, server:
         with frozen(lab.agent):
             name = add(lab, bypass(flow_of(client)))
-            go_far(lab, server, client)
+            stream_past_firewall(lab, server, client)
             outcome = revoke(lab, name)
             assert (outcome.confirmed, "firewall does not answer" in outcome.warning) == (
                 True,
@@ -321,7 +318,7 @@ def test_a_connection_carries_on_when_a_hold_ends_its_bypass_among_many(lab):
     with client, server:
         lab.api(add_others)
         add(lab, bypass(flow_of(client)))
-        go_far(lab, server, client)
+        stream_past_firewall(lab, server, client)
         lab.api(lambda api: api.hold("many", HoldRequest(target="all", duration=600)))
         wait_for("the hold", lambda: lab.api(lambda api: api.holds()).holds[0].confirmed)
         lab.api(lambda api: api.release_hold("many"))

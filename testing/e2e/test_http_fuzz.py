@@ -10,8 +10,8 @@ import pytest
 from hypothesis import strategies as st
 
 from support import sites
-from support.floods import API, SCIPASS, UPGRADE, connection, frame, request
 from support.fuzzing import EFFORT, PATIENCE, assert_no_crash, damaged, fuzz
+from support.raw_http import API, SCIPASS, UPGRADE, connection, frame, request
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(600 * EFFORT)]
 

@@ -13,9 +13,9 @@ from spillway_lab.lab import AGENT, FOLDER, running
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import on, run, wait_for
 from spillway_lab.traffic import member_serving
-from support import raw
-from support.certificates import reload
+from support import syn_frames
 from support.clusters import settings, status_of
+from support.daemons import reload
 from support.hosts import Tap, fresh_port
 
 pytestmark = pytest.mark.lab
@@ -62,7 +62,9 @@ def reached(member):
     markers = {port: os.urandom(32) for port in (OPEN, FORBIDDEN)}
     with Tap(f"{member.stem}-wan") as outside, Tap(f"{member.stem}-lan") as inside:
         for port, marker in markers.items():
-            outside.socket.send(raw.syn_frame(REMOTE.ipv4, fresh_port(), DTN.ipv4, port, marker))
+            outside.socket.send(
+                syn_frames.syn_frame(REMOTE.ipv4, fresh_port(), DTN.ipv4, port, marker)
+            )
         return [port for port, marker in markers.items() if inside.has(marker)]
 
 

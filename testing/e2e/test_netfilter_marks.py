@@ -1,6 +1,5 @@
 """Shunts from the firewall's own rules."""
 
-import json
 import re
 import socket
 import struct
@@ -17,26 +16,25 @@ from spillway_lab.lab import AGENT, ALLOWED, DOWNLOADS, Settings, running
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.processes import on, run, wait_for
 from spillway_lab.traffic import repeating
+from support.commands import report_of
+from support.daemons import agent_stopped, controller_stopped, frozen
 from support.firewalls import (
     MIB,
-    agent_stopped,
-    controller_stopped,
     crosses,
     entry_of,
     flow_of,
-    frozen,
     mark_of,
     stream,
     sysctls,
     tcp_pair,
     udp_pair,
 )
-from support.hosts import make_socket, on_host, pour
+from support.hosts import make_socket, on_host, send_checked
 
 pytestmark = [pytest.mark.lab, pytest.mark.slow]
 
 both_families = pytest.mark.parametrize("family", ["ipv4", "ipv6"])
-PLUMBING = *AGENT, "rules", "--lan", "inside", "--wan", "outside", "--apply"
+LOAD_RULES = *AGENT, "rules", "--lan", "inside", "--wan", "outside", "--apply"
 ONLY_NET_ADMIN = "setpriv", "--bounding-set=-all,+net_admin", "--inh-caps=-all"
 SHUNT, BLOCK, IGNORE, LARGE = 50910, 50911, 50912, 50913
 
@@ -108,10 +106,8 @@ def ruleset(request, lab):
     if kind == "nfshunt":
         mangle(*NFSHUNT)
     else:
-        run(*PLUMBING, kind, host=FIREWALL)
+        run(*LOAD_RULES, kind, host=FIREWALL)
         nft(NFTABLES) if kind == "nftables" else mangle(*IPTABLES)
-        # Loading the plumbing again keeps the policy.
-        run(*PLUMBING, kind, host=FIREWALL)
     yield kind
     mangle("-F", "-X")
     nft(
@@ -158,7 +154,10 @@ def logged(lab, pattern):
 
 @every_ruleset
 @both_families
-def test_each_mark_gets_its_shunt(lab, family):
+def test_each_mark_gets_its_shunt(lab, family, ruleset):
+    if ruleset != "nfshunt":
+        # Loading the marking rules again must keep the site's policy.
+        run(*LOAD_RULES, ruleset, host=FIREWALL)
     with ExitStack() as stack:
         ignored, plain, shunted = (
             [stack.enter_context(end) for end in tcp_pair(port, family)]
@@ -198,10 +197,10 @@ def test_a_block_mark_moves_the_drop_to_the_switch(lab, family, ruleset):
 def test_after_so_many_bytes_and_the_switchs_count_is_logged(lab):
     client, server = tcp_pair(LARGE)
     with client, server:
-        pour(server, client, 4_000_000)
+        send_checked(server, client, 4_000_000)
         catch_up(lab)
         assert shunt_of(lab, client) is None
-        pour(server, client, 2_000_000)
+        send_checked(server, client, 2_000_000)
         name = until_shunted(lab, client).id
         assert through_firewall(lab, server, client, 20) == 0
     counted = logged(lab, rf"ended bypass tcp .* as {name}: bytes_out=\d+ bytes_in=(\d+) .*idle")
@@ -406,20 +405,20 @@ def test_the_agent_changes_none_of_the_sites_rules_unless_it_is_told_to(lab):
 
     before = tables()
     with agent_stopped(lab):
-        assert "NFSHUNT_POLICY" in run(*PLUMBING[:-1], "iptables", host=FIREWALL)
+        assert "NFSHUNT_POLICY" in run(*LOAD_RULES[:-1], "iptables", host=FIREWALL)
     catch_up(lab)
     assert tables() == before
 
 
 def test_the_demo_runs_with_netfilter_as_its_detector():
-    result = json.loads(run("spillway", "demo", "--detector", "netfilter", "--json"))
+    result = report_of("demo", "--detector", "netfilter")
     assert (result["detector"], result["checksum_ok"]) == ("netfilter", True)
     assert result["firewall_share"] < 0.05 < result["reaction_ms"]
     assert result["bypass_mbps"] >= 4 * result["firewall_mbps"]
 
 
 def test_the_benchmark_runs():
-    result = json.loads(run("spillway", "bench", "netfilter", "--quick", "--json"))
+    result = report_of("bench", "netfilter", "--quick")
     assert 0 < result["p50_ms"] <= result["p99_ms"]
     assert (result["missed"], result["events"] > 12_000) == (0, True)
 

@@ -20,8 +20,8 @@ from spillway.backends.openflow.codec import (
 )
 from spillway_lab.processes import run
 from support import sites
-from support.floods import connection
 from support.fuzzing import EFFORT, assert_no_crash, fuzz
+from support.raw_http import connection
 from support.rig import SETTINGS, eventually
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(600 * EFFORT)]

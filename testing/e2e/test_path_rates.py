@@ -34,7 +34,7 @@ TRAFFIC = [
 
 @asynccontextmanager
 async def paced(cables):
-    async def pour():
+    async def send_frames():
         began, sent = time.monotonic(), 0
         while True:
             # By the clock, so that a busy machine catches up.
@@ -43,11 +43,11 @@ async def paced(cables):
                     cables.send(packet, size)
             await asyncio.sleep(0.01)
 
-    pouring = asyncio.create_task(pour())
+    sending = asyncio.create_task(send_frames())
     try:
         yield
     finally:
-        pouring.cancel()
+        sending.cancel()
 
 
 @pytest.mark.parametrize(

@@ -8,25 +8,23 @@ from spillway_lab.firewall import RULES
 from spillway_lab.lab import Settings, running
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.processes import run, wait_for
-from support.certificates import reload
+from support.daemons import agent_stopped, controller_stopped, reload
 from support.firewalls import (
     MIB,
     abort,
     add,
-    agent_stopped,
     banned,
-    controller_stopped,
     entry_of,
     flow_of,
-    go_far,
     inbound_pair,
     is_admitted,
     refusals,
+    stream_past_firewall,
     survives,
 )
-from support.hosts import Tap, fresh_port, pour
-from support.raw import syn_frame
+from support.hosts import Tap, fresh_port, send_checked
 from support.sites import bypass
+from support.syn_frames import syn_frame
 
 pytestmark = pytest.mark.lab
 
@@ -71,7 +69,7 @@ def test_the_firewall_judges_it_afresh(lab, ending, when, dead, family):
         if dead is agent_stopped:
             stack.enter_context(agent_stopped(lab))
         name = add(lab, bypass(flow_of(client)))
-        go_far(lab, server, client, 2)
+        stream_past_firewall(lab, server, client, 2)
         assert "ESTABLISHED" in entry_of(client)
         ending(client, server)
         if when == "after":
@@ -81,8 +79,8 @@ def test_the_firewall_judges_it_afresh(lab, ending, when, dead, family):
         with banned(FIREWALL):
             assert not is_admitted(FIREWALL, port, PORT, family)
         client, server = map(stack.enter_context, inbound_pair(port, PORT, family))
-        pour(server, client, MIB)
-        pour(client, server, MIB)
+        send_checked(server, client, MIB)
+        send_checked(client, server, MIB)
 
 
 def test_also_under_a_standing_bypass(lab):
@@ -91,7 +89,7 @@ def test_also_under_a_standing_bypass(lab):
     lab.wait_for_switch()
     run("ovs-appctl", "revalidator/wait")
     client, server = inbound_pair(port := fresh_port(), PORT + 1)
-    go_far(lab, server, client, 2)
+    stream_past_firewall(lab, server, client, 2)
     close(client, server)
     with banned(FIREWALL):
         assert not is_admitted(FIREWALL, port, PORT + 1)
@@ -112,7 +110,7 @@ def test_a_refused_syn_does_no_harm_to_the_silent_connection_on_its_ports(lab):
     client, server = inbound_pair(port := fresh_port(), PORT)
     with client, server:
         name = add(lab, bypass(flow_of(client)))
-        go_far(lab, server, client)
+        stream_past_firewall(lab, server, client)
         end(lab, name)
         with banned(FIREWALL), Tap("eth0", REMOTE) as wire:
             for _ in range(2):

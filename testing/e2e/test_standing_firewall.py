@@ -4,7 +4,7 @@ import pytest
 
 from spillway_lab.lab import FOLDER
 from spillway_lab.network import DTN, REMOTE
-from support.hosts import connect, make_socket, pour
+from support.hosts import connect, make_socket, send_checked
 from support.sites import with_standing
 
 pytestmark = pytest.mark.lab
@@ -20,8 +20,8 @@ def test_the_firewall_admits_each_connection_and_carries_none_of_its_data(lab):
     before = lab.network.firewall_bytes()
     client, server = connect(DTN, DTN.ipv4, REMOTE, REMOTE.ipv4, 7001)
     with client, server:
-        pour(client, server, 2_000_000)
-        pour(server, client, 2_000_000)
+        send_checked(client, server, 2_000_000)
+        send_checked(server, client, 2_000_000)
     assert 0 < lab.network.firewall_bytes() - before < 20_000
 
     with make_socket(DTN, DTN.ipv4, 7001) as listener, make_socket(REMOTE, REMOTE.ipv4) as peer:

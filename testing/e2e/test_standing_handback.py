@@ -9,14 +9,8 @@ from spillway_firewall.refresher import MAX_PER_STANDING
 from spillway_lab.lab import Settings, running
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.processes import run, wait_for
-from support.certificates import reload
-from support.firewalls import (
-    agent_stopped,
-    go_far,
-    survives,
-    tcp_pair,
-    timeout_of,
-)
+from support.daemons import agent_stopped, reload
+from support.firewalls import stream_past_firewall, survives, tcp_pair, timeout_of
 from support.hosts import connect
 
 pytestmark = pytest.mark.lab
@@ -83,7 +77,7 @@ def test_connections_from_before_it_and_from_under_it_carry_on(lab, ending, fami
         stand(lab, getattr(DTN, family))
         pairs.append(tcp_pair(PORT + 1, family))
         for client, server in pairs:
-            go_far(lab, stack.enter_context(server), stack.enter_context(client))
+            stream_past_firewall(lab, stack.enter_context(server), stack.enter_context(client))
         if ending == "hold":
             stack.enter_context(held(lab))
         elif ending == "removal":
@@ -99,7 +93,7 @@ def test_a_connection_that_opens_under_one_hold_survives_the_next(lab):
     with held(lab):
         client, server = connect(REMOTE, REMOTE.ipv4, DTN, DTN.ipv4, PORT)
     with client, server:
-        go_far(lab, server, client)
+        stream_past_firewall(lab, server, client)
         with held(lab):
             assert survives(lab, server, client)
 
@@ -108,7 +102,7 @@ def test_a_connection_carries_on_when_the_switch_loses_its_table(lab):
     stand(lab)
     client, server = tcp_pair(PORT)
     with client, server:
-        go_far(lab, server, client)
+        stream_past_firewall(lab, server, client)
         lab.controller.stop()
         try:
             lab.ovs.ofctl("del-flows", "border", "tcp")
@@ -128,7 +122,7 @@ def test_a_connection_that_opens_before_the_switch_learns_of_the_removal_carries
             wait_for("its loss", lambda: lab.api(lambda a: a.status()).switches[0].state != "ready")
             reload(lab, lambda config: config["domains"]["campus"].pop("standing_bypasses"))
             client, server = map(stack.enter_context, tcp_pair(PORT))
-            go_far(lab, server, client)
+            stream_past_firewall(lab, server, client)
         finally:
             run("nft", "delete table inet cut")
         until_withdrawn(lab)
@@ -140,7 +134,7 @@ def test_an_agent_that_was_away_at_the_removal_saves_the_connection(lab):
     with client, server:
         with agent_stopped(lab):
             stand(lab)
-            go_far(lab, server, client, 8)
+            stream_past_firewall(lab, server, client, 8)
             configure(lab, standing_bypasses={})
         wait_for("the agent's work", lambda: is_kept(client))
         assert survives(lab, server, client)
@@ -180,7 +174,7 @@ def test_the_oldest_connections_make_room_for_new_ones(lab):
     wait_for("the agent's work", lambda: kept() >= MAX_PER_STANDING - 20)
     client, server = tcp_pair(PORT)
     with client, server:
-        go_far(lab, server, client, 8)
+        stream_past_firewall(lab, server, client, 8)
         with held(lab):
             assert survives(lab, server, client)
     assert kept() < MAX_PER_STANDING

@@ -12,8 +12,8 @@ from spillway.backends.openflow.entries import ACK, FIN, RST, SYN
 from spillway_lab.processes import run
 from support import sites
 from support.commands import spillway
-from support.frames import frame_of
 from support.model import Packet
+from support.model_frames import frame_of
 from support.sites import block, bypass, flow, whitelist, with_keys, with_standing
 from support.stored_cluster import CLUSTER, store_active_members
 

@@ -10,7 +10,7 @@ import pytest
 from spillway_lab.network import CAMPUS, DTN, REMOTE
 from spillway_lab.processes import run, wait_for
 from support.firewalls import add, crosses, flow_of, udp_pair
-from support.hosts import Tap, connect, make_socket, pour
+from support.hosts import Tap, connect, make_socket, send_checked
 from support.sites import block, bypass, flow, whitelist
 
 pytestmark = pytest.mark.lab
@@ -180,7 +180,7 @@ def test_a_connection_that_the_firewall_denies_stays_denied_under_an_early_bypas
     client, server = connect(REMOTE, far, DTN, near, 50002)
     with client, server:
         before = lab.network.firewall_bytes()
-        pour(server, client, 2_000_000)
+        send_checked(server, client, 2_000_000)
         assert lab.network.firewall_bytes() - before < 10_000
 
 

@@ -11,8 +11,8 @@ from dataclasses import replace
 from ipaddress import ip_address
 
 from spillway_lab.processes import run
-from support.frames import frame_of
 from support.model import Packet
+from support.model_frames import frame_of
 from support.rig import eventually
 
 _ETH_P_ALL, _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_IGNORE_OUTGOING = 3, 33, 263, 23
@@ -84,19 +84,19 @@ class Cables:
         """Send (packet, size) pairs over and over, and yield the list of their numbers."""
         numbers = []
 
-        async def pour():
+        async def send_rounds():
             while True:
                 numbers.extend(self.send(packet, size) for packet, size in traffic)
                 # Waiting keeps a busy switch from dropping, so a loss means a gap in its table.
                 await self.until_arrival(numbers[-1])
 
-        pouring = asyncio.create_task(pour())
+        sending = asyncio.create_task(send_rounds())
         try:
             yield numbers
         finally:
-            pouring.cancel()
+            sending.cancel()
             with suppress(asyncio.CancelledError):
-                await pouring
+                await sending
 
     def _receive(self, port):
         # A socket on a cable that is unplugged reports that once.

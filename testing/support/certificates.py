@@ -2,16 +2,13 @@
 
 import asyncio
 import hashlib
-import signal
 import ssl
-import tomllib
-
-import tomli_w
 
 from spillway.api.client import Client
 from spillway_lab.firewall import CONTROLLER_ADDRESS
 from spillway_lab.lab import FOLDER
 from spillway_lab.processes import run
+from support.daemons import reload
 
 SECURE_URL = "https://127.0.0.1:8653"
 _NEW = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
@@ -33,15 +30,6 @@ def issue(folder, name, signer=None, addresses=("127.0.0.1",)):
 
 def trusting(folder, name="ca"):
     return ssl.create_default_context(cafile=folder / f"{name}.pem")
-
-
-def reload(lab, change):
-    """Change the config of the lab's controller, and have it reload by its signal."""
-    path, done = FOLDER / "spillway.toml", lab.controller.output().count("is reloaded")
-    change(config := tomllib.loads(path.read_text()))
-    path.write_text(tomli_w.dumps(config))
-    lab.controller.process.send_signal(signal.SIGHUP)
-    lab.controller.wait_until("it", lambda: lab.controller.output().count("is reloaded") > done)
 
 
 def turn_tls_on(lab):

@@ -8,7 +8,7 @@ from spillway_lab.lab import Settings
 from spillway_lab.processes import run, wait_for
 from support.firewalls import crosses, entry_of, timeout_of
 
-# The number of connections of the `crowd` fixture, and their server's port.
+# The number of connections of the `connections` fixture, and their server's port.
 COUNT, PORT = 96, 50950
 
 
@@ -65,8 +65,8 @@ def replicas(firewall, port):
     return run("conntrack", "-L", host=firewall.name).count(f" dport={port} src=198.51")
 
 
-def all_alive(crowd):
-    return len(crowd.alive()) == COUNT
+def all_alive(connections):
+    return len(connections.alive()) == COUNT
 
 
 def flows(lab):

@@ -3,7 +3,6 @@
 import os
 import re
 import select
-import signal
 import socket
 import struct
 import threading
@@ -12,7 +11,7 @@ from contextlib import contextmanager
 
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.processes import run, wait_for
-from support.hosts import connect, fresh_port, make_socket, pour
+from support.hosts import connect, fresh_port, make_socket, send_checked
 from support.sites import flow
 
 MIB = 1 << 20
@@ -88,47 +87,6 @@ def mark_of(end):
     return int(re.search(r"mark=(\d+)", " ".join(entry_of(end)))[1])
 
 
-def restart(daemon):
-    daemon.start()
-    daemon.wait_until("it to join", lambda: "in step" in daemon.output())
-
-
-@contextmanager
-def agent_stopped(lab, stopped=True):
-    if not stopped:
-        yield
-        return
-    lab.agent.stop()
-    try:
-        wait_for(
-            "its loss", lambda: not all(lab.api(lambda a: a.status()).domains[0].agents.values())
-        )
-        yield
-    finally:
-        restart(lab.agent)
-
-
-@contextmanager
-def frozen(daemon):
-    daemon.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        daemon.process.send_signal(signal.SIGCONT)
-
-
-@contextmanager
-def controller_stopped(lab):
-    lab.controller.stop()
-    try:
-        yield
-    finally:
-        joined = lab.agent.output().count("in step")
-        lab.controller.start()
-        lab.wait_for_switch()
-        wait_for("the agent", lambda: lab.agent.output().count("in step") > joined)
-
-
 @contextmanager
 def sysctls(host=FIREWALL, **settings):
     """Change some net.netfilter.nf_conntrack_* settings for the length of a block."""
@@ -152,8 +110,8 @@ def survives(lab, first, second):
     seen = lab.network.firewall_bytes()
 
     def exchange():
-        pour(first, second, MIB)
-        pour(second, first, MIB)
+        send_checked(first, second, MIB)
+        send_checked(second, first, MIB)
 
     def dropped():
         return "packets 0" not in run("nft", "list table inet t", host=FIREWALL)
@@ -179,7 +137,7 @@ def abort(*ends):
         end.close()
 
 
-def go_far(lab, source, sink, mebibytes=FAR):
+def stream_past_firewall(lab, source, sink, mebibytes=FAR):
     """Send data through a bypass, so that the firewall's sequence numbers fall behind."""
     before = lab.network.firewall_bytes()
     stream(source, sink, mebibytes)

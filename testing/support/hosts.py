@@ -10,7 +10,7 @@ from contextlib import nullcontext, suppress
 
 from spillway_lab.sockets import connect, make_socket, on_host
 
-__all__ = ["Tap", "connect", "fresh_port", "make_socket", "on_host", "pour"]
+__all__ = ["Tap", "connect", "fresh_port", "make_socket", "on_host", "send_checked"]
 
 _ETH_P_ALL, _SOL_PACKET, _PACKET_AUXDATA = 3, 263, 8
 # These ports are above those that the kernel chooses from.
@@ -22,7 +22,7 @@ def fresh_port():
     return next(_ports)
 
 
-def pour(source, sink, size):
+def send_checked(source, sink, size):
     """Send this many bytes over a connection, and check that they all arrive."""
     data = os.urandom(size)
 

@@ -14,7 +14,8 @@ from spillway.api import messages as m
 from spillway.api.client import Unreachable
 from spillway_bridge import bridge, cli, events, websocket
 from spillway_bridge.transport import ZeekLost
-from support.recorded import (
+from support.rig import eventually
+from support.zeek_frames import (
     BLOCK,
     LOAD,
     PONG,
@@ -27,7 +28,6 @@ from support.recorded import (
     Zeek,
     content,
 )
-from support.rig import eventually
 
 
 def test_the_recorded_frames_become_operations():

@@ -15,8 +15,8 @@ from spillway_bridge import cli
 from spillway_bridge.dtn import records, reporter, sessions
 from spillway_bridge.dtn.sessions import Fault, Sessions
 from spillway_bridge.dtn.tail import Gap, Line, Tail
+from support.log_follower import drain
 from support.sites import REPOSITORY
-from support.tails import drain
 
 LOGS = REPOSITORY / "testing/traces/server-logs"
 NG, UPLOAD, REUSE = (

@@ -8,7 +8,7 @@ import pytest
 
 from spillway_bridge.dtn import tail
 from spillway_bridge.dtn.tail import Gap, LogUnreadable, Tail
-from support.tails import drain
+from support.log_follower import drain
 
 
 @pytest.fixture

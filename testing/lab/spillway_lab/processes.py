@@ -36,13 +36,20 @@ def run(*command: object, host: str | None = None, stdin: str = "") -> str:
 
 
 def wait_for(what: str, condition: Callable[[], T | None], timeout: float = 30.0) -> T:
-    """Return the first true value of `condition`."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        if time.monotonic() > deadline:
+    """Return the first true value of `condition`.
+
+    In a long wait, a condition that is slow to check is checked less often, so that polling
+    leaves the processor to the programs that it waits for.
+    """
+    start = time.monotonic()
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        now = time.monotonic()
+        if now > start + timeout:
             raise LabError(f"waited {timeout:g} s for {what}")
-        time.sleep(0.02)
-    return value
+        time.sleep(max(0.02, min(10 * (now - asked), (now - start) / 10, 0.2)))
 
 
 class Daemon:

@@ -11,7 +11,8 @@ from spillway_lab.firewall import ALONE
 from spillway_lab.lab import ALLOWED, FOLDER, Settings, running
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import wait_for
-from support.firewalls import agent_stopped, flow_of, mark_of, tcp_pair
+from support.daemons import agent_stopped
+from support.firewalls import flow_of, mark_of, tcp_pair
 from support.hosts import make_socket
 from support.sites import with_keys
 from support.transfers import slow_download, wait_for_row

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from spillway.backends.openflow.codec import ERROR, Framer, hello
 from spillway.backends.openflow.connection import CODECS
 from spillway_lab.processes import run
-from support.frames import frame_of
 from support.model import outputs, table_of
+from support.model_frames import frame_of
 from support.strategies import MODES, any_packets, whole_sites
 
 pytestmark = pytest.mark.lab
