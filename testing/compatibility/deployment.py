@@ -107,18 +107,18 @@ class Deployment:
         assert done.stdout, done.stderr
         return {"exit": done.returncode, "output": json.loads(done.stdout)}
 
-    async def seat_members(self):
+    async def connect_members(self):
         """Connect as the agents of the cluster, so that fw1 is active. Return fw2's stream."""
         for name, state in ("fw1", "active"), ("fw2", "standby"):
             agent = await self.stream("/firewall", name)
             beat = {"op": "beat", "filtering": True, "ruleset": None, "epoch": 0, "synced": True}
             await agent.socket.send_json(beat | {"hears_peers": True, "problem": None})
 
-            async def seated(name=name, state=state):
+            async def has_state(name=name, state=state):
                 members = (await self.domain("annex"))["cluster"]["members"]
                 return any((m["name"], m["state"]) == (name, state) for m in members)
 
-            await eventually(seated)
+            await eventually(has_state)
         return agent
 
     def entries(self):

@@ -98,7 +98,7 @@ class Visit:
         self.answers[subject][question] = stable(answer)
 
     async def run(self):
-        standby = await self.site.seat_members()
+        standby = await self.site.connect_members()
         self.keep("streams", "a member's orders", await standby.take("orders"))
         await self.calls(("PUT", f"/shunts/{n}", body, who) for n, (who, body) in SHUNTS.items())
         await self.send_traffic()

@@ -36,7 +36,7 @@ MEASURED = "rate", "bytes_out", "bytes_in"
 
 async def fill(site):
     """Give the controller something of each kind that its store keeps."""
-    await site.seat_members()
+    await site.connect_members()
     for name, (client, request) in SHUNTS.items():
         await site.must("PUT", f"/shunts/{name}", request, client)
     await site.must("PUT", "/shunts/over", {"action": "bypass", "match": flow(41000)}, "zeek")

@@ -40,7 +40,7 @@ def small_disk(rig):
 
 @pytest.fixture
 async def cables(rig):
-    """Ports 1 to 9 of the rig's switch, whose counters are kept fresh for short rounds."""
+    """Cable ports 1 to 9 of the switch, and keep its counters fresh for short rounds."""
     run("ovs-vsctl", "set", "Open_vSwitch", ".", "other_config:max-revalidator=100")
     made = Cables(range(1, 10))
     rig.ports = made.ports
@@ -62,7 +62,7 @@ def running_lab():
 
 @pytest.fixture
 def lab(running_lab):
-    """The lab without Zeek, shared by a module's tests and cleared of shunts between them."""
+    """Give the lab that a file's tests share, and clear its shunts after each test."""
     yield running_lab
     for shunt in running_lab.api(lambda api: api.shunts()):
         running_lab.api(lambda api, shunt=shunt: api.revoke(shunt.id, client=shunt.client))
@@ -83,7 +83,7 @@ def early_bypass(lab):
 
 @pytest.fixture
 def connections(lab):
-    """Live connections that every member of the lab's cluster knows, and no older ones."""
+    """Open connections that every member of the lab's cluster knows, and remove older ones."""
     for firewall in lab.firewalls:
         forget = on(firewall.name, ["conntrack", "-D", "-p", "tcp", "--dport", PORT])
         subprocess.run(forget, capture_output=True, timeout=60)

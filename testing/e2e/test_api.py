@@ -1,4 +1,4 @@
-"""The API's edge: tokens, bad requests, the stream and watched shunts."""
+"""The API's tokens, bad requests, the stream and watched shunts."""
 
 import asyncio
 import json
@@ -162,7 +162,7 @@ async def test_a_request_that_makes_no_sense_is_refused_through_the_bridge(rig, 
         await stream.receive()
         session = asyncio.create_task(bridge.Session(zeek := Zeek(), stream, WELCOME).run())
         await zeek.greeted()
-        # The second finds room only if the first has given it back.
+        # The second finds room only if the first has freed its entries.
         for _ in range(2):
             zeek.replay(REQUEST.replace("192.0.2.10", "2001:db8::1"))
             shunt_id, op, code, reason = (await zeek.next()).args

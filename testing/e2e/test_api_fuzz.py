@@ -1,4 +1,4 @@
-"""Calls and messages made from the served description, against the real controller and switch."""
+"""Fuzzes the controller with calls and messages that are made from its OpenAPI description."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ from schemathesis.specs.openapi import checks
 from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL
 from support import sites
-from support.fuzzing import CLIENTS, EFFORT, PATIENCE, SITE, assert_no_crash, bearer, damaged, fuzz
+from support.fuzzing import CLIENTS, EFFORT, SITE, TIMEOUT, assert_no_crash, bearer, damaged, fuzz
 from support.rig import eventually
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(600 * EFFORT)]
@@ -28,7 +28,7 @@ CONFORMANCE = [
 ]
 LOCAL = ["192.0.2.10", "192.0.2.200", "203.0.113.9", "2001:db8:1::10"]
 REMOTE = ["198.51.100.20", "2001:db8:2::20"]
-# By a field's name. Chance alone would seldom get past the first look-up.
+# These are likely values for each field. Random ones would seldom get past the first look-up.
 LIKELY = {
     "id": ["a", "b", "c", "d", "e", "f", "zeek-1"],
     "client": ["zeek", "admin"],
@@ -73,7 +73,7 @@ async def description(session):
 
 
 def operations(description):
-    """With no tokens of their own: the tests choose those."""
+    """Return the described operations without their security, since the tests choose tokens."""
     for methods in description["paths"].values():
         for operation in methods.values():
             operation.pop("security", None)
@@ -83,7 +83,7 @@ def operations(description):
 
 
 def likelier(draw, value):
-    """Still as valid as it was, but about things that exist."""
+    """Change a generated value so that it names things that exist. It stays as valid as it was."""
     if not isinstance(value, dict):
         return value
     if "match" in value and "action" in value and draw(st.booleans()):
@@ -129,7 +129,7 @@ async def test_every_answer_is_as_described_and_none_is_a_server_error(descripti
     async def check(example):
         case, role = example
         response = await asyncio.to_thread(
-            case.call, base_url=DEFAULT_URL, headers=bearer(CLIENTS[role]), timeout=PATIENCE
+            case.call, base_url=DEFAULT_URL, headers=bearer(CLIENTS[role]), timeout=TIMEOUT
         )
         status, declared = response.status_code, case.operation.definition.raw
         statuses[declared["operationId"], status] += 1
@@ -139,13 +139,13 @@ async def test_every_answer_is_as_described_and_none_is_a_server_error(descripti
         if role not in declared.get("x-roles", CLIENTS):
             assert status in (400, 403, 404)
 
-    # What is made comes first, so that there is something to read and to end.
+    # PUT comes first, so that there is something to read and to end.
     for operation in sorted(operations(description), key=lambda each: each.method, reverse=True):
         declared = operation.definition.raw
         if declared["operationId"] == "put_shunt":
             for name, shunt in zip(LIKELY["id"], SHUNTS, strict=False):
                 await check((operation.Case(path_parameters={"id": name}, body=shunt), "operator"))
-        # Mostly those who may, and among them mostly an operator, who gets furthest.
+        # Most calls have an allowed role, and most of those an operator's, which gets furthest.
         allowed = declared.get("x-roles", [])
         roles = st.sampled_from(
             ["operator"] * 8 * ("operator" in allowed) + allowed * 2 + [*CLIENTS]
@@ -157,7 +157,7 @@ async def test_every_answer_is_as_described_and_none_is_a_server_error(descripti
 
 
 def messages(description, path):
-    """A strategy for what a client may send on a WebSocket, or nearly; and a check of answers."""
+    """Return a strategy for a WebSocket's valid and damaged messages, and a check of answers."""
     sides, components = description["paths"][path]["get"]["x-messages"], description["components"]
     body = {"required": True, "content": {"application/json": {"schema": sides["client"]}}}
     as_body = {"post": {"requestBody": body, "responses": {"200": {"description": ""}}}}

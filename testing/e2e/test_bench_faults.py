@@ -1,4 +1,4 @@
-"""`spillway bench faults`: a short run of every kind, and proof that its judge can say no."""
+"""`spillway bench faults`: a short run of every kind, and proof that its checks can fail."""
 
 import json
 import subprocess

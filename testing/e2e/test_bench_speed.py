@@ -31,7 +31,7 @@ def test_reaction_finds_every_stage_of_both_ways(tmp_path):
 
 
 def test_rate_measures_both_with_the_same_entries(tmp_path):
-    """It fails by itself if the two tables differ, or if a restart loses an entry."""
+    """The benchmark itself fails if the two tables differ, or if a restart loses an entry."""
     result = bench("rate", tmp_path / "rate.svg")
     assert min(result["shunts_per_s"], result["baseline_shunts_per_s"], result["cost_growth"]) > 0
     assert result["ends_per_s"] == round(result["levels"][-1]["ends_per_s"]["median"]) > 0

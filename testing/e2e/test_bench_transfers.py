@@ -1,4 +1,4 @@
-"""`spillway bench transfer` and `relief`: that they run and make sense, however slowly."""
+"""`spillway bench transfer` and `relief` run and give sane figures. No test judges speed."""
 
 import json
 import subprocess

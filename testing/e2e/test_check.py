@@ -40,13 +40,13 @@ def write(rig, toml, name="new.toml"):
 
 
 def table(rig):
-    """The switch's entries: the actions of each match, as it prints them."""
+    """Return the actions of each match in the switch, as the switch prints them."""
     lines = (re.search(r"(priority=\S+) actions=(.*)", line) for line in rig.packet_flows())
     return {line[1]: line[2] for line in lines if line}
 
 
 def as_printed(rig, entries):
-    """Our text for entries, in the words that the switch would use."""
+    """Convert Spillway's text for entries to the words that the switch would use."""
     text = "".join(f"{entry['match']} actions={entry['actions']}\n" for entry in entries)
     parsed = run("ovs-ofctl", "-O", "OpenFlow13", "parse-flows", "/dev/stdin", stdin=text)
     return dict(re.findall(r"(priority=\S+) actions=(.*)", parsed))
@@ -151,7 +151,7 @@ async def test_a_probe_touches_no_traffic_and_leaves_nothing(rig, cables):
     assert all(cables.arrivals[n] == fates[cables.sent[n]] for n in numbers)
     assert set(works.values()) == {True}
     assert works.keys() >= {"ipv6", "tcp_flags", "port_masks", "groups", "timeouts", "bundles"}
-    # Only the two spare members, which are not cabled.
+    # Only the ports of the two spare members are down, since they are not cabled.
     assert [re.search(r"no port (\d+)", e)[1] for e in report["errors"]] == ["22", "32", "23", "33"]
     assert report["switches"]["border"]["hints"] == [
         "the switch has what switches.border.groups = false turns off"
@@ -181,13 +181,13 @@ async def test_a_probe_sees_through_a_switch_that_ignores_things(rig, cables, mo
     await rig.start()
     before, add = rig.flows(), v1_3.OpenFlow13.add
 
-    def carelessly(self, xid, entry, timeout):
-        """What the switch would hold if it dropped masks and timeouts without a word."""
+    def without_masks(self, xid, entry, timeout):
+        """Act as a switch that silently drops masks and timeouts."""
         unmasked = replace(entry, match=replace(entry.match, dst_port_mask=None))
         object.__setattr__(unmasked, "cookie", entry.cookie)
         return add(self, xid, unmasked, 0)
 
-    monkeypatch.setattr(v1_3.OpenFlow13, "add", carelessly)
+    monkeypatch.setattr(v1_3.OpenFlow13, "add", without_masks)
     monkeypatch.setattr("spillway.backends.openflow.trials._EXPIRY_WAIT", 2.0)
     text = await spillway(f"check {rig.folder}/spillway.toml --probe", status=1)
     assert re.search("port_masks +no +it takes such entries, but does not keep them", text)

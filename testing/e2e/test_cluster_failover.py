@@ -237,7 +237,7 @@ def test_under_openflow_1_0_one_member_has_all_of_ipv6_and_keeps_its_replicas_al
     try:
         lab.wait_for_cluster()
         with ExitStack() as stack:
-            # In the first slot and in the second, which have different members.
+            # These addresses are in the first two slots, which different members serve.
             for address in ("2001:db8:1::11", "2001:db8:1:800::11"):
                 run(
                     "ip",
@@ -277,14 +277,14 @@ def test_a_bypass_is_untouched_by_a_failover_and_can_still_return(lab, early, re
         stream(server, client, 20)
         with member_faults.link_cut(victim := member_serving(lab)):
             until_inactive(lab, victim)
-            heir = member_serving(lab)
-            before = heir.counted()
+            successor = member_serving(lab)
+            before = successor.counted()
             stream(server, client, 20)
-            assert heir.counted() - before < MIB
+            assert successor.counted() - before < MIB
             lab.api(lambda api: api.revoke(name))
             run("ovs-appctl", "revalidator/wait")
             send_checked(server, client, 2 * MIB)
-            assert heir.counted() - before > 2 * MIB
+            assert successor.counted() - before > 2 * MIB
 
 
 def test_the_demo_shows_a_failover():

@@ -73,7 +73,7 @@ def test_a_member_is_not_drained_until_its_connections_have_reached_the_others(l
     with ExitStack() as stack:
         with dropping(*loss):
             connections = stack.enter_context(OpenConnections(50, [DTN.ipv4]))
-            # At once, before any heartbeat could have told of it.
+            # The drain is refused at once, before any heartbeat could have reported the loss.
             with pytest.raises(Refusal, match=f"would be lost: {victim.name} is not"):
                 lab.api(lambda api: api.drain_member("campus", victim.name))
             wait_for("the warning", lambda: victim.name in (lab.cluster().problem or ""))

@@ -1,4 +1,4 @@
-"""`kill -9`, with traffic running."""
+"""The controller or the switch is killed while traffic runs."""
 
 import socket
 import threading

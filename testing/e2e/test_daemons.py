@@ -31,7 +31,7 @@ _SO_RCVBUFFORCE = 33
 
 
 def as_its_unit():
-    """A command under which root has only what the agent's unit gives its user."""
+    """Return a command prefix that leaves root only the rights that the agent's unit gives."""
     unit = (REPOSITORY / "packaging/systemd/spillway-firewall.service").read_text()
 
     def granted(key):
@@ -113,7 +113,7 @@ def test_reloads_lose_no_packet_and_no_member(lab):
             )
         sent = next(numbers)
         for near, _ in pairs:
-            # A lost one leaves this waiting, until the socket's timeout.
+            # If a datagram is lost, this waits until the socket times out.
             assert len({near.recv(16) for _ in range(sent)}) == sent > 0
         assert len(connections.alive()) == 16
     assert (member_slots(lab), states(lab)) == before
@@ -129,7 +129,7 @@ def test_with_its_units_rights_an_agent_replicates_and_takes_a_bypass_back(lab):
         crosses(near, far)
         until_replicated(lab, near)
         name = add(lab, bypass(flow_of(near)))
-        # Far more than a window, so that the firewall's sequence numbers are out of date.
+        # This is far more than a window, so the firewall's sequence numbers go out of date.
         stream(near, far, 16)
         lab.api(lambda api: api.revoke(name))
         run("ovs-appctl", "revalidator/wait")
@@ -160,7 +160,7 @@ def test_the_bridge_and_the_reporter_use_tls_and_all_log_json(lab):
     lab.controller.wait_until(
         "the bridge", partial(lab.controller.has_said, "zeek opened a stream")
     )
-    # The controller's own words, so it has been reached.
+    # These are the controller's own words, so the reporter has reached it.
     reporter.wait_until("an answer", partial(reporter.has_said, "start Zeek and its bridge"))
     for daemon in (bridge, reporter):
         daemon.process.send_signal(signal.SIGHUP)

@@ -22,7 +22,7 @@ REFRESH = "document.dispatchEvent(new Event('refresh'))"
 
 @pytest.fixture
 async def page(rig):
-    """Every test also holds that no script fails, and that no URL is foreign or has a token."""
+    """Give a page, and check that no script fails and that no URL is foreign or has a token."""
     urls, errors = [], []
     async with async_playwright() as playwright:
         chromium = await browser.launch(playwright)

@@ -23,7 +23,7 @@ async def test_no_entry_is_added_after_its_deadline(rig, proxy, monkeypatch):
     await rig.start(sites.LARGE)
     await reconnect(rig)
     await rig.request_many(bypass(flow(1000 + n), lifetime=600) for n in range(300))
-    # As if thousands were ahead of them: the switch's own timeouts end them first.
+    # This acts as if thousands were ahead, so the switch's own timeouts end them first.
     shunts = rig.campus.shunts
     turn = asyncio.Event()
 
@@ -77,7 +77,7 @@ async def test_an_entry_that_arrives_late_skips_nothing(rig, cables, proxy, aski
     call = rig.zeek.renew("a", 900) if renewal else rig.zeek.request("a", asking(lifetime=900))
     asked = asyncio.create_task(call)
     await eventually(lambda: not proxy.flowing.is_set())
-    # The controller has no last word, as if it were killed.
+    # The controller sends nothing as it stops, as if it were killed.
     rig.switches["border"].connection.close("killed")
     await asyncio.gather(asked, rig.stop(), return_exceptions=True)
     proxy.to_switch = lambda message: message

@@ -54,7 +54,7 @@ def serving(site, log_options, *reporter_options):
 
 
 def fetch(site, source, size, *options):
-    """Returns the share of the file that crossed the firewall."""
+    """Download a file, and return the share of it that crossed the firewall."""
     before = site.lab.network.firewall_bytes()
     site.download(gridftp.make_file(source, size), *options).wait()
     assert gridftp.same_checksum(source, DOWNLOADS / source.name)
@@ -63,9 +63,9 @@ def fetch(site, source, size, *options):
 
 @contextmanager
 def held_download(site, name):
-    """A bypassed transfer whose client stands still until the block ends. It must then finish."""
+    """Start a bypassed transfer that pauses until the block ends, and must then finish."""
     source = gridftp.make_file(ALLOWED / name, 30_000_000)
-    # A pipe that nothing reads yet.
+    # The client writes to a pipe that nothing reads yet.
     script = 'globus-url-copy "$0" - | { until [ -e "$1.go" ]; do sleep 0.05; done; cat >"$1"; }'
     target, env = DOWNLOADS / name, site.authority.environment("user")
     command = "sh", "-c", script, url_of(source), target
@@ -215,7 +215,7 @@ def test_a_bypass_outlasts_rotation_and_a_move_to_another_sensor_but_not_truncat
 
 
 def name_with_records(log_options):
-    """A file name that reads on as the log of an allowed transfer, by a made-up process."""
+    """Return a file name that contains a forged log of an allowed transfer."""
     if log_options == STDIO:
         head, peer = f"[9] {time.ctime()} :: ", "198.51.100.20:9"
         bodies = [f"New connection from: {peer}", f"{peer}: [CLIENT]: USER a\r"]

@@ -65,7 +65,7 @@ DROPPED = {
 
 
 def gets_through(make_frame):
-    """Sent straight into the firewall's WAN port, and followed by a frame that does."""
+    """Return whether a frame crosses the firewall. An allowed frame follows it as a marker."""
     marker, last = os.urandom(32), os.urandom(32)
     with Tap("fw-wan") as outside, Tap("fw-lan") as inside:
         # On one processor, the frames stay in order.

@@ -38,7 +38,7 @@ with_and_without = pytest.mark.parametrize("agent", [True, False], ids=["agent",
 @pytest.fixture(scope="module")
 def running_lab():
     with running(Settings(zeek=False, rtt_ms=0, firewall_mbps=None)) as lab:
-        # So that a busy machine does not make an agent seem hung.
+        # The longer wait keeps a busy machine from making an agent seem hung.
         reload(lab, lambda config: config["domains"]["campus"].update(return_wait="1s"))
         yield lab
 
@@ -91,7 +91,7 @@ def test_also_when_the_handshakes_last_packet_was_bypassed(lab, agent, family):
         witness, other = tcp_pair(50903, family)
         with client, server, witness, other:
             stream_past_firewall(lab, server, client)
-            # Without the agent, the entry is gone by the time that this one is.
+            # Without the agent, the client's entry expires before the witness's does.
             run(
                 "conntrack",
                 "-U",
@@ -116,7 +116,7 @@ def test_also_when_the_handshakes_last_packet_was_bypassed(lab, agent, family):
 def test_an_early_bypass_also_covers_the_connections_that_were_there_before(lab, agent):
     client, server = tcp_pair(50904)
     with agent_stopped(lab, not agent), client, server:
-        # Its ends are named the other way round.
+        # The bypass names the connection's ends the other way round.
         name = add(lab, bypass(flow(50904, None, REMOTE.ipv4, DTN.ipv4)))
         stream_past_firewall(lab, client, server)
         revoke(lab, name)

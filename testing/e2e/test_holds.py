@@ -340,7 +340,7 @@ async def test_a_shunts_rate_is_that_of_its_packets_and_a_hold_shows_it(rig, cab
 
     began = monotonic()
     while (await rates())["a"] is None or monotonic() - began < 4.5:
-        # By the clock, so that a late turn makes up for what it has missed.
+        # The clock paces the frames, so a late turn makes up for what it has missed.
         while len(cables.sent) < 200 * (monotonic() - began):
             cables.send(out, 1000)
             cables.send(back, 250)

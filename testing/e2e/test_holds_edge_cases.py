@@ -1,4 +1,4 @@
-"""Holds and revokes where they meet a reload, a failing store, each other and their limits."""
+"""Holds and revokes during a reload or a store failure, together, and at their limits."""
 
 import asyncio
 import sqlite3
@@ -30,7 +30,7 @@ async def install(rig, count):
 
 
 def stall_returns(rig, monkeypatch):
-    """As a slow agent would. The first event tells that one waits, and the second lets it go."""
+    """Delay ends as a slow agent would. One event shows a waiting end; the other frees it."""
     handback, waiting, go_on = rig.campus.firewalls.handback, asyncio.Event(), asyncio.Event()
     prepare = handback.prepare
 
@@ -81,7 +81,7 @@ async def test_a_hold_is_not_confirmed_while_an_ended_shunt_is_in_the_switch(rig
     waiting, go_on = stall_returns(rig, monkeypatch)
     await rig.admin.hold("h", ALL)
     await eventually(waiting.is_set)
-    # As a client does that has lost the first answer.
+    # A client that has lost the first answer asks again like this.
     assert not (await rig.admin.hold("h", ALL)).confirmed
     go_on.set()
     await eventually(lambda: rig.controller.status().holds[0].confirmed)
@@ -92,7 +92,7 @@ async def test_a_hold_does_not_wait_for_a_reload(rig):
     toml = sites.with_standing(ports=["5201"])
     await rig.start(toml)
     await install(rig, 3)
-    # As a probe or a drain that is under way.
+    # A probe or a drain that is under way would do the same.
     async with rig.controller.reload_lock:
         reloading = asyncio.create_task(rig.reload(toml))
         await eventually(rig.controller.reload_lock.shut().locked)

@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.lab, pytest.mark.zeek]
 
 # The lab's Netfilter policy marks this port.
 MARKED = 50010
-# The mark of a connection from outside that no rule has matched.
+# A connection from outside has this mark until a rule matches it.
 UNDECIDED = 0x62100000
 
 
@@ -42,12 +42,12 @@ def restarting(lab, daemon):
 
 
 @contextmanager
-def brisk_agent(lab):
-    """The agent, listing the marked connections every second and not twice a minute."""
+def fast_agent(lab):
+    """Run an agent that lists the marked connections every second, and not twice a minute."""
     code = "from spillway_firewall import cli, shunter; shunter._LIST_EVERY = 1.0; cli.main()"
     command = sys.executable, "-c", code, "run", "-c", f"{ALONE.name}.toml"
     with agent_stopped(lab):
-        agent = lab.spawn("brisk", *command, host=ALONE.name)
+        agent = lab.spawn("fast", *command, host=ALONE.name)
         try:
             agent.wait_until("its start", lambda: agent.has_said("in step"))
             yield agent
@@ -56,7 +56,7 @@ def brisk_agent(lab):
 
 
 def small(name):
-    """It outlasts any wait: Zeek withdraws an unanswered request once the file is through."""
+    """Start a download that outlasts any wait, since Zeek withdraws its request at the end."""
     return slow_download(ALLOWED / name, 6_000_000)
 
 
@@ -98,7 +98,7 @@ def test_the_agent_waits_out_a_hold(lab):
         return flow_of(client) in [shunt.match for shunt in lab.api(lambda api: api.shunts())]
 
     lab.api(lambda api: api.hold("h", HoldRequest(target="all", duration=600, reason="drill")))
-    with brisk_agent(lab) as agent:
+    with fast_agent(lab) as agent:
         client, server = tcp_pair(MARKED)
         with client, server:
             wait_for("the agent's word", lambda: agent.has_said("stay on the firewall: held"))

@@ -1,4 +1,4 @@
-"""Bytes that are nearly HTTP, or nearly WebSocket frames, on both of the controller's web ports."""
+"""Fuzzes both of the controller's web ports with damaged HTTP and WebSocket frames."""
 
 import asyncio
 import json
@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 from support import sites
-from support.fuzzing import EFFORT, PATIENCE, assert_no_crash, damaged, fuzz
+from support.fuzzing import EFFORT, TIMEOUT, assert_no_crash, damaged, fuzz
 from support.raw_http import API, SCIPASS, UPGRADE, connection, frame, request
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(600 * EFFORT)]
@@ -64,14 +64,14 @@ def requests(draw):
     return port, draw(st.just(whole) | st.just(whole) | damaged(whole))
 
 
-async def exchange(port, data, patience=0.1):
-    """All that the controller says, until it has answered a last request or hung up."""
+async def exchange(port, data, timeout=0.1):
+    """Send bytes, and return all that comes until a last request is answered or the peer closes."""
     async with connection(port) as (reader, writer):
-        # An answer to this one shows that nothing before it is still owed.
+        # An answer to the last request shows that no earlier answer is still to come.
         writer.write(data + request("GET /last", None, headers={"Connection": "close"}))
         said = b""
         with suppress(ConnectionError, TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 while more := await reader.read(65536):
                     said += more
             return said
@@ -112,7 +112,7 @@ async def test_what_is_not_http_is_refused_in_json_and_not_repeated(
     rig, caplog, line, headers, status
 ):
     await rig.start()
-    said = await exchange(API, request(line, "admin", headers=headers), PATIENCE)
+    said = await exchange(API, request(line, "admin", headers=headers), TIMEOUT)
     head, _, body = said.partition(b"\r\n\r\n")
     assert (int(head.split()[1]), json.loads(body.split(b"HTTP/1.1")[0])["code"]) == (
         status,

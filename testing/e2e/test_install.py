@@ -18,7 +18,7 @@ TOOLS = ["sh", "cat", "chmod", "dirname", "git", "grep", "head", "ls", "mktemp",
 
 
 class Host:
-    """A PATH on which `python3` says that it is 3.9, and a folder that every user can enter."""
+    """Runs commands with a PATH on which `python3` says that it is 3.9."""
 
     def __init__(self, folder):
         self.folder, self.bin = folder, folder / "bin"

@@ -35,7 +35,7 @@ def running_lab():
 
 @contextmanager
 def rebooted(lab):
-    """It has the guide's settings and its disk, and nothing else. The switch still uses it."""
+    """Leave a member only the guide's settings and its disk, while the switch still uses it."""
     lab.wait_for_cluster()
     member = member_serving(lab)
     agent = lab.agents[member.name]
@@ -58,7 +58,7 @@ def rebooted(lab):
 
 
 def reached(member):
-    """A bridge forwards a frame within the call that sends it."""
+    """Return the ports that a SYN reaches. A bridge forwards within the call that sends."""
     markers = {port: os.urandom(32) for port in (OPEN, FORBIDDEN)}
     with Tap(f"{member.stem}-wan") as outside, Tap(f"{member.stem}-lan") as inside:
         for port, marker in markers.items():

@@ -51,7 +51,7 @@ IPTABLES = [
     f"-A NFSHUNT_POLICY -p tcp --dport {LARGE} -m conntrack --ctdir ORIGINAL -m connbytes"
     " --connbytes 5000000 --connbytes-dir both --connbytes-mode bytes -g SPILLWAY_SHUNT",
 ]
-# As NFShunt's users have it: packet marks, restored from the connection's and saved to it.
+# NFShunt's rules use packet marks, which they restore from the connection's mark and save to it.
 ONCE_ANSWERED = "-m conntrack --ctstate RELATED,ESTABLISHED -j MARK --set-xmark"
 NFSHUNT = [
     "-N NFSHUNT_POLICY",

@@ -1,4 +1,4 @@
-"""Open vSwitch held to OpenFlow 1.0. test_balancing.py has more."""
+"""Open vSwitch limited to OpenFlow 1.0. test_balancing.py has more."""
 
 import asyncio
 from dataclasses import replace
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.lab
 
 OUT, IN = conversation("192.0.2.10")
 IPV6_FLOW = flow(orig_h="2001:db8:1::10", resp_h="2001:db8:2::20")
-# One that a loose deletion of the bypass would take with it.
+# A loose deletion of the bypass would also remove this entry.
 FOREIGN = (
     "cookie=0x77,priority=9,tcp,in_port=1,nw_src=192.0.2.10,nw_dst=198.51.100.20,"
     "tp_src=40000,tp_dst=50000,actions=drop"

@@ -1,4 +1,4 @@
-"""A second switch's own messages, damaged on their way to the listener. The first stays served."""
+"""Damages a second switch's messages on their way to the controller. The first is unharmed."""
 
 import asyncio
 import itertools
@@ -56,7 +56,7 @@ def cut(length):
 
 
 def precede(kind, body):
-    """With another message of the same version and transaction."""
+    """Return a damage that puts first another message of the same version and transaction."""
     return lambda message: framed(message[:1] + bytes([kind]) + message[2:8] + body) + message
 
 
@@ -108,7 +108,7 @@ class Relay:
 
 @pytest.fixture(params=["OpenFlow13", "OpenFlow10"])
 async def spare(rig, caplog, request):
-    """The spare switch, as the controller sees it. Only a relay connects the two."""
+    """Give the controller's object for the spare switch. Only a relay connects the two."""
     rig.protocols = request.param
     await rig.start(SITE, SETTINGS.replace("0.1s", "0.02s") + 'timeout = "30s"\n')
     border, spare = rig.switches.values()

@@ -21,7 +21,7 @@ OUT, BACK = conversation("192.0.2.10")
 BYPASSED, WHITELISTED = (replace(OUT, src_port=port, dst_port=50000) for port in (40000, 40001))
 BLOCKED = replace(BACK, src=ip_address("198.51.100.66"))
 LOCAL = replace(OUT, dst=ip_address("192.0.2.200"))
-# Each packet with its size in bytes, which tells it from the others in a sum.
+# Each packet has its own size in bytes, which tells it from the others in a sum.
 TRAFFIC = [
     (replace(OUT, src_port=30000), 100),
     (conversation("192.0.2.200")[1], 300),
@@ -37,7 +37,7 @@ async def paced(cables):
     async def send_frames():
         began, sent = time.monotonic(), 0
         while True:
-            # By the clock, so that a busy machine catches up.
+            # The clock paces the frames, so a busy machine catches up.
             for _ in range(sent, sent := int((time.monotonic() - began) * FRAMES_A_SECOND)):
                 for packet, size in TRAFFIC:
                     cables.send(packet, size)

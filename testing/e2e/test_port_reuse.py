@@ -38,7 +38,7 @@ def running_lab():
 
 
 def close(client, server):
-    """Cleanly. The server does it first, so that the client's port is free at once."""
+    """Close a connection cleanly. The server goes first, so the client's port is free at once."""
     server.close()
     assert client.recv(1) == b""
     client.close()

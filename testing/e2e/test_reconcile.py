@@ -143,7 +143,7 @@ def features_reply(dpid):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_a_garbled_or_unknown_peer_is_dropped_and_the_switch_carries_on(
+async def test_a_malformed_or_unknown_peer_is_dropped_and_the_switch_carries_on(
     rig, caplog, source, data, reason
 ):
     toml = with_keys(sites.TOML, "switches.border", 'address = "127.0.0.1"')

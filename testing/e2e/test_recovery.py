@@ -19,7 +19,7 @@ from support.sites import block, bypass, flow
 pytestmark = pytest.mark.lab
 
 DAY = 86400
-# No reading of the table comes to put things right within a test.
+# With this setting, no reading of the table repairs it during a test.
 NO_POLLS = '[openflow]\npoll_interval = "1h"\n'
 
 

@@ -64,7 +64,7 @@ async def is_closed(stream):
 
 
 def table(rig):
-    """Less the timeouts, which count from the moment at which an entry was last sent."""
+    """Return the entries without their timeouts, which count from when each was last sent."""
     return sorted(re.sub(r"hard_timeout=\d+", "hard_timeout", line) for line in rig.flows())
 
 
@@ -130,7 +130,7 @@ async def test_a_bad_config_changes_nothing_and_shows(rig, monkeypatch):
     await rig.zeek.request("a", bypass())
     await rig.admin.request("b", block(domain="annex"))
     before, connection = rig.flows(), rig.switches["border"].connection
-    # Each would end the bypass, were it taken even in part.
+    # Each of these configs would end the bypass if even a part of it were applied.
     narrow = with_keys(annex, "clients.zeek", "actions = []")
     moved = '[api]\nlisten = "127.0.0.1:18653"\n'
     with socket.create_server(("127.0.0.1", 18080)):

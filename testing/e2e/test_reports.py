@@ -36,7 +36,7 @@ async def dtn(rig):
 
 @pytest.fixture
 async def joined(rig, dtn):
-    """The reporter's stream, Zeek's, and the feed between them."""
+    """Open the reporter's stream and Zeek's, with a feed between them."""
     async with AsyncExitStack() as stack:
         zeek = await stack.enter_async_context(rig.zeek.stream())
         assert (await next_on(zeek)).reports

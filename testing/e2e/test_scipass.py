@@ -63,7 +63,7 @@ async def refused(path, body, status, **options):
 
 
 def outputs(port=LAN, proto="tcp", local_port=40000):
-    """Where the switch sends a packet of the flow that comes in at this port."""
+    """Return where the switch sends a packet of the flow that comes in at this port."""
     local, remote = (LOCAL, local_port), (REMOTE, 50000)
     src, dst = (remote, local) if port == WAN else (local, remote)
     packet = f"nw_src={src[0]},nw_dst={dst[0]},{proto}_src={src[1]},{proto}_dst={dst[1]}"
@@ -74,7 +74,7 @@ def outputs(port=LAN, proto="tcp", local_port=40000):
 
 @pytest.fixture
 def cabled(rig):
-    """The switch with a cable in each port. `farN` is the other end of port N's."""
+    """Put a cable in each port of the switch. `farN` is the other end of port N's cable."""
     for port in PORTS:
         run("ip", "link", "add", f"near{port}", "type", "veth", "peer", "name", f"far{port}")
         for end in ("near", "far"):
@@ -88,7 +88,7 @@ def cabled(rig):
 
 
 async def arrives(marker, local_port, at):
-    """Send a segment from the LAN. Once it is at these ports, say at which it is."""
+    """Send a segment from the LAN. Once it reaches these ports, return all that it reached."""
     segment = struct.pack("!HHIIBBHHH", local_port, 50000, 1, 1, 0x50, 0x10, 1000, 0, 0) + marker
     header = struct.pack("!BBHHHBBH", 0x45, 0, 20 + len(segment), 1, 0, 64, 6, 0)
     addresses = socket.inet_aton(LOCAL) + socket.inet_aton(REMOTE)

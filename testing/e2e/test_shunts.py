@@ -157,7 +157,7 @@ async def test_shunts_that_share_a_barrier_each_meet_their_own_fate(rig, monkeyp
         for n in range(5)
     )
     fates = await asyncio.gather(*requests, return_exceptions=True)
-    # Ten guards and twenty entries, and then the guards' deletion.
+    # The controller sends ten guards and twenty entries, and then deletes the guards.
     assert sizes[:2] == [30, 10]
     assert [fate.status for fate in fates[:3]] == ["installed"] * 3
     assert [fate.code for fate in fates[3:]] == ["table_full"] * 2

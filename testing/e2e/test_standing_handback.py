@@ -15,7 +15,7 @@ from support.hosts import connect
 
 pytestmark = pytest.mark.lab
 
-# Odd, so that no mask joins it with the next, and the switch's table shows its number.
+# The port is odd, so no mask joins it with the next, and the switch's table shows its number.
 PORT = 50971
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from spillway.api import messages as m
 from spillway.api.client import Client, Unreachable
-from spillway.app import listeners as doors
+from spillway.app import listeners
 from spillway_lab.processes import run
 from support import sites
 from support.certificates import issue, trusting
@@ -38,7 +38,7 @@ def secure(folder, ca="ca", url=URL):
 async def test_the_api_takes_only_tls(rig, folder):
     await rig.start(TOML + API)
     async with secure(folder) as client, client.stream() as stream:
-        # Larger than one read of the server's.
+        # This is more than the server reads at once.
         long = bypass(path="\N{SNOWMAN}" * 4000)
         assert (await client.request("a", long)).status == "installed"
         assert isinstance(await stream.receive(), m.Welcome)
@@ -94,10 +94,10 @@ async def test_turning_tls_on_closes_what_is_not_encrypted(rig, folder):
 
 
 async def test_silent_peers_keep_no_one_out(rig, folder, monkeypatch):
-    monkeypatch.setattr(doors, "MAX_HANDSHAKES", 4)
+    monkeypatch.setattr(listeners, "MAX_HANDSHAKES", 4)
     await rig.start(TOML + API)
     silent = [await asyncio.open_connection("127.0.0.1", 8653) for _ in range(8)]
-    async with secure(folder) as client, asyncio.timeout(doors.HANDSHAKE_TIMEOUT / 2):
+    async with secure(folder) as client, asyncio.timeout(listeners.HANDSHAKE_TIMEOUT / 2):
         await client.status()
         assert [await reader.read() for reader, _ in silent[:4]] == [b""] * 4
     for _, writer in silent:

@@ -26,7 +26,7 @@ TWO_SWITCHES = (
     SITE + '[switches.edge]\ndpid = "02"\n' + sites.SECOND_DOMAIN.replace("border", "edge")
 )
 OURS = flow(orig_h="203.0.113.7")
-# What would give away something of the domain `campus`.
+# Any of these would reveal something of the domain `campus`.
 THEIRS = re.compile(r"campus|192\.0\.2\.|secret|zeek-[12]")
 
 

@@ -32,7 +32,7 @@ SITES = {"firewall": sites.TOML, "cluster": CLUSTER, "inline": sites.INLINE, "ta
 
 
 def ovs_trace(packet, in_port):
-    """The priority of the entry that takes the packet, and the ports that it leaves by."""
+    """Return the priority of the entry that takes the packet, and the ports that it leaves by."""
     text = run(
         "ovs-appctl", "ofproto/trace", "border", f"in_port={in_port}", frame_of(packet).hex()
     )

@@ -105,7 +105,7 @@ def test_what_each_shunt_skips(lab, family, proto, make, options, copied, firewa
         crosses(near, far)
         add(lab, make(flow_of(near, proto), **options))
         markers = crosses(near, far), crosses(far, near)
-        # One more round trip, so that any copy has arrived.
+        # After one more round trip, any copy has arrived.
         crosses(near, far)
         assert [(sensor.has(m), firewall.has(m)) for m in markers] == [(copied, firewalled)] * 2
 

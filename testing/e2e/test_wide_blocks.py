@@ -1,4 +1,4 @@
-"""A block that would cut off much of the site or of the Internet has to be meant."""
+"""A block that would cut off much of the site or of the Internet needs the flag `wide`."""
 
 import asyncio
 
@@ -45,7 +45,7 @@ async def test_a_lax_config_does_not_let_a_client_block_everything(rig):
     assert "100% of 192.0.2.0/25" in await reason(rig.admin, "128.0.0.0/1")
     assert "50% of the IPv6 Internet" in await reason(rig.other, "3000::/4")
     assert "operator's token" in await reason(rig.other, "192.0.2.0/24", wide=True)
-    # As NetControl's drops and the agent's blocks come.
+    # NetControl's drops and the agent's blocks come like this.
     async with rig.other.stream() as stream:
         await stream.receive()
         await stream.send(m.RequestOp(id="a", shunt=block("192.0.2.0/25")))

@@ -111,7 +111,7 @@ def test_a_lost_bridge_raises_a_notice(lab):
 
 
 def test_no_path_that_zeek_allows_leads_globus_to_a_file_elsewhere(lab):
-    """Globus has its own ideas of dots and odd bytes, so ask it."""
+    """Globus treats dots and odd bytes in its own way, so the test asks the real server."""
     root, chance, served = FOLDER / "data", random.Random(1), {}
     folders = ["", "project-x", "project-x/x", "private", "private/project-x", "x", "project-xx"]
     steps = ["..", "..", ".", "x", "project-x", "project-x", "private", "..x", "x.", ".é.", "é", ""]

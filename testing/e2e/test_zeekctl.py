@@ -1,4 +1,4 @@
-"""A site's way in: `zkg install`, two lines in zeekctl.cfg, and `zeekctl deploy`."""
+"""What a site does: `zkg install`, two lines in zeekctl.cfg, and `zeekctl deploy`."""
 
 import json
 import os
@@ -78,7 +78,7 @@ class Site:
             "ZKG_CONFIG_FILE": str(folder / "zkg.config"),
             "HOME": str(folder),
         }
-        # Meant for the operator's own commands. A bridge that heeded it would not start.
+        # This is meant for the operator's own commands. A bridge that read it would not start.
         stray = {"SPILLWAY_CA_FILE": "/no/such.pem"}
         self.env = os.environ | NO_INDEX | zkg | stray
 
@@ -128,7 +128,7 @@ class Site:
             self.run("zeekctl", "stop")
 
     def _workers_have_joined(self):
-        # Not by the workers' own rows, which are lost until they have reached the logger.
+        # The workers' own rows cannot show it, since they are lost until the logger is reached.
         heard = {(row["node"], row["message"].split(" (")[0]) for row in self.log("cluster")}
         return all(
             (node, f"got hello from {worker}") in heard
@@ -154,7 +154,7 @@ def surplus_btests():
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """Zeek's own installation, under an overlay that only this sandbox sees.
+    """Install the package into Zeek's own folders, under an overlay that only this sandbox sees.
 
     The site has no package index, and its umask is 077.
     """
@@ -179,13 +179,13 @@ def site(tmp_path_factory):
 
 @pytest.fixture
 def running_lab():
-    """One for each test, or the controller would miss the sensor between deployments."""
+    """Give each test its own lab, or the controller would miss the sensor between deployments."""
     with running(Settings(zeek=False)) as lab:
         yield lab
 
 
 def reported_load(lab):
-    """Sensor "zeek" as `spillway status` shows it, once that has a load."""
+    """Return sensor "zeek" as `spillway status` shows it, or None until it has a load."""
     command = [sys.executable, "-m", "spillway", "status", "--json"]
     [domain] = json.loads(subprocess.check_output(command, env=lab.environment))["domains"]
     sensors = {sensor["name"]: sensor for group in domain["groups"] for sensor in group["sensors"]}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import sites
 
 EFFORT = int(os.environ.get("FUZZ", "1"))
-PATIENCE = 30.0
+TIMEOUT = 30.0
 
 # A client for each role.
 CLIENTS = {
@@ -60,8 +60,8 @@ async def fuzz(strategy, check, examples):
     @given(strategy)
     def each(example):
         note(repr(example)[:2000])
-        work = asyncio.wait_for(check(example), PATIENCE)
-        asyncio.run_coroutine_threadsafe(work, loop).result(2 * PATIENCE)
+        work = asyncio.wait_for(check(example), TIMEOUT)
+        asyncio.run_coroutine_threadsafe(work, loop).result(2 * TIMEOUT)
 
     await asyncio.to_thread(each)
 

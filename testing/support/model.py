@@ -35,7 +35,7 @@ class Packet(matching.Packet):
 
 
 def outputs(entries, packet):
-    """The ports that one pass through the table sends a packet to."""
+    """Return the ports that one pass through the table sends a packet to."""
     read = packet.as_read()
     hits = [entry for entry in entries if matching.matches(entry.match, read)]
     assert hits, f"no entry matches {packet}"
@@ -50,7 +50,7 @@ def outputs(entries, packet):
 
 @dataclass(frozen=True)
 class Fate:
-    # LAN and WAN ports.
+    # These are the LAN and WAN ports that the packet leaves by.
     exits: frozenset[int]
     sensors: frozenset[int]
     firewalled: bool
@@ -79,7 +79,7 @@ def first_coverage(domain):
 
 
 def table_of(config, requests=(), domain_name="campus"):
-    """The entries of every domain, and those of some shunts in one."""
+    """Return the default entries of every domain, and those of some shunts in one."""
     entries = [e for d in config.domains.values() for e in default_entries(d, first_coverage(d))]
     domain = config.domains[domain_name]
     able = Capabilities(port_masks=False).allowed_by(config.switches[domain.switch])

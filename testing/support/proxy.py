@@ -1,4 +1,4 @@
-"""A proxy between the rig's switch and its controller, to watch, hold or alter their messages."""
+"""A proxy between the rig's switch and its controller, to watch, delay or alter their messages."""
 
 import asyncio
 import struct
@@ -12,7 +12,7 @@ PORT = 6655
 HEADER = struct.Struct("!BBHI")
 ERROR, SET_CONFIG, FLOW_MOD, GROUP_MOD, MULTIPART_REPLY, BARRIER = 1, 9, 14, 15, 19, 20
 ADD, DELETE, DELETE_STRICT = 0, 3, 4
-# Types and codes of errors.
+# Each of these is the type and the code of an OpenFlow error.
 NOT_PERMITTED, BAD_FIELD, BAD_TYPE = (5, 4), (4, 6), (1, 1)
 
 
@@ -39,9 +39,9 @@ def flow_mod(message):
 class Proxy:
     def __init__(self):
         self.flow_mods = []
-        # Each takes a message. To the switch, it may return an error's type and code instead.
+        # These filter each message. `to_switch` may return an error's type and code instead.
         self.to_switch = self.to_controller = lambda message: message
-        # While this is clear, what the controller sends waits. It arrives even if that has gone.
+        # While this is clear, the controller's messages wait. They arrive even if it has stopped.
         self.flowing = asyncio.Event()
         self.flowing.set()
         self.tasks = set()

@@ -37,7 +37,7 @@ class Rig:
         self.ovs = ovs
         self.folder = folder
         self.bridges = []
-        # Of the bridges that it makes.
+        # The switches that `start` makes get these ports and protocols.
         self.ports, self.protocols = {}, "OpenFlow13"
         self.clients = {name: Client(DEFAULT_URL, sites.token_of(name)) for name in sites.CLIENTS}
         self.admin, self.zeek, self.other, self.viewer = self.clients.values()
@@ -71,14 +71,14 @@ class Rig:
         return self.controller.domains["campus"]
 
     async def request_many(self, requests):
-        """As the operator, with the ids 0, 1 and so on."""
+        """Make these requests as the operator, with the ids 0, 1 and so on."""
         numbered = list(enumerate(requests))
         for start in range(0, len(numbered), 50):
             some = numbered[start : start + 50]
             await asyncio.gather(*(self.admin.request(str(n), request) for n, request in some))
 
     async def reload(self, toml=sites.TOML, settings=SETTINGS):
-        """Say whether the controller took this config."""
+        """Reload with this config, and return whether the controller took it."""
         return await self.daemon.reload(sites.write_site(self.folder, settings + toml))
 
     async def until_state(self, state):
@@ -98,11 +98,11 @@ class Rig:
         run("ovs-vsctl", "set", "controller", bridge, f'target="tcp:127.0.0.1:{port}"')
 
     def flows(self, bridge="border"):
-        """The switch's own account of its table."""
+        """Return the switch's entries as ovs-ofctl prints them."""
         return sorted(self.ovs.ofctl("--no-stats", "dump-flows", bridge).splitlines())
 
     def packet_flows(self, bridge="border"):
-        """Those without the controller's marker."""
+        """Return the switch's entries, except the one that marks the table."""
         return [flow for flow in self.flows(bridge) if "cookie=0x5352" not in flow]
 
     def shunt_flows(self, bridge="border"):

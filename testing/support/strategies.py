@@ -115,7 +115,7 @@ def whole_sites(draw, shunts=6, modes=("science-dmz",)):
 
 @st.composite
 def ip_packets(draw, site, anywhere=False):
-    """A packet from a local host, or to one, arriving where it should."""
+    """Draw a packet from or to a local host, which arrives on the right port."""
     src, dst = draw(st.permutations(draw(host_pairs(site.local, anywhere))))
     icmp = 1 if src.version == 4 else ICMPV6
     return Packet(
@@ -136,7 +136,7 @@ def ip_packets(draw, site, anywhere=False):
 
 @st.composite
 def any_packets(draw, site):
-    """Also frames that are not IP, neighbour discovery, and packets on the wrong port."""
+    """Draw an IP packet, another frame, neighbour discovery, or a packet on the wrong port."""
     in_port = draw(st.sampled_from([*site.domain.lan_ports, WAN] if site.domain.forwards else TAPS))
     packet = draw(ip_packets(site, anywhere=True))
     discovery = {"src": ip_address("fe80::1"), "dst": ip_address("ff02::1:ff00:1"), "proto": ICMPV6}

@@ -1,4 +1,4 @@
-"""The judge of `spillway bench faults`, on tables written as Open vSwitch prints them."""
+"""The checks of `spillway bench faults`, on tables written as Open vSwitch prints them."""
 
 import math
 
@@ -34,7 +34,7 @@ def bypass(**options):
 
 
 def guard():
-    """The bypass's two directions, sent to the firewall from above it."""
+    """Return entries that outrank the bypass, and send both directions to the firewall."""
     rules = BYPASS.rules(tcp_flags=False)
     return lines({r.replace(":3", ":4").replace(":1", ":5") for r in rules}, 4056)
 

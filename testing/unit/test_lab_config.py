@@ -30,7 +30,7 @@ def by_the_guide(first):
 
 
 def keys_of(value, path=()):
-    """Each key with its value, less the IPv6 prefixes, which the guide's site does not have."""
+    """List each key with its value, but not the IPv6 prefixes, which the guide's site lacks."""
     if isinstance(value, list):
         value = dict(enumerate(each for each in value if "2001:db8:" not in each))
     if not isinstance(value, dict):

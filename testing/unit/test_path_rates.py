@@ -28,7 +28,7 @@ def test_new_restarted_and_short_lived_entries_count():
     traffic = Traffic()
     read(traffic, 0, {OLD: 1000})
     assert read(traffic, WINDOW, {OLD: 40, NEW: 400}) == 440 / WINDOW
-    # Its last reading, as it is withdrawn.
+    # This is the entry's last reading, as it is withdrawn.
     traffic.observe(NEW, 1200, gone=True)
     assert read(traffic, 2 * WINDOW, {OLD: 40}) == 800 / WINDOW
     assert read(traffic, 3 * WINDOW, {OLD: 40, NEW: 2000}) == 2000 / WINDOW

@@ -31,7 +31,7 @@ GROUP_A = frozenset({6, 8})
 
 
 def covers(request, packet):
-    """Whether a request names this packet, worked out without any entry."""
+    """Return whether a request names this packet, without looking at any entry."""
     match, read = request.match, packet.as_read()
     if read.src is None:
         return False
@@ -128,7 +128,7 @@ def test_a_tap_on_any_port_ignores_what_the_sensors_send():
 
 
 def test_priorities_stay_in_their_bands_however_many_prefixes_there_are():
-    """SciPass's grew with each prefix, and overflowed on a /14."""
+    """SciPass's priorities grew with each prefix, and overflowed on a /14."""
     toml = sites.PASSIVE.replace("192.0.2.0/24", "10.0.0.0/14")
     toml = sites.with_keys(toml, "domains.campus", "balancer.max_prefixes = 8000")
     toml += "".join(

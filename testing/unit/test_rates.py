@@ -23,7 +23,7 @@ def test_resets_wraps_and_late_or_lost_replies_give_the_true_rate_or_none(seed):
     for _ in range(500):
         age += chance.uniform(0.1, 2)
         if chance.random() < 0.03:
-            # Added again, with some packets from before credited to it.
+            # The entry is added again, and the switch credits some earlier packets to it.
             age = chance.uniform(0, 0.5)
         reading = age, round(1e8 * max(age, 0.9)) % 2**32
         fate = chance.choice(["arrives"] * 8 + ["lost", "late"])
@@ -50,7 +50,7 @@ def test_a_rate_waits_for_all_of_its_entries_and_loses_nothing_meanwhile():
 
 
 class Counted:
-    """A domain's table, with so many bytes a second on some entries."""
+    """Simulate a domain's table, with so many bytes a second on some entries."""
 
     def __init__(self, can_hold=None):
         self.domain = sites.config().domains["campus"]

@@ -36,7 +36,7 @@ def admit(table, new, share=1.0):
 
 
 def rows_of(table, now=0.0, counts=None):
-    """What a switch would report that was given the whole table at `now`."""
+    """Return what a switch would report if it was given the whole table at `now`."""
     return [
         Row(
             c,

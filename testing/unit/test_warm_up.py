@@ -1,4 +1,4 @@
-"""Work that is kept off a request's way."""
+"""The OpenFlow back end makes its message templates before the first request needs them."""
 
 from hypothesis import given
 
