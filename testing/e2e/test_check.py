@@ -265,7 +265,7 @@ async def test_a_boot_file_lacks_a_block_that_was_lifted_on_a_full_disk(rig):
     await rig.stop()
     spare = SpareFile(rig.folder / "spillway.db")
     spare.open()
-    assert spare.keep(End(key=Key("admin", "lifted"), at=1.0, actor="admin", reason="revoked"))
+    assert spare.add(End(key=Key("admin", "lifted"), at=1.0, actor="admin", reason="revoked"))
     made = json.loads(await spillway(f"check {rig.folder}/spillway.toml --boot-file --json"))
     assert made["blocks"] == ["admin/kept"]
 

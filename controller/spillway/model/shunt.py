@@ -1,7 +1,6 @@
 """A shunt: one bypass, whitelist or block that a client has asked for."""
 
 from dataclasses import dataclass, field, replace
-from time import monotonic
 from typing import NamedTuple
 
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest
@@ -80,7 +79,7 @@ class ByteCounters:
     # The enforcer's last reading of each of the device's counters, so that none is added twice.
     readings: dict[int, int] = field(default_factory=dict)
     # The monotonic time at which the shunt was last seen, or assumed, to carry traffic.
-    active_at: float = field(default_factory=monotonic, compare=False)
+    active_at: float = field(default=0.0, compare=False)
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -91,10 +90,10 @@ class ActiveShunt:
     # The monotonic time at which its lifetime began.
     began: float
     counters: ByteCounters
+    # When it was last stored. It is stored again once it has been active after that.
+    checkpointed_at: float
     # The policy that its client last named, if that is no longer the one that it began under.
     later_policy: str | None = None
-    # When it was last stored. It is stored again once it has been active after that.
-    checkpointed_at: float = field(default_factory=monotonic)
 
     @property
     def key(self) -> Key:

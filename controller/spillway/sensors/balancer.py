@@ -104,6 +104,9 @@ class Balancer:
         assignment = carry_over(self.coverage.coverage.assignment, config)
         self.balance = rounds.begin(assignment, config, working=False)
         self.health.reconfigure(config, self.balance.ramp, monotonic())
+        if self.steering.steerable:
+            # A new group must not be given traffic if its ports are already known to be down.
+            self.health.update_ports(self.steering.port_is_up, monotonic())
         self._jump_to_plan(is_new=False)
 
     async def run(self) -> None:

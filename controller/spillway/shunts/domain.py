@@ -105,7 +105,7 @@ class DomainShunts:
     async def install(self, shunt: Shunt, share: float, check_holds: Callable[[], None]) -> None:
         """Make a shunt active once the device and the store both have it, or raise `Refusal`."""
         self._widths.check(shunt, self.config)
-        active, key = ActiveShunt(self._fitted(shunt), monotonic(), ByteCounters()), shunt.key
+        active, key = self._make_active(shunt, 0.0, ByteCounters()), shunt.key
         self.enforcer.check_ready()
         self.enforcer.check(active.shunt)
         self._check_watched(active)
@@ -136,7 +136,7 @@ class DomainShunts:
 
     def restore(self, shunt: Shunt, age: float, counters: ByteCounters) -> None:
         """Take up a shunt from before a restart. Reconciliation then finds or installs it."""
-        active = ActiveShunt(self._fitted(shunt), monotonic() - age, counters)
+        active = self._make_active(shunt, age, counters)
         self.enforcer.add(active.shunt, active.deadline, counters, None)
         self._widths.add(active.shunt, self.config)
         self.handback.keep(active)
@@ -323,6 +323,10 @@ class DomainShunts:
             timer.cancel()
         await self.tasks.cancel()
         await self.checkpoint()
+
+    def _make_active(self, shunt: Shunt, age: float, counters: ByteCounters) -> ActiveShunt:
+        counters.active_at = now = monotonic()
+        return ActiveShunt(self._fitted(shunt), now - age, counters, checkpointed_at=now)
 
     def _fitted(self, shunt: Shunt) -> Shunt:
         """Return the shunt with an action and a sensor group that this domain has."""
