@@ -182,6 +182,24 @@ async def test_a_reload_keeps_the_objects_of_a_domain(rig):
     assert (rig.campus, rig.campus.sensors, *rig.campus.shunts.active.values()) == before
 
 
+async def test_a_domain_takes_its_shunts_to_another_switch_and_a_switch_can_be_renamed(rig):
+    two = TOML + '[switches.second]\ndpid = "02"\n'
+    await rig.start(two)
+    await rig.zeek.request("a", bypass())
+    await rig.admin.request("b", block(permanent=True))
+    before = [re.sub(r"hard_timeout=\d+", "", each) for each in rig.packet_flows()]
+    moved = two.replace('switch = "border"', 'switch = "second"')
+    for toml in moved, moved.replace("second", "renamed"):
+        assert await rig.reload(toml)
+        await rig.until_state("ready")
+        assert rig.packet_flows() == []
+        assert [re.sub(r"hard_timeout=\d+", "", f) for f in rig.packet_flows("second")] == before
+        assert (await rig.admin.get("b")).confirmed
+    assert (await rig.zeek.revoke("a")).confirmed
+    assert (await rig.admin.revoke("b")).confirmed
+    assert rig.shunt_flows("second") == []
+
+
 async def test_a_reload_gives_up_on_a_change_that_does_not_end(rig, monkeypatch):
     monkeypatch.setattr(reload, "QUIET_TIMEOUT", 0.05)
     await rig.start()

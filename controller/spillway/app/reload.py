@@ -56,6 +56,7 @@ async def _move_to(
         try:
             async with asyncio.timeout(QUIET_TIMEOUT):
                 await controller.reload_lock.emptied()
+                await shunts.until_idle()
         except TimeoutError:
             raise ConfigConflict(
                 f"changes were still under way after {QUIET_TIMEOUT:g} s; reload again"

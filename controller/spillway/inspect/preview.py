@@ -43,8 +43,7 @@ async def rehearse(
                 switch.assume(codecs.get(status.openflow or ""), found)
                 for observer in switch.observers:
                     observer.capabilities_changed()
-            for domain in controller.domains.values():
-                await domain.shunts.tasks.drain()
+            await controller.shunts.until_idle()
             yield controller, {record.key for record in records}
 
 

@@ -1,1 +1,1 @@
-"""The live shunts: their lives, and what each rests on."""
+"""The shunts and the holds: who may ask for what, and how each shunt begins and ends."""

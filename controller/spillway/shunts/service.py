@@ -155,6 +155,10 @@ class ShuntService:
         for domain in self.domains.values():
             keys = reasons.keys() & domain.active.keys()
             domain.end_now({domain.active[key]: _forbidden(reasons[key]) for key in keys})
+        await self.until_idle()
+
+    async def until_idle(self) -> None:
+        """Wait until no shunt is being ended."""
         for domain in self.domains.values():
             await domain.tasks.drain()
 

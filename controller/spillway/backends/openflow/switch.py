@@ -241,6 +241,8 @@ class Switch:
         self.check_ready()
         connection = self.connection
         assert connection is not None
+        if not self._domains:
+            raise Refusal(Code.CONFLICT, f"switch {self.name} has no domain to try it in")
         if self._probing:
             raise Refusal(Code.CONFLICT, f"switch {self.name} is being probed; try again")
         self._probing = True
@@ -311,7 +313,8 @@ class Switch:
     async def _start_writing(self, connection: Connection) -> Reconciler:
         """Find out what the switch can do. What a full table leaves open stays as it was."""
         modern, before = connection.codec.modern, self.capabilities
-        findings = await Trials(self.table, connection).optional_features()
+        # Trial entries hide beneath the default paths, which a switch with no domain lacks.
+        findings = await Trials(self.table, connection).optional_features() if self._domains else []
         answers = {each.capability: each.works for each in findings if each.works is not None}
         found = replace(self.found, ipv6=modern, **answers)
         self._groups = await connection.read_groups() if found.groups else {}
