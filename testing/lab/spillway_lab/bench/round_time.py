@@ -19,6 +19,7 @@ from spillway.app.controller import Controller
 from spillway.app.wiring import running
 from spillway.backends.openflow.connection import Connection
 from spillway.backends.openflow.default_paths import piece_entries
+from spillway.config.listening import read_endpoint
 from spillway.config.load import Site
 from spillway.config.schema import Config
 from spillway.inspect.switches import openflow
@@ -68,7 +69,10 @@ def measure(seed: int, groups: int = GROUPS, bits: int = PREFIX_BITS) -> RoundTi
     chance = random.Random(seed)
     traffic = [_draw_hosts(chance, domain) for _ in range(_TRAFFICS)]
     with TemporaryDirectory() as folder:
-        rounds, readings = asyncio.run(_start(Site(config, Path(folder, "db"), {}), first, traffic))
+        # The back end reads its listener's settings, but no listener is opened.
+        endpoints = {"openflow": read_endpoint("openflow", config.openflow, Path(folder))}
+        site = Site(config, Path(folder, "db"), {}, endpoints=endpoints)
+        rounds, readings = asyncio.run(_start(site, first, traffic))
     times, changing = [ms for ms, _ in rounds], [each for each in rounds if each[1]]
     return RoundTime(
         groups,
