@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 
-from spillway.api.access import Access, ca_option
-from spillway.api.client import DEFAULT_URL
+from spillway.api.client import DEFAULT_URL, Access, ca_option
 from spillway.util.logs import log_option, start_logging
 from spillway_bridge import native, websocket
 from spillway_bridge.bridge import Bridge

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import pytest
 
 from spillway.api import messages as m
-from spillway.http import channel, context, runner
+from spillway.http import app, server, streams
 from support import sites
 from support.raw_http import API, PING, SCIPASS, UPGRADE, connection, frame, request
 from support.rig import eventually
@@ -84,7 +84,7 @@ async def test_a_client_that_is_throttled_can_still_revoke_and_hold(rig, monkeyp
     await rig.start()
     await rig.admin.request("a", bypass())
     # Any read now uses up its client's share for hours.
-    monkeypatch.setattr(runner, "CPU_SHARE", 1e-9)
+    monkeypatch.setattr(server, "CPU_SHARE", 1e-9)
     await rig.admin.status()
     waiting = asyncio.create_task(rig.admin.status())
     assert (await rig.admin.revoke("a")).confirmed
@@ -99,9 +99,9 @@ async def test_a_client_that_is_throttled_can_still_revoke_and_hold(rig, monkeyp
 
 async def test_every_wait_for_a_peer_has_an_end(rig, monkeypatch):
     await rig.start()
-    monkeypatch.setattr(runner, "ANONYMOUS_TIMEOUT", 1.0)
-    monkeypatch.setattr(runner, "IDLE_TIMEOUT", 0.1)
-    monkeypatch.setattr(context, "BODY_TIMEOUT", 0.1)
+    monkeypatch.setattr(server, "ANONYMOUS_TIMEOUT", 1.0)
+    monkeypatch.setattr(server, "IDLE_TIMEOUT", 0.1)
+    monkeypatch.setattr(app, "BODY_TIMEOUT", 0.1)
 
     async def said_after(data, drip=b""):
         async with connection() as (reader, writer):
@@ -128,7 +128,7 @@ async def test_silent_anonymous_peers_push_out_only_their_own(rig, caplog):
         await stream.receive()
         elsewhere = await stack.enter_async_context(connection(source="127.0.0.2"))
         silent = [
-            await stack.enter_async_context(connection()) for _ in range(runner.MAX_ANONYMOUS + 100)
+            await stack.enter_async_context(connection()) for _ in range(server.MAX_ANONYMOUS + 100)
         ]
         assert (await rig.admin.request("a", bypass())).status == "installed"
         assert all(reader.at_eof() or reader.exception() for reader, _ in silent[:100])
@@ -142,7 +142,7 @@ async def test_silent_anonymous_peers_push_out_only_their_own(rig, caplog):
 async def test_a_client_with_too_many_connections_loses_idle_ones_and_can_still_revoke(
     rig, monkeypatch
 ):
-    monkeypatch.setattr(runner, "MAX_PER_CLIENT", 3)
+    monkeypatch.setattr(server, "MAX_PER_CLIENT", 3)
     await rig.start()
     await rig.other.request("a", bypass())
     async with AsyncExitStack() as stack:
@@ -164,14 +164,14 @@ async def test_a_client_with_too_many_connections_loses_idle_ones_and_can_still_
 @pytest.mark.parametrize(
     ("module", "limit", "value"),
     [
-        (channel, "MAX_UNSENT_EVENTS", 100),
-        (channel, "MAX_UNSENT_BYTES", 1_000_000),
-        (runner, "WRITE_TIMEOUT", 0.1),
+        (streams, "MAX_UNSENT_EVENTS", 100),
+        (streams, "MAX_UNSENT_BYTES", 1_000_000),
+        (server, "WRITE_TIMEOUT", 0.1),
     ],
 )
 async def test_a_stream_that_is_never_read_is_closed(rig, monkeypatch, module, limit, value):
     monkeypatch.setattr(module, limit, value)
-    monkeypatch.setattr(channel, "HEARTBEAT", 600)
+    monkeypatch.setattr(streams, "HEARTBEAT", 600)
     await rig.start()
     labels = dict.fromkeys(("policy", "user", "path", "note"), "x" * 4096)
     await rig.other.request("a", bypass(**labels))

@@ -9,8 +9,8 @@ from aiohttp import web
 
 from spillway.api import messages as m
 from spillway.api.client import token_digest
-from spillway.http import channel, runner
-from spillway.http.runner import Connection
+from spillway.http import server, streams
+from spillway.http.server import Connection
 from support import sites
 from support.raw_http import PING, UPGRADE, connection, frame, request
 from support.rig import eventually
@@ -68,19 +68,19 @@ def parsed(monkeypatch):
 
 def exhaust_shares(monkeypatch):
     """Make any charge use up its throttle's share for hours."""
-    monkeypatch.setattr(runner, "CPU_SHARE", 1e-9)
+    monkeypatch.setattr(server, "CPU_SHARE", 1e-9)
 
 
 @pytest.mark.parametrize("kind", FLOODS)
 async def test_all_the_streams_of_a_client_get_one_read_in_a_round(rig, parsed, kind):
     await rig.start()
     async with AsyncExitStack() as stack:
-        streams = [await opened(stack, "stream", "other") for _ in range(10)]
+        opened_streams = [await opened(stack, "stream", "other") for _ in range(10)]
         parsed.clear()
-        for _, writer in streams:
+        for _, writer in opened_streams:
             writer.write(FLOODS[kind])
         # Each stream's first read is not throttled.
-        while parsed["other"] < len(streams) * 8192:  # noqa: ASYNC110
+        while parsed["other"] < len(opened_streams) * 8192:  # noqa: ASYNC110
             await asyncio.sleep(0)
         while (before := parsed["other"]) < 200_000:
             await asyncio.sleep(0)
@@ -95,7 +95,7 @@ async def test_parsing_counts_against_a_client_s_share(rig, parsed, monkeypatch,
     async with AsyncExitStack() as stack:
         _, writer = await opened(stack, route, client)
         parsed.clear()
-        monkeypatch.setattr(runner, "CPU_SHARE", 1e-9)
+        monkeypatch.setattr(server, "CPU_SHARE", 1e-9)
         writer.write(FLOODS["fragments"])
         await eventually(lambda: parsed[client])
         async with connection() as (reader, other):
@@ -124,13 +124,13 @@ async def test_an_operator_that_is_throttled_can_still_see_what_it_would_end(rig
     async with asyncio.timeout(20):
         assert (await rig.admin.preview_hold("all")).shunts == 1
         assert (await rig.admin.get("a", client="zeek")).status == "installed"
-    monkeypatch.setattr(runner, "MAX_PER_CLIENT", 0)
+    monkeypatch.setattr(server, "MAX_PER_CLIENT", 0)
     with pytest.raises(m.Refusal, match="at most 0 connections"):
         await rig.viewer.preview_hold("all")
 
 
 async def test_a_stream_is_not_lost_for_a_pong_behind_its_own_backlog(rig, monkeypatch):
-    monkeypatch.setattr(channel, "HEARTBEAT", 1.0)
+    monkeypatch.setattr(streams, "HEARTBEAT", 1.0)
     await rig.start()
     ask = m.RequestOp(id="a", shunt=bypass(note="x" * 4000)).model_dump_json().encode()
     async with AsyncExitStack() as stack:
@@ -146,7 +146,7 @@ async def test_a_stream_is_not_lost_for_a_pong_behind_its_own_backlog(rig, monke
 
 
 async def test_a_stream_that_answers_no_ping_is_closed(rig, monkeypatch, caplog):
-    monkeypatch.setattr(channel, "HEARTBEAT", 0.2)
+    monkeypatch.setattr(streams, "HEARTBEAT", 0.2)
     await rig.start()
     async with AsyncExitStack() as stack:
         reader, _ = await opened(stack, "stream", "zeek")

@@ -13,9 +13,9 @@ from unittest import mock
 
 import pytest
 
-from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
+from spillway.api.queries import AuditQuery, HistoryQuery
 from spillway.app import controller
 from spillway.model.reasons import EndCode, Ending
 from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord

@@ -10,9 +10,9 @@ from time import monotonic
 
 import pytest
 
-from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
+from spillway.api.queries import AuditQuery, HistoryQuery
 from spillway.shunts import domain, hold_service
 from spillway.shunts import holds as register
 from support import sites

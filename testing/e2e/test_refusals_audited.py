@@ -9,8 +9,8 @@ import pytest
 
 from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL
-from spillway.api.history import AuditQuery
 from spillway.api.messages import Refusal
+from spillway.api.queries import AuditQuery
 from spillway.storage import sqlite
 from support import sites
 from support.commands import spillway

@@ -6,10 +6,10 @@ import aiohttp
 import pytest
 
 from spillway.api.client import DEFAULT_URL
-from spillway.api.history import AuditQuery
 from spillway.api.holds import HoldRequest
 from spillway.api.messages import Refusal
-from spillway.http.declare import declared_routes
+from spillway.api.queries import AuditQuery
+from spillway.http.routing import declared_routes
 from support import sites
 from support.monitoring import scrape, total
 from support.sites import block, bypass, flow

@@ -7,7 +7,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from spillway.api.inspection import TraceQuery
+from spillway.api.queries import TraceQuery
 from spillway.backends.openflow.entries import ACK, FIN, RST, SYN
 from spillway_lab.processes import run
 from support import sites

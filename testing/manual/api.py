@@ -8,9 +8,9 @@ from typing import Any
 from prometheus_client import Counter, Histogram
 
 from manual.markdown import anchor, code, one_line, paragraphs, table
-from spillway.http.declare import declared_routes
-from spillway.http.metrics import GAUGES
+from spillway.http.monitoring import GAUGES
 from spillway.http.openapi import describe
+from spillway.http.routing import declared_routes
 from spillway.util import metrics as counters
 
 Json = dict[str, Any]

@@ -10,7 +10,7 @@ from spillway.api.messages import Code
 from spillway.cli.main import main as spillway
 from spillway.config.clients import Role
 from spillway.config.schema import Config
-from spillway.http.context import HTTP_STATUS
+from spillway.http.routing import HTTP_STATUS
 from spillway.model.reasons import EndCode
 from spillway_bridge.cli import main as spillway_bridge
 from spillway_firewall.cli import main as spillway_firewall

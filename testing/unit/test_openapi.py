@@ -7,8 +7,8 @@ import pytest
 import schemathesis
 
 from spillway.http.app import ROUTES, make_app
-from spillway.http.declare import declared_routes
 from spillway.http.openapi import description_text
+from spillway.http.routing import declared_routes
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def test_it_is_valid_openapi(description):
 
 
 def test_every_route_that_is_served_is_described(description):
-    """A route is added with `spillway.http.declare.route`, and in no other way."""
+    """A route is added with `spillway.http.routing.route`, and in no other way."""
     app = make_app(controller=None)
     assert [route for route in app.router.routes() if route not in app[ROUTES]] == []
     served = {(r.resource.canonical, r.method.lower()) for r in app[ROUTES] if r.method != "HEAD"}
@@ -43,7 +43,5 @@ def test_every_operation_has_a_name_of_its_own_and_describes_its_path(descriptio
 
 
 def test_only_health_and_the_dashboards_files_need_no_token():
-    for route in declared_routes():
-        if route.roles is None:
-            assert route.method == "GET"
-            assert re.search("health|ready|dashboard", route.handler.__module__), route.path
+    public = {(route.method, route.path) for route in declared_routes() if route.roles is None}
+    assert public == {("GET", path) for path in ("/", "/dashboard/{name}", "/healthz", "/readyz")}

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import pytest
 
-from spillway.api.history import AuditQuery, HistoryQuery
 from spillway.api.messages import Refusal
+from spillway.api.queries import AuditQuery, HistoryQuery
 from spillway.interfaces.store import ClusterRecord, SensorRecord, StoreError
 from spillway.model.assignment import Coverage, even_split
 from spillway.model.hold import Hold

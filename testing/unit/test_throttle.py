@@ -6,8 +6,8 @@ import math
 
 import pytest
 
-from spillway.http import runner
-from spillway.http.runner import Throttle
+from spillway.http import server
+from spillway.http.server import Throttle
 from spillway.util import rate_limit
 
 
@@ -37,7 +37,7 @@ async def test_a_client_with_many_calls_gets_no_more_turns_than_one_with_few():
 )
 async def test_only_charges_beyond_the_burst_bring_a_wait(monkeypatch, burst, charges, waits):
     throttle, slept, sleep = Throttle(burst), [], asyncio.sleep
-    monkeypatch.setattr(runner, "monotonic", lambda: 100.0)
+    monkeypatch.setattr(server, "monotonic", lambda: 100.0)
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: slept.append(seconds) or sleep(0))
     for seconds in charges:
         throttle.charge(seconds)
@@ -47,11 +47,11 @@ async def test_only_charges_beyond_the_burst_bring_a_wait(monkeypatch, burst, ch
 
 async def test_a_cancelled_wait_lets_the_next_caller_in(monkeypatch):
     throttle = Throttle(0)
-    monkeypatch.setattr(runner, "CPU_SHARE", 1e-9)
+    monkeypatch.setattr(server, "CPU_SHARE", 1e-9)
     throttle.charge()
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(throttle.wait(), 0.01)
-    monkeypatch.setattr(runner, "monotonic", lambda: math.inf)
+    monkeypatch.setattr(server, "monotonic", lambda: math.inf)
     await asyncio.wait_for(throttle.wait(), 20)
 
 

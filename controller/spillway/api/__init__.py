@@ -1,1 +1,1 @@
-"""The API's messages and its client. Imports nothing else of Spillway."""
+"""The API's messages and its client. The bridge and the agents import only this and `util`."""

@@ -1,24 +1,36 @@
-"""An asyncio client for the controller's API."""
+"""An asyncio client for the controller's API, and the tokens and CAs with which it connects."""
 
 import asyncio
 import errno
 import hashlib
+import logging
+import os
 import secrets
+import signal
 import ssl
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 from urllib.parse import quote, urlsplit
 
 import aiohttp
+import click
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from spillway.api import firewall, reports
 from spillway.api import messages as m
-from spillway.api.history import AuditPage, AuditQuery, AuditView, HistoryQuery
 from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView
-from spillway.api.inspection import Probe, TableView, Trace, TraceQuery
+from spillway.api.queries import (
+    AuditPage,
+    AuditQuery,
+    AuditView,
+    HistoryQuery,
+    Probe,
+    TableView,
+    Trace,
+    TraceQuery,
+)
 from spillway.api.status import Status, SwitchStatus
 
 DEFAULT_URL = f"http://127.0.0.1:{m.DEFAULT_PORT}"
@@ -26,6 +38,7 @@ TIMEOUT = 15.0
 HEARTBEAT = 4.0
 
 Reply = TypeVar("Reply", bound=BaseModel)
+Page = TypeVar("Page", m.ShuntPage, AuditPage)
 Op = TypeVar("Op", bound=BaseModel)
 Event = TypeVar("Event")
 
@@ -36,7 +49,7 @@ class Unreachable(Exception):
 
 class Credentials(NamedTuple):
     token: str
-    # Whom to trust for https. None stands for the system's CAs.
+    # The CAs to trust for https. None stands for the system's.
     trust: ssl.SSLContext | None
 
 
@@ -45,7 +58,7 @@ def new_token() -> str:
 
 
 def token_digest(token: str) -> bytes:
-    """What a config holds. A random token of this length needs neither salt nor a slow hash."""
+    """Return the digest that a config holds. A long random token needs no salt or slow hash."""
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
@@ -65,7 +78,7 @@ def read_token(path: Path) -> str:
 
 
 def find_token(path: Path | None, environment: Mapping[str, str]) -> str:
-    """A command's token. It is never an argument, since other users can read those."""
+    """Find a command's token. It is never an argument, because other users can read those."""
     if path is not None:
         return read_token(path)
     if "SPILLWAY_TOKEN" not in environment:
@@ -92,7 +105,7 @@ def check_url(url: str) -> str:
 
 
 class Socket(Generic[Op, Event]):
-    """One WebSocket to the controller. Keep receiving: that also answers its pings."""
+    """One WebSocket to the controller. Keep receiving, because that also answers its pings."""
 
     def __init__(self, socket: aiohttp.ClientWebSocketResponse, events: TypeAdapter[Event]) -> None:
         self._socket = socket
@@ -113,7 +126,7 @@ class Socket(Generic[Op, Event]):
             try:
                 frame = await self._socket.receive()
             except (aiohttp.ClientError, OSError) as error:
-                # It has tried to answer a ping.
+                # aiohttp has failed to answer a ping.
                 raise Unreachable(f"lost the controller: {error}") from None
             if frame.type is not aiohttp.WSMsgType.TEXT:
                 raise Unreachable(f"lost the controller: {frame.extra or 'the stream closed'}")
@@ -159,7 +172,7 @@ class Client:
         await self._session.close()
 
     def reread(self) -> None:
-        """Take the credentials that are current, for new connections, or raise `ValueError`."""
+        """Read the credentials again for new connections, or raise `ValueError`."""
         if self._reread is not None:
             token, self._trust = self._reread()
             self._session.headers["Authorization"] = f"Bearer {token}"
@@ -168,14 +181,9 @@ class Client:
         return await self._call(Status, "GET", "status")
 
     async def shunts(self, **filters: str) -> list[m.ShuntView]:
-        """All live shunts that the token may see, by `client`, `id`, `domain` or `action`."""
-        page = await self._call(m.ShuntPage, "GET", "shunts", query=filters)
-        found = list(page.shunts)
-        while page.next is not None:
-            query = filters | {"after": page.next}
-            page = await self._call(m.ShuntPage, "GET", "shunts", query=query)
-            found += page.shunts
-        return found
+        """List the live shunts that the token may see, by `client`, `id`, `domain` or `action`."""
+        pages = self._pages(m.ShuntPage, "shunts", filters)
+        return [shunt async for page in pages for shunt in page.shunts]
 
     async def get(self, shunt_id: str, *, client: str = "") -> m.Outcome:
         return await self._call(m.Outcome, "GET", _route(shunt_id), query={"client": client})
@@ -204,26 +212,16 @@ class Client:
         return await self._call(HoldView, "DELETE", f"holds/{quote(hold_id, safe='')}")
 
     async def history(self, wanted: HistoryQuery) -> AsyncIterator[m.ShuntView]:
-        """Newest first, through all the pages."""
-        query = _query(wanted)
-        while True:
-            page = await self._call(m.ShuntPage, "GET", "history", query=query)
+        """Yield the matching shunts of every page, newest first."""
+        async for page in self._pages(m.ShuntPage, "history", _query(wanted)):
             for shunt in page.shunts:
                 yield shunt
-            if page.next is None:
-                return
-            query["after"] = page.next
 
     async def audit(self, wanted: AuditQuery) -> AsyncIterator[AuditView]:
-        """Newest first, through all the pages."""
-        query = _query(wanted)
-        while True:
-            page = await self._call(AuditPage, "GET", "audit", query=query)
+        """Yield the matching events of every page, newest first."""
+        async for page in self._pages(AuditPage, "audit", _query(wanted)):
             for event in page.events:
                 yield event
-            if page.next is None:
-                return
-            query["after"] = page.next
 
     async def report_load(self, sensor: str, load: float, dropped: float = 0.0) -> None:
         body = m.Load(load=load, dropped=dropped)
@@ -246,8 +244,7 @@ class Client:
         return await self._call(m.Done, "PUT", route, body=m.Size(active=active))
 
     async def trace(self, packet: TraceQuery) -> Trace:
-        fields = packet.model_dump(mode="json", exclude_none=True)
-        return await self._call(Trace, "GET", "trace", query={k: str(v) for k, v in fields.items()})
+        return await self._call(Trace, "GET", "trace", query=_query(packet))
 
     async def table(self, switch: str) -> TableView:
         return await self._call(TableView, "GET", f"switches/{quote(switch, safe='')}/table")
@@ -280,7 +277,7 @@ class Client:
         except (aiohttp.ClientError, OSError) as error:
             status = error.status if isinstance(error, aiohttp.WSServerHandshakeError) else None
             if status == 401 or isinstance(error, aiohttp.ClientConnectorCertificateError):
-                # They may have been rotated. The next attempt then has the new ones.
+                # The credentials may have been rotated. The next attempt then has the new ones.
                 with suppress(ValueError):
                     self.reread()
             if status == 403:
@@ -293,6 +290,15 @@ class Client:
             raise self._unreachable(error) from None
         async with socket:
             yield Socket(socket, events)
+
+    async def _pages(
+        self, kind: type[Page], route: str, query: dict[str, str]
+    ) -> AsyncIterator[Page]:
+        while True:
+            yield (page := await self._call(kind, "GET", route, query=query))
+            if page.next is None:
+                return
+            query = query | {"after": page.next}
 
     async def _call(
         self,
@@ -347,3 +353,62 @@ def _route(shunt_id: str) -> str:
 
 def _drain_route(domain: str, name: str, kind: str = "groups") -> str:
     return f"domains/{quote(domain, safe='')}/{kind}/{quote(name, safe='')}/drain"
+
+
+log = logging.getLogger(__name__)
+
+ca_option = click.option(
+    "--ca-file",
+    envvar="SPILLWAY_CA_FILE",
+    show_envvar=True,
+    type=click.Path(path_type=Path),
+    help="For https: trust only the CAs in this PEM file. Default: the system's.",
+)
+
+
+class Access:
+    """The URL, token and CA with which a command or a daemon reaches the controller."""
+
+    def __init__(self, url: str, token_file: Path | None, ca_file: Path | None) -> None:
+        """Read the credentials, or raise a `ValueError` that says what to mend."""
+        self._url, self._token_file, self._ca_file = check_url(url), token_file, ca_file
+        if ca_file is not None and not url.lower().startswith("https:"):
+            raise ValueError(f"a CA is given, but {url} would not be encrypted; use https://")
+        self._first = self._read()
+
+    def client(self) -> Client:
+        return Client(self._url, *self._first, reread=self._read)
+
+    def serve(self, job: Callable[[Client], Coroutine[Any, Any, object]]) -> None:
+        """Run a daemon's job until SIGINT or SIGTERM. SIGHUP has it read its credentials again."""
+
+        async def run() -> None:
+            async with self.client() as client:
+                loop, task = asyncio.get_running_loop(), asyncio.create_task(job(client))
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    loop.add_signal_handler(number, task.cancel)
+                loop.add_signal_handler(signal.SIGHUP, _reload, client)
+                with suppress(asyncio.CancelledError):
+                    await task
+
+        asyncio.run(run())
+
+    def _read(self) -> Credentials:
+        token = find_token(self._token_file, os.environ)
+        if self._ca_file is None:
+            return Credentials(token, None)
+        try:
+            return Credentials(token, ssl.create_default_context(cafile=self._ca_file))
+        except ssl.SSLError:
+            raise ValueError(f"{self._ca_file} holds no certificate in PEM format") from None
+        except OSError as error:
+            raise ValueError(f"cannot read {self._ca_file}: {error.strerror}") from None
+
+
+def _reload(client: Client) -> None:
+    try:
+        client.reread()
+    except ValueError as error:
+        log.error("the reload failed, and the old credentials stay: %s", error)
+    else:
+        log.info("the token and the CA are reloaded")

@@ -11,7 +11,8 @@ from spillway.api.values import Inbound, IPNetwork, Outbound, Seconds, Text, par
 
 _ALL = "all"
 _POLICY = "policy:"
-# A slip of the finger in a prefix must not hold a policy that does not exist, and so nothing.
+# Text that resembles an address must parse as one. Otherwise a mistyped prefix would hold a policy
+# that does not exist, and so stop nothing.
 _LIKE_AN_ADDRESS = re.compile(
     r"^\d+[.,/]|\.\d+\.\d|/\d+$|^\[|::|^[0-9a-f]{4}:|:[0-9a-f]{1,4}:", re.IGNORECASE
 )

@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter, field_validator
 
 from spillway.api.values import Address, Id, Inbound, Outbound, Refused, Text
 
-# A reporter speaks at least this often, and is lost after this long without a word.
+# A reporter sends a report at least this often, and counts as lost after this long without one.
 ALIVE_INTERVAL = 1.0
 SILENCE_LIMIT = 4.0
 

@@ -1,4 +1,4 @@
-"""Read a TOML file into a model, and word what is wrong with it. The agent's config does so too."""
+"""Reads a TOML file into a model, and describes its errors. The firewall agent uses this too."""
 
 import codecs
 import difflib
@@ -23,14 +23,14 @@ MAX_FILE_BYTES = 4 * 1024 * 1024
 
 
 class ConfigError(Exception):
-    """One line for each fault: the file, the key, and what would be right."""
+    """An unusable file. Each line names the file and a key, and says what would be right."""
 
     def __init__(self, path: Path, *faults: str) -> None:
         super().__init__("\n".join(printable(f"{path}: {fault}") for fault in faults))
 
 
 class BadKey(ValueError):
-    """A fault that a section finds in one of its keys, given by its path below the section."""
+    """An error in one key of a section. `key` is the key's path below the section."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
@@ -48,6 +48,8 @@ Duration = Annotated[float, PlainValidator(parse_duration)]
 
 
 class Section(BaseModel):
+    """A table of a config. An unknown key is refused, with a suggestion."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
     @model_validator(mode="before")
@@ -73,7 +75,8 @@ def read_settings(path: Path, model: type[Model]) -> Model:
     try:
         return model.model_validate(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(path, f"not valid TOML: {error}{_unseen(text, error)}") from None
+        hint = _invisible_character(text, error)
+        raise ConfigError(path, f"not valid TOML: {error}{hint}") from None
     except RecursionError:
         raise ConfigError(path, "not valid TOML: it is nested too deeply") from None
     except ValidationError as error:
@@ -101,8 +104,8 @@ def read_text(path: Path) -> str:
         raise ConfigError(path, f"line {line} is not UTF-8; save the file as UTF-8") from None
 
 
-def _unseen(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """A no-break space or a lone carriage return does not show in an editor."""
+def _invisible_character(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Name the character at fault if an editor would not show it, as with a no-break space."""
     place = re.search(r"line (\d+), column (\d+)\)$", str(error))
     found = text.split("\n")[int(place[1]) - 1].rstrip("\r")[int(place[2]) - 1 :] if place else ""
     return "" if found[:1].isprintable() else f"; remove the invisible {found[0]!r} there"

@@ -14,8 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from spillway.api.access import Access, ca_option
-from spillway.api.client import DEFAULT_URL, Unreachable, check_url
+from spillway.api.client import DEFAULT_URL, Access, Unreachable, ca_option, check_url
 from spillway.api.messages import Action, Code, Refusal
 from spillway.api.values import explain, printable
 

@@ -14,9 +14,9 @@ from spillway.app.reload import reload
 from spillway.app.wiring import start_controller
 from spillway.config.load import Site, load
 from spillway.http.app import make_app
-from spillway.http.channel import CHANNELS
-from spillway.http.runner import Runner
-from spillway.scipass.app import scipass_app
+from spillway.http.server import Server
+from spillway.http.streams import STREAMS
+from spillway.scipass.routes import scipass_app
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +31,15 @@ class Daemon:
     def __init__(self, controller: Controller) -> None:
         self.controller = controller
         self._site = controller.site
-        self._runners = {
-            "api": Runner(make_app(controller)),
-            "scipass": Runner(scipass_app(controller)),
-        }
+        api = make_app(controller)
+        self._streams = api[STREAMS]
+        self._servers = {"api": Server(api), "scipass": Server(scipass_app(controller))}
 
     async def start(self, stack: AsyncExitStack) -> None:
-        for runner in self._runners.values():
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-        servers = {name: runner.server for name, runner in self._runners.items() if runner.server}
-        self._listeners = Listeners({**servers, **self.controller.backend.protocols()})
+        for server in self._servers.values():
+            await stack.enter_async_context(server)
+        protocols = {name: server.protocol for name, server in self._servers.items()}
+        self._listeners = Listeners({**protocols, **self.controller.backend.protocols()})
         stack.push_async_callback(self._listeners.close)
         self._listeners.open(self._site.endpoints)
         self._log_listeners("restored")
@@ -53,14 +51,11 @@ class Daemon:
     def _follow_config(self) -> None:
         """Close the connections that the new config would not have let in as they are."""
         before, self._site = self._site, self.controller.site
-        for channel in list(self._runners["api"].app[CHANNELS]):
-            channel.review(self._site)
-        for name, runner in self._runners.items():
+        self._streams.follow_config(self._site)
+        for name, server in self._servers.items():
             old, new = before.endpoints.get(name), self._site.endpoints.get(name)
-            if runner.server and old and (new is None or new.terms != old.terms):
-                for connection in runner.server.connections:
-                    if connection.transport is not None:
-                        connection.transport.abort()
+            if old and (new is None or new.terms != old.terms):
+                server.close_connections()
         self._log_listeners("kept")
 
     def _log_listeners(self, shunts_were: str) -> None:

@@ -15,8 +15,8 @@ from pydantic import BaseModel
 from rich.filesize import decimal
 
 from spillway.api.client import Client
-from spillway.api.history import AuditQuery, AuditView, HistoryQuery
 from spillway.api.messages import MAX_PAGE, ShuntView
+from spillway.api.queries import AuditQuery, AuditView, HistoryQuery
 from spillway.api.values import format_duration, parse_duration, parse_network, printable
 from spillway.cli.common import (
     ACTION,

@@ -9,12 +9,9 @@ from importlib.metadata import entry_points
 
 import click
 
-from spillway.cli.check import check
-from spillway.cli.controller import controller
+from spillway.cli.config import check, controller, import_site, init, token
 from spillway.cli.history import audit
 from spillway.cli.hold import hold
-from spillway.cli.init import init, token
-from spillway.cli.scipass import import_site
 from spillway.cli.shunts import shunts, trace
 from spillway.cli.status import adopt, firewalls, sensors, status
 

@@ -10,8 +10,8 @@ import click
 from rich.filesize import decimal
 
 from spillway.api.client import Client
-from spillway.api.inspection import Path, Place, TraceQuery
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest, ShuntView
+from spillway.api.queries import Path, Place, TraceQuery
 from spillway.api.values import (
     format_duration,
     parse_address,

@@ -31,7 +31,7 @@ class Role(StrEnum):
 
     @property
     def sees_all(self) -> bool:
-        """Whether it sees other clients' shunts."""
+        """Whether the role sees other clients' shunts."""
         return self in (Role.READER, Role.OPERATOR)
 
 
@@ -109,11 +109,11 @@ class ClientConfig(Section):
 
     @property
     def has_token(self) -> bool:
-        """Only the client that `scipass.client` names may have none."""
+        """Whether the client has a token. Only the one that `scipass.client` names may lack it."""
         return self.token_file is not None or self.token_sha256 is not None
 
     def reaches(self, domain: str) -> bool:
-        """Whether it may read and change what is in this domain."""
+        """Return whether the client may read and change what is in this domain."""
         return self.domains is None or domain in self.domains
 
     @model_validator(mode="before")

@@ -54,7 +54,7 @@ class Endpoint:
 
     address: Listen
     context: ssl.SSLContext | None = None
-    # A digest of the CA that peers must have.
+    # A digest of the CA that must have signed the peers' certificates.
     trust: bytes = b""
 
     @property

@@ -22,9 +22,9 @@ class Site:
     config: Config
     store_path: Path
     client_by_digest: Mapping[bytes, str]
-    # By domain, for a cluster's members.
+    # The rules for each cluster's members, by domain.
     rulesets: Mapping[str, str] = field(default_factory=dict)
-    # By the config's name for each listener that is on.
+    # The listeners that are enabled, by the name of their section.
     endpoints: Mapping[str, Endpoint] = field(default_factory=dict)
 
 

@@ -14,8 +14,15 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 
 from spillway.api.messages import Code, Refused
-from spillway.http.context import HTTP_STATUS
-from spillway.http.declare import ANY_TOKEN, READERS, Call, Route, declared_routes, route
+from spillway.http.routing import (
+    ANY_TOKEN,
+    HTTP_STATUS,
+    READERS,
+    Call,
+    Route,
+    declared_routes,
+    route,
+)
 
 Json = dict[str, Any]
 
@@ -25,7 +32,7 @@ _REF = "#/components/schemas/{model}"
 
 @route("GET", "/api/v1/openapi.json", roles=READERS, media=[_JSON])
 async def get_description(call: Call) -> web.Response:
-    """Describe the API, in OpenAPI 3.1."""
+    """Describe the API in OpenAPI 3.1."""
     return web.json_response(text=description_text())
 
 
@@ -57,7 +64,7 @@ def describe(routes: Sequence[Route]) -> Json:
 
 class _Generator(GenerateJsonSchema):
     def field_is_required(self, field: Any, total: bool) -> bool:
-        # An answer has every field. A message's tag has a default only for Python's sake.
+        # An answer has every field. A message's tag is required too, although it has a default.
         inner = field["schema"].get("schema", {})
         is_tag = inner.get("type") == "literal" and len(inner["expected"]) == 1
         return self.mode == "serialization" or is_tag or super().field_is_required(field, total)
@@ -67,7 +74,7 @@ class _Generator(GenerateJsonSchema):
 
 
 class _Schemas:
-    """Made all at once, so that a type has one name wherever it is used."""
+    """The JSON schemas of all routes. They are made together, so that a type has one name."""
 
     def __init__(self, routes: Sequence[Route]) -> None:
         wanted = dict.fromkeys(pair for declared in routes for pair in _types(declared))
@@ -80,10 +87,10 @@ class _Schemas:
             schema_generator=_Generator,
         )
         self._all: Json = shared["$defs"]
-        spelt_out = {self._name(declared.params) for declared in routes if declared.params}
-        self.components = {name: s for name, s in self._all.items() if name not in spelt_out}
+        inlined = {self._name(declared.params) for declared in routes if declared.params}
+        self.components = {name: s for name, s in self._all.items() if name not in inlined}
 
-    def taken(self, kind: object) -> Json:
+    def received(self, kind: object) -> Json:
         return self._refs[kind, "validation"]
 
     def sent(self, kind: object) -> Json:
@@ -94,14 +101,14 @@ class _Schemas:
         return fields
 
     def _name(self, params: type[BaseModel]) -> str:
-        return str(self.taken(params)["$ref"]).rpartition("/")[2]
+        return str(self.received(params)["$ref"]).rpartition("/")[2]
 
 
 def _types(declared: Route) -> Iterator[tuple[Any, JsonSchemaMode]]:
     messages = declared.messages
-    for taken in (declared.params, declared.body, messages and messages.from_client):
-        if taken is not None:
-            yield taken, "validation"
+    for received in (declared.params, declared.body, messages and messages.from_client):
+        if received is not None:
+            yield received, "validation"
     for sent in (Refused, declared.answer, messages and messages.from_controller):
         if sent is not None:
             yield sent, "serialization"
@@ -119,11 +126,11 @@ def _operation(declared: Route, schemas: _Schemas) -> Json:
     if declared.params:
         operation["parameters"] = list(_parameters(declared, schemas.fields_of(declared.params)))
     if declared.body:
-        content = {_JSON: {"schema": schemas.taken(declared.body)}}
+        content = {_JSON: {"schema": schemas.received(declared.body)}}
         operation["requestBody"] = {"required": True, "content": content}
     if declared.messages:
         operation["x-messages"] = {
-            "client": schemas.taken(declared.messages.from_client),
+            "client": schemas.received(declared.messages.from_client),
             "controller": schemas.sent(declared.messages.from_controller),
         }
     return operation | {"responses": _refusals(declared, schemas) | _answers(declared, schemas)}
@@ -131,7 +138,7 @@ def _operation(declared: Route, schemas: _Schemas) -> Json:
 
 def _parameters(declared: Route, model: Json) -> Iterator[Json]:
     for name, schema in model["properties"].items():
-        # A query has no null: such a field is left out.
+        # A query cannot hold a null. The client leaves such a field out.
         kinds = [kind for kind in schema.get("anyOf", []) if kind != {"type": "null"}]
         rest = {k: v for k, v in schema.items() if k != "anyOf" and v is not None}
         yield {
@@ -166,7 +173,7 @@ def _refusals(declared: Route, schemas: _Schemas) -> Json:
     if declared.body:
         codes.add(Code.TOO_LARGE)
     if "{" in declared.path:
-        # An empty field, or one with a brace, leaves a path that is no route's.
+        # If a field is empty or contains a brace, the path matches no route.
         codes.add(Code.NOT_FOUND)
     by_status: dict[int, list[Code]] = defaultdict(list)
     for code in sorted(codes, key=lambda code: (HTTP_STATUS[code], code)):

@@ -1,16 +1,52 @@
-"""The routes for status, shunts, sensors and clusters."""
+"""The API's plain routes. `routing.py` shows how to add one."""
 
 import heapq
+from functools import cache
+from pathlib import Path
 from typing import Annotated
 
+from aiohttp import web
 from pydantic import Field
 
 from spillway.api import messages as m
-from spillway.api.messages import Code
-from spillway.api.status import Status
-from spillway.api.values import Id, Text
-from spillway.http.declare import OPERATORS, READERS, UNCONFIRMED, WRITERS, Call, Params, route
+from spillway.api.holds import (
+    HoldList,
+    HoldPreview,
+    HoldRequest,
+    HoldView,
+    TargetText,
+    parse_target,
+)
+from spillway.api.messages import Code, Refusal
+from spillway.api.queries import (
+    AuditPage,
+    AuditQuery,
+    Found,
+    HistoryQuery,
+    Identity,
+    Probe,
+    Search,
+    TableView,
+    Trace,
+    TraceQuery,
+)
+from spillway.api.status import Status, SwitchStatus
+from spillway.api.values import Id, Params, Text
+from spillway.http.routing import (
+    NO_TOKEN,
+    OPERATORS,
+    OVERSEERS,
+    READERS,
+    UNCONFIRMED,
+    WRITERS,
+    Call,
+    route,
+)
+from spillway.inspect.switches import Switch, openflow, table_view
+from spillway.inspect.trace import trace
 from spillway.model.shunt import Key
+from spillway.shunts.search import search
+from spillway.shunts.views import view
 
 _SHUNT = "/api/v1/shunts/{id}"
 _GROUP_DRAIN = "/api/v1/domains/{domain}/groups/{group}/drain"
@@ -30,51 +66,64 @@ _NOT_GRANTED = [
 _NOT_CHANGED = [Code.CONFLICT, Code.UNAVAILABLE]
 
 
-class _Own(Params):
+class _OwnShunt(Params):
     id: Id
+    """The shunt's id, which its client chooses."""
 
 
-class _Anyones(_Own):
+class _AnyShunt(_OwnShunt):
     client: Id | None = None
+    """The shunt's client, if it is not the caller. This takes a reader's or operator's token."""
 
 
-class _Revoke(_Anyones):
+class _Revoke(_AnyShunt):
     reason: Text = ""
+    """Why, for the history and the audit trail."""
 
 
 class _Sensor(Params):
     sensor: Id
+    """The sensor's name. One of its processes may add `-1`, `-2` and so on."""
 
 
 class _Domain(Params):
     domain: Id
+    """The domain's name."""
 
 
 class _Group(_Domain):
     group: Id
+    """The sensor group's name."""
 
 
 class _Member(_Domain):
     member: Id
+    """The name of the cluster's member."""
 
 
-class _Filters(Params):
+class _ShuntFilters(Params):
     client: Id | None = None
+    """Only this client's shunts."""
     id: Id | None = None
+    """Only shunts with this id."""
     domain: Id | None = None
+    """Only shunts in this domain."""
     action: m.Action | None = None
+    """Only shunts with this action."""
     after: Text = ""
+    """The `next` of the previous page."""
     limit: Annotated[int, Field(ge=1, le=m.MAX_PAGE)] = m.MAX_PAGE
+    """The most shunts on a page."""
 
 
 @route("GET", "/api/v1/status", roles=READERS)
 async def get_status(call: Call) -> Status:
-    """Tell how the switches, domains and connected clients stand."""
+    """Return the state of the switches, the domains and the connected clients."""
     return call.scope.status(call.controller.status())
 
 
 @route("GET", "/api/v1/shunts", roles=READERS)
-async def list_shunts(call: Call, params: _Filters) -> m.ShuntPage:
+async def list_shunts(call: Call, params: _ShuntFilters) -> m.ShuntPage:
     """List live shunts. Pass an answer's `next` as `after` for more."""
     client = params.client if call.client.role.sees_all else _owner(call, params.client)
     live, reaches = call.controller.shunts.active, call.client.reaches
@@ -98,20 +147,20 @@ async def list_shunts(call: Call, params: _Filters) -> m.ShuntPage:
 
 
 @route("GET", _SHUNT, roles=READERS, refusals=[Code.UNAVAILABLE], urgent=OPERATORS)
-async def get_shunt(call: Call, params: _Anyones) -> m.Outcome:
-    """Find a shunt, live or ended. `client` names another client's."""
+async def get_shunt(call: Call, params: _AnyShunt) -> m.Outcome:
+    """Find a shunt, live or ended."""
     key = Key(_owner(call, params.client), params.id)
     return _if_seen(call, key, await call.controller.shunts.find(key))
 
 
 @route("PUT", _SHUNT, roles=WRITERS, refusals=_NOT_GRANTED)
-async def put_shunt(call: Call, params: _Own, body: m.ShuntRequest) -> m.Outcome:
+async def put_shunt(call: Call, params: _OwnShunt, body: m.ShuntRequest) -> m.Outcome:
     """Install a shunt. Asking again changes nothing, so a retry is safe."""
     return _if_live(await call.controller.shunts.request(Key(call.name, params.id), body))
 
 
 @route("POST", f"{_SHUNT}/renew", roles=WRITERS, refusals=_NOT_GRANTED)
-async def renew_shunt(call: Call, params: _Own, body: m.Renewal) -> m.Outcome:
+async def renew_shunt(call: Call, params: _OwnShunt, body: m.Renewal) -> m.Outcome:
     """Set a shunt's deadline to `lifetime` seconds from now."""
     return _if_live(await call.controller.shunts.renew(Key(call.name, params.id), body.lifetime))
 
@@ -125,7 +174,7 @@ async def renew_shunt(call: Call, params: _Own, body: m.Renewal) -> m.Outcome:
     urgent=WRITERS,
 )
 async def revoke_shunt(call: Call, params: _Revoke) -> m.Outcome:
-    """Revoke a shunt. An operator's `client` names another client's."""
+    """Revoke a shunt."""
     key = Key(_owner(call, params.client), params.id)
     outcome = await call.controller.shunts.revoke(key, call.name, params.reason)
     return outcome if key.client == call.name else _if_seen(call, key, outcome)
@@ -181,17 +230,217 @@ async def resize_cluster(call: Call, params: _Domain, body: m.Size) -> m.Done:
 
 def _owner(call: Call, named: str | None) -> str:
     if named not in (None, call.name) and not call.client.role.sees_all:
-        raise m.Refusal(Code.FORBIDDEN, "this token reaches only its own shunts")
+        raise Refusal(Code.FORBIDDEN, "this token reaches only its own shunts")
     return named or call.name
 
 
 def _if_seen(call: Call, key: Key, outcome: m.Outcome) -> m.Outcome:
     if not call.scope.sees(outcome, key.client):
-        raise m.Refusal(Code.NOT_FOUND, f"there is no shunt {key}")
+        raise Refusal(Code.NOT_FOUND, f"there is no shunt {key}")
     return outcome
 
 
 def _if_live(outcome: m.Outcome) -> m.Outcome:
     if outcome.status == "ended":
-        raise m.Refusal(Code.ENDED, f"{outcome.id} has ended ({outcome.reason}); choose a new id")
+        raise Refusal(Code.ENDED, f"{outcome.id} has ended ({outcome.reason}); choose a new id")
     return outcome
+
+
+@route("GET", "/api/v1/whoami", roles=READERS)
+async def get_identity(call: Call) -> Identity:
+    """Return the name and the role of the caller's token."""
+    return Identity(name=call.name, role=call.client.role)
+
+
+@route("GET", "/api/v1/search", roles=OVERSEERS)
+async def search_shunts(call: Call, params: Search) -> Found:
+    """Search and sort the live shunts, and total the bypasses of the busiest policies."""
+    return await search(call.controller.shunts, params, call.client)
+
+
+@route("GET", "/api/v1/history", roles=READERS, refusals=[Code.UNAVAILABLE])
+async def get_history(call: Call, params: HistoryQuery) -> m.ShuntPage:
+    """List shunts that were live at some time, newest first. Only a null `next` ends the list."""
+    if not call.client.role.sees_all:
+        params = params.model_copy(update={"client": _owner(call, params.client)})
+    service = call.controller.shunts
+    records, after = await call.controller.store.history(params, call.client.domains)
+    # The stored counts of an active shunt are only as new as the last checkpoint.
+    shunts = [
+        service.view(active) if (active := service.active.get(record.key)) else view(record)
+        for record in records
+    ]
+    return m.ShuntPage(shunts=shunts, next=after)
+
+
+@route("GET", "/api/v1/audit", roles=OVERSEERS, refusals=[Code.UNAVAILABLE])
+async def get_audit(call: Call, params: AuditQuery) -> AuditPage:
+    """Read the audit trail, newest first. Only a null `next` ends it."""
+    return await call.controller.store.audit_trail(params, call.client.domains, call.name)
+
+
+_HOLD = "/api/v1/holds/{id}"
+
+
+class _Hold(Params):
+    id: Id
+    """The hold's id, which the operator chooses."""
+
+
+class _Target(Params):
+    target: TargetText
+    """A prefix, a policy or `all`."""
+
+
+class _HoldListing(Params):
+    revokes: Annotated[int, Field(ge=0, le=m.MAX_PAGE)] = m.MAX_PAGE
+    """The most revokes to list. Only readers and operators get any."""
+
+
+@route("GET", "/api/v1/holds", roles=READERS)
+async def list_holds(call: Call, params: _HoldListing) -> HoldList:
+    """List the holds, and the operators' revokes that still stand."""
+    # Only some roles get the revokes, because they name other clients' shunts.
+    revokes = params.revokes if call.client.role.sees_all else 0
+    found = call.controller.holds.listing(call.client, revokes)
+    return HoldList(holds=call.scope.holds(found.holds), revokes=found.revokes)
+
+
+@route("GET", "/api/v1/holds/preview", roles=OVERSEERS, urgent=OPERATORS)
+async def preview_hold(call: Call, params: _Target) -> HoldPreview:
+    """Tell what a hold would end, and the rate that would return to the firewall."""
+    return call.controller.holds.preview(call.client, parse_target(params.target))
+
+
+@route(
+    "PUT",
+    _HOLD,
+    roles=OPERATORS,
+    refusals=[Code.CONFLICT],
+    otherwise=UNCONFIRMED,
+    urgent=OPERATORS,
+    waits_for_reload=False,
+)
+async def put_hold(call: Call, params: _Hold, body: HoldRequest) -> HoldView:
+    """End the bypasses and whitelists of a prefix, a policy or `all`, and refuse new ones."""
+    return await call.controller.holds.place(call.name, call.client, params.id, body)
+
+
+@route("DELETE", _HOLD, roles=OPERATORS, refusals=[Code.UNAVAILABLE])
+async def release_hold(call: Call, params: _Hold) -> HoldView:
+    """Release a hold, or let a revoked shunt be asked for again."""
+    return await call.controller.holds.release(call.name, call.client, params.id)
+
+
+class _Switch(Params):
+    switch: Id
+    """The switch's name."""
+
+
+@route("GET", "/api/v1/trace", roles=OVERSEERS, refusals=[Code.NOT_FOUND])
+async def trace_packet(call: Call, params: TraceQuery) -> Trace:
+    """Tell which path a packet takes, which sensors get it, and why."""
+    domains = call.controller.config.domains_of(call.client)
+    return await trace(call.controller, domains, params)
+
+
+@route("GET", "/api/v1/switches/{switch}/table", roles=OVERSEERS)
+async def get_table(call: Call, params: _Switch) -> TableView:
+    """List the entries and groups that the controller keeps in a switch."""
+    return await table_view(call.controller, _whole_switch(call, params.switch))
+
+
+@route(
+    "POST",
+    "/api/v1/switches/{switch}/probe",
+    roles=OPERATORS,
+    refusals=[Code.CONFLICT, Code.UNAVAILABLE],
+)
+async def probe_switch(call: Call, params: _Switch) -> Probe:
+    """Try what a switch can do, with entries that no packet reaches. It takes a few seconds."""
+    switch = _switch(call, params.switch)
+    switch.check_ready()
+    _audit_switch(call, "probed", switch)
+    hidden = call.scope.hidden_ports(switch.name)
+    found = await switch.probe()
+    up, down = ([p for p in each if p not in hidden] for each in (found.ports_up, found.ports_down))
+    return found.model_copy(update={"ports_up": up, "ports_down": down})
+
+
+@route("POST", "/api/v1/switches/{switch}/adopt", roles=OPERATORS, refusals=[Code.UNAVAILABLE])
+async def adopt_switch(call: Call, params: _Switch) -> SwitchStatus:
+    """Settle a disputed switch in favour of the connected device and of this controller."""
+    switch = _whole_switch(call, params.switch)
+    await switch.adopt()
+    _audit_switch(call, "adopted", switch)
+    return switch.status()
+
+
+def _switch(call: Call, name: str) -> Switch:
+    if name not in (switches := call.scope.switches):
+        raise Refusal(
+            Code.NOT_FOUND, f"there is no switch {name}; there are: {', '.join(switches)}"
+        )
+    return openflow(call.controller).switches[name]
+
+
+def _whole_switch(call: Call, name: str) -> Switch:
+    switch = _switch(call, name)
+    if not call.scope.has_all_of_switch(name):
+        raise Refusal(Code.FORBIDDEN, f"switch {name} has domains that this token lacks")
+    return switch
+
+
+def _audit_switch(call: Call, event: str, switch: Switch) -> None:
+    domains = call.controller.config.domains_on(switch.name)
+    call.controller.store.audit(call.name, event, f"switch {switch.name}", domains)
+
+
+# The dashboard's own files need no token, so they must contain nothing about the site.
+_MEDIA = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_DASHBOARD_HEADERS = {
+    # With Trusted Types and no policy, the browser refuses to make markup of any string.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+class _File(Params):
+    name: Id
+    """The file's name."""
+
+
+@route("GET", "/", roles=NO_TOKEN, media=["text/html"])
+async def get_dashboard(call: Call) -> web.Response:
+    """Return the dashboard's page."""
+    return _serve_file("index.html")
+
+
+@route("GET", "/dashboard/{name}", roles=NO_TOKEN, media=list(_MEDIA.values()))
+async def get_dashboard_file(call: Call, params: _File) -> web.Response:
+    """Return one of the dashboard's scripts, styles or images."""
+    return _serve_file(params.name)
+
+
+def _serve_file(name: str) -> web.Response:
+    if (body := _dashboard_files().get(name)) is None:
+        raise Refusal(Code.NOT_FOUND, f"the dashboard has no file {name}")
+    media = _MEDIA[Path(name).suffix]
+    return web.Response(body=body, content_type=media, charset="utf-8", headers=_DASHBOARD_HEADERS)
+
+
+@cache
+def _dashboard_files() -> dict[str, bytes]:
+    folder = Path(__file__).parents[1] / "dashboard"
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.suffix in _MEDIA}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from spillway.api.inspection import Probe
+from spillway.api.queries import Probe
 from spillway.api.settings import BadKey, ConfigError
 from spillway.backends.openflow.default_paths import ingress_paths as ingress_paths
 from spillway.backends.openflow.default_paths import most_entries as most_entries

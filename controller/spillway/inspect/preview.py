@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from spillway.api.client import Client
-from spillway.api.inspection import EntryView, TableView
 from spillway.api.messages import ShuntView
+from spillway.api.queries import EntryView, TableView
 from spillway.api.status import SwitchStatus
 from spillway.api.values import Outbound
 from spillway.app.controller import Controller

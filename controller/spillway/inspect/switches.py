@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain
 
-from spillway.api.inspection import EntryView, TableView
+from spillway.api.queries import EntryView, TableView
 from spillway.app.controller import Controller
 from spillway.backends.openflow.backend import OpenFlowBackend
 from spillway.backends.openflow.default_paths import default_entries

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import count, islice
 from typing import NamedTuple
 
-from spillway.api.inspection import Hop, Path, Place, Trace, TraceQuery
 from spillway.api.messages import Code, Refusal, ShuntView
+from spillway.api.queries import Hop, Path, Place, Trace, TraceQuery
 from spillway.api.values import IPAddress
 from spillway.app.controller import Controller
 from spillway.backends.openflow.entries import Entry

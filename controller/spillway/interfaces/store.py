@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from pydantic import BaseModel
 
-from spillway.api.history import AuditPage, AuditQuery, HistoryQuery
+from spillway.api.queries import AuditPage, AuditQuery, HistoryQuery
 from spillway.api.values import Network
 from spillway.model.assignment import Coverage
 from spillway.model.hold import Hold

@@ -1,1 +1,1 @@
-"""A way in for SciPass sites: their config and their routes. See docs/reference/scipass.md."""
+"""Support for SciPass sites: an importer for their config, and their HTTP routes."""

@@ -1,10 +1,10 @@
-"""Domains and sensors, in the shapes and under the names that SciPass gave."""
+"""Describes domains and sensors in the shapes, and under the names, that SciPass used."""
 
 from collections.abc import Iterable
 from time import monotonic
 
 from spillway.api.values import IPNetwork
-from spillway.config.scipass import SciPassDomain
+from spillway.config.schema import SciPassDomain
 from spillway.model.units import format_rate
 from spillway.sensors.balancer import Balancer
 from spillway.sensors.health import State
@@ -21,7 +21,7 @@ def domain(balancer: Balancer) -> Json:
         "config": {
             "max_prefixes": domain.budget,
             "prefixCount": len(balancer.coverage.coverage.assignment.pieces),
-            # SciPass's own spelling.
+            # The misspelling is SciPass's own.
             "ignoreSnesorLoad": int(not settings.use_load),
             "mostSpecificPrefixLen": settings.longest_ipv4,
             "leastSpecificPrefixLen": min(prefix.prefixlen for prefix in domain.prefixes),

@@ -1,42 +1,92 @@
-"""The `/scipass` routes. Each finds what its URL names, and leaves the rest to others."""
+"""The `/scipass` routes: who may call them, and what each of their URLs names."""
 
 import asyncio
+import ipaddress
 import json
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
+from typing import Literal
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from spillway.api.messages import Action, Code, Load, Refusal
-from spillway.api.values import parse_dpid
-from spillway.config.clients import ClientConfig
-from spillway.config.scipass import SciPassDomain
-from spillway.http.context import CALLER, CONTROLLER, read_body
-from spillway.http.scope import Scope
+from spillway.api.messages import Action, Code, Load, Refusal, Refused
+from spillway.api.values import parse_dpid, printable
+from spillway.app.controller import Controller
+from spillway.config.schema import SciPassDomain
+from spillway.http.app import REFUSED, authenticate, base_app
+from spillway.http.routing import CALLER, CONTROLLER, Call
 from spillway.inspect.switches import openflow, scipass_entries, scipass_switch
 from spillway.model.shunt import ActiveShunt
 from spillway.scipass import answers
-from spillway.scipass.bodies import FlowBody, LoadBody, parse
-from spillway.scipass.flows import Flows
+from spillway.scipass.flows import FlowBody, Flows, LoadBody, parse_body
 from spillway.sensors.balancer import Balancer
 from spillway.shunts import limits
+from spillway.util.rate_limit import RateLimitedLog
 
-FLOWS = web.AppKey("flows", Flows)
+log = logging.getLogger(__name__)
 
+_LOG = web.AppKey("log", RateLimitedLog)
+_FLOWS = web.AppKey("flows", Flows)
 _SWITCH = "/scipass/switch/{dpid}"
 _DOMAIN = _SWITCH + "/domain/{domain}"
-# Entries to encode before other work gets a turn.
+# How many entries are encoded before other work gets a turn.
 _BATCH = 200
 
 table = web.RouteTableDef()
 
 
+class _Failure(Refused):
+    success: Literal[0] = 0
+
+
+def scipass_app(controller: Controller) -> web.Application:
+    app = base_app(controller, _identify, _Failure)
+    app.middlewares.insert(0, _log_refusals)
+    app[_FLOWS] = Flows(controller)
+    app[_LOG] = RateLimitedLog(log)
+    app.add_routes(table)
+    return app
+
+
+def _identify(request: web.Request) -> str:
+    settings = request.app[CONTROLLER].config.scipass
+    if not settings.enabled:
+        raise Refusal(Code.NOT_FOUND, "a reload has turned these routes off")
+    # A wrong token is refused even from an open address: it was meant to have other limits.
+    if "Authorization" in request.headers:
+        return authenticate(request)
+    source = ipaddress.ip_address(request.remote.partition("%")[0]) if request.remote else None
+    if not (settings.client and source and any(source in net for net in settings.open_to)):
+        raise Refusal(
+            Code.UNAUTHORIZED,
+            f"{source} is not in scipass.open_to; send a token, as Authorization: Bearer TOKEN",
+        )
+    # Otherwise any web page could act through a browser on a listed host.
+    if "Origin" in request.headers:
+        raise Refusal(Code.UNAUTHORIZED, "a request from a web page needs a token")
+    return settings.client
+
+
+@web.middleware
+async def _log_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Log a refused change. SciPass's Bro script never reads the answer."""
+    response = await handler(request)
+    if request.method == "PUT" and REFUSED in request:
+        what = f"{request.remote} {request.path:.80}: {request[REFUSED].reason}"
+        request.app[_LOG].warning("refused %s", printable(what))
+    return response
+
+
 @table.put("/scipass/flows/{kind:good|bad}_flow")
 async def put_flow(request: web.Request) -> web.Response:
-    limits.check_writer(_client(request))
+    limits.check_writer(Call(request).client)
     action = Action.BLOCK if request.match_info["kind"] == "bad" else Action.BYPASS
-    await request.app[FLOWS].put(request[CALLER], action, parse(FlowBody, await read_body(request)))
+    await request.app[_FLOWS].put(
+        request[CALLER], action, parse_body(FlowBody, await request.read())
+    )
     return web.json_response({"success": 1})
 
 
@@ -56,9 +106,9 @@ async def get_flows(request: web.Request) -> web.StreamResponse:
 
 @table.put("/scipass/sensor/load")
 async def put_load(request: web.Request) -> web.Response:
-    controller, client = request.app[CONTROLLER], _client(request)
-    config, body = controller.config, parse(LoadBody, await read_body(request))
-    # SciPass let one sensor be in several groups. Here it is several, with one alias.
+    controller, client = request.app[CONTROLLER], Call(request).client
+    config, body = controller.config, parse_body(LoadBody, await request.read())
+    # SciPass let a sensor be in several groups. Here that is several sensors with one alias.
     aliases: dict[str, str] = {}
     for name, domain in config.domains_of(client).items():
         aliases |= _sensors(config.scipass.of(name), domain.group_of_sensor)
@@ -72,7 +122,7 @@ async def put_load(request: web.Request) -> web.Response:
 
 @table.get("/scipass/switches")
 async def get_switches(request: web.Request) -> web.Response:
-    scope = _scope(request)
+    scope = Call(request).scope
     switches = (openflow(request.app[CONTROLLER]).switches[name] for name in scope.switches)
     return web.json_response(
         [scipass_switch(s, scope.hidden_ports(s.name)) for s in switches if s.connection]
@@ -128,17 +178,9 @@ async def get_sensor_status(request: web.Request) -> web.Response:
     return web.json_response(min((answers.sensor_status(balancer, s) for s in found), default=-1))
 
 
-def _client(request: web.Request) -> ClientConfig:
-    return request.app[CONTROLLER].config.clients[request[CALLER]]
-
-
-def _scope(request: web.Request) -> Scope:
-    return Scope(request.app[CONTROLLER].config, request[CALLER])
-
-
 def _shunts(request: web.Request) -> list[ActiveShunt]:
-    """Those that the caller may see."""
-    client, caller = _client(request), request[CALLER]
+    """Return the active shunts that the caller may see."""
+    client, caller = Call(request).client, request[CALLER]
     sees_all = client.role.sees_all
     return [
         live
@@ -148,7 +190,7 @@ def _shunts(request: web.Request) -> list[ActiveShunt]:
 
 
 def _matching(aliases: Mapping[str, str], wanted: str) -> list[str]:
-    """The ids that had this name in SciPass or, failing any, have it here."""
+    """Return the ids that had this name in SciPass or, if none did, the id with this name."""
     found = [name for name, alias in aliases.items() if alias == wanted]
     return found or [name for name in aliases if name == wanted]
 
@@ -166,17 +208,17 @@ def _sensors(old: SciPassDomain, names: Iterable[str]) -> dict[str, str]:
 
 
 def _domains(request: web.Request) -> dict[str, str]:
-    """The caller's domains on the URL's switch, each with its alias."""
+    """Return the caller's domains on the URL's switch, each with its alias."""
     config = request.app[CONTROLLER].config
     try:
         dpid = parse_dpid(request.match_info["dpid"])
     except ValueError as error:
         raise Refusal(Code.NOT_FOUND, str(error)) from None
-    if all(config.switches[name].dpid != dpid for name in _scope(request).switches):
+    if all(config.switches[name].dpid != dpid for name in Call(request).scope.switches):
         raise Refusal(Code.NOT_FOUND, f"there is no switch {dpid:016x} in this client's domains")
     return {
         name: config.scipass.domain_name(name)
-        for name, domain in config.domains_of(_client(request)).items()
+        for name, domain in config.domains_of(Call(request).client).items()
         if config.switches[domain.switch].dpid == dpid
     }
 
@@ -187,7 +229,7 @@ def _domain(request: web.Request) -> tuple[Balancer, SciPassDomain]:
 
 
 async def _send_list(request: web.Request, rows: Iterator[answers.Json]) -> web.StreamResponse:
-    """In pieces: a table may have half a million entries, and these routes have no pages."""
+    """Send a JSON list in pieces. It may have half a million entries, and there are no pages."""
     response, separator = web.StreamResponse(headers={"Content-Type": "application/json"}), ""
     with suppress(ConnectionError):
         await response.prepare(request)

@@ -10,7 +10,7 @@ from itertools import islice
 from weakref import WeakKeyDictionary
 
 from spillway.api.messages import Action, Prefix
-from spillway.api.search import Found, PolicyTotal, Search
+from spillway.api.queries import Found, PolicyTotal, Search
 from spillway.api.values import IPNetwork, parse_network
 from spillway.config.clients import ClientConfig
 from spillway.model.shunt import ActiveShunt, Key

@@ -7,7 +7,7 @@ import json
 import sqlite3
 from collections.abc import Callable, Mapping
 
-from spillway.api.history import AuditPage, AuditQuery, AuditView, HistoryQuery
+from spillway.api.queries import AuditPage, AuditQuery, AuditView, HistoryQuery
 from spillway.api.values import IPNetwork, parse_network
 from spillway.interfaces.store import EVERY_DOMAIN
 from spillway.model.shunt import Key, ShuntRecord

@@ -17,8 +17,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
-from spillway.api.history import AuditPage, AuditQuery, HistoryQuery
 from spillway.api.messages import Code, Refusal
+from spillway.api.queries import AuditPage, AuditQuery, HistoryQuery
 from spillway.api.values import format_duration, printable
 from spillway.interfaces.store import (
     EVERY_DOMAIN,

@@ -15,8 +15,8 @@ from dataclasses import asdict, replace
 from time import monotonic
 from typing import Protocol
 
-from spillway.api.inspection import Probe
 from spillway.api.messages import Code, Refusal
+from spillway.api.queries import Probe
 from spillway.api.status import SwitchStatus
 from spillway.backends.openflow.codec import Codec, ProtocolError, SwitchError
 from spillway.backends.openflow.connection import Connection, Pending

@@ -12,7 +12,7 @@ from ipaddress import ip_network
 from itertools import count
 from time import monotonic
 
-from spillway.api.inspection import Finding
+from spillway.api.queries import Finding
 from spillway.backends.openflow.connection import Connection, Pending
 from spillway.backends.openflow.entries import (
     ETH_IP,

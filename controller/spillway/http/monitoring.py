@@ -1,4 +1,4 @@
-"""`GET /metrics`, for Prometheus. A label's value is a name in the config, or of a fixed set."""
+"""The routes for monitors: health, readiness, and metrics for Prometheus."""
 
 from collections.abc import Iterator
 
@@ -8,19 +8,60 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from spillway.api.status import ClusterStatus, DomainStatus, SwitchStatus
+from spillway.api.values import Outbound
 from spillway.app.controller import Controller
 from spillway.config.clients import Role
 from spillway.firewalls import membership
-from spillway.http.declare import READERS, Call, route
-from spillway.http.scope import Scope
+from spillway.http.routing import NO_TOKEN, READERS, Call, Scope, route
 from spillway.sensors import health
-from spillway.util import metrics as tally
+from spillway.util import metrics
+
+
+# The health routes need no token, so they must name nothing of the site.
+class Health(Outbound):
+    alive: bool
+    """Always true."""
+    ready: bool
+    """As in `/readyz`. The status stays 200, because a restart would not mend it."""
+
+
+class Readiness(Outbound):
+    ready: bool
+    """Whether all of the following are true."""
+    switches: bool
+    """Every switch is connected, reconciled and not degraded."""
+    store: bool
+    """The store can be written, and lacks no change."""
+    tasks: bool
+    """No background work has failed."""
+
+
+@route("GET", "/healthz", roles=NO_TOKEN)
+async def get_health(call: Call) -> Health:
+    """Answer for as long as the controller's event loop runs."""
+    return Health(alive=True, ready=_readiness(call.controller).ready)
+
+
+@route("GET", "/readyz", roles=NO_TOKEN, otherwise=(503, "ready"))
+async def get_readiness(call: Call) -> Readiness:
+    """Say whether the switches, the store and the background tasks all work."""
+    return _readiness(call.controller)
+
+
+def _readiness(controller: Controller) -> Readiness:
+    switches = all(switch.state == "ready" for switch in controller.backend.status())
+    store, tasks = controller.store.problem is None, not controller.faults.current()
+    return Readiness(
+        ready=switches and store and tasks, switches=switches, store=store, tasks=tasks
+    )
+
 
 _SWITCH_STATES = ("disconnected", "disputed", "reconciling", "degraded", "ready")
 
-# By name, less `spillway_`: the labels, and the help.
+# The labels and the help of each gauge, by its name without `spillway_`. A label's value must be a
+# name in the config or one of a fixed set, so that the number of series is bounded.
 GAUGES = {
-    "build_info": ("version", "Always 1."),
+    "build_info": ("version", "Always 1. The label has the controller's version."),
     "last_reload_failed": ("", "1 while the config in force is older than a reload that failed."),
     "store_unsaved_changes": ("", "Changes that are in force, but that the store still lacks."),
     "store_failing": ("", "1 while the store cannot be written."),
@@ -28,28 +69,28 @@ GAUGES = {
     "holds": ("", "Operators' holds in force."),
     "client_streams": ("client role", "A client's open streams."),
     "switch_state": ("switch state", "1 for the state that a switch is in."),
-    "table_entries": ("switch", "Our entries in a switch's table."),
-    "table_foreign_entries": ("switch", "Others' entries in it."),
-    "table_rival_entries": ("switch", "Those of them that can take packets from ours."),
-    "table_max_entries": ("switch", "The size of its table."),
+    "table_entries": ("switch", "The controller's entries in a switch's table."),
+    "table_foreign_entries": ("switch", "Entries that others have put in a switch's table."),
+    "table_rival_entries": ("switch", "Foreign entries that can take packets from Spillway's."),
+    "table_max_entries": ("switch", "The size of a switch's table."),
     "shunts": ("domain action", "Live shunts."),
     "domain_problem": ("domain", "1 while status shows a problem with a domain or its cluster."),
     "domain_observe_only": ("domain", "1 if a domain installs no shunts."),
     "agent_connected": ("domain agent", "1 while a firewall's agent is connected."),
     "sensor_group_state": ("domain group state", "1 for the state that a sensor group is in."),
-    "sensor_group_bits_per_second": ("domain group", "What is copied to a sensor group."),
-    "sensor_group_capacity_bits_per_second": ("domain group", "What it can take."),
+    "sensor_group_bits_per_second": ("domain group", "The traffic copied to a sensor group."),
+    "sensor_group_capacity_bits_per_second": ("domain group", "A sensor group's capacity."),
     "sensor_load_ratio": ("domain sensor", "The load that a sensor has lately reported."),
-    "sensor_dropped_ratio": ("domain sensor", "The share of packets that it says it dropped."),
+    "sensor_dropped_ratio": ("domain sensor", "The share of packets that a sensor has lost."),
     "cluster_members_needed": (
         "domain",
         "How many more active members the sustained load needs; negative for fewer.",
     ),
-    "cluster_members": ("domain state", "Members in each state."),
-    "member_bits_per_second": ("domain member", "What a member passes."),
+    "cluster_members": ("domain state", "A firewall cluster's members in each state."),
+    "member_bits_per_second": ("domain member", "The traffic that a cluster's member passes."),
 }
 
-# A gauge, its labels' values, and its own. None is for what is not known.
+# A gauge's name, its labels' values, and its value, which is None if it is not known.
 Sample = tuple[str, tuple[str, ...], float | None]
 
 
@@ -67,9 +108,9 @@ class _Snapshot(Collector):
             if value is not None:
                 gauges[name].add_metric(labels, value)
         yield from gauges.values()
-        for counted in tally.REGISTRY.collect():
+        for counted in metrics.REGISTRY.collect():
             if not self._scope.is_whole:
-                # A client's counts are of all its domains together.
+                # A client's counters cover all its domains, so the token needs them all.
                 counted.samples = [
                     sample
                     for sample in counted.samples
@@ -88,7 +129,7 @@ def _of_controller(controller: Controller, scope: Scope) -> Iterator[Sample]:
     yield "failed_tasks", (), len(status.faults)
     yield "holds", (), len(status.holds)
     for name, client in controller.config.clients.items():
-        if client.role in (Role.CLIENT, Role.REPORTER) and scope.meets(name):
+        if client.role in (Role.CLIENT, Role.REPORTER) and scope.shares_domain_with(name):
             yield "client_streams", (name, client.role), status.streams.get(name, 0)
     for switch in status.switches:
         yield from _of_switch(switch)
@@ -136,6 +177,6 @@ def _of_cluster(domain: str, cluster: ClusterStatus) -> Iterator[Sample]:
 
 @route("GET", "/metrics", roles=READERS, media=["text/plain"])
 async def get_metrics(call: Call) -> web.Response:
-    """Give the metrics, for Prometheus."""
+    """Return the metrics, for Prometheus."""
     body = generate_latest(_Snapshot(call.controller, call.scope))
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -64,7 +64,7 @@ class Throttle:
 class Connection(web.RequestHandler, asyncio.BufferedProtocol):
     """One HTTP connection. Every wait for its peer has a timeout."""
 
-    def __init__(self, owner: "Runner", server: web.Server) -> None:
+    def __init__(self, owner: "Server", server: web.Server) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
@@ -188,37 +188,35 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
             timer.cancel()
 
 
-class Runner:
+class Server:
     """Serves an application, so that no client's connections can crowd out another's."""
 
     def __init__(self, app: web.Application) -> None:
-        self.app = app
         self.log = RateLimitedLog(log)
         self._runner = web.AppRunner(app, shutdown_timeout=2.0)
         # Each client's connections, in the order of their last use. None has the anonymous ones.
         self._connections: dict[str | None, dict[Connection, None]] = defaultdict(dict)
 
-    async def setup(self) -> None:
+    async def __aenter__(self) -> Self:
         await self._runner.setup()
         assert self._runner.server is not None
         self._server = server = self._runner.server
         self.handle, self._make_request = server.request_handler, server.request_factory
         server.request_handler = lambda request: cast(Connection, request.protocol).answer(request)
         server.request_factory = self._request_for
-
-    async def cleanup(self) -> None:
-        await self._runner.cleanup()
-
-    @property
-    def server(self) -> Self:
         return self
 
-    @property
-    def connections(self) -> list[web.RequestHandler]:
-        return self._server.connections
+    async def __aexit__(self, *_: object) -> None:
+        await self._runner.cleanup()
 
-    def __call__(self) -> Connection:
+    def protocol(self) -> Connection:
+        """Make the protocol for a socket that a listener has accepted."""
         return Connection(self, self._server)
+
+    def close_connections(self) -> None:
+        for connection in self._server.connections:
+            if connection.transport is not None:
+                connection.transport.abort()
 
     def admit(self, connection: Connection) -> None:
         """Count a new connection as anonymous.
