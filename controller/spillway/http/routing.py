@@ -56,17 +56,16 @@ HTTP_STATUS: dict[str, int] = {
 }
 
 CONTROLLER = web.AppKey("controller", Controller)
-# The name of the token that made the request.
+# The name of the client that made the request.
 CALLER = web.RequestKey("caller", str)
 # The parsed body, for the audit trail if the request is refused.
 BODY = web.RequestKey("body", BaseModel)
 
+_WITHHELD = "a token with every domain can read why"
+
 
 def respond(body: BaseModel, status: int = 200) -> web.Response:
     return web.json_response(text=body.model_dump_json(), status=status)
-
-
-_WITHHELD = "a token with every domain can read why"
 
 
 class Scope:

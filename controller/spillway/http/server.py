@@ -118,13 +118,14 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
         # A full buffer shows that more of it is waiting.
         if nbytes == _READ_BYTES and self.throttle is not None:
             self.throttle.charge(thread_time() - began)
-            if self._socket.is_reading():
+            if not self._socket.is_closing() and self._socket.is_reading():
                 self._socket.pause_reading()
                 self._next_read = asyncio.create_task(self._read_in_turn(self.throttle))
 
     async def _read_in_turn(self, throttle: Throttle) -> None:
         await throttle.wait()
-        self._socket.resume_reading()
+        if not self._socket.is_closing():
+            self._socket.resume_reading()
 
     def pause_writing(self) -> None:
         super().pause_writing()

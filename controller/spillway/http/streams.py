@@ -183,7 +183,8 @@ class WebSocket:
             if connection.last_read == last_read:
                 self._tasks.start(self._ping())
                 await asyncio.sleep(HEARTBEAT / 2)
-                if connection.last_read == last_read and transport.is_reading():
+                is_silent = connection.last_read == last_read
+                if is_silent and not transport.is_closing() and transport.is_reading():
                     self.abort("it does not answer pings")
 
     async def _ping(self) -> None:
