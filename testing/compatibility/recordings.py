@@ -28,6 +28,9 @@ def stable(value, key=""):
         return masked | {"reason": "<text>"} if refusal else masked
     if isinstance(value, list):
         items = [stable(each, key) for each in value]
+        # Refusals reach the audit trail a moment late, so their place among other events varies.
+        if key == "events":
+            return sorted(items, key=lambda event: event["event"] == "refused")
         # The order of the policies follows their measured rates.
         return sorted(items, key=str) if key == "policies" else items
     if value and key in SENTENCES and isinstance(value, str):
