@@ -99,7 +99,8 @@ class Session:
             match event := await self._controller.receive():
                 case m.Outcome():
                     self._release_permit(event.id)
-                    await self._zeek.send(events.outcome(event))
+                    for part in events.outcome(event):
+                        await self._zeek.send(part)
                 case m.Refused():
                     if event.op != "load":
                         self._release_permit(event.id or "")

@@ -1,6 +1,6 @@
 """Translate Zeek's events into API messages, and API messages into Zeek's events.
 
-The Zeek package's manager/bridge.zeek declares the same events.
+The Zeek package's lifecycle/bridge.zeek declares the same events.
 """
 
 from typing import NamedTuple
@@ -122,12 +122,20 @@ def ping(session: str) -> ZeekEvent:
     return ZeekEvent(f"{_MODULE}ping_v1", (session,))
 
 
-def outcome(event: m.Outcome) -> ZeekEvent:
+def outcome(event: m.Outcome) -> list[ZeekEvent]:
+    """Return `outcome_v1`, after `end_code_v1` if the shunt has ended."""
     total = event.shunt.bytes_out + event.shunt.bytes_in if event.shunt else 0
     reason = event.reason + ("" if event.confirmed else " (not yet confirmed)")
     reason += f"; {event.warning}" if event.warning else ""
     action = str(event.shunt.action) if event.shunt else ""
-    return ZeekEvent(f"{_MODULE}outcome_v1", (event.id, event.status, action, quote(reason), total))
+    state = ZeekEvent(
+        f"{_MODULE}outcome_v1", (event.id, event.status, action, quote(reason), total)
+    )
+    if event.end_code is None:
+        return [state]
+    # Zeek logs its own note in place of the reason, which must not hide a caveat.
+    note = event.end_note if event.confirmed and not event.warning else ""
+    return [ZeekEvent(f"{_MODULE}end_code_v1", (event.id, str(event.end_code), quote(note))), state]
 
 
 def refusal(event: m.Refused) -> ZeekEvent:

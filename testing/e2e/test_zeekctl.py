@@ -282,7 +282,7 @@ def test_either_worker_may_be_first_and_losing_one_revokes(site, lab):
 
 @pytest.mark.usefixtures("early_bypass")
 def test_an_early_bypass_is_granted_once_a_stalled_worker_has_caught_up(site, lab):
-    patient = "redef Spillway::roll_call_timeout = 1min;\n"
+    patient = "redef Spillway::worker_poll_timeout = 1min;\n"
     with site.deployed(CLUSTER, f"{SETTINGS}ClusterBackend = ZeroMQ\n", LOCAL + patient):
 
         def is_bypassed_early():

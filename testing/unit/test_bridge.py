@@ -98,6 +98,18 @@ async def test_operations_go_one_way_and_outcomes_the_other(joined):
     )
 
 
+@pytest.mark.parametrize(
+    ("caveat", "note"),
+    [({}, "it%20closed"), ({"confirmed": False}, ""), ({"warning": "may stall"}, "")],
+)
+async def test_the_code_of_an_end_reaches_zeek_before_its_outcome(joined, caveat, note):
+    zeek, controller, _ = joined
+    ended = m.Outcome(id="S1", status="ended", end_code="revoked", end_note="it closed", **caveat)
+    controller.to_bridge.put_nowait(ended)
+    assert await zeek.next() == ("Spillway::Bridge::end_code_v1", ("S1", "revoked", note))
+    assert (await zeek.next()).name == "Spillway::Bridge::outcome_v1"
+
+
 async def test_a_resynchronisation_goes_batch_by_batch(joined):
     zeek, controller, _ = joined
     zeek.replay(SYNC.replace("true", "false"))

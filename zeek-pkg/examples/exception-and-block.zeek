@@ -1,6 +1,7 @@
-##! All of /data may go to a partner, except that the climate group's files stay
-##! under inspection, and a transfer out of /data/private is blocked. That takes
-##! a path that Zeek can read, and "block" among its actions at the controller.
+##! Bypasses transfers of anything in /data to or from a partner, with two
+##! exceptions. The climate group's files stay under inspection, and a transfer
+##! out of /data/private is blocked. The block needs a path that Zeek can read,
+##! and "block" among the actions of Zeek's client at the controller.
 
 @load spillway
 

@@ -1,5 +1,6 @@
-##! One project's results go to one partner, early on Fridays. The path is read
-##! from a control channel in clear text; for an encrypted one, see docs/dtn.md.
+##! Bypasses one project's uploads to one partner, early on Fridays. Zeek reads the
+##! path from a control channel in clear text. For an encrypted one, see
+##! docs/how-to/bypass-encrypted-transfers.md.
 
 @load spillway
 

@@ -1,13 +1,14 @@
-##! Globus with any peer, although the control channel is encrypted: by the data
-##! ports and the look of a data channel. Data may leave unseen; what comes in
-##! skips the firewall, but still reaches the sensors.
+##! Bypasses Globus transfers with any peer. The control channel is encrypted, so
+##! the policies go by the data ports and by a data channel's fingerprint.
+##! Outbound data skips the firewall and the sensors. Inbound data skips the
+##! firewall, but still reaches the sensors.
 
 @load spillway
 
 const transfer_nodes = set(192.0.2.8/29, [2001:db8:1::10]/128);
 const anyone = set(0.0.0.0/0, [::]/0);
 
-# It is the sender that connects, so the data port is the receiver's.
+# The sender opens the data connection, so the data port is the receiver's.
 redef Spillway::policies += {
 	["globus-out"] = Spillway::Policy(
 		$local_nets=transfer_nodes,

@@ -1,5 +1,6 @@
-##! Large copies to and from a partner's storage: XRootD once it has moved 10 MB,
-##! and HTTPS to the partner's own names once it passes the threshold.
+##! Bypasses large copies to and from a partner's storage. An XRootD connection
+##! qualifies once it has moved 10 MB. An HTTPS connection to one of the partner's
+##! server names qualifies once it passes Spillway::threshold_bytes.
 
 @load spillway
 

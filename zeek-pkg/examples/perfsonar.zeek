@@ -1,4 +1,5 @@
-##! A perfSONAR host's throughput tests should measure the path, not the firewall.
+##! Bypasses a perfSONAR host's throughput tests, so that they measure the path
+##! and not the firewall.
 
 @load spillway
 

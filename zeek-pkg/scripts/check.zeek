@@ -1,5 +1,6 @@
-##! Finish checking the policies while Zeek parses. Load this after all of them,
-##! as in ``zeek -a local.zeek spillway/check``. zeekctl does the same by itself.
+##! Finishes checking the policies while Zeek parses its scripts. Load this file after all
+##! policies, as in ``zeek -a local.zeek spillway/check``. The zeekctl plugin runs the same
+##! check by itself.
 
 @load ./policy/check
 

@@ -1,31 +1,34 @@
-##! spillway.log: one row for each step in a shunt's life, and for each transfer
-##! that got none.
+##! Writes spillway.log, which has one row for each step in a shunt's life, and one for each
+##! transfer that got no shunt.
 
 @load ./transfer
 
 module Spillway;
 
 export {
+	## The identifier of the spillway.log stream.
 	redef enum Log::ID += { LOG };
 
 	## A default logging policy hook for the stream.
 	global log_policy: Log::PolicyHook;
 
-	## The columns. Addresses and ports are the data connection's.
+	## The columns of spillway.log. The addresses and ports are those of the data
+	## connection.
 	type Info: record {
-		## Network time.
+		## The network time of the step.
 		ts: time &log;
-		## The data connection; or the control channel, for a row that
-		## covers any source port.
+		## The uid of the data connection. A row that covers any source port has
+		## the uid of the control channel.
 		uid: string &log &optional;
 		## The shunt's id at the controller.
 		shunt_id: string &log &optional;
-		## requested, kept, declined, revoked, installed, refused or ended; or
-		## observed, if the controller is observe-only and installed nothing.
+		## The step: requested, kept, declined, revoked, installed, refused or
+		## ended. It is observed if an observe-only controller installed nothing.
 		status: string &log;
-		## bypass, whitelist or block.
+		## The shunt's action: bypass, whitelist or block.
 		action: string &log &optional;
-		## The policy that decided; in a declined row, the one that came nearest.
+		## The policy that decided. A declined row names the one that came closest
+		## to granting.
 		policy: string &log &optional;
 		## How the transfer was recognised.
 		trigger: string &log &optional;
@@ -33,19 +36,20 @@ export {
 		proto: transport_proto &log &optional;
 		## The host that opens the connection.
 		orig_h: addr &log &optional;
-		## Its port. Unset for any.
+		## The source port. It is unset if the row covers any.
 		orig_p: port &log &optional;
 		## The host that accepts the connection.
 		resp_h: addr &log &optional;
-		## Its port.
+		## The destination port.
 		resp_p: port &log &optional;
 		## The account that logged in.
 		user: string &log &optional;
-		## The file.
+		## The path of the file.
 		path: string &log &optional;
-		## Why; in a requested row, the policy's note.
+		## The reason for the step. A requested row has the policy's note here.
 		reason: string &log &optional;
-		## In an ended row, what the switch counted in both directions.
+		## The bytes that the switch counted in both directions. Only an ended row
+		## has this.
 		bytes: count &log &optional;
 	};
 
@@ -59,14 +63,15 @@ event zeek_init() &priority=5
 	                                    $policy=log_policy));
 	}
 
-# The columns that describe a transfer.
+# Returns a row with the columns that describe the transfer.
 function row_for(t: Transfer): Info
 	{
 	local row = Info($ts=network_time(), $status="", $uid=t$uid, $orig_h=t$orig_h,
 	                 $resp_h=t$resp_h, $resp_p=t$resp_p,
 	                 $proto=get_port_transport_proto(t$resp_p));
 
-	# The trigger that tells the most.
+	# The log shows one trigger. Later ones in this list give more facts, and so take
+	# precedence.
 	for ( _, trigger in vector(THRESHOLD, IPERF3, XROOTD, GRIDFTP_DATA, DTN, FTP) )
 		if ( trigger in t$triggers )
 			row$trigger = word(trigger);

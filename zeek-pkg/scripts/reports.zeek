@@ -1,11 +1,10 @@
-##! What detectors tell the manager, and what it tells them.
+##! Defines the messages between the detectors and the manager.
 ##!
-##! A control channel and its data connections may reach different workers, so
-##! workers only describe, and the manager judges. Every report gives the whole
-##! state of its subject. Reports are numbered: a lost one might have revoked a
-##! shunt, so the manager has to know of the loss.
+##! A control channel and its data connections may reach different workers, so workers only
+##! describe what they see, and the manager judges. Every report gives the whole state of
+##! its subject. Reports are numbered so that the manager notices a loss, because the lost
+##! report might have revoked a shunt.
 
-@load base/frameworks/cluster
 @load ./transfer
 
 module Spillway;
@@ -13,214 +12,206 @@ module Spillway;
 export {
 	## An address and a port.
 	type Endpoint: record {
+		## The host's address.
 		h: addr;
+		## The port on that host.
 		p: port;
 	};
 
-	## A command that moves a file or a listing.
+	## An FTP command that transfers a file or a listing.
 	type Command: record {
-		## Its number among the transfers of its control channel, from 1.
+		## The command's number among the transfers of its control channel, from 1.
 		serial: count;
-		## The server is the one that sends.
+		## The server sends the data.
 		download: bool;
-		## It lists a directory.
+		## The command lists a directory.
 		listing: bool;
-		## What it names.
+		## The file or directory that the command names.
 		path: Path;
-		## When the server gave its final reply.
+		## The time of the server's final reply. It is unset until then.
 		finished: time &optional;
 	};
 
-	## The reporter that tells of a control channel.
-	type Source: record {
-		## Its present run of reports, by the controller's name for it.
+	## The reporter on a transfer node that reports a control channel.
+	type ReportSource: record {
+		## The controller's name for the reporter's current feed, which is an
+		## unbroken sequence of reports.
 		feed: string;
-		## The addresses that it may speak for.
+		## The addresses whose transfers the reporter may report.
 		hosts: set[addr];
-		## The name in the client's certificate; "" if there is none.
+		## The subject of the client's certificate, or "" if there is none.
 		subject: string;
 	};
 
-	## What a connection's frames are wrapped in, as far as they were examined.
+	## The encapsulation of a connection's frames, as far as they were examined.
 	type Framing: record {
-		## What keeps the switch from matching some of them, such as "MPLS"; or "".
+		## The encapsulation that keeps the switch from matching some frames, such
+		## as "MPLS"; or "".
 		encapsulation: string &default="";
-		## The switch can match at least some of them.
+		## The switch can match at least some of the frames.
 		plain: bool &default=F;
 	};
 
-	## A data channel, as its control channel describes it.
-	type Channel: record {
-		## Unique to this announcement.
+	## A detector's report of a data channel that a control channel has announced.
+	type ChannelReport: record {
+		## An identifier that is unique to this announcement.
 		id: string;
 		## The control channel's uid.
 		uid: string;
-		## Its two ends.
+		## The control channel's client.
 		client: addr;
+		## The control channel's server.
 		server: addr;
-		## Where data connections will be accepted.
+		## The addresses and ports that will accept the data connections.
 		listeners: vector of Endpoint;
-		## The host that is expected to open them, if that can be told.
+		## The host that is expected to open the data connections, if it is known.
 		peer: addr &optional;
-		## The listeners are the server's.
+		## The server accepts the data connections, and the client's side opens
+		## them.
 		passive: bool;
-		## Connections that began before this are not the channel's.
+		## The time of the announcement. Older connections do not belong to the
+		## channel.
 		announced: time;
-		## Nor are those that began after this.
+		## The time at which the channel was replaced or closed. Newer connections
+		## do not belong to it.
 		retired: time &optional;
-		## Why it can earn no shunt at all.
-		barred: string &optional;
+		## The reason why the channel may get no bypass or whitelist, if there is
+		## one.
+		ineligible: string &optional;
 		## The account that logged in.
 		user: string &optional;
 		## The session has asked for TLS on its data connections.
 		secured: bool &default=F;
-		## The largest size that has been declared for one of its files.
+		## The largest size that has been declared for one of the channel's files.
 		size: count &default=0;
-		## The transfers that are under way or queued; else the last one.
+		## The transfers that are running or queued. If there are none, this has
+		## the last finished one.
 		commands: vector of Command &default=vector();
-		## Unset if the control channel is read on the wire.
-		source: Source &optional;
-		## The control channel's frames.
+		## The reporter of the control channel. It is unset if a sensor reads the
+		## channel.
+		source: ReportSource &optional;
+		## The encapsulation of the control channel's frames.
 		framing: Framing &default=Framing();
 	};
 
-	## A connection, as the worker that follows it sees it.
-	type Sighting: record {
-		## Its uid.
+	## A detector's report of one connection.
+	type ConnectionReport: record {
+		## The connection's uid.
 		uid: string;
-		## Its addresses and ports.
+		## The connection's addresses and ports.
 		id: conn_id;
-		## When it began.
+		## The time of the first packet.
 		start: time;
-		## The whole TCP handshake was seen, or UDP in both directions.
+		## The worker saw the whole TCP handshake, or UDP in both directions.
 		established: bool &default=F;
-		## It is a control channel.
+		## The connection is a control channel.
 		control: bool &default=F;
-		## How it was recognised by its own packets.
+		## The ways in which the connection's own packets were recognised.
 		triggers: set[Trigger] &default=set();
-		## Whichever of its hosts sends the data.
+		## The host that sends the data, once that is known.
 		sender: addr &optional;
-		## The bytes seen in its busier direction.
+		## The bytes seen in the busier direction.
 		size: count &default=0;
-		## Its TLS handshake.
+		## The connection's TLS handshake.
 		tls: TLS &default=TLS();
-		## Its frames.
+		## The encapsulation of the connection's frames.
 		framing: Framing &default=Framing();
-		## It is over.
+		## The connection has ended.
 		closed: bool &default=F;
 	};
 
-	## Tell the manager how a data channel stands now.
-	global report_channel: function(channel: Channel);
+	## Sends the current state of a data channel to the manager.
+	global report_channel: function(channel: ChannelReport);
 
-	## Tell the manager how a connection stands now.
-	global report_sighting: function(sighting: Sighting);
+	## Sends the current state of a connection to the manager.
+	global report_connection: function(report: ConnectionReport);
 
-	## Whether this node is the one that judges: the manager, or a standalone Zeek.
+	## Returns T on the node that judges transfers, which is the manager or a
+	## standalone Zeek.
 	global is_manager: function(): bool;
+
+	## Returns T if this Zeek reads an interface or is part of a cluster.
+	global has_live_sensors: function(): bool;
 }
 
-# From a worker to the manager.
-global channel_reported: event(node: string, seq: count, channel: Channel);
-global sighting_reported: event(node: string, seq: count, sighting: Sighting);
-global survey_failed: event(node: string, seq: count, listener: Endpoint);
-global worker_alive: event(node: string, seq: count);
-global roll_call_answered: event(node: string, seq: count, id: string);
+# The load of a process that reads packets. Both fields are shares, from 0 to 1.
+type Load: record {
+	cpu: double;
+	dropped: double;
+};
 
-# From the manager to the workers.
-# Unless `roll_call` is "", each worker answers that once it has reported the port's connections.
-global listener_opened: event(manager_started: time, listener: Endpoint, peers: set[addr], roll_call: string);
+# These events go from a worker to the manager. *node* names the worker, and is
+# "" if the manager raised the event itself. *seq* counts that node's reports.
+global channel_reported: event(node: string, seq: count, channel: ChannelReport);
+global connection_reported: event(node: string, seq: count, report: ConnectionReport);
+# The worker cannot list all the open connections of an announced port.
+global search_failed: event(node: string, seq: count, listener: Endpoint);
+# The worker answers load_wanted, and quotes the time of that request.
+global load_measured: event(sensor: string, asked: time, load: Load);
+
+# These events go from the manager to every worker.
+# A port has been announced. Each worker reports its connections on that port,
+# and then answers the poll, unless *poll* is "".
+global listener_opened: event(manager_started: time, listener: Endpoint, peers: set[addr], poll: string);
 global listener_closed: event(listener: Endpoint);
+global load_wanted: event(asked: time);
+
+# These events go from the manager to the worker that has the connection.
+# The connection is on a shunt. *hidden* says that the shunt passes it without the sensors.
 global shunt_began: event(id: conn_id, shunt_id: string, hidden: bool);
 global shunt_ceased: event(id: conn_id);
-# Its last shunt was refused after all. `before` is the last that was installed, or "".
+# The controller refused the connection's latest shunt. *before* is the last one that was installed, or "".
 global shunt_never_began: event(id: conn_id, before: string);
-global shunt_tallied: event(uid: string, counted: bool, bytes: count);
+# The connection has closed. If *counted* is set, *bytes* is the switch's count.
+global shunt_counted: event(uid: string, counted: bool, bytes: count);
 
-const alive_interval = 1sec;
+# Each of these functions raises the event of its name on the node that handles
+# it. cluster.zeek and non-cluster.zeek define them.
+global send_channel_reported: function(channel: ChannelReport);
+global send_connection_reported: function(report: ConnectionReport);
+global send_search_failed: function(listener: Endpoint);
+global send_load_measured: function(sensor: string, asked: time, load: Load);
+global send_listener_opened: function(manager_started: time, listener: Endpoint, peers: set[addr], poll: string);
+global send_listener_closed: function(listener: Endpoint);
+global send_load_wanted: function(asked: time);
+global send_shunt_began: function(node: string, id: conn_id, shunt_id: string, hidden: bool);
+global send_shunt_ceased: function(node: string, id: conn_id);
+global send_shunt_never_began: function(node: string, id: conn_id, before: string);
+global send_shunt_counted: function(node: string, uid: string, counted: bool, bytes: count);
+
+# Returns this process's name in the cluster, or "zeek" if it runs alone.
+global process_name: function(): string;
 
 global reports_sent = 0;
 
-function is_manager(): bool
-	{
-	return ! Cluster::is_enabled() || Cluster::local_node_type() == Cluster::MANAGER;
-	}
-
-# A live Zeek that stops sees every connection end. The shunts that need no
-# watching are meant to outlive it, so it keeps that to itself.
+# Returns T while a live Zeek shuts down. Zeek then ends every connection, and that must not be
+# reported, because unwatched shunts are meant to outlive Zeek.
 function is_stopping(): bool
 	{
 	return zeek_is_terminating() && ! reading_traces();
 	}
 
-# Whether frames like these rule the action out. One plain frame is enough for a
-# block, or a peer could escape it by sending a single packet through a tunnel.
+# Returns T if the switch cannot apply the action to such frames. One plain frame is enough for a
+# block, because otherwise a peer could escape it by sending a single packet through a tunnel.
 function rules_out(framing: Framing, action: Action): bool
 	{
 	return framing$encapsulation != "" && action != INSPECT && ! ( action == BLOCK && framing$plain );
 	}
 
+# Returns the reason to log when rules_out is T.
 function unmatchable(framing: Framing): string
 	{
 	return "the switch cannot match a connection inside " + framing$encapsulation;
 	}
 
-function report_channel(channel: Channel)
+function report_channel(channel: ChannelReport)
 	{
-	if ( is_stopping() )
-		return;
-
-	if ( ! is_manager() )
-		Cluster::publish(Cluster::manager_topic, channel_reported, Cluster::node, ++reports_sent, channel);
-	else
-		event Spillway::channel_reported("", ++reports_sent, copy(channel));
+	if ( ! is_stopping() )
+		send_channel_reported(channel);
 	}
 
-function report_sighting(sighting: Sighting)
+function report_connection(report: ConnectionReport)
 	{
-	if ( is_stopping() )
-		return;
-
-	if ( Cluster::is_enabled() )
-		Cluster::publish(Cluster::manager_topic, sighting_reported, Cluster::node, ++reports_sent, sighting);
-	else
-		event Spillway::sighting_reported("", ++reports_sent, copy(sighting));
-	}
-
-# This worker cannot tell which connections the port already has.
-function report_failed_survey(listener: Endpoint)
-	{
-	if ( Cluster::is_enabled() )
-		Cluster::publish(Cluster::manager_topic, survey_failed, Cluster::node, ++reports_sent, listener);
-	else
-		event Spillway::survey_failed("", ++reports_sent, listener);
-	}
-
-event send_answer(roll_call: string)
-	{
-	Cluster::publish(Cluster::manager_topic, roll_call_answered, Cluster::node, ++reports_sent, roll_call);
-	}
-
-# Tell the manager that this worker has reported all that it had to.
-function answer_roll_call(id: string)
-	{
-	# An idle worker's clock lags by up to that timeout. One that lags by more has packets to read first.
-	local lag = current_time() - network_time();
-
-	if ( reading_live_traffic() && lag > 2 * packet_source_inactivity_timeout )
-		schedule lag { send_answer(id) };
-	else
-		event send_answer(id);
-	}
-
-event stay_alive()
-	{
-	Cluster::publish(Cluster::manager_topic, worker_alive, Cluster::node, ++reports_sent);
-	schedule alive_interval { stay_alive() };
-	}
-
-event zeek_init()
-	{
-	if ( Cluster::local_node_type() == Cluster::WORKER )
-		schedule alive_interval { stay_alive() };
+	if ( ! is_stopping() )
+		send_connection_reported(report);
 	}

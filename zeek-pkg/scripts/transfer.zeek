@@ -1,4 +1,5 @@
-##! The words that detectors, policies and the lifecycle share.
+##! Defines Transfer, the record that a policy judges, and the other types that detectors,
+##! policies and the lifecycle share.
 
 module Spillway;
 
@@ -15,7 +16,7 @@ export {
 		BLOCK,
 	};
 
-	## Which way the data goes, whoever opened the connection.
+	## The direction in which the data goes, regardless of who opened the connection.
 	type Direction: enum {
 		## From the local host to the remote one.
 		OUTBOUND,
@@ -25,73 +26,79 @@ export {
 
 	## How a transfer was recognised.
 	type Trigger: enum {
-		## An FTP or GridFTP control channel in clear text announced it.
+		## An FTP or GridFTP control channel in clear text announced the transfer.
 		FTP,
-		## Its first bytes are those of a GridFTP data channel.
+		## The connection begins with the bytes of a GridFTP data channel.
 		GRIDFTP_DATA,
-		## It begins with XRootD's handshake.
+		## The connection begins with XRootD's handshake.
 		XROOTD,
-		## It is one of iperf3's test streams.
+		## The connection is one of iperf3's test streams.
 		IPERF3,
-		## It carried :zeek:see:`Spillway::threshold_bytes` quickly enough.
+		## The connection carried :zeek:see:`Spillway::threshold_bytes` within
+		## :zeek:see:`Spillway::threshold_time`.
 		THRESHOLD,
-		## A transfer node reported the control channel that announced it.
+		## A transfer node reported the control channel that announced the
+		## transfer.
 		DTN,
 	};
 
-	## A path that a client named, as servers may read it.
+	## A path that a client named, in the forms in which servers may read it.
 	type Path: record {
-		## The absolute path; or, if there is doubt, just what the client sent.
+		## The absolute path. If *doubt* is set, this is only what the client sent.
 		literal: string;
-		## The same as Globus reads it, without non-ASCII bytes.
+		## The path as Globus reads it, which is without its non-ASCII bytes.
 		ascii: string &default="";
-		## Why the path is unknown. Unset if it is known.
+		## The reason why the path cannot be resolved. It is unset if the path is
+		## known.
 		doubt: string &optional;
 	};
 
 	## What is known of a connection's TLS handshake.
 	type TLS: record {
-		## There is none, so no server name or certificate can exist.
+		## The connection has no TLS, so no server name or certificate can exist.
 		absent: bool &default=F;
-		## The name in the client's hello; "" if the hello has none.
+		## The server name in the client's hello, or "" if the hello has none.
 		server_name: string &optional;
-		## The subjects of both ends' own certificates, where visible.
+		## The subjects of both ends' own certificates, if they are visible.
 		subjects: set[string] &optional;
 	};
 
-	## All that a policy judges. A fact that is unset is hidden, or not known yet.
+	## Everything that a policy judges. A field is unset if the fact is hidden or not
+	## known yet.
 	type Transfer: record {
-		## The data connection; or the control channel, if there is none yet.
+		## The uid of the data connection, or of the control channel if there is no
+		## data connection yet.
 		uid: string;
 		## The host that opens the data connection.
 		orig_h: addr;
-		## Its port. Unset for any.
+		## The source port. It is unset if the transfer may use any.
 		orig_p: port &optional;
 		## The host that accepts the data connection.
 		resp_h: addr;
-		## Its port.
+		## The destination port.
 		resp_p: port;
 		## Every way in which the transfer was recognised.
 		triggers: set[Trigger];
-		## Whichever of the two hosts sends the data.
+		## The host that sends the data.
 		sender: addr &optional;
 		## The account that logged in.
 		user: string &optional;
 		## The file, or the directory that is listed.
 		path: Path &optional;
-		## It is a directory listing.
+		## The transfer is a directory listing.
 		listing: bool &default=F;
-		## Its TLS handshake.
+		## The data connection's TLS handshake.
 		tls: TLS &default=TLS();
-		## It has been seen to be, or declared to be, at least this many bytes.
+		## A lower bound on the size in bytes, either seen or declared.
 		size: count &default=0;
-		## The uid of its control channel; "" if it has none.
+		## The uid of the control channel, or "" if there is none.
 		control: string &default="";
-		## Its number among the transfers of that channel; 0 if none.
+		## The transfer's number on that control channel, from 1; or 0 if it has
+		## none.
 		serial: count &default=0;
 	};
 
-	## An action or a trigger as logs spell it, such as "gridftp-data".
+	## Returns an enum value as the logs spell it, such as "gridftp-data".
 	global word: function(value: any): string;
 }
 

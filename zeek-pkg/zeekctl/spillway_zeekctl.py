@@ -1,7 +1,7 @@
 """A zeekctl plugin that starts, stops, watches and reports spillway-bridge.
 
 It runs in zeekctl's Python, which may be 3.9, and so uses the standard library alone.
-zeekctl imports every module in this folder as a plugin, hence the single file.
+It is a single file, because zeekctl imports every module in this folder as a plugin.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ _KEEP_RUNNING = (
 
 
 class BridgeProcess:
-    """The bridge, under a shell that restarts it.
+    """Runs the bridge under a shell that restarts it.
 
-    Both hold a lock on the pid file. A pid is believed only while that is held, so a stale
-    file can never get another process killed.
+    Both processes keep the pid file locked. The pid counts only while the file is locked, so a
+    stale file can never get another process killed.
     """
 
     def __init__(self, spool: Path) -> None:
@@ -71,7 +71,7 @@ class BridgeProcess:
             while self.pid() is not None and time.monotonic() < deadline:
                 time.sleep(0.05)
 
-    def last_words(self, count: int) -> list[str]:
+    def last_log_lines(self, count: int) -> list[str]:
         if not self.log.exists():
             return []
         return self.log.read_text(errors="replace").splitlines()[-count:]
@@ -89,9 +89,9 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
 
     def options(self) -> list[tuple[str, str, object, str]]:
         return [
-            ("url", "string", "", "The controller's API. Empty: log decisions, shunt nothing."),
+            ("url", "string", "", "The controller's API. If empty, Zeek only logs its decisions."),
             ("token_file", "string", "", "A file with this cluster's token for the controller."),
-            ("ca_file", "string", "", "For https: a PEM file with the CA. Empty: the system's."),
+            ("ca_file", "string", "", "A PEM file with the CA for https, if not the system's."),
             ("log_format", "string", "text", "How the bridge writes its log: text or json."),
             (
                 "transport",
@@ -113,7 +113,7 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
             "@endif",
         ]
         if self._zeromq and self._manager.type == "standalone" and self.getOption("url"):
-            # Zeek 8.0 runs ZeroMQ's exchange only on a manager; without it no event gets through.
+            # Zeek 8.0 runs ZeroMQ's proxy only on a manager, and no event is delivered without it.
             lines += [
                 "@load policy/frameworks/cluster/backend/zeromq",
                 "redef Cluster::Backend::ZeroMQ::run_proxy_thread = T;",
@@ -121,7 +121,7 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
         return "\n".join(lines)
 
     def cmd_check_pre(self, nodes: list[Any]) -> None:
-        # `deploy` checks first, so this leaves a running cluster as it is.
+        # `deploy` runs this check before it stops anything, so a fault leaves the cluster running.
         if fault := self._fault():
             raise ConfigurationError(f"spillway: {fault}")
 
@@ -149,12 +149,12 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
         elif (pid := self._bridge.pid()) is None:
             self.message("spillway-bridge: stopped")
         else:
-            said = "".join(self._bridge.last_words(1)) or "starting"
-            self.message(f"spillway-bridge: running, pid {pid}: {said}")
+            last_line = "".join(self._bridge.last_log_lines(1)) or "starting"
+            self.message(f"spillway-bridge: running, pid {pid}: {last_line}")
 
     def cmd_diag_post(self, nodes: list[Any]) -> None:
         if any(node.name == self._manager.name for node in nodes):
-            self.message("\n".join([f"==== {self._bridge.log}", *self._bridge.last_words(30)]))
+            self.message("\n".join([f"==== {self._bridge.log}", *self._bridge.last_log_lines(30)]))
 
     @property
     def _transport(self) -> str:
@@ -189,7 +189,7 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
         zeek = f"ws://127.0.0.1:{self.getOption('port')}"
         if self._transport == "broker":
             host = self._manager.addr
-            # zeekctl gives out ports at install; any will do for a check before that.
+            # zeekctl assigns ports at install. A check before that can use any port.
             port = max(self._manager.getPort(), 1)
             zeek = f"broker://{f'[{host}]' if ':' in host else host}:{port}"
         python = Path(__file__).with_name("bridge-python").read_text().strip()
@@ -208,7 +208,7 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
         return env
 
     def _fault(self) -> str | None:
-        """What is wrong with the settings or the layout, and how to mend it."""
+        """Returns what is wrong with the settings or the cluster layout, and how to fix it."""
         url, token_file = self.getOption("url"), self.getOption("token_file")
         types = {node.type for node in self.nodes()}
         if self._transport not in ("websocket", "broker"):

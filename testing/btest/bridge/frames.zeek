@@ -1,4 +1,4 @@
-# @TEST-DOC: The frames that a real Zeek sends, which the bridge's own tests replay, and what it makes of the bridge's.
+# @TEST-DOC: Zeek sends the frames that the bridge's own tests replay, and logs the bridge's answers.
 # @TEST-REQUIRES: python3 -c 'import spillway_bridge'
 # @TEST-PORT: PORT
 # @TEST-EXEC: make-pcap dialogue trace.pcap
@@ -40,7 +40,7 @@ event Spillway::Bridge::hello_v1(session: string, early_bypass: bool, max_lifeti
 
 module Spillway;
 
-# Only the second is fresh enough to be sent.
+# Only the second load is recent enough to be sent.
 event Spillway::Bridge::ping_v1(session: string)
 	{
 	event load_measured("stale", current_time() - 1min, Load($cpu=1.0, $dropped=1.0));

@@ -1,4 +1,4 @@
-# @TEST-DOC: Encrypted GridFTP, by its data channels, with each direction told apart. UDT goes by volume.
+# @TEST-DOC: Encrypted GridFTP is recognised by its data channels, with their direction. UDT is recognised by volume.
 # @TEST-EXEC: decide gsi-3pt-in %INPUT >>decisions
 # @TEST-EXEC: decide gsi-3pt-out-datacred %INPUT >>decisions
 # @TEST-EXEC: decide gsi-fast-reuse-get %INPUT >>decisions

@@ -1,4 +1,4 @@
-# @TEST-DOC: XRootD and iperf3, with their direction. iperf3's control connection stays.
+# @TEST-DOC: XRootD and iperf3 are recognised, with their direction. iperf3's control connection gets no shunt.
 # @TEST-EXEC: decide iperf3-p2 %INPUT >>decisions
 # @TEST-EXEC: decide xrootd-get-firefly %INPUT >>decisions
 # @TEST-EXEC: decide xrootd-get %INPUT >>decisions

@@ -1,4 +1,4 @@
-# @TEST-DOC: Any flow that carries enough within the time, if it is known to be established.
+# @TEST-DOC: Any flow that carries enough within the time is shunted, if it is known to be established.
 # @TEST-EXEC: TIMES=1 decide tcp %INPUT >>decisions
 # @TEST-EXEC: TIMES=1 decide slow-then-fast %INPUT >>decisions
 # @TEST-EXEC: TIMES=1 decide too-slow %INPUT >>decisions

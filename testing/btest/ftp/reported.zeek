@@ -11,7 +11,7 @@
 const fault = getenv("CASE");
 
 # The reports come after the data connection that they announce has begun.
-event tell()
+event send_reports()
 	{
 	event Spillway::Bridge::hello_v1("test", F, 86400.0);
 	event Spillway::Bridge::dtn_open_v1("feed", 1, 100.0, "s", "", fault == "other-host" ? "192.0.2.11" : "192.0.2.10",
@@ -40,7 +40,7 @@ event connection_established(c: connection)
 	if ( c$id$resp_p == 50000/tcp )
 		{
 		Spillway::recognise(c, Spillway::GRIDFTP_DATA);
-		schedule 0.1sec { tell() };
+		schedule 0.1sec { send_reports() };
 		schedule 0.8sec { fail() };
 		}
 	}

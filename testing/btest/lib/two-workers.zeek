@@ -32,7 +32,7 @@ event zeek_init()
 	suspend_processing();
 	}
 
-# Its own timer does not run while it is suspended.
+# The heartbeat's timer does not run while the worker is suspended.
 event Cluster::node_up(name: string, id: string)
 	{
 	if ( name == "manager" )

@@ -4,8 +4,7 @@
 
 try() {
     printf '@load hosts\nredef Spillway::policies %s { ["p"] = Spillway::Policy(%s) };\n' "${2:-+=}" "$1" >try.zeek
-    zeek -a ${3:-} try.zeek 2>&1 | sed 's/.*: Spillway policy/Spillway policy/' >said
-    zeek -a ${3:-} try.zeek 2>/dev/null && echo "passes: $1" || cat said
+    zeek -b -a ${3:-} try.zeek >said 2>&1 && echo "passes: $1" || sed 's/.*: Spillway policy/Spillway policy/' said
 }
 
 hosts='$local_nets=campus, $remote_nets=partner'

@@ -8,7 +8,7 @@ bypass="Spillway::Policy($hosts)"
 add='redef Spillway::policies +='
 
 said() {
-    zeek "$@" >said 2>&1 && echo "passes$(cat said)" || sed 's/.*: Spillway policy/Spillway policy/' said
+    zeek -b "$@" >said 2>&1 && echo "passes$(cat said)" || sed 's/.*: Spillway policy/Spillway policy/' said
 }
 
 try() {

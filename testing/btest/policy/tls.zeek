@@ -1,4 +1,4 @@
-# @TEST-DOC: By server name, and by certificate subject where one is visible.
+# @TEST-DOC: A policy can match a server name, and a certificate subject where one is visible.
 # @TEST-EXEC: decide gsi-3pt-out-datacred %INPUT >>decisions
 # @TEST-EXEC: decide gsi-tls12-modee-get-dcau %INPUT >>decisions
 # @TEST-EXEC: decide gsi-stream-get-dcau %INPUT >>decisions

@@ -1,4 +1,4 @@
-# @TEST-DOC: Users are those whom the server has let in.
+# @TEST-DOC: The users condition matches only the account that the server has accepted.
 # @TEST-EXEC: decide alice %INPUT >>decisions
 # @TEST-EXEC: decide bob %INPUT >>decisions
 # @TEST-EXEC: decide bob-claims-to-be-alice %INPUT >>decisions

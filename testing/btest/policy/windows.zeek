@@ -1,4 +1,4 @@
-# @TEST-DOC: Windows as people write them, across midnight, the week's end and daylight saving.
+# @TEST-DOC: Windows are parsed as people write them, and work across midnight, the week's end and daylight saving.
 # @TEST-EXEC: TZ=CET-1CEST,M3.5.0,M10.5.0/3 zeek -b %INPUT >output
 # @TEST-EXEC: btest-diff output
 

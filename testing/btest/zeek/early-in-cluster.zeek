@@ -6,7 +6,7 @@
 @load two-workers
 @load project-x
 
-redef Spillway::roll_call_timeout = 1min;
+redef Spillway::worker_poll_timeout = 1min;
 
 global settled: set[port];
 

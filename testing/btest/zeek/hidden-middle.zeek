@@ -1,4 +1,4 @@
-# @TEST-DOC: A shunted connection gives one conn.log row and no false alarm. The control, with no shunt, shows what is spared.
+# @TEST-DOC: A shunted connection gives one conn.log row and no false alarm. The control runs, with no shunt, show the alarms.
 # @TEST-EXEC: decide one-gigabyte %INPUT >>decisions
 # @TEST-EXEC: decide three-gigabytes %INPUT >>decisions
 # @TEST-EXEC: decide receiver-closes-first %INPUT >>decisions

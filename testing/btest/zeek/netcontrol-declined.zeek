@@ -9,7 +9,7 @@
 @load spillway
 @load spillway/netcontrol
 
-redef Spillway::roll_call_timeout = 1min;
+redef Spillway::worker_poll_timeout = 1min;
 
 function shunt(id: conn_id)
 	{

@@ -1,4 +1,4 @@
-# @TEST-DOC: NetControl's rules become shunts, and hear how they fared.
+# @TEST-DOC: NetControl's rules become shunts, and NetControl learns the outcome of each.
 # @TEST-EXEC: decide quiet %INPUT >output
 # @TEST-EXEC: zeek-cut rule_id cmd state entity msg <netcontrol.log | grep -v '^-' >>output
 # @TEST-EXEC: zeek-cut note msg <notice.log >>output
@@ -49,6 +49,7 @@ event NetControl::rule_added(r: NetControl::Rule, p: NetControl::PluginState, ms
 		return;
 
 	NetControl::remove_rule(r$id, "pardoned");
+	event Spillway::Bridge::end_code_v1(scanner, "revoked", "pardoned");
 	event Spillway::Bridge::outcome_v1(scanner, "ended", "", "revoked%20by%20zeek:%20pardoned", 0);
 	}
 

@@ -6,7 +6,7 @@
 
 module Spillway;
 
-event listener_opened(manager_started: time, listener: Endpoint, peers: set[addr], roll_call: string) &priority=-10
+event listener_opened(manager_started: time, listener: Endpoint, peers: set[addr], poll: string) &priority=-10
 	{
 	print fmt("after %s: %d", listener$p, |announced|);
 	}

@@ -23,7 +23,10 @@ event Spillway::log_spillway(rec: Spillway::Info)
 		event Spillway::Bridge::outcome_v1(rec$shunt_id, "installed", "", "", 0);
 
 	if ( ! refuse )
+		{
+		event Spillway::Bridge::end_code_v1(rec$shunt_id, "revoked", "");
 		event Spillway::Bridge::outcome_v1(rec$shunt_id, "ended", "", "revoked%20by%20admin", 0);
+		}
 	}
 
 event Notice::log_notice(rec: Notice::Info)

@@ -35,7 +35,7 @@ global requested = F;
 
 module Spillway;
 
-event listen_for_silent_workers() &priority=-10
+event check_heartbeats() &priority=-10
 	{
 	if ( requested )
 		event Spillway::Bridge::dtn_lost_v1("feed", "its reporter was lost");

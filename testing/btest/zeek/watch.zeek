@@ -1,4 +1,4 @@
-# @TEST-DOC: A watched shunt names the control channel that it rests on, and when its data channel was announced.
+# @TEST-DOC: A watched shunt names the control channel that authorised it, and when its data channel was announced.
 # @TEST-EXEC: decide third-party %INPUT project-x >>decisions
 # @TEST-EXEC: decide third-party %INPUT any-transfer >>decisions
 # @TEST-EXEC: decide another-client %INPUT by-user.zeek >>decisions

@@ -1,89 +1,68 @@
-##! Follow the connections that the manager needs to know of: those that a
-##! detector has recognised, and those that touch an announced port.
+##! Reports to the manager the connections that a detector has recognised, and those that go
+##! to or from an announced port.
 
 @load base/protocols/conn
 @load base/protocols/ftp
 @load base/protocols/ssl
-@load ../log
-@load ../policy/judge
+@load ../policy/scope
 @load ../reports
 @load ./encapsulation
 
 module Spillway;
 
 export {
-	## Each worker remembers at most this many connections between policies' hosts.
+	## The most connections between the policies' hosts that each worker indexes by
+	## port. While a worker has more, newly announced ports get no early shunt.
 	const max_indexed_connections = 200000 &redef;
 
-	## Tell the package that a detector has recognised a connection as a transfer.
+	## Marks a connection as a transfer that was recognised by *trigger*, and reports
+	## it. Every detector of data connections calls this.
 	global recognise: function(c: connection, trigger: Trigger);
 
-	## Tell the package that a connection is a control channel, which is never shunted.
+	## Marks a connection as a control channel, which is never shunted.
 	global note_control_channel: function(c: connection);
 }
 
 redef record connection += {
-	spillway: Sighting &optional;
+	spillway: ConnectionReport &optional;
 	spillway_reported: bool &default=F;
-	# Zeek may flip a connection's roles after it has been indexed.
+	# The id under which the connection is indexed. It is a copy, because Zeek may flip the
+	# connection's roles later.
 	spillway_indexed: conn_id &optional;
 };
 
 const max_handshake_packets = 16;
 
-global local_hosts: set[subnet];
-global remote_hosts: set[subnet];
-global min_sizes: set[count];
-
-# The manager's listeners, so no more than max_listeners, and when that manager started.
+# The ports that the manager follows, of which there are at most max_listeners.
 global announced: set[addr, port];
-global announcer = double_to_time(0);
+# The start time of the manager that announced them.
+global known_manager_start = double_to_time(0);
 
-# A port may be announced after a connection has reached it: because the news
-# came by way of the manager, or because someone hopes to hide a connection
-# that is already open. So connections must be found again from a port.
-#
-# Most connections go to a well-known port. Those are too many to index, but
-# their few ports can be tried one by one.
+# An index of the open connections by each of their ends. A port may be announced after a
+# connection has reached it, either because the announcement came by way of the manager, or
+# because a client hopes to hide a connection that is already open.
 global by_endpoint: table[addr, port] of set[conn_id];
+# The ports below 1024 that connections have gone to. Those connections are too many to index, but
+# their few ports can be tried one by one.
 global service_ports: set[port];
 global indexed = 0;
-# Open connections that found the index full.
+# The number of open connections for which the index had no room.
 global unindexed = 0;
 
-event zeek_init()
-	{
-	for ( _, p in policies )
-		{
-		if ( p$action != INSPECT )
-			{
-			local_hosts += p$local_nets;
-			remote_hosts += p$remote_nets;
-			}
-
-		if ( p?$min_size )
-			add min_sizes[p$min_size];
-		}
-	}
-
-function is_between(id: conn_id, near: set[subnet], far: set[subnet]): bool
-	{
-	return ( id$orig_h in near && id$resp_h in far ) || ( id$resp_h in near && id$orig_h in far );
-	}
-
-function sighting_of(c: connection): Sighting
+function report_of(c: connection): ConnectionReport
 	{
 	if ( ! c?$spillway )
-		c$spillway = Sighting($uid=c$uid, $id=c$id, $start=c$start_time);
+		c$spillway = ConnectionReport($uid=c$uid, $id=c$id, $start=c$start_time);
 
 	return c$spillway;
 	}
 
+# Returns the subjects of the chain's certificates, except those of certificate authorities.
 function own_subjects(chain: vector of Files::Info): set[string]
 	{
 	local subjects: set[string];
 
-	# With proxy certificates, the owner's own is further along the chain.
+	# With proxy certificates, the owner's certificate is not the first in the chain.
 	for ( _, f in chain )
 		if ( f?$x509 && ! ( f$x509?$basic_constraints && f$x509$basic_constraints$ca ) &&
 		     f$x509$certificate?$subject )
@@ -106,12 +85,13 @@ function note_tls(tls: TLS, ssl: SSL::Info)
 		}
 	}
 
-function refresh(c: connection): Sighting
+# Updates the connection's report from Zeek's own state, and returns it.
+function refresh(c: connection): ConnectionReport
 	{
-	local s = sighting_of(c);
+	local s = report_of(c);
 
-	# The sensors get their copy before the firewall has had its say. Only the
-	# handshake's last packet shows that both of the others got through.
+	# The sensors get their copy of a packet before the firewall filters it. Only the
+	# handshake's last packet shows that the other two got through.
 	if ( is_tcp_port(c$id$resp_p) )
 		s$established = /^S.*h.*[AD]/ in c$history;
 	else
@@ -132,12 +112,12 @@ function refresh(c: connection): Sighting
 hook report_close(c: connection)
 	{
 	c$spillway$closed = T;
-	report_sighting(c$spillway);
+	report_connection(c$spillway);
 	}
 
-function report(c: connection)
+function send_report(c: connection)
 	{
-	report_sighting(refresh(c));
+	report_connection(refresh(c));
 
 	if ( c$spillway_reported )
 		return;
@@ -148,7 +128,8 @@ function report(c: connection)
 	if ( ! connection_exists(c$id) )
 		return;
 
-	# The handshake's last packet. Handling connection_first_ACK would tax every connection.
+	# This threshold catches the handshake's last packet. A handler for connection_first_ACK
+	# would run for every connection.
 	if ( ! c$spillway$established && is_tcp_port(c$id$resp_p) )
 		ConnThreshold::set_packets_threshold(c, c$orig$num_pkts + 1, T);
 
@@ -159,10 +140,11 @@ function report(c: connection)
 		}
 	}
 
+# Reports the connection's new state if the manager already follows it.
 function report_again(c: connection)
 	{
 	if ( c$spillway_reported && ! c$spillway$closed )
-		report(c);
+		send_report(c);
 	}
 
 hook framing_changed(c: connection)
@@ -179,22 +161,18 @@ function recognise(c: connection, trigger: Trigger)
 
 	add s$triggers[trigger];
 
-	if ( c$spillway_reported || is_between(c$id, local_hosts, remote_hosts) )
+	if ( c$spillway_reported || is_in_scope(c$id) )
 		{
 		examine_frames(c);
-		report(c);
-		return;
+		send_report(c);
 		}
-
-	# No policy can give it a shunt, so the manager need not spend memory on it.
-	local v = judge(Transfer($uid=c$uid, $orig_h=c$id$orig_h, $orig_p=c$id$orig_p,
-	                         $resp_h=c$id$resp_h, $resp_p=c$id$resp_p, $triggers=s$triggers));
-	write_declined(v);
+	else
+		decline_out_of_scope(c, s$triggers);
 	}
 
 function note_control_channel(c: connection)
 	{
-	if ( ! sighting_of(c)$control )
+	if ( ! report_of(c)$control )
 		{
 		c$spillway$control = T;
 		report_again(c);
@@ -227,7 +205,7 @@ hook forget_unindexed(c: connection)
 
 function index(c: connection, answered: bool)
 	{
-	if ( c?$spillway_indexed || ! is_between(c$id, local_hosts, remote_hosts) )
+	if ( c?$spillway_indexed || ! is_in_scope(c$id) )
 		return;
 
 	if ( indexed >= max_indexed_connections )
@@ -240,7 +218,8 @@ function index(c: connection, answered: bool)
 		return;
 		}
 
-	# A survey may find it when none of its packets is at hand.
+	# The frames are examined now, because a later search of the index has none of the
+	# connection's packets at hand.
 	examine_frames(c, answered);
 
 	++indexed;
@@ -262,7 +241,7 @@ function report_if_announced(c: connection)
 		return;
 
 	examine_frames(c);
-	report(c);
+	send_report(c);
 	}
 
 event connection_established(c: connection)
@@ -287,7 +266,7 @@ event ConnThreshold::packets_threshold_crossed(c: connection, threshold: count, 
 	if ( ! is_orig || ! c$spillway_reported || c$spillway$established || ! connection_exists(c$id) )
 		return;
 
-	# That packet may have been the SYN once more.
+	# The packet may have been a retransmitted SYN.
 	if ( refresh(c)$established )
 		report_again(c);
 	else if ( threshold < max_handshake_packets )
@@ -306,17 +285,17 @@ event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is
 		report_again(c);
 	}
 
-event listener_opened(manager_started: time, listener: Endpoint, peers: set[addr], roll_call: string)
+event listener_opened(manager_started: time, listener: Endpoint, peers: set[addr], poll: string)
 	{
-	# A manager that has restarted will never close the last one's ports.
-	if ( manager_started != announcer )
+	# A manager that has restarted will never close the ports that its predecessor announced.
+	if ( manager_started != known_manager_start )
 		clear_table(announced);
 
-	announcer = manager_started;
+	known_manager_start = manager_started;
 	add announced[listener$h, listener$p];
 
 	if ( unindexed > 0 )
-		report_failed_survey(listener);
+		send_search_failed(listener);
 
 	local found: set[conn_id];
 
@@ -329,10 +308,7 @@ event listener_opened(manager_started: time, listener: Endpoint, peers: set[addr
 
 	for ( id in found )
 		if ( connection_exists(id) )
-			report(lookup_connection(id));
-
-	if ( roll_call != "" )
-		answer_roll_call(roll_call);
+			send_report(lookup_connection(id));
 	}
 
 event listener_closed(listener: Endpoint)

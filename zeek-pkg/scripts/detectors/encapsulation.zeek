@@ -1,8 +1,8 @@
-##! Tell whether the switch can match a connection's frames.
+##! Finds out whether the switch can match a connection's frames.
 ##!
-##! A shunt's entries match IP directly after the Ethernet header or after one
-##! VLAN tag. Zeek looks through much more, and the addresses that it finds
-##! there may belong to other hosts on the switch's own network.
+##! A shunt's entries match IP directly after the Ethernet header or after one VLAN tag.
+##! Zeek decodes many more encapsulations, and the addresses inside them may belong to other
+##! hosts on the switch's own network.
 
 @load base/protocols/conn
 @load ../reports
@@ -10,18 +10,18 @@
 module Spillway;
 
 export {
-	## Have the package examine the current packet, which must be this connection's,
-	## and the next in each direction: the two may be wrapped differently.
-	## *answered* says that the current packet is the responder's.
+	## Examines the current packet, which must belong to *c*, and the next one in each
+	## direction, since the two directions may be encapsulated differently. *answered*
+	## says that the current packet is the responder's.
 	global examine_frames: function(c: connection, answered: bool &default=F);
 
-	## Raised when a connection shows its first encapsulated frame, or its first
-	## plain one after that.
+	## Runs when a connection shows its first encapsulated frame, and at its first
+	## plain frame after that.
 	global framing_changed: hook(c: connection);
 }
 
 redef record connection += {
-	# Set once the connection's frames are being examined.
+	# This is set once the connection's frames are being examined.
 	spillway_framing: Framing &optional;
 };
 
@@ -29,23 +29,27 @@ const vlan_types = set("\x81\x00", "\x88\xa8");
 const ethertype_names = table(["\x88\x47"] = "MPLS", ["\x88\x64"] = "PPPoE", ["\x88\xe7"] = "802.1ah",
                               ["\x89\x26"] = "VN-Tag", ["\x91\x00"] = "a VLAN tag of type 0x9100");
 
-# Routing and destination options. With these, Zeek may take other addresses than the IPv6 header's.
-# Hop-by-hop options and an authentication header can come before them.
+# These IPv6 extension headers count as an encapsulation. With routing or destination options,
+# Zeek may use other addresses than those in the IPv6 header. Hop-by-hop options and an
+# authentication header can come before them.
 const ipv6_extensions = set("\x00", "\x2b", "\x33", "\x3c");
 
-# An event that other events raised can run after its packet is gone.
+# Returns T if there is a current packet. An event that another event raised may run after its
+# packet is gone.
 function has_packet(): bool
 	{
 	return get_current_packet_ts() != double_to_time(0);
 	}
 
-# What the current packet, which must be this connection's, is wrapped in; "" if the switch can match it.
+# Returns the encapsulation of the current packet, which must belong to *c*, or "" if the switch
+# can match the packet.
 function encapsulation_of(c: connection): string
 	{
 	if ( c?$tunnel && |c$tunnel| > 0 )
 		return fmt("a tunnel (%s)", subst_string(cat(c$tunnel[0]$tunnel_type), "Tunnel::", ""));
 
-	# The kernel may have taken the outer tag off the frame's bytes, but Zeek still counts it.
+	# The kernel may have removed the outer VLAN tag from the frame's bytes, but Zeek still
+	# counts that tag.
 	local l2 = get_current_packet_header()$l2;
 
 	if ( l2?$inner_vlan )

@@ -1,5 +1,5 @@
-# A MODE E block header: flags, a 64-bit length and a 64-bit offset. The length
-# must not be 0, which is also what keeps XRootD's handshake from matching.
+# This matches a MODE E block header: flags, a 64-bit length and a 64-bit offset.
+# The length must not be 0, which also keeps XRootD's handshake from matching.
 signature spillway-mode-e-block {
   ip-proto == tcp
   payload /[\x00\x08]\x00{4}(\x00\x00\x00[^\x00]|\x00\x00[^\x00].|\x00[^\x00]..|[\x01-\x3f]...)\x00\x00/
@@ -15,7 +15,7 @@ signature spillway-mode-e-end {
   event Spillway::mode_e_seen
 }
 
-# A TLS hello with a request for a session ticket, or with HTTP as its protocol.
+# This matches a TLS hello that requests a session ticket or offers HTTP.
 # Handling ssl_extension instead would cost a dozen events on every TLS connection.
 signature spillway-ordinary-hello {
   ip-proto == tcp
@@ -47,7 +47,7 @@ signature spillway-iperf3-cookie {
   event Spillway::iperf3_seen
 }
 
-# On the control connection, a length and the test's parameters follow.
+# On iperf3's control connection, a length and the test's parameters follow the cookie.
 signature spillway-iperf3-control {
   ip-proto == tcp
   payload /[a-z2-7]{36}\x00\x00\x00..\{\"/
@@ -55,7 +55,7 @@ signature spillway-iperf3-control {
   event Spillway::iperf3_control_seen
 }
 
-# The first datagram of a UDP test, in either byte order and from old versions.
+# This matches the first datagram of a UDP test, in either byte order and from old versions.
 signature spillway-iperf3-udp {
   ip-proto == udp
   payload /9876|6789|\x15\xcd\x5b\x07|\x07\x5b\xcd\x15/

@@ -1,6 +1,5 @@
-##! Recognise transfers by their first packets: GridFTP data channels, XRootD
-##! and iperf3. Anyone can fake these, so they tell what a connection looks
-##! like and no more.
+##! Recognises GridFTP data channels, XRootD and iperf3 by their first packets. Anyone can
+##! fake these fingerprints, so they show only what a connection looks like.
 
 @load base/protocols/ftp
 @load ./connections
@@ -8,21 +7,26 @@
 module Spillway;
 
 export {
-	## A host is taken for the sender once it has sent this many bytes, and
-	## twice as many as the other. That is more than a TLS handshake takes.
+	## A host counts as the sender once it has sent this many bytes, and twice as many
+	## as the other host. The default is more than a TLS handshake takes.
 	option sender_bytes = 12288;
 
-	## Raised by signatures.
+	## Raised by a signature when a connection begins with a GridFTP MODE E block.
 	global mode_e_seen: event(state: signature_state, data: string);
+	## Raised by a signature when a TLS hello has an extension that Globus never sends.
 	global ordinary_hello_seen: event(state: signature_state, data: string);
+	## Raised by a signature when a server answers XRootD's handshake.
 	global xrootd_seen: event(state: signature_state, data: string);
+	## Raised by a signature when a connection begins as those of an iperf3 test do.
 	global iperf3_seen: event(state: signature_state, data: string);
+	## Raised by a signature when a connection carries the parameters of an iperf3
+	## test.
 	global iperf3_control_seen: event(state: signature_state, data: string);
 }
 
 @load-sigs ./fingerprints.sig
 
-# Skipping would hide the connection's close, which is what ends its shunt.
+# If Zeek skipped a data channel, it would miss the close, which is what ends the shunt.
 redef GridFTP::skip_data = F;
 
 redef record connection += {
@@ -63,7 +67,8 @@ event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is
 
 	c$spillway$sender = is_orig ? c$id$orig_h : c$id$resp_h;
 
-	# Only now is it certain that this is not the test's control connection.
+	# Only this much data shows that the connection is not the iperf3 test's control
+	# connection.
 	if ( c?$spillway_iperf3 )
 		recognise(c, IPERF3);
 	else
@@ -77,8 +82,8 @@ event mode_e_seen(state: signature_state, data: string)
 	if ( c$id$resp_p < 1024/tcp )
 		return;
 
-	# In MODE E it is the sender that connects.
-	sighting_of(c)$sender = c$id$orig_h;
+	# In MODE E the sender opens the connection.
+	report_of(c)$sender = c$id$orig_h;
 	c$spillway$tls$absent = T;
 	recognise(c, GRIDFTP_DATA);
 	}
@@ -94,7 +99,7 @@ event iperf3_seen(state: signature_state, data: string)
 	local c = state$conn;
 	c$spillway_iperf3 = T;
 	examine_frames(c);
-	sighting_of(c)$tls$absent = T;
+	report_of(c)$tls$absent = T;
 	look_for_sender(c, sender_bytes);
 	}
 
@@ -108,8 +113,9 @@ event ordinary_hello_seen(state: signature_state, data: string)
 	state$conn$spillway_ordinary = T;
 	}
 
-# Globus offers NULL ciphers unless the data is to be encrypted, and then all of
-# OpenSSL's strong ones. For a server name it sends the name on the credential.
+# Returns T if the hello looks like that of Globus. Globus offers NULL ciphers unless the data is
+# to be encrypted, and in that case all of OpenSSL's strong ones. As the server name it sends the
+# name on the credential.
 function is_globus_hello(ssl: SSL::Info, ciphers: index_vec): bool
 	{
 	local offered: set[count];
@@ -121,8 +127,8 @@ function is_globus_hello(ssl: SSL::Info, ciphers: index_vec): bool
 	    ( ssl?$server_name && " " in ssl$server_name );
 	}
 
-# An event of its own, so that it comes after the signature's for the same packet.
-event judge_hello(c: connection, ciphers: index_vec)
+# This is a separate event, so that it runs after the signature's event for the same packet.
+event classify_hello(c: connection, ciphers: index_vec)
 	{
 	if ( c?$ssl && ! c?$spillway_ordinary && is_globus_hello(c$ssl, ciphers) )
 		{
@@ -138,5 +144,5 @@ event ssl_client_hello(c: connection, version: count, record_version: count, pos
                        comp_methods: index_vec)
 	{
 	if ( c$id$resp_p >= 1024/tcp && is_tcp_port(c$id$resp_p) )
-		event judge_hello(c, ciphers);
+		event classify_hello(c, ciphers);
 	}

@@ -1,34 +1,37 @@
-##! Recognise any TCP or UDP flow by its volume: HTTPS copies, SSH, UDT and
-##! whatever else has no fingerprint.
+##! Recognises any TCP or UDP flow by its volume. This covers HTTPS copies, SSH, UDT and
+##! anything else that has no fingerprint.
 
 @load ./connections
 
 module Spillway;
 
 export {
-	## A flow triggers once it has carried this many bytes in one direction...
+	## A flow is recognised once it has carried this many bytes in one direction within
+	## :zeek:see:`Spillway::threshold_time`.
 	option threshold_bytes = 100000000;
 
-	## ...within this time. A slower one is measured afresh over its next bytes.
+	## The time within which a flow must carry :zeek:see:`Spillway::threshold_bytes`. A
+	## slower flow is measured again over its next bytes.
 	option threshold_time = 1min;
 }
 
-# One direction's present measurement.
-type Lap: record {
+# The current measurement of one direction: when it began, and the byte count at which it ends.
+type RateWindow: record {
 	since: time;
 	goal: count;
 };
 
 redef record connection += {
-	spillway_laps: table[bool] of Lap &optional;
+	spillway_rate_windows: table[bool] of RateWindow &optional;
 };
 
-# Most connections end before this packet, and so never cost an event. The bytes before it still count.
+# Measuring starts at this packet, and includes the bytes before it. Most connections end sooner,
+# and so never cost an event.
 const first_measured_packet = 16;
 
 redef ConnThreshold::generic_packet_thresholds += { first_measured_packet };
 
-# Only flows between these are measured.
+# Only flows between these two sets of networks are measured.
 global measured_local: set[subnet];
 global measured_remote: set[subnet];
 
@@ -45,9 +48,9 @@ event zeek_init()
 		disable_event_group("spillway-threshold");
 	}
 
-function start_lap(c: connection, is_orig: bool, from: count, since: time)
+function start_rate_window(c: connection, is_orig: bool, from: count, since: time)
 	{
-	c$spillway_laps[is_orig] = Lap($since=since, $goal=from + threshold_bytes);
+	c$spillway_rate_windows[is_orig] = RateWindow($since=since, $goal=from + threshold_bytes);
 	ConnThreshold::set_bytes_threshold(c, from + threshold_bytes, is_orig);
 	}
 
@@ -58,28 +61,29 @@ event conn_generic_packet_threshold_crossed(c: connection, threshold: count) &gr
 		return;
 
 	examine_frames(c);
-	c$spillway_laps = table();
-	start_lap(c, T, 0, c$start_time);
-	start_lap(c, F, 0, c$start_time);
+	c$spillway_rate_windows = table();
+	start_rate_window(c, T, 0, c$start_time);
+	start_rate_window(c, F, 0, c$start_time);
 	}
 
 event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is_orig: bool)
 	{
-	if ( ! c?$spillway_laps || threshold != c$spillway_laps[is_orig]$goal || ! connection_exists(c$id) )
+	if ( ! c?$spillway_rate_windows || threshold != c$spillway_rate_windows[is_orig]$goal || ! connection_exists(c$id) )
 		return;
 
 	local s = refresh(c);
 
-	if ( network_time() - c$spillway_laps[is_orig]$since > threshold_time )
+	if ( network_time() - c$spillway_rate_windows[is_orig]$since > threshold_time )
 		{
-		start_lap(c, is_orig, threshold, network_time());
+		start_rate_window(c, is_orig, threshold, network_time());
 		return;
 		}
 
 	if ( ! s?$sender )
 		s$sender = is_orig ? c$id$orig_h : c$id$resp_h;
 
-	# Zeek would have seen a TLS hello by now, unless it hides in another protocol.
+	# Zeek would have seen a TLS hello by now, unless another protocol wraps it, as XRootD
+	# may.
 	if ( ! c?$ssl && is_tcp_port(c$id$resp_p) && s$established && XROOTD !in s$triggers )
 		s$tls$absent = T;
 
@@ -88,9 +92,9 @@ event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is
 	else
 		recognise(c, THRESHOLD);
 
-	# UDP may yet be answered.
+	# A UDP flow that has had no answer may still get one, so it is measured again.
 	if ( ! s$established && is_udp_port(c$id$resp_p) )
-		start_lap(c, is_orig, threshold, network_time());
+		start_rate_window(c, is_orig, threshold, network_time());
 	else
-		delete c$spillway_laps;
+		delete c$spillway_rate_windows;
 	}

@@ -1,22 +1,23 @@
-##! Judge everything that shares a port, again at every new fact.
+##! Judges all the transfers that share a port, and does so again at every new fact.
 ##!
-##! An early shunt covers every connection between a host and a port, whatever
-##! it carries. So it is granted only while all that it would cover deserves
-##! it. Otherwise each connection that does gets an exact shunt of its own.
+##! An early shunt covers every connection between a host and a port, whatever it carries.
+##! It is therefore granted only while every connection that it would cover qualifies for
+##! it. Otherwise each connection that qualifies gets an exact shunt of its own.
 
-@load ./carriers
-@load ./roll-call
+@load ./active-shunts
+@load ./polls
 @load ./verdicts
 
 module Spillway;
 
-# Raised at a time when a verdict may change by itself.
-global time_has_come: event(t: time);
+# Raised at a time when a verdict may change without a new fact, as when a window closes.
+global recheck_due: event(t: time);
 
-# Asks every worker for the port's connections, and reviews it again when they have answered.
-global survey_workers: function(l: Listener);
+# Asks every worker for the port's connections, and reviews the port again when they have
+# answered. tracker.zeek defines it.
+global poll_workers: function(l: Listener);
 
-const overrun_reason = "the port has more users than can be followed";
+const over_limit_reason = "the port has more users than can be followed";
 
 global rechecks: set[time];
 
@@ -26,33 +27,35 @@ function recheck_at(t: time)
 		return;
 
 	add rechecks[t];
-	schedule t - network_time() { time_has_come(t) };
+	schedule t - network_time() { recheck_due(t) };
 	}
 
-# Whether the log has yet to say why this file has no shunt. From now on it has.
-function is_news(t: Transfer, o: Offer): bool
+# Marks the file as having a declined row. Returns T if the caller should log that row, which is
+# so if the file had none and is not a listing.
+function mark_explained(t: Transfer, ch: DataChannel): bool
 	{
-	if ( t$serial == 0 || ( [t$orig_h, t$resp_h] in o$explained && o$explained[t$orig_h, t$resp_h] >= t$serial ) )
+	if ( t$serial == 0 || ( [t$orig_h, t$resp_h] in ch$explained && ch$explained[t$orig_h, t$resp_h] >= t$serial ) )
 		return F;
 
-	if ( |o$explained| >= max_per_listener )
-		clear_table(o$explained);
+	if ( |ch$explained| >= max_per_listener )
+		clear_table(ch$explained);
 
-	o$explained[t$orig_h, t$resp_h] = t$serial;
+	ch$explained[t$orig_h, t$resp_h] = t$serial;
 	return ! t$listing;
 	}
 
-# Files in the queue behind one that has no shunt get none either.
-function explain_queue(verdicts: vector of Verdict, o: Offer)
+# Logs a declined row for each file that is queued with one that gets no shunt.
+function explain_queue(verdicts: vector of Verdict, ch: DataChannel)
 	{
 	for ( _, other in verdicts )
-		if ( other$transfer$control == o$channel$uid && ! other$waiting && is_news(other$transfer, o) )
-			write_declined(other$action == INSPECT ? other : overrule(other, "it is queued with a file that gets no shunt"));
+		if ( other$transfer$control == ch$report$uid && ! other$waiting && mark_explained(other$transfer, ch) )
+			write_declined(other$action == INSPECT ? other : decline(other, "it is queued with a file that gets no shunt"));
 	}
 
-function deny_flow(f: Flow, v: Verdict, verdicts: vector of Verdict, offers: vector of Offer)
+# Revokes the connection's exact shunt, or else logs once why it gets none.
+function decline_flow(f: Flow, v: Verdict, verdicts: vector of Verdict, channels: vector of DataChannel)
 	{
-	local revoked = withdraw(f$target, v);
+	local revoked = revoke_target(f$target, v);
 
 	if ( v$waiting && ! revoked )
 		{
@@ -61,103 +64,106 @@ function deny_flow(f: Flow, v: Verdict, verdicts: vector of Verdict, offers: vec
 		}
 
 	delete f$undecided;
-	local news = |offers| > 0 ? is_news(v$transfer, offers[0]) :
-	    |f$sighting$triggers| > 0 && v$reason != f$explained;
+	local unlogged = |channels| > 0 ? mark_explained(v$transfer, channels[0]) :
+	    |f$report$triggers| > 0 && v$reason != f$explained;
 	f$explained = v$reason;
 
-	if ( news && ! revoked && ! has_shunt(f$target) )
+	if ( unlogged && ! revoked && ! has_shunt(f$target) )
 		write_declined(v);
 
-	if ( |offers| > 0 && ! has_shunt(f$target) && ! f?$carrier )
-		explain_queue(verdicts, offers[0]);
+	if ( |channels| > 0 && ! has_shunt(f$target) && ! f?$active_shunt )
+		explain_queue(verdicts, channels[0]);
 	}
 
-# `covered` says that an early shunt has been asked for on the connection's behalf, or is about to be.
-function settle_flow(f: Flow, v: Verdict, verdicts: vector of Verdict, offers: vector of Offer, covered: bool)
+# Requests, keeps or revokes the connection's exact shunt. *covered* says that an early shunt has
+# been requested for the connection, or is about to be.
+function apply_flow_verdict(f: Flow, v: Verdict, verdicts: vector of Verdict, channels: vector of DataChannel,
+                            covered: bool)
 	{
 	recheck_at(v$recheck);
 
-	if ( grants(v$action) && ! covered && ! f$sighting$established &&
-	     ! ( f?$carrier && f$carrier$installed ) )
+	if ( grants(v$action) && ! covered && ! f$report$established &&
+	     ! ( f?$active_shunt && f$active_shunt$installed ) )
 		{
-		v = overrule(v, "its handshake was not seen to complete");
+		v = decline(v, "its handshake was not seen to complete");
 		v$waiting = T;
 		}
 
 	if ( v$action == INSPECT )
 		{
-		deny_flow(f, v, verdicts, offers);
+		decline_flow(f, v, verdicts, channels);
 		return;
 		}
 
 	delete f$undecided;
 	f$explained = "";
 
-	if ( has_shunt(f$target) || ! ( covered || ( only_lists(verdicts) && ! f?$carrier ) ) )
+	if ( has_shunt(f$target) || ! ( covered || ( only_lists(verdicts) && ! f?$active_shunt ) ) )
 		{
-		grant(f$target, v, verdicts);
+		grant_target(f$target, v, verdicts);
 
 		if ( f$target?$shunt )
-			f$target$shunt$flow = f$sighting$uid;
+			f$target$shunt$flow = f$report$uid;
 		}
 	}
 
-function follow_carrier(f: Flow, early: Target)
+function update_active_shunt(f: Flow, early: Target)
 	{
 	if ( has_shunt(f$target) )
-		set_carrier(f, f$target$shunt);
+		set_active_shunt(f, f$target$shunt);
 	else if ( has_shunt(early) )
-		set_carrier(f, early$shunt);
+		set_active_shunt(f, early$shunt);
 	else
-		clear_carrier(f);
+		clear_active_shunt(f);
 	}
 
-# Review a connection to a port that no one has announced.
+# Reviews a connection to a port that no control channel has announced.
 function review_flow(f: Flow)
 	{
-	local none: vector of Offer;
-	local verdicts = judge_flow(f, none, held_by(f$target));
-	settle_flow(f, verdicts[0], verdicts, none, F);
-	follow_carrier(f, Target());
+	local none: vector of DataChannel;
+	local verdicts = judge_flow(f, none, prior_grant_of(f$target));
+	apply_flow_verdict(f, verdicts[0], verdicts, none, F);
+	update_active_shunt(f, Target());
 	}
 
-# The channels that expect this peer: the current ones, or else those that are done.
-function offers_expecting(l: Listener, peer: addr): vector of Offer
+# Returns the current channels that expect this peer, or the finished ones if none is current.
+function channels_expecting(l: Listener, peer: addr): vector of DataChannel
 	{
-	local current: vector of Offer;
-	local done: vector of Offer;
+	local current: vector of DataChannel;
+	local done: vector of DataChannel;
 
-	for ( _, o in l$offers )
-		if ( o$channel?$peer && o$channel$peer == peer )
+	for ( _, ch in l$channels )
+		if ( ch$report?$peer && ch$report$peer == peer )
 			{
-			if ( o$channel?$retired || is_settled(o) )
-				done += o;
+			if ( ch$report?$retired || is_settled(ch) )
+				done += ch;
 			else
-				current += o;
+				current += ch;
 			}
 
 	return |current| > 0 ? current : done;
 	}
 
 # A connection with its verdicts.
-type Case: record {
+type JudgedFlow: record {
 	flow: Flow;
-	offers: vector of Offer;
+	channels: vector of DataChannel;
 	verdicts: vector of Verdict;
 	verdict: Verdict;
 };
 
-# Why the peer must not have the early shunt that its channels alone would earn; or "".
-function obstacle(l: Listener, peer: addr, v: Verdict, cases: vector of Case): string
+# Returns the reason why the peer must not have the early shunt that its channels alone qualify
+# for, or "".
+function why_no_early_shunt(l: Listener, peer: addr, v: Verdict, judged: vector of JudgedFlow): string
 	{
-	if ( l$overrun )
-		return overrun_reason;
+	if ( l$over_limit )
+		return over_limit_reason;
 
-	if ( l$unsurveyed )
+	if ( l$search_incomplete )
 		return "it might cover a connection that a worker has lost track of";
 
-	for ( _, c in cases )
-		if ( |c$offers| == 0 || caution(c$verdict) != caution(v) )
+	for ( _, j in judged )
+		if ( |j$channels| == 0 || caution(j$verdict) != caution(v) )
 			return "it would cover a connection that does not deserve it";
 
 	for ( _, f in l$flows )
@@ -167,10 +173,10 @@ function obstacle(l: Listener, peer: addr, v: Verdict, cases: vector of Case): s
 	return "";
 	}
 
-# Whether it is time for an early shunt that the policy would grant.
-function is_due(early: Target, channel: Channel, v: Verdict, verdicts: vector of Verdict, connected: bool): bool
+# Returns T if it is time to request an early shunt that the policies grant.
+function is_due(early: Target, channel: ChannelReport, v: Verdict, verdicts: vector of Verdict, connected: bool): bool
 	{
-	if ( grants(v$action) && ! Spillway::Bridge::early_allowed )
+	if ( grants(v$action) && ! early_bypass_allowed() )
 		return F;
 
 	if ( channel?$retired || only_lists(verdicts) || ( early?$shunt && early$shunt$refused ) )
@@ -179,119 +185,124 @@ function is_due(early: Target, channel: Channel, v: Verdict, verdicts: vector of
 	if ( is_idle(channel) && ! connected )
 		return F;
 
-	# A passive port may be meant for a third party. By the time of the transfer
-	# command, the connection that tells is at most a round trip away.
+	# A passive port may be meant for a third party. Once the transfer command is seen, the
+	# connection that shows the real peer is at most a round trip away, so Zeek waits for it.
 	return connected || ! channel$passive || |channel$commands| == 0;
 	}
 
-# Ask for the early shunt if it is due. Returns the verdict, which is INSPECT if it is not.
-function review_early(l: Listener, peer: addr, offers: vector of Offer, cases: vector of Case): Verdict
+# Requests the early shunt if it is due. Returns the verdict on it, whose action is INSPECT if it
+# is not.
+function review_early(l: Listener, peer: addr, channels: vector of DataChannel, judged: vector of JudgedFlow): Verdict
 	{
 	local early = l$early[peer];
-	local channel = offers[-1]$channel;
+	local channel = channels[-1]$report;
 	local any_port = Transfer($uid=channel$uid, $orig_h=peer, $resp_h=l$at$h, $resp_p=l$at$p, $triggers=set());
-	local verdicts = judge_offers(any_port, offers, early, held_by(early));
+	local verdicts = judge_channels(any_port, channels, early, prior_grant_of(early));
 	local v = combine(verdicts);
 	recheck_at(v$recheck);
 
 	if ( v$action == INSPECT )
 		{
-		# A revoked row explains itself. Connections explain theirs, and a passive port waits for one.
+		# No declined row is needed if a revoked row follows, or if a connection will log
+		# its own. A passive port waits for a connection.
 		if ( has_shunt(early) )
-			is_news(v$transfer, offers[0]);
-		else if ( |cases| == 0 && ! channel$passive && ! v$waiting && is_news(v$transfer, offers[0]) )
+			mark_explained(v$transfer, channels[0]);
+		else if ( |judged| == 0 && ! channel$passive && ! v$waiting && mark_explained(v$transfer, channels[0]) )
 			write_declined(v);
 
 		return v;
 		}
 
-	# Otherwise a client could have any port blocked just by announcing it.
-	if ( v$action == BLOCK && ( |cases| == 0 || channel?$barred ) )
-		return overrule(v, "the policy blocks it");
+	# A block needs a connection, or a client could get any port blocked by announcing it.
+	if ( v$action == BLOCK && ( |judged| == 0 || channel?$ineligible ) )
+		return decline(v, "the policy blocks it");
 
-	local why_not = obstacle(l, peer, v, cases);
+	local why_not = why_no_early_shunt(l, peer, v, judged);
 
-	# Its connections would each be refused in turn.
-	if ( why_not == "" && grants(v$action) && channel?$retired && early?$shunt && early$shunt$forbidden )
+	# An operator has ruled out the early shunt, so an exact shunt for each connection would
+	# be refused too.
+	if ( why_not == "" && grants(v$action) && channel?$retired && early?$shunt && early$shunt$operator_denied )
 		return v;
 
-	if ( why_not != "" || ! ( has_shunt(early) || is_due(early, channel, v, verdicts, |cases| > 0) ) )
-		return overrule(v, why_not);
+	if ( why_not != "" || ! ( has_shunt(early) || is_due(early, channel, v, verdicts, |judged| > 0) ) )
+		return decline(v, why_not);
 
-	# Any worker may have a connection or a session on this port whose report is still on its way.
+	# Any worker may have a connection or a session on this port that it has yet to report.
 	if ( ! has_shunt(early) && |worker_names| > 0 && ! l$all_answered )
 		{
-		if ( |workers_heard()| < |worker_names| )
-			return overrule(v, "");
+		if ( |live_workers()| < |worker_names| )
+			return decline(v, "");
 
-		if ( ! l?$roll_call )
-			survey_workers(l);
+		if ( ! l?$poll )
+			poll_workers(l);
 
 		return v;
 		}
 
-	grant(early, v, verdicts);
+	grant_target(early, v, verdicts);
 	early$shunt$listener = l$at;
-	return early$shunt$refused && early$shunt$ended ? overrule(v, "") : v;
+	return early$shunt$refused && early$shunt$ended ? decline(v, "") : v;
 	}
 
+# Reviews the early shunt and the connections of one host that connects to the port.
 function review_peer(l: Listener, peer: addr, its_flows: vector of Flow)
 	{
-	local offers = offers_expecting(l, peer);
+	local channels = channels_expecting(l, peer);
 	local early = peer in l$early ? l$early[peer] : Target();
-	local cases: vector of Case;
+	local judged: vector of JudgedFlow;
 
 	for ( _, f in its_flows )
 		{
-		local own = offers_for(f, l);
-		local verdicts = judge_flow(f, own, held_by(has_shunt(f$target) ? f$target : early));
+		local own = channels_of(f, l);
+		local verdicts = judge_flow(f, own, prior_grant_of(has_shunt(f$target) ? f$target : early));
 		local v = combine(verdicts);
 
-		if ( l$overrun && grants(v$action) )
-			v = overrule(v, overrun_reason);
+		if ( l$over_limit && grants(v$action) )
+			v = decline(v, over_limit_reason);
 
-		cases += Case($flow=f, $offers=own, $verdicts=verdicts, $verdict=v);
+		judged += JudgedFlow($flow=f, $channels=own, $verdicts=verdicts, $verdict=v);
 		}
 
-	if ( |offers| > 0 && |cases| == 0 && is_settled(offers[-1]) )
-		retire(early, "its data channel is no longer in use");
+	if ( |channels| > 0 && |judged| == 0 && is_settled(channels[-1]) )
+		release_target(early, "its data channel is no longer in use");
 
 	local covered = F;
 	local for_all: Verdict;
 
-	if ( |offers| > 0 )
+	if ( |channels| > 0 )
 		{
 		l$early[peer] = early;
-		for_all = review_early(l, peer, offers, cases);
+		for_all = review_early(l, peer, channels, judged);
 		covered = for_all$action != INSPECT;
 		}
 	else
 		{
-		retire(early, "its data channel is closed");
+		release_target(early, "its data channel is closed");
 		delete l$early[peer];
 		}
 
-	for ( _, c in cases )
-		settle_flow(c$flow, c$verdict, c$verdicts, c$offers, covered);
+	for ( _, j in judged )
+		apply_flow_verdict(j$flow, j$verdict, j$verdicts, j$channels, covered);
 
-	# Last, so that connections which still deserve a shunt have their own by now.
-	if ( |offers| > 0 && ! covered )
-		withdraw(early, for_all);
+	# The early shunt is revoked last, so that the connections which still qualify have their
+	# own shunts by then.
+	if ( |channels| > 0 && ! covered )
+		revoke_target(early, for_all);
 
-	for ( _, c in cases )
-		follow_carrier(c$flow, early);
+	for ( _, j in judged )
+		update_active_shunt(j$flow, early);
 	}
 
-function review(l: Listener)
+function review_listener(l: Listener)
 	{
 	local by_peer: table[addr] of vector of Flow &ordered;
 
 	for ( peer in l$early )
 		by_peer[peer] = vector();
 
-	for ( _, o in l$offers )
-		if ( o$channel?$peer )
-			by_peer[o$channel$peer] = vector();
+	for ( _, ch in l$channels )
+		if ( ch$report?$peer )
+			by_peer[ch$report$peer] = vector();
 
 	for ( _, f in l$flows )
 		if ( reaches(f, l) )

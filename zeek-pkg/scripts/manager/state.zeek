@@ -1,5 +1,5 @@
-##! What the manager knows: the announced ports, and the connections that
-##! workers follow.
+##! Defines the manager's state: the announced ports, their data channels, and the
+##! connections that workers report.
 
 @load ../reports
 @load ./targets
@@ -7,73 +7,83 @@
 module Spillway;
 
 export {
-	## The manager follows at most this many announced ports. Others earn nothing.
-	## Control channels that touch no policy's local_nets get a tenth of them.
+	## The most announced ports that the manager follows. Further ports get no shunt.
+	## Control channels with no end in any policy's local_nets may use a tenth of this
+	## limit.
 	const max_listeners = 20000 &redef;
 
-	## How long a channel that has been used, replaced or closed still counts as
-	## current, in case one of its connections, or the report of it, is late.
+	## How long a data channel still expects connections after it was used, replaced or
+	## closed. This allows for a connection or a report that is late.
 	const settle_time = 2sec &redef;
 
-	## The manager follows at most this many connections.
+	## The most connections that the manager follows. Further connections get no shunt.
 	const max_flows = 100000 &redef;
 
-	## A port with more announcements or connections than this earns nothing.
+	## The most announcements, and the most connections, that the manager follows on
+	## one port. A port with more gets no bypass or whitelist.
 	const max_per_listener = 256 &redef;
 }
 
-# A channel, with what the manager keeps beside it.
-type Offer: record {
-	channel: Channel;
+# A data channel that a control channel has announced.
+type DataChannel: record {
+	report: ChannelReport;
+	# The worker that reads the control channel.
 	node: string;
-	# When it was announced, even if its worker's clock is ahead of the manager's.
+	# The time of the announcement, but no later than the manager's clock when it learned of
+	# it. A worker's clock may be ahead.
 	since: time;
-	# When, by the manager's own clock, it stops expecting connections.
+	# The time, on the manager's clock, at which the channel stops expecting connections.
 	settles: time &optional;
-	# For each pair of hosts, the last transfer whose refusal the log explains.
+	# For each pair of hosts, the serial of the last transfer that the log shows as declined.
 	explained: table[addr, addr] of count &default=table();
 };
 
+# A connection that the manager follows.
 type Flow: record {
-	sighting: Sighting;
+	report: ConnectionReport;
+	# The worker that sees the connection.
 	node: string;
 	target: Target &default=Target();
-	# The channels that were idle when it began.
-	strangers: set[string] &default=set();
-	# The last reason for which the log shows it declined.
+	# The ids of the channels that were idle when the connection began, and so do not own it.
+	idle_channels: set[string] &default=set();
+	# The reason in the connection's last declined row.
 	explained: string &default="";
-	# A refusal that is logged only if it is still the last word at the close.
+	# A verdict that waits for a missing fact. It is logged only if the connection closes
+	# without a newer one.
 	undecided: Verdict &optional;
-	# The shunt that its worker believes it to be on.
-	carrier: Shunt &optional;
-	# The shunts that have carried it and whose bytes are not in `bytes` yet.
-	carriers: vector of Shunt &default=vector();
+	# The shunt that the worker has been told carries the connection.
+	active_shunt: Shunt &optional;
+	# The shunts that have carried the connection, and whose counts are not yet in *bytes*.
+	uncounted_shunts: vector of Shunt &default=vector();
 	bytes: count &optional;
 };
 
+# An announced port.
 type Listener: record {
 	at: Endpoint;
-	offers: table[string] of Offer &default=table() &ordered;
-	# Connections to this port and from it.
+	channels: table[string] of DataChannel &default=table() &ordered;
+	# The connections to this port and from it, by uid.
 	flows: table[string] of Flow &default=table() &ordered;
-	# By the host that is expected to connect.
+	# The targets of early shunts, by the host that is expected to connect.
 	early: table[addr] of Target &default=table() &ordered;
-	# It has had more than can be followed, so nothing is certain of it.
-	overrun: bool &default=F;
-	# It counts against the smaller limit.
-	stray: bool &default=F;
-	# Connections that it had before its announcement are about to be reported.
-	surveying: bool &default=F;
-	# Some of those may be unknown.
-	unsurveyed: bool &default=F;
-	# The roll call that an early shunt waits for.
-	roll_call: string &optional;
-	# Set during the review that follows that, and only then.
+	# The port has had more channels or connections than the manager follows, so its state is
+	# incomplete.
+	over_limit: bool &default=F;
+	# The control channel has no end in a policy's local_nets, so the port counts against the
+	# smaller limit.
+	out_of_scope: bool &default=F;
+	# The connections that the port had before its announcement are about to be reported.
+	searching: bool &default=F;
+	# Some of those connections may not have been reported.
+	search_incomplete: bool &default=F;
+	# The id of the worker poll that an early shunt waits for.
+	poll: string &optional;
+	# The poll has ended. This is set only during the review that follows it.
 	all_answered: bool &default=F;
 };
 
 redef record Shunt += {
-	# What to review when the controller ends or refuses it.
+	# The port and the connection to review when the controller ends or refuses the shunt.
 	listener: Endpoint &optional;
 	flow: string &optional;
 };
@@ -81,48 +91,49 @@ redef record Shunt += {
 global listeners: table[addr, port] of Listener &ordered;
 global flows: table[string] of Flow &ordered;
 
+# Returns T if the connection goes to the announced port, and F if it comes from there.
 function reaches(f: Flow, l: Listener): bool
 	{
-	return f$sighting$id$resp_h == l$at$h && f$sighting$id$resp_p == l$at$p;
+	return f$report$id$resp_h == l$at$h && f$report$id$resp_p == l$at$p;
 	}
 
-# The host at the other end from the listener.
+# Returns the host at the other end of the connection from the announced port.
 function peer_of(f: Flow, l: Listener): addr
 	{
-	return reaches(f, l) ? f$sighting$id$orig_h : f$sighting$id$resp_h;
+	return reaches(f, l) ? f$report$id$orig_h : f$report$id$resp_h;
 	}
 
-# Its last transfer is over, and no other is asked for.
-function is_idle(channel: Channel): bool
+# Returns T if the channel's last transfer is over and no other is queued.
+function is_idle(channel: ChannelReport): bool
 	{
 	return |channel$commands| > 0 && channel$commands[-1]?$finished;
 	}
 
-function is_settled(o: Offer): bool
+function is_settled(ch: DataChannel): bool
 	{
-	return o?$settles && o$settles <= network_time();
+	return ch?$settles && ch$settles <= network_time();
 	}
 
-function belongs_to(f: Flow, o: Offer, l: Listener): bool
+function belongs_to(f: Flow, ch: DataChannel, l: Listener): bool
 	{
-	local start = f$sighting$start;
-	local channel = o$channel;
+	local start = f$report$start;
+	local channel = ch$report;
 
-	# A server gives a port out again while the session that last had it sits idle.
+	# A server may give a port to another session while the session that last used it is idle.
 	if ( is_idle(channel) && start > channel$commands[-1]$finished + settle_time )
-		add f$strangers[channel$id];
+		add f$idle_channels[channel$id];
 
-	return reaches(f, l) && channel$id !in f$strangers && channel$announced <= start &&
+	return reaches(f, l) && channel$id !in f$idle_channels && channel$announced <= start &&
 	    ( ! channel?$retired || start <= channel$retired );
 	}
 
-function offers_for(f: Flow, l: Listener): vector of Offer
+function channels_of(f: Flow, l: Listener): vector of DataChannel
 	{
-	local found: vector of Offer;
+	local found: vector of DataChannel;
 
-	for ( _, o in l$offers )
-		if ( belongs_to(f, o, l) )
-			found += o;
+	for ( _, ch in l$channels )
+		if ( belongs_to(f, ch, l) )
+			found += ch;
 
 	return found;
 	}

@@ -1,28 +1,29 @@
-##! Turn a verdict into a step in a shunt's life. A target is what one shunt
-##! would cover: one connection, or all from one host to an announced port.
+##! Applies a verdict to a target, by requesting, keeping or revoking its shunt. A target is
+##! the traffic that one shunt would cover: one connection, or all connections from one host
+##! to an announced port.
 
-@load ../detectors/connections
+@load ../lifecycle/main
 @load ../policy/judge
-@load ./lifecycle
+@load ../policy/scope
 
 module Spillway;
 
 redef record Verdict += {
-	# Set if it is watched.
-	watch: Spillway::Bridge::Watch &optional;
+	# The control channel that the verdict depends on, if it is watched.
+	watch: Watch &optional;
 };
 
 type Target: record {
-	# Its latest shunt, which may have ended.
+	# The target's latest shunt, which may have ended.
 	shunt: Shunt &optional;
-	held: Held &default=Held();
-	# What that shunt was asked for on. If the controller ends or refuses it,
-	# Zeek asks again only on other grounds.
-	grounds: string &default="";
-	# The files under way that the log shows on it.
+	prior: PriorGrant &default=PriorGrant();
+	# The verdict and the file for which that shunt was requested. If the controller ends or
+	# refuses the shunt, Zeek asks again only when these have changed.
+	request_key: string &default="";
+	# The running transfers that the log already shows on the shunt.
 	logged: set[string] &default=set();
-	# The last review's verdicts, by their facts. Pipelining would otherwise have
-	# every queued file judged again, for every stream, at each reply.
+	# A cache of the last review's verdicts, by their facts. Without it, each reply in a
+	# pipelined session would have every queued file judged again for every stream.
 	verdicts: table[string] of Verdict &default=table();
 };
 
@@ -31,9 +32,9 @@ function has_shunt(target: Target): bool
 	return target?$shunt && is_live(target$shunt);
 	}
 
-function held_by(target: Target): Held
+function prior_grant_of(target: Target): PriorGrant
 	{
-	return has_shunt(target) ? target$held : Held();
+	return has_shunt(target) ? target$prior : PriorGrant();
 	}
 
 function deadline_for(v: Verdict, since: time): time
@@ -41,16 +42,17 @@ function deadline_for(v: Verdict, since: time): time
 	return earlier(v$until, since + ( v$action == BLOCK ? block_lifetime : max_lifetime ));
 	}
 
-function same_hosts(a: Spillway::Bridge::Watch, b: Spillway::Bridge::Watch): bool
+function same_hosts(a: Watch, b: Watch): bool
 	{
 	return a$client == b$client && a$server == b$server && a$feed == b$feed;
 	}
 
-# A shunt can name one control channel. If both legs of a third-party transfer
-# are in sight, that is the local server's, whose files the policy is about.
-function watch_among(verdicts: vector of Verdict): Spillway::Bridge::Watch
+# Chooses the one control channel that a shunt can name. If Zeek sees both control channels of a
+# third-party transfer, this is the local server's, because the policy is about that server's
+# files.
+function watch_among(verdicts: vector of Verdict): Watch
 	{
-	local chosen: vector of Spillway::Bridge::Watch;
+	local chosen: vector of Watch;
 
 	for ( _, v in verdicts )
 		{
@@ -65,15 +67,15 @@ function watch_among(verdicts: vector of Verdict): Spillway::Bridge::Watch
 	return chosen[0];
 	}
 
-function request_for(v: Verdict, verdicts: vector of Verdict): Spillway::Bridge::Request
+function request_for(v: Verdict, verdicts: vector of Verdict): ShuntRequest
 	{
 	local t = v$transfer;
-	local r = Spillway::Bridge::Request($action=v$action, $mirror=v$mirror,
-	                          $policy=v$policy, $note=policies[v$policy]$note,
-	                          $idle_timeout=grants(v$action) ? idle_timeout : 0sec,
-	                          $user=t?$user ? t$user : "", $path=t?$path ? t$path$literal : "",
-	                          $match=Spillway::Bridge::Match($proto=get_port_transport_proto(t$resp_p),
-	                                               $orig_h=t$orig_h, $resp_h=t$resp_h, $resp_p=t$resp_p));
+	local r = ShuntRequest($action=v$action, $mirror=v$mirror,
+	                       $policy=v$policy, $note=policies[v$policy]$note,
+	                       $idle_timeout=grants(v$action) ? idle_timeout : 0sec,
+	                       $user=t?$user ? t$user : "", $path=t?$path ? t$path$literal : "",
+	                       $match=Match($proto=get_port_transport_proto(t$resp_p),
+	                                    $orig_h=t$orig_h, $resp_h=t$resp_h, $resp_p=t$resp_p));
 
 	if ( t?$orig_p )
 		r$match$orig_p = t$orig_p;
@@ -84,17 +86,18 @@ function request_for(v: Verdict, verdicts: vector of Verdict): Spillway::Bridge:
 	return r;
 	}
 
-function serves(s: Shunt, v: Verdict, verdicts: vector of Verdict): bool
+# Returns T if the shunt already does what the verdict asks for.
+function satisfies(s: Shunt, v: Verdict, verdicts: vector of Verdict): bool
 	{
 	return s$request$action == v$action && s$request$mirror == v$mirror &&
 	    ( ! v$watched || ( s$request?$watch && same_hosts(s$request$watch, watch_among(verdicts)) ) );
 	}
 
-# Whether the controller has refused this very shunt, and would do so again.
-function is_futile(target: Target, v: Verdict, verdicts: vector of Verdict): bool
+# Returns T if the controller has refused the same shunt, and would do so again.
+function would_be_refused(target: Target, v: Verdict, verdicts: vector of Verdict): bool
 	{
-	return target?$shunt && target$shunt$futile && target$shunt$request$policy == v$policy &&
-	    serves(target$shunt, v, verdicts);
+	return target?$shunt && target$shunt$lasting_refusal && target$shunt$request$policy == v$policy &&
+	    satisfies(target$shunt, v, verdicts);
 	}
 
 function file_id(t: Transfer): string
@@ -102,7 +105,7 @@ function file_id(t: Transfer): string
 	return fmt("%s %d", t$control, t$serial);
 	}
 
-# Log each file that has joined the shunt since the last review.
+# Logs a kept row for each file that has joined the shunt since the last review.
 function log_kept(target: Target, verdicts: vector of Verdict)
 	{
 	local logged: set[string];
@@ -124,9 +127,9 @@ function log_kept(target: Target, verdicts: vector of Verdict)
 	target$logged = logged;
 	}
 
-# Keep a shunt under the verdict's policy. The controller has to know which, or
-# a hold of that policy would miss it.
-function go_on(s: Shunt, v: Verdict)
+# Keeps a shunt under the verdict's policy and deadline. The controller is told of a new policy,
+# because a hold on that policy would otherwise miss the shunt.
+function keep_shunt(s: Shunt, v: Verdict)
 	{
 	local deadline = deadline_for(v, s$requested);
 	local same_policy = s$request$policy == v$policy;
@@ -135,23 +138,24 @@ function go_on(s: Shunt, v: Verdict)
 	if ( deadline != s$deadline )
 		move_deadline(s, deadline);
 	else if ( ! same_policy )
-		tell(s, T);
+		send_state(s, T);
 	}
 
-# Give the target the shunt that `v` calls for. `verdicts` are those on each of its files.
-function grant(target: Target, v: Verdict, verdicts: vector of Verdict)
+# Gives the target the shunt that *v* calls for. *verdicts* are the verdicts on each of its files.
+function grant_target(target: Target, v: Verdict, verdicts: vector of Verdict)
 	{
-	local grounds = cat_sep(" ", "", v$action, v$mirror, v$policy, v$until, file_id(verdicts[-1]$transfer));
+	local request_key = cat_sep(" ", "", v$action, v$mirror, v$policy, v$until, file_id(verdicts[-1]$transfer));
 
-	if ( has_shunt(target) && serves(target$shunt, v, verdicts) )
-		go_on(target$shunt, v);
+	if ( has_shunt(target) && satisfies(target$shunt, v, verdicts) )
+		keep_shunt(target$shunt, v);
 	else if ( has_shunt(target) && target$shunt$request$action == BLOCK )
 		return;
-	else if ( is_futile(target, v, verdicts) )
+	else if ( would_be_refused(target, v, verdicts) )
 		return;
-	else if ( has_shunt(target) || grounds != target$grounds || target$shunt$lapsed )
+	else if ( has_shunt(target) || request_key != target$request_key || target$shunt$missed_renewal )
 		{
-		# The new one first, so that no packet falls between the two.
+		# The new shunt is requested before the old one is revoked, so that no packet
+		# falls between the two.
 		local fresh = request_shunt(request_for(v, verdicts), deadline_for(v, network_time()), row_for_verdict(v));
 
 		if ( has_shunt(target) )
@@ -161,32 +165,34 @@ function grant(target: Target, v: Verdict, verdicts: vector of Verdict)
 		target$logged = set(file_id(v$transfer));
 		}
 
-	target$grounds = grounds;
+	target$request_key = request_key;
 
 	if ( ! has_shunt(target) )
 		return;
 
-	target$held = Held($policy=v$policy, $until=v$until);
+	target$prior = PriorGrant($policy=v$policy, $until=v$until);
 
 	if ( grants(v$action) )
 		log_kept(target, verdicts);
 	}
 
-# Take away the target's bypass or whitelist, and say if it had one. A block runs its course.
-function withdraw(target: Target, v: Verdict): bool
+# Revokes the target's bypass or whitelist, and returns T if it had one. A block stays until its
+# deadline.
+function revoke_target(target: Target, v: Verdict): bool
 	{
 	if ( ! has_shunt(target) )
-		target$grounds = "";
+		target$request_key = "";
 
 	if ( ! has_shunt(target) || target$shunt$request$action == BLOCK )
 		return F;
 
 	revoke(target$shunt, v$reason, row_for_verdict(v));
-	target$grounds = "";
+	target$request_key = "";
 	return T;
 	}
 
-function retire(target: Target, reason: string)
+# Ends the target's bypass or whitelist because it is no longer needed.
+function release_target(target: Target, reason: string)
 	{
 	if ( has_shunt(target) && target$shunt$request$action != BLOCK )
 		release(target$shunt, reason);

@@ -1,196 +1,194 @@
-##! Keep the manager's state in step with the workers' reports and with the
-##! clock, and have it reviewed whenever it changes.
+##! Updates the manager's state from the workers' reports and as time passes, and starts a
+##! review after every change.
 
-@load ../detectors/connections
 @load ./review
 
 module Spillway;
 
-global strays = 0;
-global started = current_time();
+global out_of_scope_listeners = 0;
+global manager_start_time = current_time();
 
-function announce_listener(l: Listener, roll_call: string &default="")
+# Has the workers report the port's connections, both the open ones and those still to come.
+function announce_listener(l: Listener, poll: string &default="")
 	{
 	local peers: set[addr];
 
-	for ( _, o in l$offers )
-		if ( o$channel?$peer )
-			add peers[o$channel$peer];
+	for ( _, ch in l$channels )
+		if ( ch$report?$peer )
+			add peers[ch$report$peer];
 
-	if ( Cluster::is_enabled() )
-		Cluster::publish(Cluster::worker_topic, listener_opened, started, l$at, peers, roll_call);
-	else
-		event Spillway::listener_opened(started, l$at, peers, roll_call);
+	send_listener_opened(manager_start_time, l$at, peers, poll);
 	}
 
 function close_listener(l: Listener)
 	{
 	delete listeners[l$at$h, l$at$p];
 
-	if ( l$stray )
-		--strays;
+	if ( l$out_of_scope )
+		--out_of_scope_listeners;
 
-	if ( Cluster::is_enabled() )
-		Cluster::publish(Cluster::worker_topic, listener_closed, l$at);
-	else
-		event Spillway::listener_closed(l$at);
+	send_listener_closed(l$at);
 	}
 
-function is_spent(o: Offer, l: Listener): bool
+# Returns T if the channel has no connection and expects none.
+function is_finished(ch: DataChannel, l: Listener): bool
 	{
-	if ( ! o$channel?$retired || ! is_settled(o) )
+	if ( ! ch$report?$retired || ! is_settled(ch) )
 		return F;
 
 	for ( _, f in l$flows )
-		if ( belongs_to(f, o, l) )
+		if ( belongs_to(f, ch, l) )
 			return F;
 
 	return T;
 	}
 
-function update(at: Endpoint)
+# Drops the port's finished channels and reviews it. A port with no channel left is closed.
+function update_listener(at: Endpoint)
 	{
-	# At the end of a capture, connections close in no meaningful order.
-	if ( [at$h, at$p] !in listeners || listeners[at$h, at$p]$surveying || zeek_is_terminating() )
+	# Nothing is reviewed while Zeek terminates, because connections then close in no
+	# meaningful order.
+	if ( [at$h, at$p] !in listeners || listeners[at$h, at$p]$searching || zeek_is_terminating() )
 		return;
 
 	local l = listeners[at$h, at$p];
-	local spent: vector of string;
+	local finished: vector of string;
 
-	for ( id, o in l$offers )
-		if ( is_spent(o, l) )
-			spent += id;
+	for ( id, ch in l$channels )
+		if ( is_finished(ch, l) )
+			finished += id;
 
-	for ( _, id in spent )
-		delete l$offers[id];
+	for ( _, id in finished )
+		delete l$channels[id];
 
-	review(l);
+	review_listener(l);
 
-	if ( |l$offers| == 0 )
+	if ( |l$channels| == 0 )
 		close_listener(l);
 	}
 
 function update_flow(f: Flow)
 	{
-	local id = f$sighting$id;
+	local id = f$report$id;
 
-	if ( [id$resp_h, id$resp_p] !in listeners || f$sighting$uid !in listeners[id$resp_h, id$resp_p]$flows )
+	if ( [id$resp_h, id$resp_p] !in listeners || f$report$uid !in listeners[id$resp_h, id$resp_p]$flows )
 		review_flow(f);
 
 	for ( _, l in listeners_of(id) )
-		update(l$at);
+		update_listener(l$at);
 	}
 
-event update_soon(at: Endpoint)
+event update_listener_soon(at: Endpoint)
 	{
-	update(at);
+	update_listener(at);
 	}
 
-event survey_ends(l: Listener)
+event search_ends(l: Listener)
 	{
-	l$surveying = F;
-	update(l$at);
+	l$searching = F;
+	update_listener(l$at);
 	}
 
-# Goes round the event queue once more, behind the reports that listener_opened causes.
-event survey_begins(l: Listener)
+# Queues search_ends behind the reports that listener_opened causes on this node.
+event search_begins(l: Listener)
 	{
-	event survey_ends(l);
+	event search_ends(l);
 	}
 
-function survey_workers(l: Listener)
+function poll_workers(l: Listener)
 	{
-	l$roll_call = start_roll_call(function [l](complete: bool)
+	l$poll = start_poll(function [l](complete: bool)
 		{
-		delete l$roll_call;
-		l$unsurveyed = l$unsurveyed || ! complete;
+		delete l$poll;
+		l$search_incomplete = l$search_incomplete || ! complete;
 		l$all_answered = T;
-		update(l$at);
+		update_listener(l$at);
 		l$all_answered = F;
 		});
 
-	announce_listener(l, l$roll_call);
+	announce_listener(l, l$poll);
 	}
 
-event survey_failed(node: string, seq: count, listener: Endpoint)
+event search_failed(node: string, seq: count, listener: Endpoint)
 	{
 	if ( [listener$h, listener$p] !in listeners )
 		return;
 
-	listeners[listener$h, listener$p]$unsurveyed = T;
-	update(listener);
+	listeners[listener$h, listener$p]$search_incomplete = T;
+	update_listener(listener);
 	}
 
-function overrun(l: Listener)
+function mark_over_limit(l: Listener)
 	{
-	if ( ! l$overrun )
+	if ( ! l$over_limit )
 		Reporter::net_weird("spillway_port_overrun", fmt("%s %s", l$at$h, l$at$p));
 
-	l$overrun = T;
+	l$over_limit = T;
 	}
 
-function open_listener(at: Endpoint, channel: Channel): bool
+function open_listener(at: Endpoint, channel: ChannelReport): bool
 	{
-	local stray = channel$client !in local_hosts && channel$server !in local_hosts;
+	local out_of_scope = channel$client !in local_hosts && channel$server !in local_hosts;
 
-	if ( |listeners| >= max_listeners || ( stray && strays >= max_listeners / 10 ) )
+	if ( |listeners| >= max_listeners || ( out_of_scope && out_of_scope_listeners >= max_listeners / 10 ) )
 		{
 		Reporter::net_weird("spillway_too_many_listeners");
 		return F;
 		}
 
-	listeners[at$h, at$p] = Listener($at=at, $stray=stray);
-	strays += stray ? 1 : 0;
+	listeners[at$h, at$p] = Listener($at=at, $out_of_scope=out_of_scope);
+	out_of_scope_listeners += out_of_scope ? 1 : 0;
 	return T;
 	}
 
-function take_offer(at: Endpoint, node: string, channel: Channel)
+function update_channel(at: Endpoint, node: string, channel: ChannelReport)
 	{
 	if ( [at$h, at$p] !in listeners && ! open_listener(at, channel) )
 		return;
 
 	local l = listeners[at$h, at$p];
-	local o = channel$id in l$offers ? l$offers[channel$id] :
-	    Offer($channel=channel, $node=node, $since=earlier(channel$announced, network_time()));
-	o$channel = channel;
-	delete o$settles;
+	local ch = channel$id in l$channels ? l$channels[channel$id] :
+	    DataChannel($report=channel, $node=node, $since=earlier(channel$announced, network_time()));
+	ch$report = channel;
+	delete ch$settles;
 
 	if ( channel?$retired || is_idle(channel) )
 		{
-		o$settles = network_time() + settle_time;
-		schedule settle_time { update_soon(at) };
+		ch$settles = network_time() + settle_time;
+		schedule settle_time { update_listener_soon(at) };
 		}
 
-	if ( channel$id in l$offers )
+	if ( channel$id in l$channels )
 		{
-		update(at);
+		update_listener(at);
 		return;
 		}
 
-	if ( |l$offers| < max_per_listener )
-		l$offers[channel$id] = o;
+	if ( |l$channels| < max_per_listener )
+		l$channels[channel$id] = ch;
 	else
-		overrun(l);
+		mark_over_limit(l);
 
 	announce_listener(l);
-	l$surveying = T;
-	event survey_begins(l);
+	l$searching = T;
+	event search_begins(l);
 	}
 
-event channel_reported(node: string, seq: count, channel: Channel)
+event channel_reported(node: string, seq: count, channel: ChannelReport)
 	{
 	for ( _, at in channel$listeners )
-		take_offer(at, node, channel);
+		update_channel(at, node, channel);
 	}
 
+# Returns T if the peer has a connection on the port, or a transfer is running or queued there.
 function is_busy(l: Listener, peer: addr): bool
 	{
 	for ( _, f in l$flows )
 		if ( peer_of(f, l) == peer )
 			return T;
 
-	for ( _, o in l$offers )
-		if ( ! o$channel?$retired && |o$channel$commands| > 0 && ! is_idle(o$channel) )
+	for ( _, ch in l$channels )
+		if ( ! ch$report?$retired && |ch$report$commands| > 0 && ! is_idle(ch$report) )
 			return T;
 
 	return F;
@@ -198,39 +196,39 @@ function is_busy(l: Listener, peer: addr): bool
 
 function close_flow(f: Flow)
 	{
-	local id = f$sighting$id;
+	local id = f$report$id;
 	local touched = listeners_of(id);
 	local unexplained = f?$undecided && ! f$target?$shunt;
 
-	delete flows[f$sighting$uid];
-	retire(f$target, "its connection has closed");
+	delete flows[f$report$uid];
+	release_target(f$target, "its connection has closed");
 
 	for ( _, l in touched )
 		{
-		local offers = offers_for(f, l);
-		delete l$flows[f$sighting$uid];
+		local channels = channels_of(f, l);
+		delete l$flows[f$report$uid];
 
-		if ( unexplained && |offers| > 0 )
-			unexplained = is_news(f$undecided$transfer, offers[0]);
+		if ( unexplained && |channels| > 0 )
+			unexplained = mark_explained(f$undecided$transfer, channels[0]);
 
-		if ( |offers| > 0 && id$orig_h in l$early && ! is_busy(l, id$orig_h) )
-			retire(l$early[id$orig_h], "its connections have closed");
+		if ( |channels| > 0 && id$orig_h in l$early && ! is_busy(l, id$orig_h) )
+			release_target(l$early[id$orig_h], "its connections have closed");
 		}
 
 	if ( unexplained )
 		write_declined(f$undecided);
 
-	tally(f);
+	request_byte_count(f);
 
 	for ( _, l in touched )
-		update(l$at);
+		update_listener(l$at);
 	}
 
-event sighting_reported(node: string, seq: count, sighting: Sighting)
+event connection_reported(node: string, seq: count, report: ConnectionReport)
 	{
-	local uid = sighting$uid;
+	local uid = report$uid;
 
-	if ( sighting$closed )
+	if ( report$closed )
 		{
 		if ( uid in flows )
 			close_flow(flows[uid]);
@@ -239,22 +237,22 @@ event sighting_reported(node: string, seq: count, sighting: Sighting)
 		}
 
 	if ( uid in flows )
-		flows[uid]$sighting = sighting;
+		flows[uid]$report = report;
 	else if ( |flows| < max_flows )
-		flows[uid] = Flow($sighting=sighting, $node=node);
+		flows[uid] = Flow($report=report, $node=node);
 	else
 		Reporter::net_weird("spillway_too_many_flows");
 
 	local followed = uid in flows;
 
-	for ( _, l in listeners_of(sighting$id) )
+	for ( _, l in listeners_of(report$id) )
 		if ( uid in flows && ( uid in l$flows || |l$flows| < max_per_listener ) )
 			l$flows[uid] = flows[uid];
 		else
 			{
 			followed = F;
-			overrun(l);
-			update(l$at);
+			mark_over_limit(l);
+			update_listener(l$at);
 			}
 
 	if ( followed )
@@ -267,13 +265,13 @@ event update_flow_soon(uid: string)
 		update_flow(flows[uid]);
 	}
 
-hook shunt_heard_of(s: Shunt)
+hook shunt_updated(s: Shunt)
 	{
 	if ( ! s$ended || s?$ending )
 		return;
 
 	if ( s?$listener )
-		event update_soon(s$listener);
+		event update_listener_soon(s$listener);
 
 	if ( s?$flow )
 		event update_flow_soon(s$flow);
@@ -281,17 +279,17 @@ hook shunt_heard_of(s: Shunt)
 
 function review_everything()
 	{
-	++epoch;
+	++verdict_generation;
 
 	for ( _, l in listeners )
-		review(l);
+		review_listener(l);
 
 	for ( uid, f in flows )
-		if ( [f$sighting$id$resp_h, f$sighting$id$resp_p] !in listeners )
+		if ( [f$report$id$resp_h, f$report$id$resp_p] !in listeners )
 			review_flow(f);
 	}
 
-event time_has_come(t: time)
+event recheck_due(t: time)
 	{
 	delete rechecks[t];
 
@@ -303,7 +301,7 @@ event policies_switched()
 	{
 	review_everything();
 
-	# Blocks, and shunts whose connections are no longer followed.
+	# The review does not revoke blocks, or shunts whose connections are no longer followed.
 	local left: vector of Shunt;
 
 	for ( _, s in shunts )
@@ -314,7 +312,7 @@ event policies_switched()
 		revoke(s, "the policy is switched off", copy(s$about));
 	}
 
-# A handler runs before the option changes, so the review is left to an event.
+# Zeek calls this before the option changes, so the review has to wait for an event.
 function on_policies_switched(id: string, names: set[string]): set[string]
 	{
 	event policies_switched();

@@ -1,14 +1,16 @@
-##! Join what a control channel says with what its connections show, and have
-##! the result judged.
+##! Joins what a control channel says with what its connections show, and passes each
+##! resulting Transfer to the policies.
 
 @load ./state
 
 module Spillway;
 
-# Changes whenever the same facts may earn another verdict.
-global epoch = 0;
+# This number is part of every cached verdict's key. It grows whenever the same facts may get a
+# different verdict.
+global verdict_generation = 0;
 
-function overrule(v: Verdict, reason: string): Verdict
+# Returns a verdict that gives the same transfer no shunt, for this reason.
+function decline(v: Verdict, reason: string): Verdict
 	{
 	local result = Verdict($transfer=v$transfer, $reason=reason, $recheck=v$recheck);
 
@@ -18,7 +20,7 @@ function overrule(v: Verdict, reason: string): Verdict
 	return result;
 	}
 
-function transfer_of(s: Sighting): Transfer
+function transfer_of(s: ConnectionReport): Transfer
 	{
 	local t = Transfer($uid=s$uid, $orig_h=s$id$orig_h, $orig_p=s$id$orig_p, $resp_h=s$id$resp_h,
 	                   $resp_p=s$id$resp_p, $triggers=s$triggers, $tls=s$tls, $size=s$size);
@@ -29,35 +31,38 @@ function transfer_of(s: Sighting): Transfer
 	return t;
 	}
 
-# Why a reporter has no say in these connections; or "".
-function hearsay(connections: Transfer, channel: Channel): string
+# Returns the reason why the reporter's facts do not count for these connections, or "" if they
+# do.
+function reporter_mismatch(connections: Transfer, channel: ChannelReport): string
 	{
-	if ( channel?$barred )
-		return channel$barred;
+	if ( channel?$ineligible )
+		return channel$ineligible;
 
 	local own = channel$passive ? connections$resp_h : connections$orig_h;
 	return own in channel$source$hosts ? "" : fmt("the reporter does not speak for %s", own);
 	}
 
-# What the sensors see may still earn a shunt, unless a report could have withheld it.
-function judge_without_reporter(t: Transfer, seen: Transfer, held: Held, why: string): Verdict
+# Judges a transfer whose report does not count. What the sensors see may still get a shunt,
+# unless a valid report could have withheld it.
+function judge_without_reporter(t: Transfer, seen: Transfer, prior: PriorGrant, why: string): Verdict
 	{
-	local v = judge(seen, held);
-	local untold = copy(seen);
-	add untold$triggers[DTN];
-	local doubt = judge(untold, held);
+	local v = judge(seen, prior);
+	local with_trigger = copy(seen);
+	add with_trigger$triggers[DTN];
+	local if_reported = judge(with_trigger, prior);
 	v$transfer = t;
-	v$recheck = earlier(v$recheck, doubt$recheck);
+	v$recheck = earlier(v$recheck, if_reported$recheck);
 
-	if ( v$action == BLOCK || ( grants(v$action) && caution(doubt) == caution(v) && ! doubt$watched ) )
+	if ( v$action == BLOCK || ( grants(v$action) && caution(if_reported) == caution(v) && ! if_reported$watched ) )
 		return v;
 
-	return overrule(v, why);
+	return decline(v, why);
 	}
 
-function judge_command(connections: Transfer, o: Offer, i: count, held: Held): Verdict
+# Judges the channel's command number *i*, or the channel alone if it has no command yet.
+function judge_command(connections: Transfer, ch: DataChannel, i: count, prior: PriorGrant): Verdict
 	{
-	local channel = o$channel;
+	local channel = ch$report;
 	local t = copy(connections);
 	add t$triggers[channel?$source ? DTN : FTP];
 	t$control = channel$uid;
@@ -79,48 +84,51 @@ function judge_command(connections: Transfer, o: Offer, i: count, held: Held): V
 	local v: Verdict;
 
 	if ( ! channel?$source )
-		v = judge(t, held);
-	else if ( hearsay(connections, channel) == "" )
+		v = judge(t, prior);
+	else if ( reporter_mismatch(connections, channel) == "" )
 		{
 		if ( channel$source$subject != "" )
 			t$tls$subjects = t$tls?$subjects ? t$tls$subjects | set(channel$source$subject) :
 			    set(channel$source$subject);
 
-		v = judge_reported(t, connections, held);
+		v = judge_reported(t, connections, prior);
 		}
 	else
-		return judge_without_reporter(t, connections, held, hearsay(connections, channel));
+		return judge_without_reporter(t, connections, prior, reporter_mismatch(connections, channel));
 
 	if ( v$watched )
-		v$watch = Spillway::Bridge::Watch($client=channel$client, $server=channel$server, $since=o$since,
-		                                  $feed=channel?$source ? channel$source$feed : "");
+		v$watch = Watch($client=channel$client, $server=channel$server, $since=ch$since,
+		                $feed=channel?$source ? channel$source$feed : "");
 
 	if ( v$action == BLOCK && t$listing )
-		return overrule(v, "a listing is never blocked");
+		return decline(v, "a listing is never blocked");
 
-	return v$action != BLOCK && channel?$barred ? overrule(v, channel$barred) : v;
+	return v$action != BLOCK && channel?$ineligible ? decline(v, channel$ineligible) : v;
 	}
 
-# Addresses inside an encapsulation need not be those of the hosts that the switch would shunt.
-function heed_control_framing(v: Verdict, channel: Channel): Verdict
+# Declines if the control channel is encapsulated. The addresses inside an encapsulation need not
+# be those of the hosts that the switch would shunt.
+function apply_control_framing(v: Verdict, channel: ChannelReport): Verdict
 	{
 	return rules_out(channel$framing, v$action) ?
-	    overrule(v, "its control channel is inside " + channel$framing$encapsulation) : v;
+	    decline(v, "its control channel is inside " + channel$framing$encapsulation) : v;
 	}
 
-# A verdict for each transfer of these channels, as it would go over `connections`.
-# A channel that has had no command yet gets one too.
-function judge_offers(connections: Transfer, offers: vector of Offer, target: Target, held: Held): vector of Verdict
+# Returns a verdict for each transfer that these channels would send over *connections*. A channel
+# that has had no command yet gets one verdict too.
+function judge_channels(connections: Transfer, channels: vector of DataChannel, target: Target,
+                        prior: PriorGrant): vector of Verdict
 	{
 	local verdicts: vector of Verdict;
 	local known = target$verdicts;
 	target$verdicts = table();
 
-	for ( _, o in offers )
+	for ( _, ch in channels )
 		{
-		local channel = o$channel;
-		local shared = cat(epoch, connections, held, channel$id, channel$size, channel$secured,
-		                   channel?$user, channel?$barred);
+		local channel = ch$report;
+		# The cache key must have every fact that judge_command reads and that can change.
+		local shared = cat(verdict_generation, connections, prior, channel$id, channel$size, channel$secured,
+		                   channel?$user, channel?$ineligible);
 		local i = 0;
 
 		while ( i == 0 || i < |channel$commands| )
@@ -131,8 +139,8 @@ function judge_offers(connections: Transfer, offers: vector of Offer, target: Ta
 				facts += cat(channel$commands[i]$serial, channel$commands[i]$path);
 
 			local fresh = facts in known && network_time() < known[facts]$recheck;
-			target$verdicts[facts] = fresh ? known[facts] : judge_command(connections, o, i, held);
-			verdicts += heed_control_framing(target$verdicts[facts], channel);
+			target$verdicts[facts] = fresh ? known[facts] : judge_command(connections, ch, i, prior);
+			verdicts += apply_control_framing(target$verdicts[facts], channel);
 			++i;
 			}
 		}
@@ -140,24 +148,27 @@ function judge_offers(connections: Transfer, offers: vector of Offer, target: Ta
 	return verdicts;
 	}
 
-function judge_flow(f: Flow, offers: vector of Offer, held: Held): vector of Verdict
+# Returns the verdicts on a connection: one for each transfer of its channels, or a single one if
+# it has no channel.
+function judge_flow(f: Flow, channels: vector of DataChannel, prior: PriorGrant): vector of Verdict
 	{
-	local t = transfer_of(f$sighting);
+	local t = transfer_of(f$report);
 
-	if ( f$sighting$control )
+	if ( f$report$control )
 		return vector(Verdict($transfer=t, $reason="a control channel is never shunted"));
 
-	local verdicts = |offers| > 0 ? judge_offers(t, offers, f$target, held) :
-	    vector(|t$triggers| > 0 ? judge(t, held) : Verdict($transfer=t, $reason="it is no transfer"));
+	local verdicts = |channels| > 0 ? judge_channels(t, channels, f$target, prior) :
+	    vector(|t$triggers| > 0 ? judge(t, prior) : Verdict($transfer=t, $reason="it is no transfer"));
 
 	for ( i, v in verdicts )
-		if ( rules_out(f$sighting$framing, v$action) )
-			verdicts[i] = overrule(v, unmatchable(f$sighting$framing));
+		if ( rules_out(f$report$framing, v$action) )
+			verdicts[i] = decline(v, unmatchable(f$report$framing));
 
 	return verdicts;
 	}
 
-# A listing may keep a shunt, but never earns one.
+# Returns T if all the transfers are listings. A listing may keep a shunt, but never gets a new
+# one.
 function only_lists(verdicts: vector of Verdict): bool
 	{
 	for ( _, v in verdicts )

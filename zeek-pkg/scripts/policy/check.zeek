@@ -1,7 +1,7 @@
-##! Refuse a policy that is malformed or can never match.
+##! Stops Zeek if a policy is malformed or can never match.
 ##!
-##! This happens as the scripts are parsed. ``zeekctl deploy`` checks no further
-##! than that before it stops the running cluster.
+##! The check runs while the scripts are parsed, because ``zeekctl deploy`` only parses them
+##! before it stops the running cluster.
 
 @load ./main
 @load ./paths
@@ -10,7 +10,8 @@
 module Spillway;
 
 export {
-	## Stop Zeek if a policy was written and is not in force. Call this once all scripts are parsed.
+	## Stops Zeek if a policy is faulty, or was written and then replaced by another.
+	## Call this after all scripts have been parsed.
 	global check_policies: function(): bool;
 }
 
@@ -19,13 +20,14 @@ function fault_in_nets(p: Policy): string
 	if ( |p$local_nets| == 0 || |p$remote_nets| == 0 )
 		return "local_nets and remote_nets are both required; any peer is set(0.0.0.0/0, [::]/0)";
 
-	for ( near in p$local_nets )
-		for ( far in p$remote_nets )
+	for ( local_net in p$local_nets )
+		for ( remote_net in p$remote_nets )
 			{
-			# To Zeek, [::]/0 holds IPv4 too.
-			local same_family = is_v4_subnet(near) == is_v4_subnet(far) || near == [::]/0 || far == [::]/0;
+			# Zeek counts IPv4 addresses as part of [::]/0.
+			local same_family = is_v4_subnet(local_net) == is_v4_subnet(remote_net) ||
+			    local_net == [::]/0 || remote_net == [::]/0;
 
-			if ( same_family && ! ( grants(p$action) && far in p$local_nets ) )
+			if ( same_family && ! ( grants(p$action) && remote_net in p$local_nets ) )
 				return "";
 			}
 
@@ -78,6 +80,7 @@ function fault_in_times(p: Policy): string
 	return "";
 	}
 
+# Returns T if one of the ranges has a port from 1024 up.
 function has_open_port(ranges: set[string]): bool
 	{
 	for ( range in ranges )
@@ -105,6 +108,7 @@ function fault_in_triggers(p: Policy): string
 	return "";
 	}
 
+# Returns the first fault in the policy, or "" if it has none.
 function fault_in(p: Policy): string
 	{
 	# Listing the fields evaluates their defaults, which would count as building a policy.
@@ -132,7 +136,7 @@ function fault_in(p: Policy): string
 	return fault_in_triggers(p);
 	}
 
-# The serial of each policy that has had a name.
+# The serial of the last policy under each name.
 global serials: table[string] of count;
 
 function refuse_policy(name: string, fault: string)
@@ -151,8 +155,9 @@ hook policy_defined(name: string, p: Policy, redefined: bool)
 	serials[name] = p$serial;
 	}
 
-# Zeek builds a whole `{ ... }` block before it shows any of it to policy_defined, and
-# keeps only the last policy under each name. It also says nothing when `=` empties the table.
+# policy_defined alone cannot find every replaced policy. Zeek builds a whole `{ ... }` block
+# before it runs the hook, and keeps only the last policy under each name. It also runs no hook
+# when `=` empties the table.
 function check_policies(): bool
 	{
 	local names: table[count] of string;
@@ -196,7 +201,7 @@ event zeek_init()
 	warn_of_unknown_names("Spillway::disabled_policies", disabled_policies);
 	Option::set_change_handler("Spillway::disabled_policies", warn_of_unknown_names);
 
-	# Only a warning: a Zeek that is restarted the day after must still come up.
+	# An expired policy causes only a warning, so that Zeek still starts on the day after.
 	for ( name, p in policies )
 		if ( p?$expires && ! reading_traces() && Spillway::Windows::end_of_day(p$expires) <= current_time() )
 			Reporter::warning(fmt("Spillway policy \"%s\" expired on %s", name, p$expires));

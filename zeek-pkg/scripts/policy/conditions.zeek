@@ -1,6 +1,8 @@
-##! Whether one policy's conditions hold for one transfer: yes, no or maybe.
-##! A fact that is hidden or not known yet makes it maybe; one that cannot
+##! Evaluates one policy's conditions for one transfer, with the answer yes, no or maybe. A
+##! fact that is hidden or not known yet makes the answer maybe, and a fact that cannot
 ##! exist makes it no.
+##!
+##! eval_conditions lists the conditions, and a new one goes there.
 
 @load ./main
 @load ./paths
@@ -9,38 +11,44 @@ module Spillway;
 
 type Answer: enum { NO, MAYBE, YES };
 
-type Fit: record {
+# The result of one condition, or of all the conditions of a policy.
+type Result: record {
 	answer: Answer;
-	# The condition that failed, and how.
+	# The condition that was not met, and why.
 	reason: string &default="";
-	# The missing fact may still turn up.
+	# The missing fact may still become known.
 	waiting: bool &default=F;
-	# How many conditions came before the one that failed.
-	nearness: count &default=0;
+	# The position of that condition in eval_conditions. A higher number is a closer match.
+	progress: count &default=0;
 };
 
 # A transfer's two ends, as one policy sees them.
 type Sides: record {
-	near: addr;
-	far: addr;
-	near_p: port &optional;
-	far_p: port &optional;
+	local_h: addr;
+	remote_h: addr;
+	local_p: port &optional;
+	remote_p: port &optional;
 };
 
-# Most conditions hold, and share this. Nothing may change it.
-const yes = Fit($answer=YES);
+# All the conditions that are met share this record, so nothing may change it.
+const yes = Result($answer=YES);
 
-function yes_if(holds: bool, otherwise: string): Fit
+function no(reason: string): Result
 	{
-	return holds ? yes : Fit($answer=NO, $reason=otherwise);
+	return Result($answer=NO, $reason=reason);
 	}
 
-function maybe(reason: string, waiting: bool &default=F): Fit
+function yes_if(met: bool, otherwise: string): Result
 	{
-	return Fit($answer=MAYBE, $reason=reason, $waiting=waiting);
+	return met ? yes : no(otherwise);
 	}
 
-function fit_port(field: string, ranges: set[string], p: port): Fit
+function maybe(reason: string, waiting: bool &default=F): Result
+	{
+	return Result($answer=MAYBE, $reason=reason, $waiting=waiting);
+	}
+
+function eval_port(field: string, ranges: set[string], p: port): Result
 	{
 	local number = port_to_count(p);
 
@@ -52,20 +60,20 @@ function fit_port(field: string, ranges: set[string], p: port): Fit
 			return yes;
 		}
 
-	return yes_if(F, fmt("%s: %d is not among them", field, number));
+	return no(fmt("%s: %d is not among them", field, number));
 	}
 
-function fit_direction(direction: Direction, t: Transfer, sides: Sides): Fit
+function eval_direction(direction: Direction, t: Transfer, sides: Sides): Result
 	{
 	if ( ! t?$sender )
 		return maybe("direction: not known", T);
 
-	local actual = t$sender == sides$near ? OUTBOUND : INBOUND;
-	return actual == direction ? yes : yes_if(F, fmt("direction: the data is %s", word(actual)));
+	local actual = t$sender == sides$local_h ? OUTBOUND : INBOUND;
+	return actual == direction ? yes : no(fmt("direction: the data is %s", word(actual)));
 	}
 
-# A user or a path that no control channel has told.
-function fit_untold(field: string, t: Transfer): Fit
+# Returns the result for a user or a path that no control channel has given.
+function eval_missing(field: string, t: Transfer): Result
 	{
 	if ( DTN in t$triggers && t$control == "" )
 		return maybe(field + ": a reporter knows, but triggers does not name Spillway::DTN");
@@ -73,7 +81,7 @@ function fit_untold(field: string, t: Transfer): Fit
 	local announced = FTP in t$triggers || DTN in t$triggers;
 
 	if ( IPERF3 in t$triggers && ! announced )
-		return yes_if(F, field + ": iperf3 has none");
+		return no(field + ": iperf3 has none");
 
 	if ( announced )
 		return maybe(field + ": not known", t$serial == 0);
@@ -81,7 +89,7 @@ function fit_untold(field: string, t: Transfer): Fit
 	return maybe(field + ": no control channel can be read");
 	}
 
-function fit_path(directories: set[string], path: Path): Fit
+function eval_path(directories: set[string], path: Path): Result
 	{
 	if ( path?$doubt )
 		return maybe("paths: " + path$doubt);
@@ -94,10 +102,10 @@ function fit_path(directories: set[string], path: Path): Fit
 	return yes_if(inside, "paths: the file is outside them");
 	}
 
-function fit_server_name(names: set[string], tls: TLS): Fit
+function eval_server_name(names: set[string], tls: TLS): Result
 	{
 	if ( ! tls?$server_name )
-		return tls$absent ? yes_if(F, "server_names: there is no TLS") : maybe("server_names: not known", T);
+		return tls$absent ? no("server_names: there is no TLS") : maybe("server_names: not known", T);
 
 	local seen = to_lower(tls$server_name);
 
@@ -105,90 +113,96 @@ function fit_server_name(names: set[string], tls: TLS): Fit
 		if ( seen == to_lower(name) || ( starts_with(name, "*.") && ends_with(seen, to_lower(name[1:])) ) )
 			return yes;
 
-	return yes_if(F, fmt("server_names: \"%s\" is not among them", tls$server_name));
+	return no(fmt("server_names: \"%s\" is not among them", tls$server_name));
 	}
 
-function fit_subject(subjects: set[string], tls: TLS): Fit
+function eval_subject(subjects: set[string], tls: TLS): Result
 	{
 	if ( tls?$subjects )
 		return yes_if(|subjects & tls$subjects| > 0, "subjects: no certificate has one of them");
 
-	return tls$absent ? yes_if(F, "subjects: there is no TLS") : maybe("subjects: no certificate is visible", T);
+	return tls$absent ? no("subjects: there is no TLS") : maybe("subjects: no certificate is visible", T);
 	}
 
-function no_port(): Fit
+function unknown_port(): Result
 	{
 	return maybe("the source port is not known", T);
 	}
 
-# Every condition but time, in the order in which they best explain a refusal.
-function fit_each(p: Policy, t: Transfer, sides: Sides): vector of Fit
+# Evaluates every condition except local_nets, which eval_policy uses to find the local side, and
+# the times, which judge.zeek applies. The log names the first condition that fails, so the most
+# basic ones come first.
+function eval_conditions(p: Policy, t: Transfer, sides: Sides): vector of Result
 	{
 	return vector(
-	    sides$far in p$remote_nets ? yes : yes_if(F, fmt("remote_nets: %s is not in them", sides$far)),
+	    sides$remote_h in p$remote_nets ? yes : no(fmt("remote_nets: %s is not in them", sides$remote_h)),
 	    yes_if(|triggers_of(p) & t$triggers| > 0, "triggers: this one is not accepted"),
 	    ! p?$local_ports ? yes :
-	        sides?$near_p ? fit_port("local_ports", p$local_ports, sides$near_p) : no_port(),
+	        sides?$local_p ? eval_port("local_ports", p$local_ports, sides$local_p) : unknown_port(),
 	    ! p?$remote_ports ? yes :
-	        sides?$far_p ? fit_port("remote_ports", p$remote_ports, sides$far_p) : no_port(),
-	    ! p?$direction ? yes : fit_direction(p$direction, t, sides),
+	        sides?$remote_p ? eval_port("remote_ports", p$remote_ports, sides$remote_p) : unknown_port(),
+	    ! p?$direction ? yes : eval_direction(p$direction, t, sides),
 	    ! p?$users ? yes :
 	        t?$user ? yes_if(t$user in p$users, "users: this one is not among them") :
-	        fit_untold("users", t),
-	    ! p?$paths ? yes : t?$path ? fit_path(p$paths, t$path) : fit_untold("paths", t),
-	    ! p?$server_names ? yes : fit_server_name(p$server_names, t$tls),
-	    ! p?$subjects ? yes : fit_subject(p$subjects, t$tls),
+	        eval_missing("users", t),
+	    ! p?$paths ? yes : t?$path ? eval_path(p$paths, t$path) : eval_missing("paths", t),
+	    ! p?$server_names ? yes : eval_server_name(p$server_names, t$tls),
+	    ! p?$subjects ? yes : eval_subject(p$subjects, t$tls),
 	    ! p?$min_size || t$size >= p$min_size ? yes : maybe("min_size: not reached", T));
 	}
 
-# The first no; else the first maybe that nothing can mend; else the first maybe.
-function fit_sides(p: Policy, t: Transfer, sides: Sides): Fit
+# Combines the conditions' results. Returns the first no; otherwise the first maybe whose fact
+# cannot become known; otherwise the first maybe; otherwise yes.
+function eval_sides(p: Policy, t: Transfer, sides: Sides): Result
 	{
-	local fits = fit_each(p, t, sides);
-	local result = Fit($answer=YES, $nearness=|fits| + 1);
+	local results = eval_conditions(p, t, sides);
+	local result = Result($answer=YES, $progress=|results| + 1);
 
-	for ( i, f in fits )
+	for ( i, r in results )
 		{
-		if ( f$answer == YES )
+		if ( r$answer == YES )
 			next;
 
-		f$nearness = i + 1;
+		r$progress = i + 1;
 
-		if ( f$answer == NO )
-			return f;
+		if ( r$answer == NO )
+			return r;
 
-		if ( result$answer == YES || ( result$waiting && ! f$waiting ) )
-			result = f;
+		if ( result$answer == YES || ( result$waiting && ! r$waiting ) )
+			result = r;
 		}
 
 	return result;
 	}
 
-function is_nearer(a: Fit, b: Fit): bool
+# Returns T if *a* comes closer to a yes than *b*.
+function is_closer(a: Result, b: Result): bool
 	{
 	if ( a$answer != b$answer )
 		return enum_to_int(a$answer) > enum_to_int(b$answer);
 
-	return a$nearness > b$nearness;
+	return a$progress > b$progress;
 	}
 
-function fit(p: Policy, t: Transfer): Fit
+# Evaluates the policy for the transfer. If both hosts are local, the closer of the two possible
+# results counts.
+function eval_policy(p: Policy, t: Transfer): Result
 	{
-	local opens = Sides($near=t$orig_h, $far=t$resp_h, $far_p=t$resp_p);
-	local accepts = Sides($near=t$resp_h, $far=t$orig_h, $near_p=t$resp_p);
+	local opens = Sides($local_h=t$orig_h, $remote_h=t$resp_h, $remote_p=t$resp_p);
+	local accepts = Sides($local_h=t$resp_h, $remote_h=t$orig_h, $local_p=t$resp_p);
 
 	if ( t?$orig_p )
-		opens$near_p = accepts$far_p = t$orig_p;
+		opens$local_p = accepts$remote_p = t$orig_p;
 
 	if ( t$orig_h !in p$local_nets )
-		return t$resp_h in p$local_nets ? fit_sides(p, t, accepts) :
-		    yes_if(F, "local_nets: neither host is in them");
+		return t$resp_h in p$local_nets ? eval_sides(p, t, accepts) :
+		    no("local_nets: neither host is in them");
 
-	local one = fit_sides(p, t, opens);
+	local one = eval_sides(p, t, opens);
 
 	if ( t$resp_h !in p$local_nets )
 		return one;
 
-	local other = fit_sides(p, t, accepts);
-	return is_nearer(other, one) ? other : one;
+	local other = eval_sides(p, t, accepts);
+	return is_closer(other, one) ? other : one;
 	}

@@ -1,5 +1,5 @@
-##! The one function that judges a transfer by all policies. The most cautious
-##! action wins, so their order does not matter.
+##! Judges a transfer by all the policies, in the function judge. The most cautious action
+##! wins, so the order of the policies does not matter.
 
 @load ../log
 @load ./conditions
@@ -7,31 +7,35 @@
 
 module Spillway;
 
+# The decision on one transfer.
 type Verdict: record {
 	transfer: Transfer;
-	# INSPECT stands for the default path, whether a policy asks for it or none applies.
+	# INSPECT stands for the default path, both when a policy asks for it and when none
+	# applies.
 	action: Action &default=INSPECT;
+	# The policy that decided, or the one that came closest to granting.
 	policy: string &optional;
-	# Why there is no shunt.
+	# The reason why the transfer gets no shunt.
 	reason: string &default="";
-	# A fact that may still turn up could change the verdict.
+	# A fact that may still become known could change the verdict.
 	waiting: bool &default=F;
 	mirror: bool &default=F;
-	# It rests on a control channel that must go on being read.
+	# The verdict depends on a control channel that Zeek must keep reading.
 	watched: bool &default=F;
-	# When a shunt must end.
+	# The time at which a shunt must end.
 	until: time &default=Spillway::Windows::never;
-	# When the passing of time alone may change the verdict.
+	# The time at which the verdict may change without a new fact.
 	recheck: time &default=Spillway::Windows::never;
 };
 
-# What a shunt that is in place was granted, which matters during a grace.
-type Held: record {
+# The policy and the end time under which a live shunt was granted. Only such a shunt continues
+# through that policy's grace.
+type PriorGrant: record {
 	policy: string &default="";
 	until: time &default=double_to_time(0);
 };
 
-# Whether a policy is in force. That holds from `since` until just before `changes`.
+# Whether a policy is in force. The answer is valid from *since* until just before *changes*.
 type Timing: record {
 	open: bool;
 	since: time;
@@ -72,6 +76,7 @@ function timing_of(name: string, p: Policy): Timing
 	return timings[name] = timing;
 	}
 
+# Ranks a verdict. The highest rank wins.
 function caution(v: Verdict): count
 	{
 	switch ( v$action ) {
@@ -86,8 +91,8 @@ function caution(v: Verdict): count
 	}
 	}
 
-# Of two policies that both apply, whether the first decides.
-function prevails(a: Verdict, b: Verdict): bool
+# Returns T if *a* decides rather than *b*, where both policies apply.
+function takes_precedence(a: Verdict, b: Verdict): bool
 	{
 	if ( caution(a) != caution(b) )
 		return caution(a) > caution(b);
@@ -109,88 +114,91 @@ function reads_control_channel(p: Policy, t: Transfer): bool
 	return FTP in t$triggers && ( p?$paths || p?$users );
 	}
 
-# What a policy says whose conditions hold, or may hold if it withholds.
-function verdict_of(name: string, p: Policy, t: Transfer, f: Fit, until: time): Verdict
+# Returns the verdict of one policy whose conditions are met, or of a withholding policy whose
+# conditions may be met.
+function verdict_of(name: string, p: Policy, t: Transfer, r: Result, until: time): Verdict
 	{
 	local v = Verdict($transfer=t, $policy=name, $until=until);
 
-	if ( f$answer == YES && p$action != INSPECT )
+	if ( r$answer == YES && p$action != INSPECT )
 		{
 		v$action = p$action;
 		v$mirror = p$mirror;
 		v$watched = grants(p$action) && reads_control_channel(p, t);
 		}
-	else if ( f$answer == YES )
+	else if ( r$answer == YES )
 		v$reason = "the policy keeps it under inspection";
 	else
 		{
-		v$reason = fmt("the policy may apply (%s)", f$reason);
-		v$waiting = f$waiting;
+		v$reason = fmt("the policy may apply (%s)", r$reason);
+		v$waiting = r$waiting;
 		}
 
 	return v;
 	}
 
-# `unreported` is the transfer as it is known to a policy that trusts no reporter.
-function judge_views(t: Transfer, unreported: Transfer, held: Held): Verdict
+# Judges the transfer by all the policies. A policy that trusts reporters sees *t*. Any
+# other sees *unreported*, which is the same transfer without a reporter's facts.
+function judge_by_trust(t: Transfer, unreported: Transfer, prior: PriorGrant): Verdict
 	{
 	local now = network_time();
 	local applying: vector of Verdict;
-	local nearest = Fit($answer=NO, $reason="there is no policy");
-	local nearest_name = "";
+	local closest = Result($answer=NO, $reason="there is no policy");
+	local closest_name = "";
 	local recheck = Spillway::Windows::never;
 	local withheld_from = Spillway::Windows::never;
 	local watched = F;
 
 	for ( name, p in policies )
 		{
-		local f = fit(p, trusts_reports(p) ? t : unreported);
+		local r = eval_policy(p, trusts_reports(p) ? t : unreported);
 		local withholds = ! grants(p$action);
 
-		if ( f$answer != NO && name in disabled_policies )
-			f = Fit($answer=NO, $reason="the policy is switched off", $nearness=f$nearness);
-		else if ( f$answer != NO )
+		if ( r$answer != NO && name in disabled_policies )
+			r = Result($answer=NO, $reason="the policy is switched off", $progress=r$progress);
+		else if ( r$answer != NO )
 			{
 			local timing = timing_of(name, p);
-			local graced = ! timing$open && held$policy == name && now < held$until;
-			local until = graced ? held$until : earlier(timing$expiry, timing$changes + p$grace);
-			recheck = earlier(recheck, graced ? earlier(until, timing$changes) : timing$changes);
+			local during_grace = ! timing$open && prior$policy == name && now < prior$until;
+			local until = during_grace ? prior$until : earlier(timing$expiry, timing$changes + p$grace);
+			recheck = earlier(recheck, during_grace ? earlier(until, timing$changes) : timing$changes);
 
-			if ( ! timing$open && ! graced )
+			if ( ! timing$open && ! during_grace )
 				{
 				if ( withholds && timing$changes < timing$expiry )
 					withheld_from = earlier(withheld_from, timing$changes);
 
-				f = Fit($answer=NO, $nearness=f$nearness,
+				r = Result($answer=NO, $progress=r$progress,
 				        $reason=now < timing$expiry ? "windows: closed" : "expires: the day has passed");
 				}
-			else if ( f$answer == YES && ! withholds && ! hook approve(t, name) )
-				f = Fit($answer=NO, $reason="the site's hook vetoed it", $nearness=f$nearness);
-			else if ( f$answer == YES || withholds )
-				applying += verdict_of(name, p, t, f, until);
+			else if ( r$answer == YES && ! withholds && ! hook approve(t, name) )
+				r = Result($answer=NO, $reason="the site's hook vetoed it", $progress=r$progress);
+			else if ( r$answer == YES || withholds )
+				applying += verdict_of(name, p, t, r, until);
 			}
 
-		# The next file on the channel may be one that this policy withholds.
-		if ( withholds && f$nearness > 1 && name !in disabled_policies && reads_control_channel(p, t) )
+		# The shunt must be watched, because the next file on the channel may be one that
+		# this policy withholds.
+		if ( withholds && r$progress > 1 && name !in disabled_policies && reads_control_channel(p, t) )
 			watched = T;
 
-		if ( ! withholds && ( nearest_name == "" || is_nearer(f, nearest) ||
-		                      ( ! is_nearer(nearest, f) && name < nearest_name ) ) )
+		if ( ! withholds && ( closest_name == "" || is_closer(r, closest) ||
+		                      ( ! is_closer(closest, r) && name < closest_name ) ) )
 			{
-			nearest = f;
-			nearest_name = name;
+			closest = r;
+			closest_name = name;
 			}
 		}
 
-	local v = Verdict($transfer=t, $reason=nearest$reason, $waiting=nearest$waiting);
+	local v = Verdict($transfer=t, $reason=closest$reason, $waiting=closest$waiting);
 
-	if ( nearest_name != "" )
-		v$policy = nearest_name;
+	if ( closest_name != "" )
+		v$policy = closest_name;
 	else if ( |policies| > 0 )
 		v$reason = "no policy grants a shunt";
 
 	for ( i, candidate in applying )
-		if ( i == 0 || prevails(candidate, v) )
+		if ( i == 0 || takes_precedence(candidate, v) )
 			v = candidate;
 
 	v$recheck = recheck;
@@ -204,22 +212,24 @@ function judge_views(t: Transfer, unreported: Transfer, held: Held): Verdict
 	return v;
 	}
 
-function judge(t: Transfer, held: Held &default=Held()): Verdict
+# Judges a transfer that the sensors have seen. *prior* describes its live shunt, if it has one.
+function judge(t: Transfer, prior: PriorGrant &default=PriorGrant()): Verdict
 	{
-	return judge_views(t, t, held);
+	return judge_by_trust(t, t, prior);
 	}
 
-# Judge what a transfer node reports. `seen` is what the sensors know without it.
-function judge_reported(t: Transfer, seen: Transfer, held: Held): Verdict
+# Judges a transfer that a transfer node reports. *seen* is what the sensors know without the report.
+function judge_reported(t: Transfer, seen: Transfer, prior: PriorGrant): Verdict
 	{
 	local unreported = copy(seen);
 
-	# So that a policy which withholds from any transfer withholds from this one.
+	# Without a trigger, a policy that withholds from every transfer would miss this one.
 	add unreported$triggers[DTN];
-	return judge_views(t, unreported, held);
+	return judge_by_trust(t, unreported, prior);
 	}
 
-# The verdict on transfers that share connections: the first of the most cautious.
+# Returns the verdict on transfers that share their connections, which is the first of the most
+# cautious ones.
 function combine(verdicts: vector of Verdict): Verdict
 	{
 	local decisive = verdicts[0];

@@ -1,5 +1,5 @@
-##! Policies: which transfers deserve a shunt. By default none does.
-##! docs/policy.md is the reference.
+##! Defines the Policy record and the table of the site's policies. Policies say which
+##! transfers get a shunt, and by default none does. docs/reference/policy.md describes them.
 
 @load ../transfer
 
@@ -7,8 +7,9 @@ module Spillway;
 
 global policies_built = 0;
 
-# Counts a policy as Zeek builds it, so that check.zeek can miss one that another has replaced.
-# It is the default of a field that is always given, which Zeek evaluates just once for each record.
+# Counts each Policy record that Zeek builds, so that check.zeek notices one that another has
+# replaced. It is the default of a required field, which Zeek evaluates exactly once for each
+# record.
 function count_policy(): set[subnet]
 	{
 	++policies_built;
@@ -21,58 +22,65 @@ function last_policy_built(): count
 	}
 
 export {
-	## Conditions, all of which must hold, and what to do when they do. A
-	## condition that is left out always holds; a set holds if one member does.
+	## A set of conditions, and the action to take when all of them are met. A
+	## condition that is left out is always met. A condition that is a set is met if
+	## one member matches.
 	type Policy: record {
-		## One end of the data connection is in one of these.
+		## One end of the data connection is in one of these networks.
 		local_nets: set[subnet] &default=count_policy();
-		## The other end is in one of these.
+		## The other end is in one of these networks.
 		remote_nets: set[subnet];
-		## Which way the data goes.
+		## The data goes in this direction.
 		direction: Direction &optional;
 		## The file is in one of these directories, or below one.
 		paths: set[string] &optional;
-		## Times of the week, such as "Mon-Fri 22:00-06:00", in Zeek's time zone.
+		## The time is in one of these weekly windows, such as "Mon-Fri
+		## 22:00-06:00", in Zeek's time zone.
 		windows: set[string] &optional;
-		## What to do.
+		## What to do with a transfer that meets the conditions.
 		action: Action &default=BYPASS;
-		## The account that logged in.
+		## The client logged in with one of these accounts.
 		users: set[string] &optional;
-		## The local end's port, such as "443" or "50000-51000".
+		## The local end's port is in one of these ranges, such as "443" or
+		## "50000-51000".
 		local_ports: set[string] &optional;
-		## The remote end's port.
+		## The remote end's port is in one of these ranges.
 		remote_ports: set[string] &optional;
-		## The name in the TLS hello, in any case. "*.example.org" covers subdomains.
+		## The TLS hello has one of these server names, in upper or lower case.
+		## "*.example.org" covers subdomains.
 		server_names: set[string] &optional;
-		## A certificate's subject, as x509.log spells it.
+		## A certificate has one of these subjects, as x509.log spells them.
 		subjects: set[string] &optional;
 		## The transfer has at least this many bytes.
 		min_size: count &optional;
-		## How it must have been recognised. Left out, a policy that grants
-		## accepts FTP and GRIDFTP_DATA, and one that withholds accepts all.
-		## What a transfer node reports counts only if DTN is named here.
+		## The transfer was recognised in one of these ways. If this is left out, a
+		## policy that grants accepts FTP and GRIDFTP_DATA, and a policy that
+		## withholds accepts all. A transfer node's reports count only if this
+		## names DTN.
 		triggers: set[Trigger] &optional;
-		## Keep copying a bypass to the sensors.
+		## The switch still copies the bypassed traffic to the sensors.
 		mirror: bool &default=F;
 		## How long a running transfer keeps its shunt once the window has closed.
 		grace: interval &default=0sec;
 		## The last day on which the policy applies, as YYYY-MM-DD.
 		expires: string &optional;
-		## An owner or a ticket. It goes into the log and to the controller.
+		## Free text, such as an owner or a ticket. It goes into the log and to the
+		## controller.
 		note: string &default="";
-		## Its number in the order of writing. The package sets this.
+		## The policy's number in the order of definition. The package sets this.
 		serial: count &default=last_policy_built();
 	};
 
-	## Raised while a policy is being defined, so before Zeek has started.
+	## Runs for each policy as it is defined, which is while Zeek parses its scripts.
+	## *redefined* says that the name was already in use.
 	global policy_defined: hook(name: string, p: Policy, redefined: bool);
 
-	## Break from this hook to veto a bypass or a whitelist that a policy
-	## would grant. It runs on the manager, each time a transfer is judged.
+	## Lets a site veto a bypass or a whitelist that a policy would grant, by breaking
+	## from the hook. It runs on the manager each time a transfer is judged.
 	global approve: hook(t: Transfer, policy: string);
 
-	## The names of policies that are switched off. Changing this while Zeek
-	## runs revokes their shunts.
+	## The names of the policies that are switched off. Adding a name while Zeek runs
+	## revokes that policy's shunts.
 	option disabled_policies: set[string] = set();
 
 	## The site's policies, by name.
@@ -92,6 +100,7 @@ function grants(action: Action): bool
 const granting_triggers = set(FTP, GRIDFTP_DATA);
 const all_triggers = set(FTP, GRIDFTP_DATA, XROOTD, IPERF3, THRESHOLD, DTN);
 
+# Returns the triggers that the policy accepts.
 function triggers_of(p: Policy): set[Trigger]
 	{
 	if ( p?$triggers )
@@ -105,7 +114,7 @@ function trusts_reports(p: Policy): bool
 	return p?$triggers && DTN in p$triggers;
 	}
 
-# A range of ports as its first and its last; nothing if it is malformed.
+# Returns the first and the last port of a range, or an empty vector if the range is malformed.
 function parse_ports(text: string): vector of count
 	{
 	local none: vector of count;

@@ -1,24 +1,26 @@
-##! Resolve a path as a server would, or say why that cannot be done with certainty.
+##! Resolves a path as a server would, or says why that cannot be done with certainty.
 
 @load ../transfer
 
 module Spillway::Paths;
 
 export {
-	## Longer paths are unknown.
+	## The length in bytes above which a path counts as unknown.
 	const max_length = 4096 &redef;
 
-	## A path that cannot be known, with what the client sent for the log.
+	## Returns a path that is unknown for the reason *why*. It keeps what the client
+	## sent, for the log.
 	global unknown: function(sent: string, why: string): Spillway::Path;
 
-	## Resolve what a client sent against its working directory.
+	## Resolves the path that a client sent against its working directory. The result
+	## is unknown if servers could differ on it.
 	global resolve: function(cwd: Spillway::Path, sent: string): Spillway::Path;
 
-	## An absolute path without ".", ".." or doubled slashes; "" if servers
+	## Returns an absolute path without ".", ".." or doubled slashes, or "" if servers
 	## would not agree on it.
 	global normalize: function(path: string): string;
 
-	## Whether a normalized path is one of these directories, or lies below one.
+	## Returns T if a normalized path is one of the directories, or lies below one.
 	global within: function(path: string, directories: set[string]): bool;
 }
 
@@ -63,7 +65,7 @@ function resolve(cwd: Spillway::Path, sent: string): Spillway::Path
 	if ( |sent| > max_length || |cwd$literal| > max_length )
 		return unknown(sent, "the path is too long");
 
-	# 0xFF starts a Telnet command, which takes the bytes after it along.
+	# The byte 0xFF starts a Telnet command, which also removes the bytes after it.
 	if ( /[\x00-\x1f\x7f\xff]/ in sent )
 		return unknown(sent, "the path has a control byte");
 
@@ -86,7 +88,7 @@ function resolve(cwd: Spillway::Path, sent: string): Spillway::Path
 	return path;
 	}
 
-# The policies' directories, which would otherwise be normalized at every verdict.
+# A cache of the policies' directories, which would otherwise be normalized for every verdict.
 global normalized: table[string] of string &default_insert=normalize &read_expire=1day;
 
 function within(path: string, directories: set[string]): bool

@@ -1,32 +1,32 @@
-##! Weekly time windows, by the wall clock of Zeek's time zone.
+##! Parses and evaluates weekly time windows, by the wall clock of Zeek's time zone.
 
 module Spillway::Windows;
 
 export {
-	## A stretch of the week, in seconds from Monday 00:00. It may run over
-	## into the next week.
+	## A stretch of the week. It may run over into the next week.
 	type Span: record {
+		## The start, in seconds from Monday 00:00.
 		start: int;
+		## The length in seconds.
 		length: int;
 	};
 
-	## Read a window such as "Mon-Fri 22:00-06:00", "sat,sun" or "9:00-17:00".
-	##
-	## Returns: its spans, or none if it is malformed.
+	## Parses a window such as "Mon-Fri 22:00-06:00", "sat,sun" or "9:00-17:00".
+	## Returns its spans, or none if the text is malformed.
 	global parse: function(text: string): vector of Span;
 
-	## Whether one of the spans holds this moment.
+	## Returns T if *t* is within one of the spans.
 	global is_open: function(spans: vector of Span, t: time): bool;
 
-	## The first moment after *t* at which :zeek:see:`Spillway::Windows::is_open`
-	## changes; :zeek:see:`Spillway::Windows::never` if it does not.
+	## Returns the first time after *t* at which :zeek:see:`Spillway::Windows::is_open`
+	## changes, or :zeek:see:`Spillway::Windows::never` if it does not.
 	global next_change: function(spans: vector of Span, t: time): time;
 
-	## The moment at which a day, written as YYYY-MM-DD, is over; 0 if there
-	## is no such day.
+	## Returns the time at which a day, written as YYYY-MM-DD, is over. Returns 0 if
+	## there is no such day.
 	global end_of_day: function(date: string): time;
 
-	## Later than any deadline.
+	## A time that is later than any deadline.
 	const never = double_to_time(1e11);
 }
 
@@ -115,7 +115,7 @@ function parse(text: string): vector of Span
 	return spans;
 	}
 
-# What the wall clock shows, in seconds from Monday 00:00.
+# Returns the wall-clock time, in seconds from Monday 00:00.
 function wall_clock(t: int): int
 	{
 	local shown = split_string(strftime("%u %H %M %S", double_to_time(t)), / /);
@@ -128,7 +128,7 @@ function whole_seconds(t: time): int
 	return double_to_int(floor(time_to_double(t)));
 	}
 
-function holds(spans: vector of Span, clock: int): bool
+function covers(spans: vector of Span, clock: int): bool
 	{
 	for ( _, span in spans )
 		if ( in_week(clock - span$start) < span$length )
@@ -139,29 +139,29 @@ function holds(spans: vector of Span, clock: int): bool
 
 function is_open(spans: vector of Span, t: time): bool
 	{
-	return holds(spans, wall_clock(whole_seconds(t)));
+	return covers(spans, wall_clock(whole_seconds(t)));
 	}
 
-# Whether the wall clock runs evenly from one moment to another.
-function is_even(from: int, to: int): bool
+function has_no_clock_jump(from: int, to: int): bool
 	{
 	return in_week(wall_clock(from) + to - from) == wall_clock(to);
 	}
 
-# Go forward, but stop where daylight saving makes the wall clock jump.
+# Returns the time *seconds* after *t*, or the earlier time at which daylight saving makes the
+# wall clock jump.
 function advance(t: int, seconds: int): int
 	{
 	local early = t;
 	local late = t + seconds;
 
-	if ( is_even(t, late) )
+	if ( has_no_clock_jump(t, late) )
 		return late;
 
 	while ( late - early > 1 )
 		{
 		local middle = ( early + late ) / 2;
 
-		if ( is_even(t, middle) )
+		if ( has_no_clock_jump(t, middle) )
 			early = middle;
 		else
 			late = middle;
@@ -175,15 +175,16 @@ function next_change(spans: vector of Span, t: time): time
 	local now = whole_seconds(t);
 	local was_open = is_open(spans, t);
 
-	# Two weeks, since a jump of the clock may skip a whole window once.
+	# The search covers two weeks, since a jump of the clock may skip a whole window once.
 	local horizon = now + 2 * week + day;
 
-	# Zeek 8.0's script compiler overwrites a variable that only an inner `for` still uses.
+	# The test of |spans| keeps the variable in use. Zeek 8.0's script compiler overwrites a
+	# variable that only an inner `for` still uses.
 	while ( |spans| > 0 && now < horizon )
 		{
 		local clock = wall_clock(now);
 
-		if ( holds(spans, clock) != was_open )
+		if ( covers(spans, clock) != was_open )
 			return double_to_time(now);
 
 		local step = week;
@@ -206,7 +207,7 @@ function end_of_day(date: string): time
 	if ( date != /[2-9][0-9]{3}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])/ )
 		return invalid;
 
-	# strptime knows nothing of daylight saving, but noon is on the right day anyhow.
+	# strptime ignores daylight saving, but noon falls on the right day regardless.
 	local t = strptime("%Y-%m-%d %H", date + " 12");
 
 	if ( strftime("%Y-%m-%d", t) != date )

@@ -1,5 +1,4 @@
-##! Describe a session's data channel and its transfers to the manager, whenever
-##! what is known of them changes.
+##! Reports a session's data channel and its transfers to the manager whenever they change.
 
 @load ./session
 @load ./syntax
@@ -7,19 +6,21 @@
 module Spillway::FTP;
 
 export {
-	## Part of the dialogue is hidden. Nothing more is granted on its word.
-	global lose_sight: function(s: Session, why: string);
+	## Stops following a session because part of it cannot be read. Its data channel
+	## then gets no bypass or whitelist.
+	global stop_following: function(s: Session, why: string);
 
-	## The control channel is over. If *doubt* is given, it may only seem so.
+	## Ends a session. If *doubt* is given, it says why the session may only seem to
+	## have ended, and the user and the paths become unknown.
 	global close: function(s: Session, doubt: string &default="");
 }
 
-function command_for(s: Session, p: Pending, request: Request, settled: bool): Spillway::Command
+function command_for(s: Session, p: Pending, request: Request, can_resolve: bool): Spillway::Command
 	{
 	local sent = request?$path ? request$path : p$arg;
 	local path = Spillway::Paths::unknown(sent, "a command ahead of it may change what the path means");
 
-	if ( ! p?$path && settled )
+	if ( ! p?$path && can_resolve )
 		{
 		if ( ! request?$path )
 			p$path = Spillway::Paths::unknown(sent, "the command does not name its file plainly");
@@ -33,11 +34,11 @@ function command_for(s: Session, p: Pending, request: Request, settled: bool): S
 	                         $path=p?$path ? p$path : path);
 	}
 
-# The queued transfers that will use the present channel.
+# Returns the queued transfers that will use the current data channel.
 function queued_commands(s: Session): vector of Spillway::Command
 	{
 	local commands: vector of Spillway::Command;
-	local moving = F;
+	local cwd_may_change = F;
 	local tainting = F;
 
 	for ( _, p in s$pending )
@@ -45,7 +46,7 @@ function queued_commands(s: Session): vector of Spillway::Command
 		if ( p$verb in active_verbs || p$verb in passive_verbs )
 			break;
 
-		moving = moving || p$verb in moving_verbs;
+		cwd_may_change = cwd_may_change || p$verb in directory_verbs;
 		tainting = tainting || ! is_harmless(p$verb, p$arg);
 
 		if ( p$serial == 0 )
@@ -57,13 +58,15 @@ function queued_commands(s: Session): vector of Spillway::Command
 			break;
 
 		local relative = ! request?$path || /^\// !in request$path;
-		commands += command_for(s, p, request, ! tainting && ! ( moving && relative ));
+		commands += command_for(s, p, request, ! tainting && ! ( cwd_may_change && relative ));
 		}
 
 	return commands;
 	}
 
-function publish(s: Session, failed: bool &default=F)
+# Reports the data channel if its transfers or their size have changed. *failed* says that the
+# last transfer has just failed.
+function report_commands(s: Session, failed: bool &default=F)
 	{
 	if ( ! s?$channel )
 		return;
@@ -85,7 +88,7 @@ function publish(s: Session, failed: bool &default=F)
 	Spillway::report_channel(s$channel);
 	}
 
-function retire(s: Session)
+function retire_channel(s: Session)
 	{
 	if ( ! s?$channel )
 		return;
@@ -96,25 +99,25 @@ function retire(s: Session)
 	delete s$last;
 	}
 
-function lose_sight(s: Session, why: string)
+function stop_following(s: Session, why: string)
 	{
-	if ( s?$blind )
+	if ( s?$unreadable )
 		return;
 
-	s$blind = why;
+	s$unreadable = why;
 	s$pending = vector();
 
 	if ( s?$channel )
 		{
-		s$channel$barred = "the control channel cannot be followed: " + why;
+		s$channel$ineligible = "the control channel cannot be followed: " + why;
 		Spillway::report_channel(s$channel);
 		}
 	}
 
-function flood(s: Session, why: string)
+function stop_for_flood(s: Session, why: string)
 	{
 	s$flooded = T;
-	lose_sight(s, why);
+	stop_following(s, why);
 	}
 
 function close(s: Session, doubt: string)
@@ -127,28 +130,29 @@ function close(s: Session, doubt: string)
 			c$path = Spillway::Paths::unknown(c$path$literal, doubt);
 		}
 
-	retire(s);
+	retire_channel(s);
 
-	if ( ! s?$blind )
-		s$blind = "it is closed";
+	if ( ! s?$unreadable )
+		s$unreadable = "it is closed";
 	}
 
+# Replaces the session's data channel with a new one on these listeners, and reports both.
 function announce(s: Session, listeners: Endpoints, passive: bool, since: time, peer_known: bool)
 	{
 	if ( ++s$unused > max_unused_channels )
 		{
-		flood(s, "too many data channels were announced and not used");
+		stop_for_flood(s, "too many data channels were announced and not used");
 		return;
 		}
 
-	retire(s);
+	retire_channel(s);
 	s$delayed = F;
 
 	if ( |listeners| == 0 || ! s$logged_in )
 		return;
 
-	local channel = Spillway::Channel($id=fmt("%s-%d", s$uid, ++s$announcements), $uid=s$uid,
-	                                  $listeners=listeners, $passive=passive, $announced=since - s$lead,
+	local channel = Spillway::ChannelReport($id=fmt("%s-%d", s$uid, ++s$announcements), $uid=s$uid,
+	                                  $listeners=listeners, $passive=passive, $announced=since - s$report_delay,
 	                                  $secured=s$secured, $commands=vector(),
 	                                  $client=s$client, $server=s$server, $framing=s$framing);
 
@@ -160,7 +164,7 @@ function announce(s: Session, listeners: Endpoints, passive: bool, since: time, 
 
 	for ( _, listener in listeners )
 		if ( listener$p < 1024/tcp )
-			channel$barred = "the announced port is below 1024";
+			channel$ineligible = "the announced port is below 1024";
 
 	if ( s?$user )
 		channel$user = s$user;

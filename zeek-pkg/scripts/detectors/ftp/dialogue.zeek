@@ -1,49 +1,51 @@
-##! Pair a control channel's commands with their replies, and apply them to its session.
+##! Pairs a control channel's commands with their replies, and applies them to the session.
 ##!
-##! They come as plain values, from the wire or from anywhere else. A command
-##! counts from the moment it is seen if it could revoke a shunt, and otherwise
-##! only once the server has accepted it.
+##! Commands and replies come as plain values, from wire.zeek or reported.zeek. A command
+##! that could revoke a shunt counts from the moment it is seen. Any other counts only once
+##! the server has accepted it.
 
 @load ./channels
 
 module Spillway::FTP;
 
 export {
-	## Take a line from the client, without its line end.
+	## Applies one line from the client, without its line end, to the session.
 	global command: function(s: Session, line: string);
 
-	## Take a whole reply from the server; *text* is without the code.
+	## Applies one whole reply from the server to the session. *text* does not include
+	## the code.
 	global reply: function(s: Session, code: count, text: string);
 }
 
 function command(s: Session, line: string)
 	{
-	if ( s?$blind )
+	if ( s?$unreadable )
 		return;
 
 	local parts = split_string1(lstrip(line, " \t"), /[ \t]+/);
 
 	if ( parts[0] != /[A-Za-z][A-Za-z0-9]{2,7}/ )
 		{
-		lose_sight(s, "a command is invalid");
+		stop_following(s, "a command is invalid");
 		return;
 		}
 
 	if ( |s$pending| >= max_pending_commands )
 		{
-		flood(s, "too many commands are unanswered");
+		stop_for_flood(s, "too many commands are unanswered");
 		return;
 		}
 
 	local p = Pending($verb=to_upper(parts[0]), $arg="", $sent=network_time());
 
-	# What is cut is still too long to be taken for a path.
+	# A long argument is cut to one byte over the limit, so that it still cannot pass for a
+	# path.
 	if ( |parts| == 2 && p$verb != "PASS" )
 		p$arg = parts[1][:Spillway::Paths::max_length + 1];
 
 	if ( is_transfer(p$verb) && |p$arg| > Spillway::Paths::max_length )
 		{
-		lose_sight(s, "a transfer command is too long");
+		stop_following(s, "a transfer command is too long");
 		return;
 		}
 
@@ -56,16 +58,16 @@ function command(s: Session, line: string)
 	s$pending += p;
 
 	if ( p$serial > 0 )
-		publish(s);
+		report_commands(s);
 	}
 
 function on_login(s: Session, p: Pending, code: count)
 	{
 	if ( p$verb == "USER" )
 		{
-		# Some servers say 230 to a second login, and stay with the first.
+		# Some servers reply 230 to a second login, but keep the first account.
 		if ( s$logged_in && code < 400 )
-			lose_sight(s, "it logs in a second time");
+			stop_following(s, "it logs in a second time");
 
 		if ( s$logged_in )
 			return;
@@ -88,7 +90,7 @@ function on_accepted(s: Session, p: Pending, code: count, text: string)
 		announce(s, parse_passive(text, s$server), T, network_time(), p$verb != "SPAS");
 	else if ( p$verb in passive_verbs )
 		s$delayed = T;
-	else if ( p$verb in moving_verbs )
+	else if ( p$verb in directory_verbs )
 		s$cwd = Spillway::Paths::resolve(s$cwd, /CWD/ in p$verb ? ( p$arg == "" ? "~" : p$arg ) : "..");
 	else if ( p$verb == "PWD" || p$verb == "XPWD" )
 		s$cwd = Spillway::Paths::resolve(Spillway::Paths::unknown("", "unknown"), parse_quoted(text));
@@ -122,7 +124,7 @@ function on_progress(s: Session, p: Pending, code: count, text: string)
 	if ( code == 150 && size$matched )
 		s$next_size = parse_size(size$str[1:]);
 
-	publish(s);
+	report_commands(s);
 	}
 
 function on_finished(s: Session, p: Pending, code: count)
@@ -139,13 +141,14 @@ function on_finished(s: Session, p: Pending, code: count)
 	if ( code < 300 )
 		s$unused = 0;
 
-	# The channel stays open, and what it carries next is anyone's guess.
+	# After a failure the data channel stays open, and Zeek cannot know what it carries next.
 	if ( code >= 300 )
 		s$last$path = Spillway::Paths::unknown(s$last$path$literal, "the command failed");
 	}
 
-# The command that a final reply answers; -1 if that is uncertain. Some servers
-# answer or refuse other commands in mid-transfer, which must not pass for its end.
+# Returns the index of the pending command that a final reply answers, or -1 if that is uncertain.
+# Some servers answer or refuse other commands during a transfer, and such a reply must not be
+# taken for its end.
 function answered(s: Session, code: count): int
 	{
 	local first = s$pending[0];
@@ -168,7 +171,7 @@ function answered(s: Session, code: count): int
 
 function reply(s: Session, code: count, text: string)
 	{
-	if ( s?$blind )
+	if ( s?$unreadable )
 		return;
 
 	if ( ! s$greeted )
@@ -183,13 +186,13 @@ function reply(s: Session, code: count, text: string)
 		return;
 		}
 
-	# Markers tell how far a transfer or a checksum has come.
+	# These replies are markers, which only show the progress of a transfer or a checksum.
 	if ( code >= 110 && code < 120 )
 		return;
 
 	if ( |s$pending| == 0 )
 		{
-		lose_sight(s, "a reply answers no command");
+		stop_following(s, "a reply answers no command");
 		return;
 		}
 
@@ -197,7 +200,7 @@ function reply(s: Session, code: count, text: string)
 		{
 		if ( s$pending[0]$serial == 0 )
 			{
-			lose_sight(s, "an unknown command starts a transfer");
+			stop_following(s, "an unknown command starts a transfer");
 			return;
 			}
 
@@ -209,7 +212,7 @@ function reply(s: Session, code: count, text: string)
 
 	if ( i < 0 )
 		{
-		lose_sight(s, "replies come out of order");
+		stop_following(s, "replies come out of order");
 		return;
 		}
 
@@ -221,12 +224,12 @@ function reply(s: Session, code: count, text: string)
 	else if ( p$verb == "USER" || p$verb == "PASS" || p$verb == "ACCT" )
 		on_login(s, p, code);
 	else if ( p$verb == "AUTH" && code < 400 )
-		lose_sight(s, "it is encrypted");
+		stop_following(s, "it is encrypted");
 	else if ( p$verb == "REIN" && code < 400 )
-		lose_sight(s, "it starts over");
+		stop_following(s, "it starts over");
 	else if ( code < 300 )
 		on_accepted(s, p, code, text);
 
-	if ( ! s?$blind )
-		publish(s, p$serial > 0 && code >= 300);
+	if ( ! s?$unreadable )
+		report_commands(s, p$serial > 0 && code >= 300);
 	}

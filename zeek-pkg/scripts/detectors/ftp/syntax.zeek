@@ -1,10 +1,39 @@
-##! The arguments of FTP and GridFTP commands and replies: RFC 959, RFC 2428,
-##! GFD.20 and GFD.47. Whatever is not plainly well-formed yields nothing.
+##! Classifies FTP and GridFTP commands, and parses the arguments of commands and replies by
+##! RFC 959, RFC 2428, GFD.20 and GFD.47. Text that is not clearly well-formed gives an
+##! empty result.
 
 @load ../../reports
-@load ./verbs
 
 module Spillway::FTP;
+
+const downloads = set("RETR", "ERET", "GET");
+const uploads = set("STOR", "STOU", "APPE", "ESTO", "PUT");
+const listings = set("LIST", "NLST", "MLSD", "MLSR");
+const active_verbs = set("PORT", "EPRT", "SPOR");
+const passive_verbs = set("PASV", "EPSV", "SPAS");
+const directory_verbs = set("CWD", "XCWD", "CDUP", "XCUP");
+const securing_verbs = set("DCAU", "DCSC", "PROT");
+
+# These commands cannot make a path mean another file. Any other command might, such as RNTO, SITE
+# SYMLINKTO, SITE CHROOT or an unknown one.
+const harmless_verbs = set("ABOR", "ACCT", "ALLO", "AUTH", "CKSM", "CLNT", "CSID", "DELE", "FEAT",
+                           "HASH", "HELP", "HOST", "LANG", "MDTM", "MFMT", "MKD", "MLSC", "MLST",
+                           "MODE", "NOOP", "OPTS", "PASS", "PBSZ", "PRET", "PWD", "QUIT", "REST",
+                           "RMD", "RNFR", "SBUF", "SCKS", "SIZE", "STAT", "STRU", "SYST", "TREV",
+                           "TYPE", "USER", "XMKD", "XPWD", "XRMD") |
+    active_verbs | passive_verbs | directory_verbs | securing_verbs | downloads | uploads | listings;
+const harmless_site = /^(HELP|CLIENTINFO|TASKID|VERSION|WHOAMI|CHMOD|CHGRP|UTIME|UMASK|IDLE|RDEL|TRNC)( |$)/i |
+    /^(SYMLINKFROM|STORATTR|[A-Z]*BUF(SIZE|SIZ|SZ)?)( |$)/i;
+
+function is_transfer(verb: string): bool
+	{
+	return verb in downloads || verb in uploads || verb in listings;
+	}
+
+function is_harmless(verb: string, arg: string): bool
+	{
+	return verb in harmless_verbs || ( verb == "SITE" && harmless_site in arg );
+	}
 
 type Endpoints: vector of Spillway::Endpoint;
 
@@ -12,9 +41,9 @@ type Endpoints: vector of Spillway::Endpoint;
 type Request: record {
 	download: bool;
 	listing: bool &default=F;
-	# Unset if the command does not say, or says it in a way that we cannot read.
+	# The path is unset if the command names none, or names it in a form that cannot be read.
 	path: string &optional;
-	# GET and PUT may carry their own PORT or PASV.
+	# The command carries its own PORT or PASV, as GET and PUT may.
 	announces: bool &default=F;
 	listeners: Endpoints &default=Endpoints();
 };
@@ -28,7 +57,7 @@ function small_number(text: string, limit: count): int
 	return |text| <= 5 && to_count(text) <= limit ? to_int(text) : -1;
 	}
 
-# "192,0,2,1,195,80", "|2|2001:db8::1|50000|", or "|||50000|" for a port on `host`.
+# Parses "192,0,2,1,195,80", "|2|2001:db8::1|50000|", or "|||50000|" for a port on *host*.
 function parse_endpoint(text: string, host: addr): Endpoints
 	{
 	local number: int = -1;
@@ -84,19 +113,20 @@ function parse_each(texts: vector of string, host: addr): Endpoints
 	return found;
 	}
 
-# Without spaces around commas. In two steps, since one would take quadratic time.
-function tighten(text: string): string
+# Removes the spaces around commas. It takes two steps, because a single pattern would take
+# quadratic time.
+function strip_around_commas(text: string): string
 	{
 	return gsub(gsub(text, / +/, " "), / ?, ?/, ",");
 	}
 
-# The argument of PORT, EPRT or SPOR.
+# Parses the argument of PORT, EPRT or SPOR.
 function parse_active(arg: string, client: addr): Endpoints
 	{
 	if ( /[^\x20-\x7e]/ in arg )
 		return Endpoints();
 
-	arg = tighten(strip(arg));
+	arg = strip_around_commas(strip(arg));
 
 	# EPRT may choose its own delimiter.
 	if ( /^[^0-9|]/ in arg )
@@ -105,7 +135,7 @@ function parse_active(arg: string, client: addr): Endpoints
 	return parse_each(split_string(arg, / +/), client);
 	}
 
-# A reply to PASV, EPSV or SPAS. The text around the addresses is free.
+# Parses a reply to PASV, EPSV or SPAS, which may have any text around the addresses.
 function parse_passive(text: string, server: addr): Endpoints
 	{
 	# The reply to EPSV may choose its own delimiter.
@@ -114,10 +144,10 @@ function parse_passive(text: string, server: addr): Endpoints
 	if ( extended$matched )
 		text = "|||" + extended$str[4:-2] + "|";
 
-	return parse_each(find_all_ordered(tighten(text), six_numbers | extended_form), server);
+	return parse_each(find_all_ordered(strip_around_commas(text), six_numbers | extended_form), server);
 	}
 
-# The directory in a reply to PWD; "" if there is none.
+# Returns the directory in a reply to PWD, or "" if there is none.
 function parse_quoted(text: string): string
 	{
 	local quoted = match_pattern(text, /\"([^\"]|\"\")*\"/);
@@ -130,7 +160,7 @@ function parse_size(text: string): count
 	return digits$matched && |digits$str| <= 18 ? to_count(digits$str) : 0;
 	}
 
-# "path=/a/b;port=192,0,2,1,195,80;"
+# Parses an argument such as "path=/a/b;port=192,0,2,1,195,80;" into *request*.
 function parse_get_or_put(request: Request, arg: string, client: addr)
 	{
 	local paths: vector of string;
@@ -163,7 +193,8 @@ function parse_transfer(verb: string, arg: string, client: addr): Request
 		parse_get_or_put(request, arg, client);
 	else if ( verb == "ERET" || verb == "ESTO" )
 		{
-		# Other modules than those for part of a file may do anything with their path.
+		# Only the modules that transfer part of a file are understood. Any other module
+		# may do anything with its path.
 		local part = match_pattern(arg, /^(P +[0-9]+ +[0-9]+|A +[0-9]+|PFT=\"[0-9, ]*\") +/i);
 
 		if ( part$matched )

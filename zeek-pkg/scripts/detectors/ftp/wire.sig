@@ -1,4 +1,4 @@
-# On any port, a server that greets as FTP does gets its raw bytes handed to wire.zeek.
+# This matches an FTP server's greeting on any port, and passes the raw stream to wire.zeek.
 signature spillway-ftp-greeting {
   ip-proto == tcp
   payload /(120|220)[ \r\-]/

@@ -1,8 +1,7 @@
-##! Feed control channels from the wire to their state machines.
+##! Follows the control channels that a sensor reads in clear text.
 ##!
-##! This reads the raw stream. Zeek's FTP analyzer drops Telnet sequences and
-##! invalid lines without telling, and a path must be judged on the very bytes
-##! that the server gets.
+##! This reads the raw TCP stream. Zeek's FTP analyzer silently drops Telnet sequences and
+##! invalid lines, and a path must be judged on exactly the bytes that the server gets.
 
 @load base/protocols/conn/removal-hooks
 @load ../connections
@@ -17,7 +16,7 @@ export {
 	## How long a control channel may be silent while a transfer runs.
 	option busy_timeout = 1day;
 
-	## Raised by the signature for a server's greeting.
+	## Raised by a signature when a server greets as an FTP server does, on any port.
 	global greeting_seen: event(state: signature_state, data: string);
 }
 
@@ -27,10 +26,10 @@ const idle_timeout = 1hr;
 
 type Wire: record {
 	session: Session;
-	# For each direction, the start of a line whose end has not come.
+	# The incomplete last line in each direction.
 	from_client: string &default="";
 	from_server: string &default="";
-	# The reply that is being continued, if any.
+	# The code and the text so far of a reply that has several lines.
 	code: string &default="";
 	text: string &default="";
 	busy: bool &default=F;
@@ -40,7 +39,8 @@ redef record connection += {
 	spillway_ftp: Wire &optional;
 };
 
-# While there are none, Zeek need not raise an event at every connection's close.
+# The number of open sessions. While there is none, the handlers for a connection's close are
+# disabled.
 global sessions = 0;
 
 event zeek_init()
@@ -74,7 +74,7 @@ event greeting_seen(state: signature_state, data: string)
 		enable_event_group("spillway-ftp-close");
 
 	if ( /^S.*h/ !in c$history )
-		lose_sight(c$spillway_ftp$session, "its start was not seen");
+		stop_following(c$spillway_ftp$session, "its start was not seen");
 	}
 
 hook Spillway::framing_changed(c: connection)
@@ -88,14 +88,14 @@ function client_line(c: connection, w: Wire, line: string)
 	# Servers differ on whether a bare LF ends a command.
 	if ( ! ends_with(line, "\r") )
 		{
-		lose_sight(w$session, "a command does not end in CRLF");
+		stop_following(w$session, "a command does not end in CRLF");
 		return;
 		}
 
 	# Mail servers greet with 220 too.
 	if ( ! w$session$logged_in && /^(EHLO|HELO|LHLO)/i in line )
 		{
-		lose_sight(w$session, "it is not FTP");
+		stop_following(w$session, "it is not FTP");
 		return;
 		}
 
@@ -109,7 +109,7 @@ function server_line(w: Wire, line: string)
 
 	if ( w$code == "" && /^[1-6][0-9][0-9]([ \-]|$)/ !in line )
 		{
-		lose_sight(w$session, "a reply is invalid");
+		stop_following(w$session, "a reply is invalid");
 		return;
 		}
 
@@ -133,7 +133,7 @@ function stop_reading(c: connection, w: Wire)
 	w$from_client = w$from_server = w$text = "";
 
 	if ( w$session$flooded )
-		Reporter::conn_weird("spillway_ftp_flood", c, w$session$blind, "Spillway");
+		Reporter::conn_weird("spillway_ftp_flood", c, w$session$unreadable, "Spillway");
 
 	if ( ! connection_exists(c$id) )
 		return;
@@ -146,7 +146,7 @@ function stop_reading(c: connection, w: Wire)
 
 event stream_deliver(c: connection, is_orig: bool, data: string)
 	{
-	if ( ! c?$spillway_ftp || c$spillway_ftp$session?$blind )
+	if ( ! c?$spillway_ftp || c$spillway_ftp$session?$unreadable )
 		return;
 
 	local w = c$spillway_ftp;
@@ -159,7 +159,7 @@ event stream_deliver(c: connection, is_orig: bool, data: string)
 		w$from_server = lines[-1];
 
 	for ( _, line in lines[:-1] )
-		if ( s?$blind )
+		if ( s?$unreadable )
 			break;
 		else if ( is_orig )
 			client_line(c, w, line);
@@ -167,15 +167,15 @@ event stream_deliver(c: connection, is_orig: bool, data: string)
 			server_line(w, line);
 
 	if ( |lines[-1]| > max_line_length || |w$text| > max_line_length )
-		flood(s, "a line or a reply is too long");
+		stop_for_flood(s, "a line or a reply is too long");
 
-	if ( s?$blind )
+	if ( s?$unreadable )
 		{
 		stop_reading(c, w);
 		return;
 		}
 
-	# Unless told otherwise, Zeek would forget the connection in the middle of a long transfer.
+	# Without a longer timeout, Zeek would forget the control channel during a long transfer.
 	local busy = |s$pending| > 0 && s$pending[0]$started;
 
 	if ( busy != w$busy && connection_exists(c$id) )
@@ -186,9 +186,9 @@ event stream_deliver(c: connection, is_orig: bool, data: string)
 
 event stream_undelivered(c: connection, is_orig: bool, seq: count, len: count)
 	{
-	if ( c?$spillway_ftp && ! c$spillway_ftp$session?$blind )
+	if ( c?$spillway_ftp && ! c$spillway_ftp$session?$unreadable )
 		{
-		lose_sight(c$spillway_ftp$session, "there is a gap in it");
+		stop_following(c$spillway_ftp$session, "there is a gap in it");
 		stop_reading(c, c$spillway_ftp);
 		}
 	}
@@ -199,7 +199,7 @@ event connection_finished(c: connection) &group="spillway-ftp-close"
 		close(c$spillway_ftp$session);
 	}
 
-# Zeek believes a reset that the server may never get.
+# Zeek accepts a reset that the server may never get, so the session may in fact continue.
 event connection_reset(c: connection) &group="spillway-ftp-close"
 	{
 	if ( c?$spillway_ftp )

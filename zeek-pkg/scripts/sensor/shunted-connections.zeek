@@ -1,24 +1,27 @@
-##! Make Zeek cope with connections whose middle it does not see: one conn.log
-##! row with the switch's byte count, and no false weirds.
+##! Adapts Zeek to connections whose middle it does not see. Such a connection gets one
+##! conn.log row with the switch's byte count, and raises no false weirds.
+##! manager/active-shunts.zeek sends the events that this file handles.
 
 @load base/frameworks/notice/weird
 @load base/protocols/conn
-@load ./manager/lifecycle
-@load ./reports
+@load ../lifecycle/main
+@load ../reports
 
 module Spillway;
 
 export {
+	## The columns that Spillway adds to conn.log.
 	redef record Conn::Info += {
-		## The last shunt that carried this connection.
+		## The id of the last shunt that carried this connection.
 		spillway_shunt: string &log &optional;
-		## What the switch had counted on its shunts when it closed, in both
-		## directions. Parallel streams on one early shunt all show their total.
+		## The bytes that the switch had counted on the connection's shunts when it
+		## closed, in both directions. Parallel streams on one early shunt all show
+		## their total.
 		spillway_bytes: count &log &optional;
 	};
 
-	## What Zeek reports of a jump in sequence numbers. These are not logged
-	## for a connection that has been shunted.
+	## The weirds that are not logged for a shunted connection. Zeek raises these when
+	## sequence numbers jump.
 	option expected_weirds: set[string] = {
 		"TCP_ack_underflow_or_misorder",
 		"TCP_seq_underflow_or_misorder",
@@ -37,12 +40,13 @@ redef record connection += {
 	spillway_shunt: string &optional;
 };
 
+# A conn.log row that waits for the switch's byte count.
 type Delayed: record {
 	row: Conn::Info;
 	token: Log::DelayToken;
 };
 
-# The uids of open connections that have been hidden from Zeek.
+# The uids of open connections that a shunt has hidden from Zeek.
 global hidden_uids: set[string];
 global delayed: table[string] of Delayed &create_expire=2 * tally_timeout;
 
@@ -50,7 +54,7 @@ event zeek_init()
 	{
 	Log::set_max_delay_interval(Conn::LOG, tally_timeout);
 
-	# The hook below would otherwise run for every row of every log.
+	# The hook that delays a row would otherwise run for every row of every log.
 	disable_event_group("spillway-delay");
 	}
 
@@ -80,7 +84,7 @@ hook Log::log_stream_policy(rec: any, id: Log::ID) &group="spillway-delay"
 	disable_event_group("spillway-delay");
 	}
 
-event shunt_tallied(uid: string, counted: bool, bytes: count)
+event shunt_counted(uid: string, counted: bool, bytes: count)
 	{
 	if ( uid !in delayed )
 		return;
@@ -104,7 +108,8 @@ event shunt_began(id: conn_id, shunt_id: string, hidden: bool)
 	if ( ! hidden )
 		return;
 
-	# Zeek would take the silence for the end, and the close for a new connection.
+	# Without a longer timeout, Zeek would take the silence for the end of the connection, and
+	# its close for a new one.
 	add hidden_uids[c$uid];
 	set_inactivity_timeout(id, network_time() - c$start_time + max_lifetime + tcp_inactivity_timeout);
 	}

@@ -1,14 +1,13 @@
-##! Optional: let NetControl's drop_address, drop_connection and shunt_flow act
+##! An optional NetControl plugin that lets drop_address, drop_connection and shunt_flow act
 ##! on the switch. Load it with ``@load spillway/netcontrol``.
 ##!
-##! A drop becomes a block. A shunted flow becomes a whitelist: NetControl asks
-##! to spare the sensors, not to pass the firewall. Both cover both directions.
+##! A drop becomes a block. A shunted flow becomes a whitelist, because NetControl asks only
+##! to spare the sensors and not to skip the firewall. Both cover both directions.
 
 @load base/frameworks/netcontrol
-@load ./detectors/encapsulation
-@load ./manager/lifecycle
-@load ./manager/workers
-@load ./policy/windows
+@load ../detectors/connections
+@load ../lifecycle/main
+@load ../policy/windows
 
 module Spillway;
 
@@ -36,10 +35,12 @@ type RuleFacts: record {
 	control: bool &default=F;
 };
 
-# The rules that wait for the workers, each with what they have said so far.
-global rule_facts: table[string] of RuleFacts;
+# Runs before a rule on a connection is decided. A handler that breaks takes over the rule, and
+# calls request_for_rule later.
+global decide_rule_now: hook(plugin: NetControl::PluginState, r: NetControl::Rule, id: conn_id);
 
-# A rule may name any connection, and not only one between a policy's hosts.
+# Examines the frames of every connection, because a rule may name any, and not only one between a
+# policy's hosts.
 function examine_any(c: connection)
 	{
 	if ( c?$spillway_framing )
@@ -48,7 +49,8 @@ function examine_any(c: connection)
 		{
 		examine_frames(c);
 
-		# If this is the answer, the first frame was plain.
+		# If this packet is the SYN-ACK, the SYN was plain, or it would have been
+		# examined.
 		if ( c?$spillway_framing && "h" in c$history )
 			c$spillway_framing$plain = T;
 		}
@@ -74,60 +76,43 @@ function facts_of(id: conn_id): RuleFacts
 	                 $control=c?$spillway && c$spillway$control);
 	}
 
-event rule_facts_reported(rule_id: string, facts: RuleFacts)
-	{
-	if ( rule_id !in rule_facts )
-		return;
-
-	local known = rule_facts[rule_id];
-	known$control = known$control || facts$control;
-	known$framing$plain = known$framing$plain || facts$framing$plain;
-
-	if ( facts$framing$encapsulation != "" )
-		known$framing$encapsulation = facts$framing$encapsulation;
-	}
-
-event rule_facts_requested(rule_id: string, id: conn_id, roll_call: string)
-	{
-	Cluster::publish(Cluster::manager_topic, rule_facts_reported, rule_id, facts_of(id));
-	answer_roll_call(roll_call);
-	}
-
 function is_one_host(net: subnet): bool
 	{
 	return subnet_width(net) == ( is_v4_subnet(net) ? 32 : 128 );
 	}
 
-function match_for(orig_h: addr, orig_p: port, resp_h: addr, resp_p: port): Spillway::Bridge::Match
+function match_for(orig_h: addr, orig_p: port, resp_h: addr, resp_p: port): Match
 	{
-	return Spillway::Bridge::Match($proto=get_port_transport_proto(resp_p), $orig_h=orig_h, $orig_p=orig_p,
-	                               $resp_h=resp_h, $resp_p=resp_p);
+	return Match($proto=get_port_transport_proto(resp_p), $orig_h=orig_h, $orig_p=orig_p,
+	             $resp_h=resp_h, $resp_p=resp_p);
 	}
 
-# The match for a rule; one with neither prefix nor hosts if no shunt can express it.
-function rule_match(r: NetControl::Rule): Spillway::Bridge::Match
+# Returns the match for a rule. If no shunt can express the rule, the match has neither a prefix
+# nor hosts.
+function rule_match(r: NetControl::Rule): Match
 	{
 	local e = r$entity;
-	local m = Spillway::Bridge::Match();
+	local m = Match();
 
 	if ( r$ty != NetControl::DROP )
 		return m;
 
 	if ( e$ty == NetControl::ADDRESS && r$target == NetControl::FORWARD )
-		return Spillway::Bridge::Match($prefix=e$ip);
+		return Match($prefix=e$ip);
 
 	if ( e$ty == NetControl::CONNECTION )
 		m = match_for(e$conn$orig_h, e$conn$orig_p, e$conn$resp_h, e$conn$resp_p);
 
-	# To block both directions of a flow would drop more than was asked for.
+	# A flow can only be whitelisted. A block covers both directions, and would drop more than
+	# the rule asks for.
 	if ( e$ty == NetControl::FLOW && r$target == NetControl::MONITOR && e$flow?$src_h && e$flow?$dst_h &&
 	     e$flow?$src_p && e$flow?$dst_p && is_one_host(e$flow$src_h) && is_one_host(e$flow$dst_h) )
 		m = match_for(subnet_to_addr(e$flow$src_h), e$flow$src_p, subnet_to_addr(e$flow$dst_h), e$flow$dst_p);
 
-	return m$proto == tcp || m$proto == udp ? m : Spillway::Bridge::Match();
+	return m$proto == tcp || m$proto == udp ? m : Match();
 	}
 
-function row_for_match(m: Spillway::Bridge::Match): Info
+function row_for_match(m: Match): Info
 	{
 	local row = Info($ts=network_time(), $status="", $trigger="netcontrol");
 
@@ -145,7 +130,7 @@ function row_for_match(m: Spillway::Bridge::Match): Info
 	return row;
 	}
 
-# Ask for the rule's shunt. Returns why there will be none, or "".
+# Requests the rule's shunt. Returns the reason why there will be none, or "".
 function request_for_rule(plugin: NetControl::PluginState, r: NetControl::Rule, facts: RuleFacts): string
 	{
 	local m = rule_match(r);
@@ -164,12 +149,13 @@ function request_for_rule(plugin: NetControl::PluginState, r: NetControl::Rule, 
 		}
 
 	local expires = r?$expire && r$expire > 0sec;
-	local request = Spillway::Bridge::Request($action=blocks ? BLOCK : WHITELIST, $match=m,
-	                                          $permanent=blocks && ! expires,
-	                                          $idle_timeout=blocks ? 0sec : idle_timeout,
-	                                          $note=r?$location ? r$location : "");
+	local request = ShuntRequest($action=blocks ? BLOCK : WHITELIST, $match=m,
+	                             $permanent=blocks && ! expires,
+	                             $idle_timeout=blocks ? 0sec : idle_timeout,
+	                             $note=r?$location ? r$location : "");
 
-	# The log's columns hold an address, not a prefix.
+	# The log has a column for an address but not for a prefix, so the prefix goes into the
+	# note.
 	if ( m?$prefix && ! is_one_host(m$prefix) )
 		request$note = strip(fmt("%s %s", m$prefix, request$note));
 
@@ -189,7 +175,8 @@ function add_rule(plugin: NetControl::PluginState, r: NetControl::Rule): bool
 	{
 	local m = rule_match(r);
 
-	# An address is blocked however it was seen, since its next packets may be plain.
+	# An address is blocked even if its frames were encapsulated, since its next frames may be
+	# plain.
 	if ( ! m?$orig_h )
 		return m?$prefix && request_for_rule(plugin, r, RuleFacts()) == "";
 
@@ -199,22 +186,10 @@ function add_rule(plugin: NetControl::PluginState, r: NetControl::Rule): bool
 	if ( r$entity?$conn )
 		id$ctx = r$entity$conn$ctx;
 
-	if ( |workers_heard()| == 0 || |rule_facts| >= max_shunts )
-		return request_for_rule(plugin, r, facts_of(id)) == "";
+	if ( ! hook decide_rule_now(plugin, r, id) )
+		return T;
 
-	rule_facts[r$id] = RuleFacts();
-
-	local roll_call = start_roll_call(function [plugin, r](complete: bool)
-		{
-		local fault = request_for_rule(plugin, r, rule_facts[r$id]);
-		delete rule_facts[r$id];
-
-		if ( fault != "" )
-			event NetControl::rule_error(r, plugin, fault);
-		});
-
-	Cluster::publish(Cluster::worker_topic, rule_facts_requested, r$id, id, roll_call);
-	return T;
+	return request_for_rule(plugin, r, facts_of(id)) == "";
 	}
 
 function remove_rule(plugin: NetControl::PluginState, r: NetControl::Rule, reason: string): bool
@@ -226,7 +201,7 @@ function remove_rule(plugin: NetControl::PluginState, r: NetControl::Rule, reaso
 	return T;
 	}
 
-hook shunt_heard_of(s: Shunt)
+hook shunt_updated(s: Shunt)
 	{
 	if ( ! s?$rule_id )
 		return;
@@ -253,8 +228,8 @@ hook shunt_heard_of(s: Shunt)
 		                               entry$plugin);
 	}
 
-# It is active at once, bridge or no bridge: NetControl fails every rule, for
-# every plugin, while one of them is not.
+# The plugin is active at once, even without a bridge. While any plugin is inactive, NetControl
+# fails every rule for every plugin.
 event NetControl::init()
 	{
 	local plugin = NetControl::Plugin($name=function(state: NetControl::PluginState): string { return "Spillway"; },

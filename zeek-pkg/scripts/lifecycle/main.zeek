@@ -1,6 +1,6 @@
-##! The life of a shunt: request it, revoke it, log each step, and bring the
-##! controller up to date whenever a bridge arrives. Nothing else talks to the
-##! bridge. Without one the same decisions are logged, which is the dry run.
+##! Requests and revokes shunts, logs each step, and resynchronises the controller whenever
+##! a bridge starts a session. Without a bridge the same decisions are logged, which makes a
+##! dry run.
 
 @load base/frameworks/notice
 @load ../log
@@ -9,70 +9,79 @@
 module Spillway;
 
 export {
+	## The notices that Spillway raises.
 	redef enum Notice::Type += {
 		## The controller refused a shunt.
 		Shunt_Refused,
-		## No bridge joins Zeek to the controller, so nothing can be
-		## shunted or revoked.
+		## No bridge connects Zeek to the controller, so nothing can be shunted or
+		## revoked.
 		Bridge_Lost,
 	};
 
-	## No bypass or whitelist lasts longer, whatever its policy allows. The
-	## controller may set a lower limit.
+	## The longest time that a bypass or a whitelist lasts, whatever its policy allows.
+	## The controller may set a lower limit.
 	option max_lifetime = 1day;
 
-	## No block by a policy lasts longer.
+	## The longest time that a block by a policy lasts.
 	option block_lifetime = 1hr;
 
 	## A bypass or a whitelist ends when it has carried nothing for this long.
 	option idle_timeout = 5min;
 
-	## With this many shunts, Zeek asks for no more.
+	## The most shunts that Zeek has at one time. It declines any more.
 	const max_shunts = 20000 &redef;
 }
 
+# A shunt that Zeek has requested.
 type Shunt: record {
 	id: string;
-	request: Spillway::Bridge::Request;
-	# What its rows in the log have in common.
+	request: ShuntRequest;
+	# The columns that all the shunt's rows in the log share.
 	about: Info;
 	requested: time;
 	deadline: time;
-	# A bridge has been told of it, so the controller may have it.
+	# The request has gone to a bridge, so the controller may have the shunt.
 	sent: bool &default=F;
+	# The wall-clock time at which the shunt's state was last sent.
 	asked: time &default=double_to_time(0);
+	# The deadline has moved since the first request.
 	renewed: bool &default=F;
 	installed: bool &default=F;
 	refused: bool &default=F;
-	# It was refused for a reason that the next file would not change.
-	futile: bool &default=F;
-	# An operator has ended it or ruled it out, and so any narrower one too.
-	forbidden: bool &default=F;
-	# Why it is being taken back.
+	# The controller refused the shunt for a reason that the next file would not change.
+	lasting_refusal: bool &default=F;
+	# An operator revoked the shunt or put it on hold, which rules out any narrower shunt too.
+	operator_denied: bool &default=F;
+	# Zeek's reason for ending the shunt. It is set from the moment at which Zeek decides to.
 	ending: string &optional;
 	ended: bool &default=F;
-	# It reached its old deadline before its renewal reached the controller.
-	lapsed: bool &default=F;
-	# Why it ended or was refused.
+	# The shunt reached its old deadline before its renewal reached the controller.
+	missed_renewal: bool &default=F;
+	# The controller's code for the shunt's end, and the revoking client's own reason.
+	end_code: string &default="";
+	end_note: string &default="";
+	# The reason why the shunt ended or was refused. It is for people, and no logic reads it.
 	reason: string &default="";
-	# What the switch had counted at the last word from the controller.
+	# The switch's byte count in the controller's latest outcome.
 	bytes: count &optional;
 };
 
-# Raised at each word from the controller about a shunt, and when it has ended.
-global shunt_heard_of: hook(s: Shunt);
+# Runs at each outcome from the controller, and when a shunt has ended in any other way.
+global shunt_updated: hook(s: Shunt);
 
-# So many events at once, and no more: some cluster backends drop what does not fit.
+# The most shunts that are sent at once. Some cluster backends drop the events of a larger burst.
 const batch_size = 100;
 const retry_after = 3sec;
 const sweep_interval = 30sec;
-const passing_refusals = set("unavailable", "rate_limited");
+const temporary_refusals = set("unavailable", "rate_limited");
 const lasting_refusals = set("forbidden", "too_wide");
 
 global shunts: table[string] of Shunt;
+# The ids of the shunts whose state is sent again unless the controller answers.
 global unanswered: set[string];
-global backlog: vector of string;
-global backlog_at = 0;
+# The ids of the shunts to send to a new session, and how many of them have been sent.
+global resync_queue: vector of string;
+global resync_position = 0;
 global sweeping = F;
 
 function is_live(s: Shunt): bool
@@ -80,16 +89,26 @@ function is_live(s: Shunt): bool
 	return ! s$ended && ! s?$ending;
 	}
 
-function forget(s: Shunt, reason: string)
+function early_bypass_allowed(): bool
+	{
+	return Spillway::Bridge::early_allowed;
+	}
+
+function controller_reachable(): bool
+	{
+	return Spillway::Bridge::is_up();
+	}
+
+function remove_shunt(s: Shunt, reason: string)
 	{
 	s$reason = reason;
 	s$ended = T;
 	delete shunts[s$id];
 	delete unanswered[s$id];
-	hook shunt_heard_of(s);
+	hook shunt_updated(s);
 	}
 
-function conclude(s: Shunt, reason: string)
+function end_shunt(s: Shunt, reason: string)
 	{
 	local row = copy(s$about);
 
@@ -97,19 +116,20 @@ function conclude(s: Shunt, reason: string)
 		row$bytes = s$bytes;
 
 	write_row(row, "ended", reason);
-	forget(s, reason);
+	remove_shunt(s, reason);
 	}
 
 function time_left(s: Shunt): interval
 	{
-	# A second to spare, since the controller counts from a little later.
+	# One second is left spare, since the controller starts counting a little later than Zeek.
 	local longest = s$requested + Spillway::Bridge::longest_lifetime - 1sec;
 	return ( s$deadline < longest ? s$deadline : longest ) - network_time();
 	}
 
-# Say how the shunt should stand. Saying it twice is harmless, but a renewal rewrites the
-# switch's entries. *deadline_known* leaves that out, unless the last one is still unanswered.
-function tell(s: Shunt, deadline_known: bool &default=F)
+# Sends the operations that bring the controller to the shunt's wanted state. Repeating them is
+# harmless, but a renewal rewrites the switch's entries. *deadline_known* therefore leaves the
+# renewal out, unless the last one is unanswered.
+function send_state(s: Shunt, deadline_known: bool &default=F)
 	{
 	if ( ! Spillway::Bridge::is_up() )
 		return;
@@ -132,7 +152,7 @@ function tell(s: Shunt, deadline_known: bool &default=F)
 	add unanswered[s$id];
 	}
 
-# Without a bridge, no word of a shunt's end would ever come.
+# Ends the shunts that are past their deadline. Without a bridge, nothing else would end them.
 event sweep_shunts()
 	{
 	local overdue: vector of Shunt;
@@ -142,7 +162,7 @@ event sweep_shunts()
 			overdue += s;
 
 	for ( _, s in overdue )
-		conclude(s, "reached its deadline");
+		end_shunt(s, "reached its deadline");
 
 	sweeping = |shunts| > 0;
 
@@ -150,7 +170,8 @@ event sweep_shunts()
 		schedule sweep_interval { sweep_shunts() };
 	}
 
-function request_shunt(r: Spillway::Bridge::Request, deadline: time, about: Info): Shunt
+# Requests a shunt and logs that. At the limit of max_shunts, the result has already ended.
+function request_shunt(r: ShuntRequest, deadline: time, about: Info): Shunt
 	{
 	local s = Shunt($id=unique_id("S"), $request=r, $about=about, $requested=network_time(),
 	                $deadline=deadline);
@@ -167,7 +188,7 @@ function request_shunt(r: Spillway::Bridge::Request, deadline: time, about: Info
 
 	about$shunt_id = s$id;
 	shunts[s$id] = s;
-	tell(s);
+	send_state(s);
 	write_row(about, "requested", r$note);
 
 	if ( ! sweeping )
@@ -184,10 +205,10 @@ function move_deadline(s: Shunt, deadline: time)
 
 	s$deadline = deadline;
 	s$renewed = T;
-	tell(s);
+	send_state(s);
 	}
 
-# Take back a shunt that has served its purpose.
+# Ends a shunt that is no longer needed.
 function release(s: Shunt, reason: string)
 	{
 	if ( ! is_live(s) )
@@ -196,12 +217,12 @@ function release(s: Shunt, reason: string)
 	s$ending = reason;
 
 	if ( s$sent )
-		tell(s);
+		send_state(s);
 	else
-		conclude(s, reason);
+		end_shunt(s, reason);
 	}
 
-# Take back a shunt that is no longer allowed. `about` describes the cause.
+# Ends a shunt that is no longer allowed, and logs a revoked row. *about* describes the cause.
 function revoke(s: Shunt, reason: string, about: Info)
 	{
 	about$shunt_id = s$id;
@@ -214,31 +235,31 @@ function send_batch()
 	{
 	local sent = 0;
 
-	while ( sent < batch_size && backlog_at < |backlog| )
+	while ( sent < batch_size && resync_position < |resync_queue| )
 		{
-		local id = backlog[++backlog_at - 1];
+		local id = resync_queue[++resync_position - 1];
 
 		if ( id in shunts )
 			{
-			tell(shunts[id]);
+			send_state(shunts[id]);
 			++sent;
 			}
 		}
 
-	Spillway::Bridge::sync(backlog_at == |backlog|);
+	Spillway::Bridge::sync(resync_position == |resync_queue|);
 	}
 
 event Spillway::Bridge::hello_v1(session: string, early_bypass: bool, max_lifetime: double)
 	{
-	backlog = vector();
-	backlog_at = 0;
+	resync_queue = vector();
+	resync_position = 0;
 	clear_table(unanswered);
 
-	# Revokes go first.
+	# Revokes are sent first.
 	for ( _, ending in vector(T, F) )
 		for ( id, s in shunts )
 			if ( s?$ending == ending )
-				backlog += id;
+				resync_queue += id;
 
 	send_batch();
 	}
@@ -259,15 +280,25 @@ event Spillway::Bridge::ping_v1(session: string)
 				due += shunts[id];
 
 	for ( _, s in due )
-		tell(s);
+		send_state(s);
+	}
+
+event Spillway::Bridge::end_code_v1(id: string, code: string, note: string)
+	{
+	if ( id !in shunts )
+		return;
+
+	shunts[id]$end_code = code;
+	shunts[id]$end_note = unescape_URI(note);
 	}
 
 event Spillway::Bridge::outcome_v1(id: string, status: string, action: string, reason: string, bytes: count)
 	{
 	if ( id !in shunts )
 		{
-		# A request that was sent twice may be refused first, and so forgotten, and then
-		# installed. No later command could revoke that shunt.
+		# A request that was sent twice may first be refused, so that Zeek forgets it, and
+		# then be installed. No later command could revoke that shunt, so it is revoked
+		# now.
 		if ( status == "installed" && action != "block" )
 			Spillway::Bridge::revoke(id, "Zeek had given it up");
 
@@ -278,17 +309,17 @@ event Spillway::Bridge::outcome_v1(id: string, status: string, action: string, r
 	s$bytes = bytes;
 	reason = unescape_URI(reason);
 
-	# Where there is no firewall to skip, a bypass is installed as a whitelist.
+	# In a domain with no firewall, the controller installs a bypass as a whitelist.
 	if ( action != "" )
 		s$about$action = action;
 
 	if ( status == "ended" )
 		{
-		s$forbidden = ! s?$ending && /^(held|revoked) by / in reason;
-		s$lapsed = s$renewed && starts_with(reason, "reached its deadline") && time_left(s) > retry_after;
+		s$operator_denied = ! s?$ending && ( s$end_code == "held" || s$end_code == "revoked" );
+		s$missed_renewal = s$renewed && s$end_code == "deadline" && time_left(s) > retry_after;
 
-		# The controller quotes our own reason back; the log need not.
-		conclude(s, s?$ending && ends_with(reason, s$ending) ? s$ending : reason);
+		# If Zeek's own revoke ended the shunt, the log shows Zeek's reason alone.
+		end_shunt(s, s?$ending && s$end_note == s$ending ? s$ending : reason);
 		return;
 		}
 
@@ -303,7 +334,7 @@ event Spillway::Bridge::outcome_v1(id: string, status: string, action: string, r
 		return;
 
 	delete unanswered[id];
-	hook shunt_heard_of(s);
+	hook shunt_updated(s);
 	}
 
 event Spillway::Bridge::refusal_v1(id: string, op: string, code: string, reason: string)
@@ -318,14 +349,14 @@ event Spillway::Bridge::refusal_v1(id: string, op: string, code: string, reason:
 	if ( op == "renew" && code == "not_found" )
 		return;
 
-	# The operator wants it so. That is no news for a notice, and unlike after a
-	# refusal, a narrower shunt would fare no better.
+	# A hold or observe-only mode is the operator's choice, so it raises no notice. Unlike
+	# other refusals, it also applies to any narrower shunt.
 	if ( op == "request" && ( code == "held" || code == "observed" ) )
 		{
 		write_row(s$about, code == "held" ? "refused" : "observed", reason);
 		s$refused = F;
-		s$forbidden = T;
-		forget(s, reason);
+		s$operator_denied = T;
+		remove_shunt(s, reason);
 		return;
 		}
 
@@ -337,14 +368,14 @@ event Spillway::Bridge::refusal_v1(id: string, op: string, code: string, reason:
 		}
 
 	s$refused = T;
-	s$futile = op == "request" && code in lasting_refusals;
+	s$lasting_refusal = op == "request" && code in lasting_refusals;
 
-	if ( code in passing_refusals || op == "revoke" || ( code == "table_full" && s$request$action == BLOCK ) )
+	if ( code in temporary_refusals || op == "revoke" || ( code == "table_full" && s$request$action == BLOCK ) )
 		add unanswered[id];
 	else if ( op == "request" && s?$ending )
 		return;
 	else if ( op == "request" )
-		forget(s, reason);
+		remove_shunt(s, reason);
 	else
 		s$renewed = F;
 	}

@@ -20,7 +20,10 @@ event Spillway::log_spillway(rec: Spillway::Info)
 event connection_established(c: connection)
 	{
 	if ( c$id$resp_h == 203.0.113.2 )
+		{
+		event Spillway::Bridge::end_code_v1(latest, "deadline", "");
 		event Spillway::Bridge::outcome_v1(latest, "ended", "", "reached%20its%20deadline", 0);
+		}
 	}
 
 # @TEST-START-FILE back-to-back

@@ -1,0 +1,76 @@
+##! Delivers the messages of reports.zeek within a standalone Zeek, which is both
+##! the manager and the only process that reads packets.
+
+@load ./reports
+
+module Spillway;
+
+function is_manager(): bool
+	{
+	return T;
+	}
+
+function has_live_sensors(): bool
+	{
+	return reading_live_traffic();
+	}
+
+function process_name(): string
+	{
+	return "zeek";
+	}
+
+function send_channel_reported(channel: ChannelReport)
+	{
+	event Spillway::channel_reported("", ++reports_sent, copy(channel));
+	}
+
+function send_connection_reported(report: ConnectionReport)
+	{
+	event Spillway::connection_reported("", ++reports_sent, copy(report));
+	}
+
+function send_search_failed(listener: Endpoint)
+	{
+	event Spillway::search_failed("", ++reports_sent, listener);
+	}
+
+function send_load_measured(sensor: string, asked: time, load: Load)
+	{
+	event Spillway::load_measured(sensor, asked, load);
+	}
+
+function send_listener_opened(manager_started: time, listener: Endpoint, peers: set[addr], poll: string)
+	{
+	event Spillway::listener_opened(manager_started, listener, peers, poll);
+	}
+
+function send_listener_closed(listener: Endpoint)
+	{
+	event Spillway::listener_closed(listener);
+	}
+
+function send_load_wanted(asked: time)
+	{
+	event Spillway::load_wanted(asked);
+	}
+
+function send_shunt_began(node: string, id: conn_id, shunt_id: string, hidden: bool)
+	{
+	event Spillway::shunt_began(id, shunt_id, hidden);
+	}
+
+function send_shunt_ceased(node: string, id: conn_id)
+	{
+	event Spillway::shunt_ceased(id);
+	}
+
+function send_shunt_never_began(node: string, id: conn_id, before: string)
+	{
+	event Spillway::shunt_never_began(id, before);
+	}
+
+function send_shunt_counted(node: string, uid: string, counted: bool, bytes: count)
+	{
+	event Spillway::shunt_counted(uid, counted, bytes);
+	}
