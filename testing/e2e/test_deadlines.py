@@ -31,8 +31,8 @@ async def test_no_entry_is_added_after_its_deadline(rig, proxy, monkeypatch):
         await turn.wait()
         return await end(*arguments, **options)
 
-    end = shunts.end
-    monkeypatch.setattr(shunts, "end", in_turn)
+    end = shunts._remove
+    monkeypatch.setattr(shunts, "_remove", in_turn)
     await asyncio.gather(*(rig.admin.renew(str(n), 4) for n in range(300)))
     deadline = max(active.deadline for active in shunts.active.values())
     await eventually(lambda: time.monotonic() > deadline + 1 and not rig.shunt_flows())

@@ -222,6 +222,22 @@ async def test_an_end_goes_ahead_while_the_disk_hangs_and_is_stored_afterwards(r
     assert [e.event async for e in rig.admin.audit(AuditQuery(id="a"))] == ["ended", "installed"]
 
 
+async def test_no_batch_of_ends_waits_behind_another_while_the_disk_hangs(rig, monkeypatch):
+    await rig.start()
+    await rig.request_many(bypass(flow(n)) for n in (1, 2, 3))
+    disk, write = threading.Event(), database.Database.write
+    monkeypatch.setattr("spillway.shunts.domain.BATCH", 1)
+    monkeypatch.setattr(database.Database, "write", lambda *args: (disk.wait(60), write(*args)))
+    hold = asyncio.create_task(rig.admin.hold("h", HoldRequest(target="all", duration=60.0)))
+    try:
+        await eventually(lambda: not rig.shunt_flows())
+        assert not rig.controller.status().holds[0].confirmed
+    finally:
+        disk.set()
+    await hold
+    await eventually(lambda: rig.controller.status().holds[0].confirmed)
+
+
 async def test_what_is_past_the_retention_goes_and_a_clock_step_takes_no_more(rig, monkeypatch):
     async def trail():
         return [e.id async for e in rig.admin.audit(AuditQuery(event="ended"))]

@@ -163,40 +163,10 @@ class DomainShunts:
         self.handback.keep(active)
         self._set_timer(active)
 
-    async def end(
-        self, endings: Mapping[ActiveShunt, Ending], stream: Hashable = None, *, read: bool = True
-    ) -> list[Outcome]:
-        """End active shunts whose locks the caller has. They share each write and each barrier."""
-        if not endings:
-            return []
-        now, keys = time.time(), [active.key for active in endings]
-        records = [ShuntRecord(a.key, a.shunt, a.counters, now, why) for a, why in endings.items()]
-        for active in endings:
-            self._deactivate(active)
-        try:
-            try:
-                # The store comes first: after a crash, reconciliation then finishes the job.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_STORE_WAIT):
-                        await self._store.begin_ends(records)
-                warnings = await self.handback.prepare(*endings)
-            except Exception:
-                await self.enforcer.remove(keys, read=False)
-                raise
-            confirmed = await self.enforcer.remove(keys, read=read)
-        finally:
-            for key in keys:
-                del self.in_transit[key]
-        records = [
-            replace(r, warning=w) if w else r for r, w in zip(records, warnings, strict=True)
-        ]
-        confirmed &= await self._store.finish_ends(records)
-        if confirmed and any(ending.actor for ending in endings.values()):
-            confirmed = await self._store.sync()
-        outcomes = [views.outcome(record, confirmed=confirmed) for record in records]
-        for key, outcome in zip(keys, outcomes, strict=True):
-            self._shared.on_end(key.client, outcome, stream)
-        return outcomes
+    async def end(self, active: ActiveShunt, ending: Ending, stream: Hashable = None) -> Outcome:
+        """End a shunt whose lock the caller has."""
+        [outcome] = await self._finish(*await self._remove({active: ending}, read=True), stream)
+        return outcome
 
     def end_soon(self, active: ActiveShunt, ending: Ending, deadline: float | None = None) -> None:
         """Queue the end of a shunt. With `deadline`, a renewal that moves it cancels the end."""
@@ -210,15 +180,16 @@ class DomainShunts:
 
         async def end_all() -> None:
             ordered = sorted(endings, key=lambda a: self.enforcer.rate(a.key) or 0, reverse=True)
-            failure, done = None, 0
+            failure, done, finishing = None, 0, []
             async for batch in in_batches(ordered, BATCH):
                 try:
                     due = {active: _Due(endings[active], None) for active in batch}
-                    await self._end_batch(due, read=done < MOST_READ)
+                    finishing.append(await self._end_batch(due, read=done < MOST_READ))
                 except Exception as error:
                     # The other batches must end all the same.
                     failure = failure or error
                 done += len(batch)
+            await asyncio.gather(*finishing)
             if failure is not None:
                 raise failure
 
@@ -400,7 +371,10 @@ class DomainShunts:
                     del self._due[active]
             await asyncio.sleep(0)
 
-    async def _end_batch(self, batch: Mapping[ActiveShunt, _Due], *, read: bool) -> None:
+    async def _end_batch(
+        self, batch: Mapping[ActiveShunt, _Due], *, read: bool
+    ) -> asyncio.Task[object]:
+        """Take shunts off the device. The task that is returned waits for the disk."""
         # Locks are taken in order, or two batches could each wait for one that the other has.
         async with self._shared.locks.take_all(sorted({active.key for active in batch})):
             endings = {
@@ -408,7 +382,48 @@ class DomainShunts:
                 for active, due in batch.items()
                 if self.active.get(active.key) is active and due.deadline in (None, active.deadline)
             }
-            await self.end(endings, read=read)
+            return self.tasks.start(self._finish(*await self._remove(endings, read=read)))
+
+    async def _remove(
+        self, endings: Mapping[ActiveShunt, Ending], *, read: bool
+    ) -> tuple[list[ShuntRecord], bool]:
+        """End shunts together. Return their records, and whether the device confirmed it."""
+        if not endings:
+            return [], True
+        now, keys = time.time(), [active.key for active in endings]
+        records = [ShuntRecord(a.key, a.shunt, a.counters, now, why) for a, why in endings.items()]
+        for active in endings:
+            self._deactivate(active)
+        try:
+            try:
+                # The store comes first: after a crash, reconciliation then finishes the job.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_STORE_WAIT):
+                        await self._store.begin_ends(records)
+                warnings = await self.handback.prepare(*endings)
+            except Exception:
+                await self.enforcer.remove(keys, read=False)
+                raise
+            confirmed = await self.enforcer.remove(keys, read=read)
+        finally:
+            for key in keys:
+                del self.in_transit[key]
+        warned = zip(records, warnings, strict=True)
+        return [replace(each, warning=text) if text else each for each, text in warned], confirmed
+
+    async def _finish(
+        self, records: list[ShuntRecord], confirmed: bool, stream: Hashable = None
+    ) -> list[Outcome]:
+        """Store the last counts of shunts that have been removed, and tell their clients."""
+        if not records:
+            return []
+        confirmed &= await self._store.finish_ends(records)
+        if confirmed and any(record.ending and record.ending.actor for record in records):
+            confirmed = await self._store.sync()
+        outcomes = [views.outcome(record, confirmed=confirmed) for record in records]
+        for record, outcome in zip(records, outcomes, strict=True):
+            self._shared.on_end(record.key.client, outcome, stream)
+        return outcomes
 
     async def _end_idle(self, read_at: float) -> None:
         async for batch in in_batches(list(self.active.values()), 500):

@@ -235,8 +235,7 @@ class ShuntService:
         return self.active.get(key)
 
     async def _end(self, active: ActiveShunt, ending: Ending, stream: Hashable = None) -> Outcome:
-        [outcome] = await self._domain_of(active).end({active: ending}, stream)
-        return outcome
+        return await self._domain_of(active).end(active, ending, stream)
 
     def _domain_of(self, active: ActiveShunt) -> DomainShunts:
         return self.domains[active.shunt.domain]
