@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import pytest
 
 from spillway.api import messages as m
-from spillway.http import app, server, streams
+from spillway.http import app, routes, server, streams
 from support import sites
 from support.raw_http import API, PING, SCIPASS, UPGRADE, connection, frame, request
 from support.rig import eventually
@@ -95,6 +95,27 @@ async def test_a_client_that_is_throttled_can_still_revoke_and_hold(rig, monkeyp
     assert (await rig.viewer.status()).switches
     assert not waiting.done()
     waiting.cancel()
+
+
+async def test_a_client_has_one_read_of_a_route_in_progress(rig, monkeypatch):
+    await rig.start()
+    begun, may_finish, search = [], asyncio.Event(), routes.search
+
+    async def slow_search(*args):
+        begun.append(args)
+        await may_finish.wait()
+        return await search(*args)
+
+    monkeypatch.setattr(routes, "search", slow_search)
+    async with AsyncExitStack() as stack:
+        peers = [await stack.enter_async_context(connection()) for _ in range(3)]
+        for _, writer in peers:
+            writer.write(request("GET /api/v1/search", "viewer"))
+        await eventually(lambda: begun)
+        assert (await rig.viewer.status()).switches
+        assert len(begun) == 1
+        may_finish.set()
+        assert [await status_of(reader) for reader, _ in peers] == [200] * 3
 
 
 async def test_every_wait_for_a_peer_has_an_end(rig, monkeypatch):

@@ -150,8 +150,7 @@ class Inbound(BaseModel):
 
 
 class Params(BaseModel):
-    """The fields of a URL's path and query. An unknown field is refused, because a misspelt
-    filter could widen what is shown or done."""
+    """A URL's path and query. An unknown field is refused, because a typo could widen a filter."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 

@@ -1,1 +1,1 @@
-"""The `spillway` command."""
+"""The `spillway` command. `main.py` says how to add a subcommand."""

@@ -337,7 +337,7 @@ def import_site(
         return
     for note in notes:
         click.echo(f"note: {note}", err=True)
-    # As bytes: TOML is UTF-8, whatever the locale.
+    # The config is printed as bytes, because TOML is UTF-8 whatever the locale.
     click.echo(printable(f"Wrote {output}.") if output else toml.rstrip().encode())
 
 

@@ -45,7 +45,7 @@ def parse_span(text: str, now: float | None = None) -> Span:
     words = " ".join(text.lower().split())
     if words == "now":
         return Span(now, now)
-    # A bare number could be a year, a day or seconds.
+    # A bare number is refused, because it could be a year, a day or seconds.
     if ago := re.fullmatch(r"(\d[\d. dhms]*[dhms])( ago)?", words):
         moment = now - parse_duration(ago[1])
         return Span(moment, moment)

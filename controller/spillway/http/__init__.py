@@ -1,1 +1,1 @@
-"""The HTTP and WebSocket API."""
+"""The HTTP and WebSocket API. `routing.py` says how to add a route."""

@@ -176,7 +176,7 @@ class Ids:
         made = stem = words[:_LONGEST_STEM].strip("._:-") or self._kind
         while made in self._taken:
             self._tries[stem] += 1
-            # Not a dash: worker-1-2 would pass for a process of the sensor worker-1.
+            # With a dash, worker-1-2 would be taken for a process of the sensor worker-1.
             made = f"{stem}_{self._tries[stem] + 1}"
         self._taken.add(made)
         return made
