@@ -58,8 +58,16 @@ def test_the_model_has_no_io_and_no_clock():
     }
 
 
-@pytest.mark.parametrize("part", ["bridge", "firewall"])
-def test_the_bridge_and_the_agent_run_without_os_ken(part):
-    script = f"import sys; sys.modules['os_ken'] = None; import spillway_{part}.__main__"
+@pytest.mark.parametrize(
+    ("part", "absent"),
+    [
+        # zkg installs only aiohttp, click and pydantic for the bridge.
+        ("bridge", ["os_ken", "prometheus_client", "rich", "defusedxml", "tomli_w"]),
+        ("firewall", ["os_ken"]),
+    ],
+)
+def test_the_bridge_and_the_agent_run_without_the_controllers_libraries(part, absent):
+    hide = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
+    script = f"{hide}; import spillway_{part}.__main__"
     done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
     assert done.stdout.startswith(f"Usage: spillway-{part}"), done.stderr
