@@ -52,7 +52,9 @@ def _read(script: str) -> Iterator[Export]:
 
 def _commented(text: str, indent: str) -> Iterator[tuple[str, str]]:
     """Yield each declaration at this indentation, with the comment above it."""
-    pattern = rf"(?m)((?:^{indent}##.*\n)*)^{indent}(\w.*\n(?:{indent}[\t ].*\n|\n(?={indent}\t))*)"
+    comments = rf"(?:^{indent}##.*\n)*"
+    further_lines = rf"(?:{indent}[\t }}].*\n|\n(?={indent}\t))*"
+    pattern = rf"(?m)({comments})^{indent}(\w.*\n{further_lines})"
     for comment, declaration in re.findall(pattern, text):
         plain = re.sub(r"(?m)^\t+##|:zeek:\w+:", "", comment)
         yield declaration, re.sub(r"(?<![\w\"])\*(\w+)\*", r"`\1`", one_line(plain))

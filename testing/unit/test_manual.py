@@ -128,3 +128,23 @@ def test_links_lead_somewhere(page):
     for target, part in links_of(page):
         assert target.exists()
         assert not part or part in anchors_of(target), f"{target}#{part}"
+
+
+def test_the_pages_that_the_sources_name_exist():
+    folders = (
+        "controller",
+        "broker-bridge",
+        "firewall-agent",
+        "testing/lab",
+        "zeek-pkg",
+        "packaging",
+    )
+    missing = [
+        (name_of(source), page)
+        for folder in folders
+        for source in (REPOSITORY / folder).rglob("*")
+        if source.is_file() and source.suffix != ".pyc"
+        for page in re.findall(r"\bdocs/[\w/-]+\.md", source.read_text(errors="replace"))
+        if not (REPOSITORY / page).exists()
+    ]
+    assert missing == []
