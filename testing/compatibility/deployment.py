@@ -17,7 +17,7 @@ import aiohttp
 from spillway_lab.ovs import OpenVSwitch
 from spillway_lab.processes import Daemon
 from support.cables import Cables
-from support.rig import eventually
+from support.waiting import eventually
 
 CONFIG = Path(__file__).with_name("site.toml")
 API = "http://127.0.0.1:8653"

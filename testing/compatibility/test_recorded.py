@@ -14,7 +14,7 @@ from compatibility.deployment import API, deployed, flow
 from compatibility.recordings import assert_as_recorded, differences, stable
 from compatibility.workload import SHUNTS
 from support.model import Packet
-from support.rig import eventually
+from support.waiting import eventually
 
 SCIPASS = "http://127.0.0.1:8080/scipass"
 SWITCH = "/switch/0000000000000001"

@@ -11,7 +11,7 @@ from compatibility.deployment import deployed, flow
 from compatibility.recordings import differences
 from compatibility.workload import SHUNTS
 from support.model import Packet
-from support.rig import eventually
+from support.waiting import eventually
 
 pytestmark = pytest.mark.lab
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from time import monotonic, time
 
 from spillway.model.shunt import ByteCounters, Key, Shunt
-from support.rig import eventually
+from support.waiting import eventually
 
 
 class Device(ABC):

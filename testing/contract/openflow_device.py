@@ -12,8 +12,9 @@ from spillway_lab.ovs import OpenVSwitch
 from spillway_lab.processes import run
 from support import sites
 from support.cables import Cables
+from support.harness import SETTINGS
 from support.model import TCP, UDP, Packet, first_coverage
-from support.rig import SETTINGS, eventually
+from support.waiting import eventually
 
 _LAN, _WAN, _FIREWALL, _SENSORS = 1, 3, 4, {6, 7, 8}
 

@@ -6,8 +6,8 @@ import pytest
 
 from spillway.api.messages import Refusal
 from spillway.model.shunt import Key, Shunt
-from support.rig import eventually
 from support.sites import block, bypass, flow, whitelist
+from support.waiting import eventually
 
 pytestmark = pytest.mark.lab
 

@@ -11,8 +11,8 @@ from spillway_lab.traffic import OpenConnections
 from support.cables import Cables
 from support.clusters import COUNT, PORT, replicas
 from support.daemons import reload
+from support.harness import Harness
 from support.proxy import proxied
-from support.rig import Rig
 
 
 @pytest.fixture(scope="module")
@@ -23,27 +23,27 @@ def ovs(tmp_path_factory):
 
 
 @pytest.fixture
-async def rig(ovs, tmp_path):
-    made = Rig(ovs, tmp_path)
+async def harness(ovs, tmp_path):
+    made = Harness(ovs, tmp_path)
     yield made
     await made.close()
 
 
 @pytest.fixture
-def small_disk(rig):
-    rig.folder = rig.folder / "disk"
-    rig.folder.mkdir()
-    run("mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", rig.folder)
-    yield rig.folder
-    run("umount", "--lazy", rig.folder)
+def small_disk(harness):
+    harness.folder = harness.folder / "disk"
+    harness.folder.mkdir()
+    run("mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", harness.folder)
+    yield harness.folder
+    run("umount", "--lazy", harness.folder)
 
 
 @pytest.fixture
-async def cables(rig):
+async def cables(harness):
     """Cable ports 1 to 9 of the switch, and keep its counters fresh for short rounds."""
     run("ovs-vsctl", "set", "Open_vSwitch", ".", "other_config:max-revalidator=100")
     made = Cables(range(1, 10))
-    rig.ports = made.ports
+    harness.ports = made.ports
     yield made
     made.close()
 

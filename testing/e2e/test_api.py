@@ -10,7 +10,7 @@ from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL
 from spillway_bridge import bridge
 from support import sites
-from support.rig import SETTINGS
+from support.harness import SETTINGS
 from support.sites import bypass, flow
 from support.zeek_frames import REQUEST, WELCOME, Zeek, content
 
@@ -72,10 +72,10 @@ BAD_REQUESTS = [
 ]
 
 
-async def test_a_bad_request_gets_a_4xx_with_its_reason_and_changes_nothing(rig):
-    await rig.start()
-    await rig.zeek.request("keep", bypass(flow(1)))
-    before = rig.flows(), await rig.admin.shunts()
+async def test_a_bad_request_gets_a_4xx_with_its_reason_and_changes_nothing(harness):
+    await harness.start()
+    await harness.zeek.request("keep", bypass(flow(1)))
+    before = harness.flows(), await harness.admin.shunts()
     async with aiohttp.ClientSession() as session:
         for client, method, route, body, status, reason in BAD_REQUESTS:
             headers = {"Authorization": f"Bearer {sites.token_of(client)}"} if client else {}
@@ -83,7 +83,7 @@ async def test_a_bad_request_gets_a_4xx_with_its_reason_and_changes_nothing(rig)
             async with session.request(method, url, data=body or None, headers=headers) as response:
                 answer = await response.json()
             assert (response.status, reason in answer["reason"]) == (status, True), (route, answer)
-    assert (rig.flows(), await rig.admin.shunts()) == before
+    assert (harness.flows(), await harness.admin.shunts()) == before
 
 
 async def ask(stream, op):
@@ -95,9 +95,9 @@ def watched(name, port):
     return m.RequestOp(id=name, shunt=bypass(flow(port), watched=True))
 
 
-async def test_a_stream_gets_its_limits_its_outcomes_and_the_ends_of_its_shunts(rig):
-    await rig.start()
-    async with rig.zeek.stream() as stream:
+async def test_a_stream_gets_its_limits_its_outcomes_and_the_ends_of_its_shunts(harness):
+    await harness.start()
+    async with harness.zeek.stream() as stream:
         assert await stream.receive() == m.Welcome(
             client="zeek", early_bypass=False, max_lifetime=86400
         )
@@ -106,7 +106,7 @@ async def test_a_stream_gets_its_limits_its_outcomes_and_the_ends_of_its_shunts(
         assert (refused.op, refused.id, refused.code) == ("request", "b", "forbidden")
         refused = await ask(stream, m.RenewOp.model_construct(id="a", lifetime=-1.0))
         assert (refused.op, refused.id, refused.code) == ("renew", "a", "invalid")
-        await rig.admin.revoke("a", client="zeek", reason="incident")
+        await harness.admin.revoke("a", client="zeek", reason="incident")
         ended = await stream.receive()
         assert (ended.id, ended.status, ended.reason) == (
             "a",
@@ -115,9 +115,9 @@ async def test_a_stream_gets_its_limits_its_outcomes_and_the_ends_of_its_shunts(
         )
 
 
-async def test_a_revoke_right_behind_its_request_wins(rig):
-    await rig.start()
-    async with rig.zeek.stream() as stream:
+async def test_a_revoke_right_behind_its_request_wins(harness):
+    await harness.start()
+    async with harness.zeek.stream() as stream:
         await stream.receive()
         for port in range(1, 51):
             await stream.send(m.RequestOp(id=f"s{port}", shunt=bypass(flow(port % 3 + 1))))
@@ -126,39 +126,41 @@ async def test_a_revoke_right_behind_its_request_wins(rig):
         events = [await stream.receive() for _ in range(101)]
     assert events.pop() == m.Synced(last=False)
     assert [event.status for event in events if event.id == "s7"] == ["installed", "ended"]
-    assert (rig.shunt_flows(), await rig.admin.shunts()) == ([], [])
+    assert (harness.shunt_flows(), await harness.admin.shunts()) == ([], [])
 
 
-async def test_only_a_watched_shunt_ends_when_its_client_stays_away(rig):
-    await rig.start(settings='[api]\nwatch_grace = "0.3s"\n' + SETTINGS)
-    async with rig.zeek.stream() as stream:
+async def test_only_a_watched_shunt_ends_when_its_client_stays_away(harness):
+    await harness.start(settings='[api]\nwatch_grace = "0.3s"\n' + SETTINGS)
+    async with harness.zeek.stream() as stream:
         await stream.receive()
         await ask(stream, watched("watched", 1))
         await ask(stream, m.RequestOp(id="plain", shunt=bypass(flow(2))))
-    assert (await rig.ended("zeek", "watched")).reason == "its client was away for 0.3 s"
-    assert [shunt.id for shunt in await rig.zeek.shunts()] == ["plain"]
+    assert (await harness.ended("zeek", "watched")).reason == "its client was away for 0.3 s"
+    assert [shunt.id for shunt in await harness.zeek.shunts()] == ["plain"]
 
 
-async def test_after_a_restart_a_client_keeps_the_watched_shunts_that_it_asks_for_again(rig):
-    await rig.start()
-    async with rig.zeek.stream() as stream:
+async def test_after_a_restart_a_client_keeps_the_watched_shunts_that_it_asks_for_again(harness):
+    await harness.start()
+    async with harness.zeek.stream() as stream:
         await stream.receive()
         await ask(stream, watched("still", 1))
         await ask(stream, watched("forgotten", 2))
-    await rig.stop()
-    await rig.start(settings='[api]\nwatch_grace = "1h"\n' + SETTINGS)
-    async with rig.zeek.stream() as stream:
+    await harness.stop()
+    await harness.start(settings='[api]\nwatch_grace = "1h"\n' + SETTINGS)
+    async with harness.zeek.stream() as stream:
         await stream.receive()
         await ask(stream, watched("still", 1))
         await ask(stream, m.SyncOp(last=True))
-        assert (await rig.ended("zeek", "forgotten")).reason == "its client no longer watches it"
-        assert [shunt.id for shunt in await rig.zeek.shunts()] == ["still"]
+        assert (
+            await harness.ended("zeek", "forgotten")
+        ).reason == "its client no longer watches it"
+        assert [shunt.id for shunt in await harness.zeek.shunts()] == ["still"]
 
 
-async def test_a_request_that_makes_no_sense_is_refused_through_the_bridge(rig, monkeypatch):
+async def test_a_request_that_makes_no_sense_is_refused_through_the_bridge(harness, monkeypatch):
     monkeypatch.setattr(bridge, "MAX_IN_FLIGHT", 1)
-    await rig.start()
-    async with rig.zeek.stream() as stream:
+    await harness.start()
+    async with harness.zeek.stream() as stream:
         await stream.receive()
         session = asyncio.create_task(bridge.Session(zeek := Zeek(), stream, WELCOME).run())
         await zeek.greeted()

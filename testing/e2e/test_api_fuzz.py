@@ -17,7 +17,7 @@ from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL
 from support import sites
 from support.fuzzing import CLIENTS, EFFORT, SITE, TIMEOUT, assert_no_crash, bearer, damaged, fuzz
-from support.rig import eventually
+from support.waiting import eventually
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(600 * EFFORT)]
 
@@ -58,12 +58,12 @@ SHUNTS = [
 
 
 @pytest.fixture
-async def session(rig, caplog):
-    await rig.start(SITE)
+async def session(harness, caplog):
+    await harness.start(SITE)
     async with aiohttp.ClientSession(DEFAULT_URL) as made:
         yield made
     assert_no_crash(caplog)
-    await rig.until_state("ready")
+    await harness.until_state("ready")
 
 
 @pytest.fixture
@@ -217,7 +217,7 @@ async def test_a_stream_answers_whatever_it_is_sent_and_goes_on(session, descrip
     [("firewall", "fw1", '{"op": "ready", "key": "a"}'), ("reports", "node", '{"op": "alive"}')],
 )
 async def test_an_agent_or_a_reporter_is_heard_or_hung_up_on(
-    rig, session, description, caplog, route, client, good
+    harness, session, description, caplog, route, client, good
 ):
     strategy, event_of = messages(description, f"/api/v1/{route}")
     _, relayed = messages(description, "/api/v1/stream")
@@ -249,4 +249,4 @@ async def test_an_agent_or_a_reporter_is_heard_or_hung_up_on(
     await listening
     assert endings[True] > 0 < endings[False]
     assert route == "firewall" or endings["report"]
-    assert (await rig.admin.request("after", sites.bypass())).status == "installed"
+    assert (await harness.admin.request("after", sites.bypass())).status == "installed"

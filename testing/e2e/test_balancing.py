@@ -16,8 +16,8 @@ from spillway_lab.processes import run
 from support import sites
 from support.cables import conversation
 from support.commands import spillway
-from support.rig import eventually
 from support.sites import bypass, flow, with_keys
+from support.waiting import eventually
 
 pytestmark = pytest.mark.lab
 
@@ -39,16 +39,16 @@ def site(more="", capacity="100M"):
     return with_keys(sites.TOML, "domains.campus", keys)
 
 
-def status(rig):
-    return rig.controller.status().domains[0]
+def status(harness):
+    return harness.controller.status().domains[0]
 
 
-def states(rig):
-    return {group.name: group.state for group in status(rig).groups}
+def states(harness):
+    return {group.name: group.state for group in status(harness).groups}
 
 
-def group_of(rig, packet=OUT):
-    return rig.campus.sensors.coverage.coverage.assignment.group_of(packet.src)
+def group_of(harness, packet=OUT):
+    return harness.campus.sensors.coverage.coverage.assignment.group_of(packet.src)
 
 
 def connections(pattern="192.0.2.{}"):
@@ -86,51 +86,55 @@ async def assert_none_lost(cables, numbers):
     ],
 )
 async def test_skewed_traffic_evens_out_with_no_packet_uncopied_and_stays_so_after_a_restart(
-    rig, cables, caplog, protocols, hosts
+    harness, cables, caplog, protocols, hosts
 ):
-    rig.protocols, traffic = protocols, connections(hosts)
-    await rig.start(site())
-    await cables.until_it_reaches(OUT, {FIREWALL_IN, *GROUPS[group_of(rig)]})
-    assert len({group_of(rig, packet) for packet, _ in traffic[::2]}) == 1
+    harness.protocols, traffic = protocols, connections(hosts)
+    await harness.start(site())
+    await cables.until_it_reaches(OUT, {FIREWALL_IN, *GROUPS[group_of(harness)]})
+    assert len({group_of(harness, packet) for packet, _ in traffic[::2]}) == 1
     async with cables.flowing(traffic) as numbers:
         await eventually(lambda: imbalance(cables, numbers, traffic) < 1.2, timeout=120)
         for group in ("b", "c"):
-            assert (await rig.admin.drain("campus", group)).confirmed
+            assert (await harness.admin.drain("campus", group)).confirmed
             await eventually(lambda: imbalance(cables, numbers, traffic) >= 1.5)
-        await rig.admin.restore("campus", "c")
+        await harness.admin.restore("campus", "c")
         await eventually(lambda: imbalance(cables, numbers, traffic) < 2.5, timeout=120)
-        await rig.stop()
-        before = status(rig).assignment
-        await rig.start(site().replace('interval = "1s"', 'interval = "1h"'))
-        assert (status(rig).assignment, states(rig)["b"]) == (before, "drained")
+        await harness.stop()
+        before = status(harness).assignment
+        await harness.start(site().replace('interval = "1s"', 'interval = "1h"'))
+        assert (status(harness).assignment, states(harness)["b"]) == (before, "drained")
     await assert_none_lost(cables, numbers)
     for out, back in map(conversation, {packet.src for packet, _ in traffic[::2]}):
-        await cables.until_it_reaches(out, {FIREWALL_IN, *GROUPS[group_of(rig, out)]})
-        await cables.until_it_reaches(back, {FIREWALL_OUT, *GROUPS[group_of(rig, out)]})
+        await cables.until_it_reaches(out, {FIREWALL_IN, *GROUPS[group_of(harness, out)]})
+        await cables.until_it_reaches(back, {FIREWALL_OUT, *GROUPS[group_of(harness, out)]})
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 @BOTH_VERSIONS
-async def test_a_port_that_goes_down_is_left_and_filled_again_later(rig, cables, protocols):
-    rig.protocols = protocols
-    await rig.start(site())
-    assert group_of(rig) == status(rig).default_group == "a"
+async def test_a_port_that_goes_down_is_left_and_filled_again_later(harness, cables, protocols):
+    harness.protocols = protocols
+    await harness.start(site())
+    assert group_of(harness) == status(harness).default_group == "a"
     cables.plug(8, "down")
-    await eventually(lambda: status(rig).assignment["a"] == [])
-    assert (states(rig)["a"], status(rig).problem) == ("down", None)
-    await cables.until_it_reaches(IN, {FIREWALL_OUT, *GROUPS[group_of(rig)]})
-    await eventually(lambda: not any(re.search(r"output:[68]\b", entry) for entry in rig.flows()))
+    await eventually(lambda: status(harness).assignment["a"] == [])
+    assert (states(harness)["a"], status(harness).problem) == ("down", None)
+    await cables.until_it_reaches(IN, {FIREWALL_OUT, *GROUPS[group_of(harness)]})
+    await eventually(
+        lambda: not any(re.search(r"output:[68]\b", entry) for entry in harness.flows())
+    )
     cables.plug(8, "up")
-    await eventually(lambda: states(rig)["a"] == "up", timeout=60)
-    await eventually(lambda: status(rig).assignment["a"] and status(rig).default_group == "a")
+    await eventually(lambda: states(harness)["a"] == "up", timeout=60)
+    await eventually(
+        lambda: status(harness).assignment["a"] and status(harness).default_group == "a"
+    )
 
 
-async def test_copies_find_another_sensor_after_each_of_many_port_failures(rig, cables):
+async def test_copies_find_another_sensor_after_each_of_many_port_failures(harness, cables):
     """With `-s`, this prints the times in docs/performance.md."""
-    await rig.start(site().replace('interval = "1s"', 'interval = "1h"'), settings="")
+    await harness.start(site().replace('interval = "1s"', 'interval = "1h"'), settings="")
     times = []
     for _ in range(21):
-        ports = GROUPS[group := group_of(rig)]
+        ports = GROUPS[group := group_of(harness)]
         await cables.until_it_reaches(OUT, {FIREWALL_IN, *ports})
         others, numbers, began = {6, 7, 9} - ports, [], time.monotonic()
         cables.plug(min(ports), "down")
@@ -139,31 +143,31 @@ async def test_copies_find_another_sensor_after_each_of_many_port_failures(rig, 
             numbers.append(cables.send(OUT))
             await asyncio.sleep(0.001)
         times.append(1000 * (time.monotonic() - began))
-        assert group_of(rig) != group
+        assert group_of(harness) != group
         cables.plug(min(ports), "up")
-        await eventually(lambda: "down" not in states(rig).values())
-        await rig.admin.restore("campus", group)
+        await eventually(lambda: "down" not in states(harness).values())
+        await harness.admin.restore("campus", group)
     print(f"port down to first copy: median {median(times):.1f} ms, worst {max(times):.1f} ms")
 
 
-async def test_a_silent_sensor_is_left_but_not_when_all_are_silent(rig, cables):
-    await rig.start(site(', silence = "2s"'))
-    before = status(rig).assignment
+async def test_a_silent_sensor_is_left_but_not_when_all_are_silent(harness, cables):
+    await harness.start(site(', silence = "2s"'))
+    before = status(harness).assignment
     for sensor in ("zeek-1", "zeek-2"):
-        await rig.zeek.report_load(sensor, 0.1)
-    await eventually(lambda: "zeek-1, zeek-2" in (status(rig).problem or ""))
-    assert status(rig).assignment == before
+        await harness.zeek.report_load(sensor, 0.1)
+    await eventually(lambda: "zeek-1, zeek-2" in (status(harness).problem or ""))
+    assert status(harness).assignment == before
 
     async def only_one_reports():
-        await rig.zeek.report_load("zeek-1", 0.1)
-        return status(rig).assignment["b"] == []
+        await harness.zeek.report_load("zeek-1", 0.1)
+        return status(harness).assignment["b"] == []
 
     await eventually(only_one_reports)
-    assert states(rig) == {"a": "up", "b": "silent", "c": "up"}
+    assert states(harness) == {"a": "up", "b": "silent", "c": "up"}
 
 
-async def test_a_sensor_that_drops_packets_is_sent_less(rig, cables):
-    await rig.start(site())
+async def test_a_sensor_that_drops_packets_is_sent_less(harness, cables):
+    await harness.start(site())
     traffic = connections()
     async with cables.flowing(traffic) as numbers:
         await eventually(lambda: imbalance(cables, numbers, traffic) < 1.2, timeout=120)
@@ -180,50 +184,50 @@ async def test_a_sensor_that_drops_packets_is_sent_less(rig, cables):
     assert re.search(r"zeek-2 +7 +up +100.0% +50.0%", await spillway("sensors list"))
 
 
-async def test_a_host_too_large_for_its_sensors_is_named(rig, cables):
-    await rig.start(site(capacity="10k"))
+async def test_a_host_too_large_for_its_sensors_is_named(harness, cables):
+    await harness.start(site(capacity="10k"))
     async with cables.flowing([(OUT, 1400)] * 10):
-        await eventually(lambda: [o.prefix for o in status(rig).oversized] == [f"{DTN}/32"], 60)
+        await eventually(lambda: [o.prefix for o in status(harness).oversized] == [f"{DTN}/32"], 60)
         shown = await spillway("status")
     assert f"Warning: {DTN}/32 alone has" in shown
     assert "more traffic than these groups can take" in shown
 
 
-async def test_with_no_sensor_left_forwarding_goes_on_and_status_says_so(rig, cables):
-    await rig.start(site())
+async def test_with_no_sensor_left_forwarding_goes_on_and_status_says_so(harness, cables):
+    await harness.start(site())
     assert "Drained a" in await spillway("sensors drain a")
     await spillway("sensors drain campus/b")
     cables.plug(9, "down")
-    await eventually(lambda: status(rig).problem)
+    await eventually(lambda: status(harness).problem)
     assert "no sensor is left: all are down; forwarding goes on" in await spillway("status")
     await spillway("sensors drain c")
-    assert "all are drained" in status(rig).problem
+    assert "all are drained" in status(harness).problem
     await cables.until_it_reaches(OUT, {FIREWALL_IN})
     await cables.until_it_reaches(IN, {FIREWALL_OUT})
     await spillway("sensors restore b")
     await cables.until_it_reaches(OUT, {FIREWALL_IN, 7})
     listed = json.loads(await spillway("sensors list --json"))
     assert [bool(group["prefixes"]) for group in listed if group["name"] in "ac"] == [False] * 2
-    assert status(rig).problem is None
+    assert status(harness).problem is None
 
 
-async def test_a_drain_takes_an_operator_and_a_group_that_exists(rig):
-    await rig.start(with_keys(site(), "domains.campus", "sensor_groups.c.enabled = false"))
-    assert (status(rig).assignment["c"], states(rig)["c"]) == ([], "disabled")
+async def test_a_drain_takes_an_operator_and_a_group_that_exists(harness):
+    await harness.start(with_keys(site(), "domains.campus", "sensor_groups.c.enabled = false"))
+    assert (status(harness).assignment["c"], states(harness)["c"]) == ([], "disabled")
     for call, message in (
-        (rig.zeek.drain("campus", "a"), "operator's token"),
-        (rig.admin.drain("campus", "x"), "no sensor group x"),
-        (rig.admin.drain("moon", "a"), "no domain moon"),
-        (rig.admin.restore("campus", "c"), "c is disabled in the config"),
+        (harness.zeek.drain("campus", "a"), "operator's token"),
+        (harness.admin.drain("campus", "x"), "no sensor group x"),
+        (harness.admin.drain("moon", "a"), "no domain moon"),
+        (harness.admin.restore("campus", "c"), "c is disabled in the config"),
     ):
         with pytest.raises(m.Refusal, match=message):
             await call
     assert "name one of campus/c, campus/a" in await spillway("sensors drain x", status=1)
-    rig.point_switch_at(1)
-    await rig.until_state("disconnected")
+    harness.point_switch_at(1)
+    await harness.until_state("disconnected")
     assert "has not reached the switch" in await spillway("sensors drain a", status=1)
-    rig.point_switch_at(6653)
-    await eventually(lambda: not any("output:6" in entry for entry in rig.flows()))
+    harness.point_switch_at(6653)
+    await eventually(lambda: not any("output:6" in entry for entry in harness.flows()))
 
 
 async def ask_watched(stream, name, host=DTN, **options):
@@ -232,76 +236,78 @@ async def ask_watched(stream, name, host=DTN, **options):
     return await stream.receive()
 
 
-async def test_a_watched_shunt_pins_its_host_and_ends_when_that_has_to_move(rig, cables):
-    await rig.start(site())
+async def test_a_watched_shunt_pins_its_host_and_ends_when_that_has_to_move(harness, cables):
+    await harness.start(site())
     traffic, pinned = connections(), ["192.0.2.2", "192.0.2.3"]
-    async with rig.zeek.stream() as stream:
+    async with harness.zeek.stream() as stream:
         await stream.receive()
         for host in pinned:
             assert (await ask_watched(stream, host, host)).status == "installed"
-        await rig.zeek.request("unwatched", bypass())
+        await harness.zeek.request("unwatched", bypass())
         # Other connections of the same hosts.
         traffic = [(replace(packet, src_port=2, dst_port=2), size) for packet, size in traffic]
         listening = asyncio.create_task(stream.receive())
         async with cables.flowing(traffic) as numbers:
             await eventually(lambda: imbalance(cables, numbers, traffic) < 1.2, timeout=120)
         assert not listening.done()
-        assert [group_of(rig, conversation(host)[0]) for host in pinned] == ["a", "a"]
+        assert [group_of(harness, conversation(host)[0]) for host in pinned] == ["a", "a"]
 
-        await rig.admin.drain("campus", "a")
+        await harness.admin.drain("campus", "a")
         ends = [await listening, await stream.receive()]
         assert {end.id for end in ends} == set(pinned)
         assert all("moved to another sensor" in end.reason for end in ends)
         late = await ask_watched(stream, "late", pinned[0], watched_for=3600.0)
         assert (late.code, "moved to another sensor" in late.reason) == ("conflict", True)
-    assert [shunt.id for shunt in await rig.admin.shunts()] == ["unwatched"]
-    assert not any(re.search(r"=192\.0\.2\.[23],", entry) for entry in rig.shunt_flows())
+    assert [shunt.id for shunt in await harness.admin.shunts()] == ["unwatched"]
+    assert not any(re.search(r"=192\.0\.2\.[23],", entry) for entry in harness.shunt_flows())
 
 
-async def test_a_watched_shunt_ends_when_the_last_sensor_loses_its_port(rig, cables):
-    await rig.start(site())
+async def test_a_watched_shunt_ends_when_the_last_sensor_loses_its_port(harness, cables):
+    await harness.start(site())
     for group in "bc":
-        await rig.admin.drain("campus", group)
-    async with rig.zeek.stream() as stream:
+        await harness.admin.drain("campus", group)
+    async with harness.zeek.stream() as stream:
         await stream.receive()
         assert (await ask_watched(stream, "a")).status == "installed"
         cables.plug(6, "down")
-        assert "or to none" in (await rig.ended("zeek", "a")).reason
-    assert group_of(rig) == "a"
+        assert "or to none" in (await harness.ended("zeek", "a")).reason
+    assert group_of(harness) == "a"
 
 
 @BOTH_VERSIONS
-async def test_a_mirrored_bypass_follows_when_its_group_leaves(rig, cables, protocols):
-    rig.protocols = protocols
+async def test_a_mirrored_bypass_follows_when_its_group_leaves(harness, cables, protocols):
+    harness.protocols = protocols
     toml = sites.with_keys(
         site(), "switches.border", f"allow_syn = {str('10' in protocols).lower()}"
     )
-    await rig.start(toml.replace('interval = "1s"', 'interval = "1h"'))
-    await rig.zeek.request("a", bypass(mirror=True))
+    await harness.start(toml.replace('interval = "1s"', 'interval = "1h"'))
+    await harness.zeek.request("a", bypass(mirror=True))
     await cables.until_it_reaches(OUT, {WAN, 6, 8})
     cables.plug(6, "down")
-    await eventually(lambda: group_of(rig) != "a")
-    await cables.until_it_reaches(OUT, {WAN, *GROUPS[group_of(rig)]})
-    await cables.until_it_reaches(IN, {1, *GROUPS[group_of(rig)]})
+    await eventually(lambda: group_of(harness) != "a")
+    await cables.until_it_reaches(OUT, {WAN, *GROUPS[group_of(harness)]})
+    await cables.until_it_reaches(IN, {1, *GROUPS[group_of(harness)]})
 
 
-async def test_a_step_that_the_switch_refuses_is_undone_reported_and_tried_again(rig, cables):
-    await rig.start(site())
+async def test_a_step_that_the_switch_refuses_is_undone_reported_and_tried_again(harness, cables):
+    await harness.start(site())
     await cables.until_it_reaches(OUT, {FIREWALL_IN, 6, 8})
-    before, traffic = rig.flows(), connections()
+    before, traffic = harness.flows(), connections()
     limit = f"--id=@t create Flow_Table flow_limit={len(before) + 4} overflow_policy=refuse"
     run("ovs-vsctl", "--", *limit.split(), "--", "set", "bridge", "border", "flow_tables:0=@t")
     async with cables.flowing(traffic) as numbers:
-        await eventually(lambda: "switch refused a change" in (status(rig).problem or ""), 60)
-        await eventually(lambda: len(rig.packet_flows()) == len(rig.switches["border"].table))
+        await eventually(lambda: "switch refused a change" in (status(harness).problem or ""), 60)
+        await eventually(
+            lambda: len(harness.packet_flows()) == len(harness.switches["border"].table)
+        )
         # Leaving a group takes no room.
-        await rig.admin.drain("campus", "c")
-        await eventually(lambda: not any("output:9" in entry for entry in rig.flows()))
-        await rig.admin.restore("campus", "c")
+        await harness.admin.drain("campus", "c")
+        await eventually(lambda: not any("output:9" in entry for entry in harness.flows()))
+        await harness.admin.restore("campus", "c")
         run("ovs-vsctl", "clear", "bridge", "border", "flow_tables")
         await eventually(lambda: imbalance(cables, numbers, traffic) < 1.2, timeout=120)
     await assert_none_lost(cables, numbers)
-    assert status(rig).problem is None
+    assert status(harness).problem is None
 
 
 @pytest.mark.parametrize(
@@ -317,22 +323,22 @@ async def test_a_step_that_the_switch_refuses_is_undone_reported_and_tried_again
         ("other", "zeek-1", '{"load": 0.5}', 403, "zeek-1 is not among this client's sensors"),
     ],
 )
-async def test_a_bad_load_is_refused_by_name(rig, client, sensor, body, http, message):
-    await rig.start(with_keys(sites.TOML, "clients.other", 'sensors = ["zeek-2"]'))
+async def test_a_bad_load_is_refused_by_name(harness, client, sensor, body, http, message):
+    await harness.start(with_keys(sites.TOML, "clients.other", 'sensors = ["zeek-2"]'))
     headers = {"Authorization": f"Bearer {sites.token_of(client)}"}
     url = f"{DEFAULT_URL}/api/v1/sensors/{sensor}/load"
     async with aiohttp.request("PUT", url, data=body, headers=headers) as response:
         assert response.status == http
         assert message in (await response.json())["reason"]
-    assert {sensor.load for group in status(rig).groups for sensor in group.sensors} == {None}
+    assert {sensor.load for group in status(harness).groups for sensor in group.sensors} == {None}
 
 
-async def test_status_names_a_link_that_nothing_stands_in_for(rig, cables):
-    await rig.start()
+async def test_status_names_a_link_that_nothing_stands_in_for(harness, cables):
+    await harness.start()
     for port in (3, 4, 7):
         cables.plug(port, "down")
     both = "these ports are down: 3 (wan_port), 4 (firewall.lan_port)"
-    await eventually(lambda: status(rig).problem == both)
+    await eventually(lambda: status(harness).problem == both)
     for port in (3, 4):
         cables.plug(port, "up")
-    await eventually(lambda: status(rig).problem is None)
+    await eventually(lambda: status(harness).problem is None)

@@ -13,8 +13,8 @@ from support.commands import spillway
 pytestmark = pytest.mark.lab
 
 
-async def test_add_list_and_remove(rig):
-    await rig.start()
+async def test_add_list_and_remove(harness):
+    await harness.start()
     added = await spillway("shunts add bypass 192.0.2.10:41000 198.51.100.20:50000 --for 2h --id x")
     assert added.startswith("Installed admin/x: bypass tcp 192.0.2.10:41000 198.51.100.20:50000")
     await spillway("shunts add whitelist 2001:db8:1::10 [2001:db8:2::20]:443 --proto udp --id y")
@@ -34,31 +34,31 @@ async def test_add_list_and_remove(rig):
     assert "Removed x" in await spillway("shunts remove x")
     assert "had already ended" in await spillway("shunts remove x")
     assert "no shunt admin/typo" in await spillway("shunts remove typo", status=1)
-    assert [shunt.id for shunt in await rig.admin.shunts()] == ["y", "z"]
+    assert [shunt.id for shunt in await harness.admin.shunts()] == ["y", "z"]
 
 
-async def test_an_id_that_several_clients_use_must_be_named_in_full(rig):
-    await rig.start()
-    for client in (rig.zeek, rig.other):
+async def test_an_id_that_several_clients_use_must_be_named_in_full(harness):
+    await harness.start()
+    for client in (harness.zeek, harness.other):
         await client.request("a", sites.bypass())
     assert "name one of other/a, zeek/a" in await spillway("shunts remove a", status=1)
     await spillway("shunts remove other/a")
     await spillway("shunts remove a")
-    assert rig.shunt_flows() == []
+    assert harness.shunt_flows() == []
 
 
-async def test_text_from_traffic_stays_text(rig, caplog):
+async def test_text_from_traffic_stays_text(harness, caplog):
     caplog.set_level("INFO")
-    await rig.start()
-    await rig.zeek.request("a", sites.bypass(path="/data/\x1b[2J[red]x\nforged"))
+    await harness.start()
+    await harness.zeek.request("a", sites.bypass(path="/data/\x1b[2J[red]x\nforged"))
     assert "/data/\\x1b[2J[red]x\\nforged" in await spillway("shunts list")
-    await rig.zeek.revoke("a", reason="one\nforged line")
+    await harness.zeek.revoke("a", reason="one\nforged line")
     assert "one\\nforged line" in caplog.text
 
 
-async def test_errors_are_plain(rig):
+async def test_errors_are_plain(harness):
     assert "127.0.0.1:8653: nothing listens there" in await spillway("status", status=1)
-    await rig.start()
+    await harness.start()
     assert "set SPILLWAY_TOKEN" in await spillway("status", token=None, status=2)
     assert "not know this token" in await spillway("status", token="wrong-" * 4, status=1)
     assert "only a block takes a prefix" in await spillway(
@@ -71,9 +71,9 @@ async def test_errors_are_plain(rig):
     )
 
 
-async def test_a_second_controller_says_what_is_in_use(rig):
-    await rig.start()
-    second = rig.folder / "second.toml"
+async def test_a_second_controller_says_what_is_in_use(harness):
+    await harness.start()
+    second = harness.folder / "second.toml"
     for store, message in (
         ("spillway.db", "another controller"),
         ("2.db", "openflow.listen: cannot"),

@@ -21,7 +21,7 @@ REFRESH = "document.dispatchEvent(new Event('refresh'))"
 
 
 @pytest.fixture
-async def page(rig):
+async def page(harness):
     """Give a page, and check that no script fails and that no URL is foreign or has a token."""
     urls, errors = [], []
     async with async_playwright() as playwright:
@@ -43,8 +43,8 @@ async def sign_in(page, client="admin"):
     await page.keyboard.press("Enter")
 
 
-async def add(rig, name, port, **options):
-    await rig.zeek.request(name, sites.bypass(sites.flow(port), **options))
+async def add(harness, name, port, **options):
+    await harness.zeek.request(name, sites.bypass(sites.flow(port), **options))
 
 
 def rows(page):
@@ -55,7 +55,7 @@ def button(scope, name):
     return scope.get_by_role("button", name=name, exact=True)
 
 
-async def test_an_operator_revokes_holds_and_releases_by_keyboard_alone(rig, page):
+async def test_an_operator_revokes_holds_and_releases_by_keyboard_alone(harness, page):
     async def tab_to(name):
         for _ in range(30):
             await page.keyboard.press("Tab")
@@ -63,37 +63,41 @@ async def test_an_operator_revokes_holds_and_releases_by_keyboard_alone(rig, pag
                 return await page.keyboard.press("Enter")
         pytest.fail(f"Tab never reaches {name}")
 
-    await rig.start()
+    await harness.start()
     for port, policy in enumerate(["genomes", "genomes", "genomes", "sky"], 1):
-        await add(rig, f"s{port}", port, policy=policy)
+        await add(harness, f"s{port}", port, policy=policy)
     await sign_in(page)
     await expect(rows(page)).to_have_count(4)
     await tab_to("Revoke zeek/s2")
     await page.keyboard.type("odd peer\n")
-    assert (await rig.ended("zeek", "s2")).reason == "revoked by admin: odd peer"
+    assert (await harness.ended("zeek", "s2")).reason == "revoked by admin: odd peer"
     await expect(page.locator("#history")).to_contain_text("revoked by admin: odd peer")
 
     await tab_to("Hold genomes")
     await expect(page.locator("#preview")).to_contain_text(re.compile("firewall.*ends 2 shunts"))
-    assert len(await rig.admin.shunts()) == 3
+    assert len(await harness.admin.shunts()) == 3
     await page.keyboard.type("incident\n")
     await expect(page.get_by_role("region", name="Holds")).to_contain_text("incident")
     await expect(page.locator("#notice")).to_contain_text("Holding genomes")
-    assert [shunt.id for shunt in await rig.admin.shunts()] == ["s4"]
-    assert rig.controller.status().domains[0].shunts == {"bypass": 1, "whitelist": 0, "block": 0}
+    assert [shunt.id for shunt in await harness.admin.shunts()] == ["s4"]
+    assert harness.controller.status().domains[0].shunts == {
+        "bypass": 1,
+        "whitelist": 0,
+        "block": 0,
+    }
 
     await tab_to("Release")
     await page.keyboard.press("Tab")
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("region", name="Holds")).to_have_count(0)
-    await add(rig, "again", 9, policy="genomes")
+    await add(harness, "again", 9, policy="genomes")
 
 
-async def test_a_revoke_shows_while_it_stands_and_an_operator_can_undo_it(rig, page):
-    await rig.start()
+async def test_a_revoke_shows_while_it_stands_and_an_operator_can_undo_it(harness, page):
+    await harness.start()
     for port in range(1, 12):
-        await add(rig, f"s{port}", port)
-        await rig.admin.revoke(f"s{port}", client="zeek", reason=HOSTILE)
+        await add(harness, f"s{port}", port)
+        await harness.admin.revoke(f"s{port}", client="zeek", reason=HOSTILE)
     card = page.get_by_role("region", name="Revokes in force")
     await sign_in(page, "viewer")
     await expect(card.locator("tbody tr")).to_have_count(10)
@@ -107,19 +111,19 @@ async def test_a_revoke_shows_while_it_stands_and_an_operator_can_undo_it(rig, p
 
     await sign_in(page)
     with pytest.raises(Refusal, match="admin revoked zeek/s11"):
-        await add(rig, "too-soon", 11)
+        await add(harness, "too-soon", 11)
     await card.get_by_role("button", name="Undo zeek/s11: ").click()
     await button(page.locator("dialog"), "Undo").click()
     await expect(card).not_to_contain_text("zeek/s11")
     await expect(card).to_contain_text("zeek/s1: ")
     await expect(card).not_to_contain_text("These are the newest")
-    await add(rig, "again", 11)
+    await add(harness, "again", 11)
 
 
-async def test_a_reader_sees_hostile_text_as_text_in_both_themes_and_changes_nothing(rig, page):
-    await rig.start(sites.with_standing())
-    assert not await rig.reload("[broken")
-    await add(rig, "odd", 1, policy=HOSTILE, user=HOSTILE, path=f"/\u202egpj\n{HOSTILE}")
+async def test_a_reader_sees_hostile_text_as_text_in_both_themes_and_changes_nothing(harness, page):
+    await harness.start(sites.with_standing())
+    assert not await harness.reload("[broken")
+    await add(harness, "odd", 1, policy=HOSTILE, user=HOSTILE, path=f"/\u202egpj\n{HOSTILE}")
     for client, why in (("nobody", "does not know"), ("zeek", "operator's or a reader's")):
         await sign_in(page, client)
         await expect(page.locator("#sign-in-error")).to_contain_text(why)
@@ -147,17 +151,17 @@ async def test_a_reader_sees_hostile_text_as_text_in_both_themes_and_changes_not
     assert await page.evaluate("document.documentElement.scrollWidth") <= 380
 
 
-async def test_rows_in_use_stay_put_and_a_lost_controller_shows(rig, page):
-    await rig.start()
+async def test_rows_in_use_stay_put_and_a_lost_controller_shows(harness, page):
+    await harness.start()
     for port in (1, 2, 3):
-        await add(rig, f"s{port}", port, policy="p", path=f"/data/file-{port}")
+        await add(harness, f"s{port}", port, policy="p", path=f"/data/file-{port}")
     await sign_in(page)
     aim = button(page, "Revoke zeek/s2")
     await aim.hover()
     place = await aim.bounding_box()
-    await rig.zeek.revoke("s1")
+    await harness.zeek.revoke("s1")
     for port in range(4, 10):
-        await add(rig, f"s{port}", port, policy=f"policy-{port}")
+        await add(harness, f"s{port}", port, policy=f"policy-{port}")
     await expect(rows(page)).to_have_count(9)
     await expect(rows(page).first).to_have_class("ended")
     assert await aim.bounding_box() == place
@@ -165,26 +169,26 @@ async def test_rows_in_use_stay_put_and_a_lost_controller_shows(rig, page):
     await page.mouse.move(0, 0)
     await expect(rows(page)).to_have_count(8)
     await page.get_by_text("file-3").select_text()
-    await rig.zeek.revoke("s2")
+    await harness.zeek.revoke("s2")
     await expect(rows(page).first).to_have_class("ended")
     assert (await page.evaluate("getSelection().toString()")).strip() == "file-3"
 
-    await rig.stop()
+    await harness.stop()
     await expect(page.locator("#link")).to_contain_text("Lost the controller")
-    await rig.start()
+    await harness.start()
     await expect(page.locator("#link")).to_have_text("Live")
 
 
-async def test_figures_that_are_old_or_unknown_do_not_pass_for_live(rig, page):
-    await rig.start(sites.TOML + sites.SECOND_DOMAIN + "observe_only = true\n")
-    await add(rig, "s1", 1, policy="genomes")
+async def test_figures_that_are_old_or_unknown_do_not_pass_for_live(harness, page):
+    await harness.start(sites.TOML + sites.SECOND_DOMAIN + "observe_only = true\n")
+    await add(harness, "s1", 1, policy="genomes")
     await sign_in(page)
     await expect(page.get_by_label("Problems").get_by_text("observe-only")).to_have_text(
         "annex: observe-only, so no shunt is installed"
     )
     policy = page.locator(".reasons strong")
     await expect(policy).to_have_text("0 b/s")
-    rig.point_switch_at(1)
+    harness.point_switch_at(1)
     await expect(policy).to_have_text("\N{EN DASH}")
 
     # A hidden tab asks nothing more.
@@ -197,12 +201,12 @@ async def test_figures_that_are_old_or_unknown_do_not_pass_for_live(rig, page):
     await expect(page.locator("#link")).to_have_text("Live")
 
 
-async def test_shunts_are_sorted_by_rate_and_filtered_by_action(rig, page, monkeypatch):
+async def test_shunts_are_sorted_by_rate_and_filtered_by_action(harness, page, monkeypatch):
     rates = {"middling": 2e6, "unknown": None, "fast": 1e10, "slow": 9e3}
-    await rig.start()
+    await harness.start()
     for port, name in enumerate(rates, 1):
-        await add(rig, name, port)
-    await rig.other.request("barred", sites.block())
+        await add(harness, name, port)
+    await harness.other.request("barred", sites.block())
     rates["barred"] = 5.0
     monkeypatch.setattr(OpenFlowEnforcer, "rate", lambda _, key: rates[key.id])
     await sign_in(page)
@@ -215,34 +219,34 @@ async def test_shunts_are_sorted_by_rate_and_filtered_by_action(rig, page, monke
     await expect(page.locator("#shunts")).to_contain_text("of 1 that match, among 5")
 
 
-async def test_every_mode_and_a_cluster_is_drawn(rig, page):
+async def test_every_mode_and_a_cluster_is_drawn(harness, page):
     for toml, words in (
         (sites.CLUSTER, "of 4 active"),
         (sites.INLINE, "Direct"),
         (sites.PASSIVE, "Taps"),
     ):
-        await rig.start(toml)
+        await harness.start(toml)
         if page.url == "about:blank":
             await sign_in(page)
             await expect(page.get_by_role("region", name="Firewalls")).to_contain_text("fw4")
         await page.evaluate(REFRESH)
         await expect(page.locator(".picture")).to_contain_text(re.compile(f"{words}.*0 b/s"))
         await expect(page.get_by_role("region", name="Sensors")).to_contain_text("192.0.2.")
-        await rig.stop()
+        await harness.stop()
 
 
-async def test_ten_thousand_shunts_are_searched_sorted_and_paged(rig, page):
+async def test_ten_thousand_shunts_are_searched_sorted_and_paged(harness, page):
     toml = sites.with_keys(sites.TOML, "switches.border", "max_entries = 50000")
     # Reading so large a table over and over would take most of the test's time.
     settings = '[openflow]\npoll_interval = "10m"\n'
-    await rig.start(sites.with_keys(toml, "clients.admin", "burst = 20000"), settings)
+    await harness.start(sites.with_keys(toml, "clients.admin", "burst = 20000"), settings)
     numbers = iter(range(1, 10_001))
 
     async def install():
         for n in numbers:
             match = sites.flow(n, resp_h=f"198.51.100.{n % 100}", proto="udp")
             request = sites.bypass(match, user=f"user-{n}-x", lifetime=20.0 * (11_000 - n))
-            await rig.controller.shunts.request(Key("admin", f"s{n}"), request)
+            await harness.controller.shunts.request(Key("admin", f"s{n}"), request)
 
     await asyncio.gather(*(install() for _ in range(20)))
     await sign_in(page)
@@ -260,9 +264,9 @@ async def test_ten_thousand_shunts_are_searched_sorted_and_paged(rig, page):
     await expect(search).to_be_focused()
 
 
-async def test_a_failing_store_and_a_dead_job_are_problems(rig, page, monkeypatch):
-    await rig.start()
-    (rig.folder / "spillway.db").rename(rig.folder / "elsewhere")
+async def test_a_failing_store_and_a_dead_job_are_problems(harness, page, monkeypatch):
+    await harness.start()
+    (harness.folder / "spillway.db").rename(harness.folder / "elsewhere")
     monkeypatch.setattr(Balancer, "_converge", lambda _: 1 / 0)
     await sign_in(page)
     problems = page.get_by_role("list", name="Problems")

@@ -10,8 +10,8 @@ from spillway.api import messages as m
 from spillway.http import app, routes, server, streams
 from support import sites
 from support.raw_http import API, PING, SCIPASS, UPGRADE, connection, frame, request
-from support.rig import eventually
 from support.sites import bypass, flow
+from support.waiting import eventually
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(120)]
 
@@ -65,40 +65,40 @@ async def status_of(reader):
     return int((await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 20)).split()[1])
 
 
-async def test_a_call_overtakes_any_flood_and_the_flood_goes_on(rig):
-    await rig.start(SITE)
+async def test_a_call_overtakes_any_flood_and_the_flood_goes_on(harness):
+    await harness.start(SITE)
     for name, flood in FLOODS.items():
         async with flooding(*flood) as answered:
             before = answered()
-            await rig.admin.status()
+            await harness.admin.status()
             after = answered()
             # With a turn for each of its connections, the flood would get hundreds meanwhile.
             assert after - before <= 3 * PEERS, name
             await eventually(lambda after=after: answered() > after)
             shunt_id = name.replace(" ", "-")
-            assert (await rig.zeek.request(shunt_id, bypass())).status == "installed"
-            assert (await rig.zeek.revoke(shunt_id)).confirmed
+            assert (await harness.zeek.request(shunt_id, bypass())).status == "installed"
+            assert (await harness.zeek.revoke(shunt_id)).confirmed
 
 
-async def test_a_client_that_is_throttled_can_still_revoke_and_hold(rig, monkeypatch):
-    await rig.start()
-    await rig.admin.request("a", bypass())
+async def test_a_client_that_is_throttled_can_still_revoke_and_hold(harness, monkeypatch):
+    await harness.start()
+    await harness.admin.request("a", bypass())
     # Any read now uses up its client's share for hours.
     monkeypatch.setattr(server, "CPU_SHARE", 1e-9)
-    await rig.admin.status()
-    waiting = asyncio.create_task(rig.admin.status())
-    assert (await rig.admin.revoke("a")).confirmed
+    await harness.admin.status()
+    waiting = asyncio.create_task(harness.admin.status())
+    assert (await harness.admin.revoke("a")).confirmed
     async with connection() as (reader, writer):
         hold = b'{"target": "all", "duration": 60, "reason": "test"}'
         writer.write(request("PUT /api/v1/holds/h", "admin", hold))
         assert await status_of(reader) == 200
-    assert (await rig.viewer.status()).switches
+    assert (await harness.viewer.status()).switches
     assert not waiting.done()
     waiting.cancel()
 
 
-async def test_a_client_has_one_read_of_a_route_in_progress(rig, monkeypatch):
-    await rig.start()
+async def test_a_client_has_one_read_of_a_route_in_progress(harness, monkeypatch):
+    await harness.start()
     begun, may_finish, search = [], asyncio.Event(), routes.search
 
     async def slow_search(*args):
@@ -112,14 +112,14 @@ async def test_a_client_has_one_read_of_a_route_in_progress(rig, monkeypatch):
         for _, writer in peers:
             writer.write(request("GET /api/v1/search", "viewer"))
         await eventually(lambda: begun)
-        assert (await rig.viewer.status()).switches
+        assert (await harness.viewer.status()).switches
         assert len(begun) == 1
         may_finish.set()
         assert [await status_of(reader) for reader, _ in peers] == [200] * 3
 
 
-async def test_every_wait_for_a_peer_has_an_end(rig, monkeypatch):
-    await rig.start()
+async def test_every_wait_for_a_peer_has_an_end(harness, monkeypatch):
+    await harness.start()
     monkeypatch.setattr(server, "ANONYMOUS_TIMEOUT", 1.0)
     monkeypatch.setattr(server, "IDLE_TIMEOUT", 0.1)
     monkeypatch.setattr(app, "BODY_TIMEOUT", 0.1)
@@ -143,15 +143,15 @@ async def test_every_wait_for_a_peer_has_an_end(rig, monkeypatch):
     ) == [b"", b"", b"200", b"200", b"408"]
 
 
-async def test_silent_anonymous_peers_push_out_only_their_own(rig, caplog):
-    await rig.start()
-    async with AsyncExitStack() as stack, rig.zeek.stream() as stream:
+async def test_silent_anonymous_peers_push_out_only_their_own(harness, caplog):
+    await harness.start()
+    async with AsyncExitStack() as stack, harness.zeek.stream() as stream:
         await stream.receive()
         elsewhere = await stack.enter_async_context(connection(source="127.0.0.2"))
         silent = [
             await stack.enter_async_context(connection()) for _ in range(server.MAX_ANONYMOUS + 100)
         ]
-        assert (await rig.admin.request("a", bypass())).status == "installed"
+        assert (await harness.admin.request("a", bypass())).status == "installed"
         assert all(reader.at_eof() or reader.exception() for reader, _ in silent[:100])
         elsewhere[1].write(STATUS)
         assert await status_of(elsewhere[0]) == 200
@@ -161,11 +161,11 @@ async def test_silent_anonymous_peers_push_out_only_their_own(rig, caplog):
 
 
 async def test_a_client_with_too_many_connections_loses_idle_ones_and_can_still_revoke(
-    rig, monkeypatch
+    harness, monkeypatch
 ):
     monkeypatch.setattr(server, "MAX_PER_CLIENT", 3)
-    await rig.start()
-    await rig.other.request("a", bypass())
+    await harness.start()
+    await harness.other.request("a", bypass())
     async with AsyncExitStack() as stack:
 
         async def send(data):
@@ -177,9 +177,9 @@ async def test_a_client_with_too_many_connections_loses_idle_ones_and_can_still_
         assert [(await send(OPEN_STREAM))[1] for _ in range(3)] == [101] * 3
         assert await is_closed(idle)
         with pytest.raises(m.Refusal, match="at most 3 connections"):
-            await rig.other.status()
-        assert (await rig.other.revoke("a")).confirmed
-        assert (await rig.zeek.request("b", bypass(flow(2)))).status == "installed"
+            await harness.other.status()
+        assert (await harness.other.revoke("a")).confirmed
+        assert (await harness.zeek.request("b", bypass(flow(2)))).status == "installed"
 
 
 @pytest.mark.parametrize(
@@ -190,33 +190,33 @@ async def test_a_client_with_too_many_connections_loses_idle_ones_and_can_still_
         (server, "WRITE_TIMEOUT", 0.1),
     ],
 )
-async def test_a_stream_that_is_never_read_is_closed(rig, monkeypatch, module, limit, value):
+async def test_a_stream_that_is_never_read_is_closed(harness, monkeypatch, module, limit, value):
     monkeypatch.setattr(module, limit, value)
     monkeypatch.setattr(streams, "HEARTBEAT", 600)
-    await rig.start()
+    await harness.start()
     labels = dict.fromkeys(("policy", "user", "path", "note"), "x" * 4096)
-    await rig.other.request("a", bypass(**labels))
+    await harness.other.request("a", bypass(**labels))
     again = frame(m.RequestOp(id="a", shunt=bypass()).model_dump_json().encode())
     loop = asyncio.get_running_loop()
     with socket.create_connection(("127.0.0.1", API)) as deaf:
         deaf.setblocking(False)
         await loop.sock_sendall(deaf, OPEN_STREAM)
-        await eventually(lambda: rig.controller.streams["other"])
+        await eventually(lambda: harness.controller.streams["other"])
         with suppress(ConnectionError):
             await loop.sock_sendall(deaf, again * 1000)
-        assert (await rig.zeek.request("b", bypass(flow(2)))).status == "installed"
-        await eventually(lambda: not rig.controller.streams["other"])
+        assert (await harness.zeek.request("b", bypass(flow(2)))).status == "installed"
+        await eventually(lambda: not harness.controller.streams["other"])
 
 
-async def test_a_client_that_keeps_connecting_cannot_fill_the_log(rig, caplog):
-    await rig.start()
+async def test_a_client_that_keeps_connecting_cannot_fill_the_log(harness, caplog):
+    await harness.start()
     caplog.set_level("INFO")
     for _ in range(100):
         for data in (OPEN_STREAM, b"GET /\0 HTTP/1.1\r\n\r\n"):
             async with connection() as (reader, writer):
                 writer.write(data)
                 await status_of(reader)
-    async with rig.zeek.stream() as stream:
+    async with harness.zeek.stream() as stream:
         await stream.receive()
     for line in ("client other opened a stream", "it is not HTTP"):
         assert 0 < caplog.text.count(line) < 80

@@ -13,8 +13,8 @@ from spillway.http import server, streams
 from spillway.http.server import Connection
 from support import sites
 from support.raw_http import PING, UPGRADE, connection, frame, request
-from support.rig import eventually
 from support.sites import bypass, flow
+from support.waiting import eventually
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(120)]
 
@@ -72,8 +72,8 @@ def exhaust_shares(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", FLOODS)
-async def test_all_the_streams_of_a_client_get_one_read_in_a_round(rig, parsed, kind):
-    await rig.start()
+async def test_all_the_streams_of_a_client_get_one_read_in_a_round(harness, parsed, kind):
+    await harness.start()
     async with AsyncExitStack() as stack:
         opened_streams = [await opened(stack, "stream", "other") for _ in range(10)]
         parsed.clear()
@@ -85,13 +85,13 @@ async def test_all_the_streams_of_a_client_get_one_read_in_a_round(rig, parsed, 
         while (before := parsed["other"]) < 200_000:
             await asyncio.sleep(0)
             assert parsed["other"] - before <= 8192
-        assert (await rig.zeek.request("a", bypass())).status == "installed"
+        assert (await harness.zeek.request("a", bypass())).status == "installed"
 
 
 # No client listens for reports, so that socket is flooded while it is being closed.
 @pytest.mark.parametrize(("route", "client"), [("stream", "other"), ("reports", "node")])
-async def test_parsing_counts_against_a_client_s_share(rig, parsed, monkeypatch, route, client):
-    await rig.start(SITE)
+async def test_parsing_counts_against_a_client_s_share(harness, parsed, monkeypatch, route, client):
+    await harness.start(SITE)
     async with AsyncExitStack() as stack:
         _, writer = await opened(stack, route, client)
         parsed.clear()
@@ -104,8 +104,8 @@ async def test_parsing_counts_against_a_client_s_share(rig, parsed, monkeypatch,
         assert parsed[client] <= 8192
 
 
-async def test_an_agent_s_beats_are_not_throttled_with_its_other_stream(rig, monkeypatch):
-    await rig.start(SITE)
+async def test_an_agent_s_beats_are_not_throttled_with_its_other_stream(harness, monkeypatch):
+    await harness.start(SITE)
     async with AsyncExitStack() as stack:
         _, requests = await opened(stack, "stream", "agent")
         reader, beats = await opened(stack, "firewall", "agent")
@@ -116,59 +116,59 @@ async def test_an_agent_s_beats_are_not_throttled_with_its_other_stream(rig, mon
             await until(reader, b"alive")
 
 
-async def test_an_operator_that_is_throttled_can_still_see_what_it_would_end(rig, monkeypatch):
-    await rig.start()
-    await rig.zeek.request("a", bypass())
+async def test_an_operator_that_is_throttled_can_still_see_what_it_would_end(harness, monkeypatch):
+    await harness.start()
+    await harness.zeek.request("a", bypass())
     exhaust_shares(monkeypatch)
-    await rig.admin.status()
+    await harness.admin.status()
     async with asyncio.timeout(20):
-        assert (await rig.admin.preview_hold("all")).shunts == 1
-        assert (await rig.admin.get("a", client="zeek")).status == "installed"
+        assert (await harness.admin.preview_hold("all")).shunts == 1
+        assert (await harness.admin.get("a", client="zeek")).status == "installed"
     monkeypatch.setattr(server, "MAX_PER_CLIENT", 0)
     with pytest.raises(m.Refusal, match="at most 0 connections"):
-        await rig.viewer.preview_hold("all")
+        await harness.viewer.preview_hold("all")
 
 
-async def test_a_stream_is_not_lost_for_a_pong_behind_its_own_backlog(rig, monkeypatch):
+async def test_a_stream_is_not_lost_for_a_pong_behind_its_own_backlog(harness, monkeypatch):
     monkeypatch.setattr(streams, "HEARTBEAT", 1.0)
-    await rig.start()
+    await harness.start()
     ask = m.RequestOp(id="a", shunt=bypass(note="x" * 4000)).model_dump_json().encode()
     async with AsyncExitStack() as stack:
         reader, writer = await opened(stack, "stream", "zeek")
         # As a slow switch would, this keeps the operations waiting.
-        async with rig.controller.reload_lock.shut():
+        async with harness.controller.reload_lock.shut():
             writer.write(frame(ask) * 500)
             for _ in range(3):
                 await until(reader, bytes([PING, 0]))
                 writer.write(frame(b"", 0x8A))
         await until(reader, b'"installed"')
-        assert rig.controller.streams["zeek"]
+        assert harness.controller.streams["zeek"]
 
 
-async def test_a_stream_that_answers_no_ping_is_closed(rig, monkeypatch, caplog):
+async def test_a_stream_that_answers_no_ping_is_closed(harness, monkeypatch, caplog):
     monkeypatch.setattr(streams, "HEARTBEAT", 0.2)
-    await rig.start()
+    await harness.start()
     async with AsyncExitStack() as stack:
         reader, _ = await opened(stack, "stream", "zeek")
         await until(reader, bytes([PING, 0]))
-        await eventually(lambda: not rig.controller.status().streams)
+        await eventually(lambda: not harness.controller.status().streams)
     assert "it does not answer pings" in caplog.text
 
 
-async def test_an_operator_of_one_domain_revokes_only_there(rig):
+async def test_an_operator_of_one_domain_revokes_only_there(harness):
     annex = sites.with_keys(sites.TOML, "clients.other", 'role = "operator"\ndomains = ["annex"]')
-    await rig.start(annex + sites.SECOND_DOMAIN)
-    await rig.zeek.request("theirs", bypass())
-    await rig.zeek.request("ours", bypass(flow(orig_h="203.0.113.10")))
+    await harness.start(annex + sites.SECOND_DOMAIN)
+    await harness.zeek.request("theirs", bypass())
+    await harness.zeek.request("ours", bypass(flow(orig_h="203.0.113.10")))
     with pytest.raises(m.Refusal, match="not one of this token's"):
-        await rig.other.revoke("theirs", client="zeek")
-    assert (await rig.other.revoke("ours", client="zeek")).confirmed
-    assert [shunt.id for shunt in await rig.admin.shunts()] == ["theirs"]
+        await harness.other.revoke("theirs", client="zeek")
+    assert (await harness.other.revoke("ours", client="zeek")).confirmed
+    assert [shunt.id for shunt in await harness.admin.shunts()] == ["theirs"]
 
 
-async def test_a_revoke_behind_a_ping_is_done_although_its_sender_has_gone(rig, monkeypatch):
-    await rig.start()
-    await rig.zeek.request("a", bypass())
+async def test_a_revoke_behind_a_ping_is_done_although_its_sender_has_gone(harness, monkeypatch):
+    await harness.start()
+    await harness.zeek.request("a", bypass())
 
     async def too_late(socket, data):
         raise ConnectionResetError
@@ -177,4 +177,4 @@ async def test_a_revoke_behind_a_ping_is_done_although_its_sender_has_gone(rig, 
     async with AsyncExitStack() as stack:
         _, writer = await opened(stack, "stream", "zeek")
         writer.write(frame(b"", PING) + frame(b'{"op": "revoke", "id": "a"}'))
-        assert (await rig.ended("zeek", "a")).reason == "revoked by zeek"
+        assert (await harness.ended("zeek", "a")).reason == "revoked by zeek"

@@ -24,8 +24,9 @@ from spillway.storage.sqlite import open_store
 from support import sites
 from support.cables import conversation
 from support.commands import spillway
-from support.rig import SETTINGS, eventually
+from support.harness import SETTINGS
 from support.sites import block, bypass, flow, whitelist
+from support.waiting import eventually
 
 pytestmark = pytest.mark.lab
 
@@ -40,9 +41,9 @@ def past(name, start, end, request=None, client="zeek", counters=None):
     return ShuntRecord(key, shunt, counters or ByteCounters(), end, IDLE)
 
 
-async def fill(rig, records):
+async def fill(harness, records):
     """Store these shunts, and their audit rows, as if they had ended at their own times."""
-    async with open_store(rig.folder / "spillway.db") as store:
+    async with open_store(harness.folder / "spillway.db") as store:
         for record in records:
             with mock.patch.object(time, "time", return_value=record.ended_at):
                 store.begin_ends([record])
@@ -53,7 +54,7 @@ async def ids(line):
     return [each["id"] for each in json.loads(await spillway(f"shunts history --json {line}"))]
 
 
-async def test_what_bypassed_the_firewall_on_a_day(rig):
+async def test_what_bypassed_the_firewall_on_a_day(harness):
     alice = bypass(policy="genomics", user="alice", path="/data/100%/a")
     bob = bypass(flow(orig_h="2001:db8:1::10", resp_h="2001:db8:2::20"), user="bob", path="/data/1")
     records = [
@@ -71,9 +72,9 @@ async def test_what_bypassed_the_firewall_on_a_day(rig):
         past("saturday", FRIDAY + DAY, FRIDAY + DAY + HOUR),
         ShuntRecord(Key("zeek", "never-asked-for"), None, ByteCounters(), FRIDAY, IDLE),
     ]
-    await fill(rig, records)
-    await rig.start()
-    await rig.zeek.request("live", bypass())
+    await fill(harness, records)
+    await harness.start()
+    await harness.zeek.request("live", bypass())
     for line, found in {
         "": "live saturday out-of blocked listed into thursday",
         "--on 2025-03-14": "out-of blocked listed into",
@@ -106,49 +107,54 @@ async def test_what_bypassed_the_firewall_on_a_day(rig):
     assert "--user is empty" in await spillway("shunts history --user ''", status=2)
     assert "another client" in await spillway("audit --id zeek/into --client other", status=2)
     assert "after --until" in await spillway("shunts history --since 1h --until 2h", status=2)
-    assert [s.id async for s in rig.viewer.history(HistoryQuery(state="live"))] == ["live"]
-    assert [s.id async for s in rig.other.history(HistoryQuery())] == ["blocked"]
-    for stranger in (rig.other.history(HistoryQuery(client="zeek")), rig.zeek.audit(AuditQuery())):
+    assert [s.id async for s in harness.viewer.history(HistoryQuery(state="live"))] == ["live"]
+    assert [s.id async for s in harness.other.history(HistoryQuery())] == ["blocked"]
+    for stranger in (
+        harness.other.history(HistoryQuery(client="zeek")),
+        harness.zeek.audit(AuditQuery()),
+    ):
         with pytest.raises(Refusal, match="token"):
             await anext(stranger)
 
 
 @pytest.mark.parametrize("limit", [1, 3, 100])
-async def test_pages_miss_and_repeat_nothing(rig, monkeypatch, limit):
+async def test_pages_miss_and_repeat_nothing(harness, monkeypatch, limit):
     monkeypatch.setattr(history, "MAX_SCANNED", 7)
     users = ["alice" if n % 5 == 0 or n > 30 else "bob" for n in range(40)]
     start = [FRIDAY + n // 3 / 7 for n in range(40)]
     await fill(
-        rig, (past(f"{n:02}", start[n], FRIDAY + 9, bypass(user=users[n])) for n in range(40))
+        harness, (past(f"{n:02}", start[n], FRIDAY + 9, bypass(user=users[n])) for n in range(40))
     )
-    await rig.start()
-    found = [int(s.id) async for s in rig.admin.history(HistoryQuery(user="alice", limit=limit))]
+    await harness.start()
+    found = [
+        int(s.id) async for s in harness.admin.history(HistoryQuery(user="alice", limit=limit))
+    ]
     assert found == [n for n in range(39, -1, -1) if users[n] == "alice"]
-    trail = [int(e.id) async for e in rig.admin.audit(AuditQuery(client="zeek", limit=limit))]
+    trail = [int(e.id) async for e in harness.admin.audit(AuditQuery(client="zeek", limit=limit))]
     assert trail == list(range(39, -1, -1))
 
 
-async def test_a_long_query_delays_no_request(rig, monkeypatch):
+async def test_a_long_query_delays_no_request(harness, monkeypatch):
     began, go_on = threading.Event(), threading.Event()
-    await fill(rig, [past("old", FRIDAY, FRIDAY + 1)])
-    await rig.start()
+    await fill(harness, [past("old", FRIDAY, FRIDAY + 1)])
+    await harness.start()
     monkeypatch.setattr(
         history, "_overlap_test", lambda _: lambda *_: began.set() or go_on.wait(20)
     )
     query = asyncio.create_task(ids("--host 192.0.2.10"))
     await eventually(began.is_set)
-    await rig.zeek.request("new", bypass())
+    await harness.zeek.request("new", bypass())
     assert not query.done()
     go_on.set()
     assert await query == ["old"]
 
 
-async def test_text_from_traffic_is_safe_in_a_terminal_and_a_spreadsheet(rig):
-    await rig.start()
+async def test_text_from_traffic_is_safe_in_a_terminal_and_a_spreadsheet(harness):
+    await harness.start()
     odd = "\x1b[2J\x9b\x07\u202e\u2066\r\n\u2028[red]é"
     labels = {"user": "=1+1", "path": f'/a,"b";=2{odd}', "policy": " @SUM(1)", "note": "\t-3"}
-    await rig.zeek.request("a", bypass(**labels))
-    await rig.admin.revoke("a", client="zeek", reason=odd)
+    await harness.zeek.request("a", bypass(**labels))
+    await harness.admin.revoke("a", client="zeek", reason=odd)
     for command in ("shunts history", "audit"):
         for form in ("", "--csv", "--json"):
             output = await spillway(f"{command} {form}")
@@ -163,15 +169,15 @@ async def test_text_from_traffic_is_safe_in_a_terminal_and_a_spreadsheet(rig):
     assert shunt["path"] == labels["path"]
 
 
-async def test_every_action_is_in_the_trail_and_the_log_with_its_token(rig, caplog):
+async def test_every_action_is_in_the_trail_and_the_log_with_its_token(harness, caplog):
     caplog.set_level(logging.INFO, "spillway.audit")
-    await rig.start()
-    await rig.zeek.request("a", bypass(policy="genomics", user="alice"))
-    await rig.zeek.renew("a", 60)
-    await rig.admin.hold("h", HoldRequest(target="genomics", duration=60.0, reason="drill"))
-    await rig.admin.release_hold("h")
-    await rig.admin.drain("campus", "a")
-    await rig.admin.restore("campus", "a")
+    await harness.start()
+    await harness.zeek.request("a", bypass(policy="genomics", user="alice"))
+    await harness.zeek.renew("a", 60)
+    await harness.admin.hold("h", HoldRequest(target="genomics", duration=60.0, reason="drill"))
+    await harness.admin.release_hold("h")
+    await harness.admin.drain("campus", "a")
+    await harness.admin.restore("campus", "a")
 
     trail = json.loads(await spillway("audit --json --since 1h"))[::-1]
     logged = [each.fields for each in caplog.records if each.name == "spillway.audit"]
@@ -185,68 +191,75 @@ async def test_every_action_is_in_the_trail_and_the_log_with_its_token(rig, capl
     assert "genomics (hold h) for 1m: drill" in await spillway("audit --actor admin --event held")
 
 
-async def test_counts_are_checkpointed_and_marked_if_a_crash_hid_the_last(rig, cables, monkeypatch):
+async def test_counts_are_checkpointed_and_marked_if_a_crash_hid_the_last(
+    harness, cables, monkeypatch
+):
     monkeypatch.setattr(controller, "CHECKPOINT_INTERVAL", 0.05)
-    await rig.start()
+    await harness.start()
     out, _ = conversation("192.0.2.10")
-    await rig.zeek.request("a", bypass(flow(out.src_port, out.dst_port)))
+    await harness.zeek.request("a", bypass(flow(out.src_port, out.dst_port)))
     await cables.until_it_reaches(out, {3})
 
     async def counted():
-        return [r for r in await rig.controller.store.active_shunts() if r.counters.bytes_out]
+        return [r for r in await harness.controller.store.active_shunts() if r.counters.bytes_out]
 
     stored = await eventually(counted)
-    await rig.stop()
-    async with open_store(rig.folder / "spillway.db") as store:
+    await harness.stop()
+    async with open_store(harness.folder / "spillway.db") as store:
         overdue = replace(stored[0], shunt=replace(stored[0].shunt, lifetime=0.001))
         await store.grant(overdue, "renewed", "")
-    await rig.start()
-    [shunt] = [each async for each in rig.admin.history(HistoryQuery())]
+    await harness.start()
+    [shunt] = [each async for each in harness.admin.history(HistoryQuery())]
     assert (shunt.bytes_out, shunt.bytes_complete) == (stored[0].counters.bytes_out, False)
 
 
-async def test_an_end_goes_ahead_while_the_disk_hangs_and_is_stored_afterwards(rig, monkeypatch):
-    await rig.start()
-    await rig.zeek.request("a", bypass())
+async def test_an_end_goes_ahead_while_the_disk_hangs_and_is_stored_afterwards(
+    harness, monkeypatch
+):
+    await harness.start()
+    await harness.zeek.request("a", bypass())
     disk, write = threading.Event(), database.Database.write
     monkeypatch.setattr(database.Database, "write", lambda *args: (disk.wait(60), write(*args)))
-    revoke = asyncio.create_task(rig.zeek.revoke("a"))
+    revoke = asyncio.create_task(harness.zeek.revoke("a"))
     try:
-        await eventually(lambda: not rig.shunt_flows())
+        await eventually(lambda: not harness.shunt_flows())
         assert not revoke.done()
     finally:
         disk.set()
     assert (await revoke).confirmed
-    [shunt] = [each async for each in rig.admin.history(HistoryQuery(state="ended"))]
+    [shunt] = [each async for each in harness.admin.history(HistoryQuery(state="ended"))]
     assert shunt.end_reason == "revoked by zeek"
-    assert [e.event async for e in rig.admin.audit(AuditQuery(id="a"))] == ["ended", "installed"]
+    assert [e.event async for e in harness.admin.audit(AuditQuery(id="a"))] == [
+        "ended",
+        "installed",
+    ]
 
 
-async def test_no_batch_of_ends_waits_behind_another_while_the_disk_hangs(rig, monkeypatch):
-    await rig.start()
-    await rig.request_many(bypass(flow(n)) for n in (1, 2, 3))
+async def test_no_batch_of_ends_waits_behind_another_while_the_disk_hangs(harness, monkeypatch):
+    await harness.start()
+    await harness.request_many(bypass(flow(n)) for n in (1, 2, 3))
     disk, write = threading.Event(), database.Database.write
     monkeypatch.setattr("spillway.shunts.domain.BATCH", 1)
     monkeypatch.setattr(database.Database, "write", lambda *args: (disk.wait(60), write(*args)))
-    hold = asyncio.create_task(rig.admin.hold("h", HoldRequest(target="all", duration=60.0)))
+    hold = asyncio.create_task(harness.admin.hold("h", HoldRequest(target="all", duration=60.0)))
     try:
-        await eventually(lambda: not rig.shunt_flows())
-        assert not rig.controller.status().holds[0].confirmed
+        await eventually(lambda: not harness.shunt_flows())
+        assert not harness.controller.status().holds[0].confirmed
     finally:
         disk.set()
     await hold
-    await eventually(lambda: rig.controller.status().holds[0].confirmed)
+    await eventually(lambda: harness.controller.status().holds[0].confirmed)
 
 
-async def test_what_is_past_the_retention_goes_and_a_clock_step_takes_no_more(rig, monkeypatch):
+async def test_what_is_past_the_retention_goes_and_a_clock_step_takes_no_more(harness, monkeypatch):
     async def trail():
-        return [e.id async for e in rig.admin.audit(AuditQuery(event="ended"))]
+        return [e.id async for e in harness.admin.audit(AuditQuery(event="ended"))]
 
     now = time.time()
     old = [past(f"old-{n}", now - 9 * DAY, now - 8 * DAY) for n in range(500)]
-    await fill(rig, [*old, past("long", now - 9 * DAY, now - 6 * DAY)])
+    await fill(harness, [*old, past("long", now - 9 * DAY, now - 6 * DAY)])
     monkeypatch.setattr(controller, "CHECKPOINT_INTERVAL", 0.05)
-    await rig.start(settings=SETTINGS + '[store]\nretention = "7d"\n')
+    await harness.start(settings=SETTINGS + '[store]\nretention = "7d"\n')
 
     async def only_the_long_one():
         return await ids("") == await trail() == ["long"]
@@ -254,38 +267,38 @@ async def test_what_is_past_the_retention_goes_and_a_clock_step_takes_no_more(ri
     await eventually(only_the_long_one)
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: now + 400 * DAY)
-        await rig.controller.store.prune(7 * DAY)
+        await harness.controller.store.prune(7 * DAY)
     assert await only_the_long_one()
 
 
-async def test_no_flood_takes_away_a_clients_history_or_anyone_elses(rig, monkeypatch):
+async def test_no_flood_takes_away_a_clients_history_or_anyone_elses(harness, monkeypatch):
     for limit in ("MAX_ENDED", "MAX_AUDIT_ROWS", "MAX_REFUSED_ROWS"):
         monkeypatch.setattr(database, limit, 3)
-    await rig.start(
+    await harness.start(
         sites.TOML + sites.with_keys(sites.SECOND_DOMAIN, "domains.annex", "observe_only = true")
     )
-    for client in (rig.zeek, rig.other):
+    for client in (harness.zeek, harness.other):
         await client.request("real", bypass(user="alice"))
         await client.revoke("real")
-    await rig.admin.drain("campus", "a")
-    await rig.zeek.request("renewed", bypass())
+    await harness.admin.drain("campus", "a")
+    await harness.zeek.request("renewed", bypass())
     for n in range(10):
-        await rig.zeek.revoke(f"unknown-{n}")
-        await rig.zeek.renew("renewed", 60)
+        await harness.zeek.revoke(f"unknown-{n}")
+        await harness.zeek.renew("renewed", 60)
         for refused in (block(), bypass(flow(orig_h="203.0.113.7"))):
             with pytest.raises(Refusal):
-                await rig.zeek.request(f"{refused.action}-{n}", refused)
-        await rig.admin.request(f"own-{n}", block(domain="campus"))
-        await rig.admin.revoke(f"own-{n}")
-    await rig.controller.store.prune(DAY)
+                await harness.zeek.request(f"{refused.action}-{n}", refused)
+        await harness.admin.request(f"own-{n}", block(domain="campus"))
+        await harness.admin.revoke(f"own-{n}")
+    await harness.controller.store.prune(DAY)
 
     with pytest.raises(Refusal, match="real has ended"):
-        await rig.zeek.request("real", bypass(user="mallory"))
-    real = [(s.client, s.user) async for s in rig.admin.history(HistoryQuery(id="real"))]
+        await harness.zeek.request("real", bypass(user="mallory"))
+    real = [(s.client, s.user) async for s in harness.admin.history(HistoryQuery(id="real"))]
     assert real == [("other", "alice"), ("zeek", "alice")]
     assert await ids("--client admin") == ["own-9", "own-8", "own-7"]
     assert await ids("--domain annex") == ["bypass-9", "bypass-8", "bypass-7"]
-    trail = [(e.actor, e.event, e.id) async for e in rig.admin.audit(AuditQuery())]
+    trail = [(e.actor, e.event, e.id) async for e in harness.admin.audit(AuditQuery())]
     assert ("admin", "drained", None) in trail
     for client in ("zeek", "other"):
         assert {(client, "installed", "real"), (client, "ended", "real")} <= set(trail)

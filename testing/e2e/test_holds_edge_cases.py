@@ -13,8 +13,8 @@ from spillway.shunts import holds as register
 from spillway.storage.sqlite import SqliteStore
 from support import sites
 from support.commands import spillway
-from support.rig import eventually
 from support.sites import bypass, flow
+from support.waiting import eventually
 
 pytestmark = pytest.mark.lab
 
@@ -25,13 +25,15 @@ ANNEX = (
 )
 
 
-async def install(rig, count):
-    await asyncio.gather(*(rig.zeek.request(f"s{n}", bypass(flow(n + 1))) for n in range(count)))
+async def install(harness, count):
+    await asyncio.gather(
+        *(harness.zeek.request(f"s{n}", bypass(flow(n + 1))) for n in range(count))
+    )
 
 
-def stall_returns(rig, monkeypatch):
+def stall_returns(harness, monkeypatch):
     """Delay ends as a slow agent would. One event shows a waiting end; the other frees it."""
-    handback, waiting, go_on = rig.campus.firewalls.handback, asyncio.Event(), asyncio.Event()
+    handback, waiting, go_on = harness.campus.firewalls.handback, asyncio.Event(), asyncio.Event()
     prepare = handback.prepare
 
     async def slowly(*lives):
@@ -44,123 +46,127 @@ def stall_returns(rig, monkeypatch):
 
 
 @pytest.mark.parametrize("by", ["hold", "reload"])
-async def test_many_ends_share_their_writes_and_each_is_recorded(rig, monkeypatch, by):
-    await rig.start()
-    await install(rig, 50)
+async def test_many_ends_share_their_writes_and_each_is_recorded(harness, monkeypatch, by):
+    await harness.start()
+    await install(harness, 50)
     writes, begin = [], SqliteStore.begin_ends
     monkeypatch.setattr(domain, "BATCH", 30)
     monkeypatch.setattr(
         SqliteStore, "begin_ends", lambda s, e: writes.append(len(e)) or begin(s, e)
     )
     if by == "hold":
-        assert (await rig.admin.hold("h", ALL)).confirmed
+        assert (await harness.admin.hold("h", ALL)).confirmed
     else:
-        assert await rig.reload(sites.with_keys(sites.TOML, "clients.zeek", 'actions = ["block"]'))
+        assert await harness.reload(
+            sites.with_keys(sites.TOML, "clients.zeek", 'actions = ["block"]')
+        )
     monkeypatch.undo()
     assert writes == [30, 20]
-    assert rig.shunt_flows() == []
-    assert {(await rig.zeek.get(f"s{n}")).status for n in range(50)} == {"ended"}
+    assert harness.shunt_flows() == []
+    assert {(await harness.zeek.get(f"s{n}")).status for n in range(50)} == {"ended"}
 
 
-async def test_holds_and_revokes_at_once_end_each_shunt_once(rig, monkeypatch, caplog):
+async def test_holds_and_revokes_at_once_end_each_shunt_once(harness, monkeypatch, caplog):
     monkeypatch.setattr(domain, "BATCH", 7)
-    await rig.start()
-    await install(rig, 30)
+    await harness.start()
+    await install(harness, 30)
     caplog.set_level("INFO", "spillway.audit")
-    revokes = (rig.zeek.revoke(f"s{n}") for n in range(0, 30, 3))
-    await asyncio.gather(rig.admin.hold("a", ALL), *revokes, rig.admin.hold("b", ALL))
-    await eventually(lambda: all(hold.confirmed for hold in rig.controller.status().holds))
-    assert rig.shunt_flows() == []
+    revokes = (harness.zeek.revoke(f"s{n}") for n in range(0, 30, 3))
+    await asyncio.gather(harness.admin.hold("a", ALL), *revokes, harness.admin.hold("b", ALL))
+    await eventually(lambda: all(hold.confirmed for hold in harness.controller.status().holds))
+    assert harness.shunt_flows() == []
     assert caplog.text.count("ended zeek/") == 30
 
 
-async def test_a_hold_is_not_confirmed_while_an_ended_shunt_is_in_the_switch(rig, monkeypatch):
+async def test_a_hold_is_not_confirmed_while_an_ended_shunt_is_in_the_switch(harness, monkeypatch):
     monkeypatch.setattr(hold_service, "_ANSWER_WAIT", 0.1)
-    await rig.start()
-    await install(rig, 1)
-    waiting, go_on = stall_returns(rig, monkeypatch)
-    await rig.admin.hold("h", ALL)
+    await harness.start()
+    await install(harness, 1)
+    waiting, go_on = stall_returns(harness, monkeypatch)
+    await harness.admin.hold("h", ALL)
     await eventually(waiting.is_set)
     # A client that has lost the first answer asks again like this.
-    assert not (await rig.admin.hold("h", ALL)).confirmed
+    assert not (await harness.admin.hold("h", ALL)).confirmed
     go_on.set()
-    await eventually(lambda: rig.controller.status().holds[0].confirmed)
-    assert rig.shunt_flows() == []
+    await eventually(lambda: harness.controller.status().holds[0].confirmed)
+    assert harness.shunt_flows() == []
 
 
-async def test_a_hold_does_not_wait_for_a_reload(rig):
+async def test_a_hold_does_not_wait_for_a_reload(harness):
     toml = sites.with_standing(ports=["5201"])
-    await rig.start(toml)
-    await install(rig, 3)
+    await harness.start(toml)
+    await install(harness, 3)
     # A probe or a drain that is under way would do the same.
-    async with rig.controller.reload_lock:
-        reloading = asyncio.create_task(rig.reload(toml))
-        await eventually(rig.controller.reload_lock.shut().locked)
-        assert (await asyncio.wait_for(rig.admin.hold("h", ALL), 10)).confirmed
-        assert rig.shunt_flows() == []
+    async with harness.controller.reload_lock:
+        reloading = asyncio.create_task(harness.reload(toml))
+        await eventually(harness.controller.reload_lock.shut().locked)
+        assert (await asyncio.wait_for(harness.admin.hold("h", ALL), 10)).confirmed
+        assert harness.shunt_flows() == []
     assert await reloading
-    await rig.until_state("ready")
-    assert not any("=5201" in each for each in rig.flows())
+    await harness.until_state("ready")
+    assert not any("=5201" in each for each in harness.flows())
 
 
-async def test_a_reload_lets_a_hold_finish_that_came_in_the_middle_of_it(rig, monkeypatch):
+async def test_a_reload_lets_a_hold_finish_that_came_in_the_middle_of_it(harness, monkeypatch):
     monkeypatch.setattr(hold_service, "_ANSWER_WAIT", 0)
-    await rig.start()
-    await install(rig, 3)
-    await rig.other.request("forbidden", bypass())
-    waiting, go_on = stall_returns(rig, monkeypatch)
-    reloading = asyncio.create_task(rig.reload(sites.TOML.replace('"bypass", "block"', '"block"')))
+    await harness.start()
+    await install(harness, 3)
+    await harness.other.request("forbidden", bypass())
+    waiting, go_on = stall_returns(harness, monkeypatch)
+    reloading = asyncio.create_task(
+        harness.reload(sites.TOML.replace('"bypass", "block"', '"block"'))
+    )
     await eventually(waiting.is_set)
-    await asyncio.wait_for(rig.admin.hold("h", ALL), 10)
+    await asyncio.wait_for(harness.admin.hold("h", ALL), 10)
     go_on.set()
     assert await reloading
-    assert await rig.admin.shunts() == rig.shunt_flows() == []
+    assert await harness.admin.shunts() == harness.shunt_flows() == []
 
 
-async def test_a_store_that_fails_is_tried_for_each_batch_and_the_ends_last(rig, caplog):
-    await rig.start()
-    await install(rig, 30)
-    with closing(sqlite3.connect(rig.folder / "spillway.db")) as rival:
+async def test_a_store_that_fails_is_tried_for_each_batch_and_the_ends_last(harness, caplog):
+    await harness.start()
+    await install(harness, 30)
+    with closing(sqlite3.connect(harness.folder / "spillway.db")) as rival:
         rival.execute("BEGIN IMMEDIATE")
-        await rig.admin.hold("h", ALL.model_copy(update={"duration": 0.1}))
-        await eventually(lambda: not (rig.shunt_flows() or rig.controller.status().holds))
-        await rig.stop()
+        await harness.admin.hold("h", ALL.model_copy(update={"duration": 0.1}))
+        await eventually(lambda: not (harness.shunt_flows() or harness.controller.status().holds))
+        await harness.stop()
     assert caplog.text.count("the end of") == 1
-    await rig.start()
-    assert await rig.admin.shunts() == rig.shunt_flows() == []
+    await harness.start()
+    assert await harness.admin.shunts() == harness.shunt_flows() == []
 
 
-async def test_a_hold_of_one_domain_cannot_take_the_room_for_holding_all(rig, monkeypatch):
+async def test_a_hold_of_one_domain_cannot_take_the_room_for_holding_all(harness, monkeypatch):
     monkeypatch.setattr(register, "MAX_HOLDS", 1)
-    await rig.start(ANNEX)
-    await rig.other.hold("a", HoldRequest(target="physics", duration=60.0))
-    await rig.other.hold("b", ALL)
-    assert (await rig.admin.hold("c", ALL)).confirmed
-    for client in (rig.admin, rig.other):
+    await harness.start(ANNEX)
+    await harness.other.hold("a", HoldRequest(target="physics", duration=60.0))
+    await harness.other.hold("b", ALL)
+    assert (await harness.admin.hold("c", ALL)).confirmed
+    for client in (harness.admin, harness.other):
         with pytest.raises(Refusal, match="release one"):
             await client.hold("d", ALL)
 
 
-async def test_the_oldest_revoke_lapses_beyond_the_limit(rig, monkeypatch):
+async def test_the_oldest_revoke_lapses_beyond_the_limit(harness, monkeypatch):
     monkeypatch.setattr(register, "MAX_REVOKES", 2)
-    await rig.start()
-    await install(rig, 3)
+    await harness.start()
+    await install(harness, 3)
     for n in range(3):
-        await rig.admin.revoke(f"s{n}", client="zeek")
-    await rig.stop()
-    await rig.start()
-    assert [r.target[:7] for r in (await rig.admin.holds()).revokes] == ["zeek/s2", "zeek/s1"]
-    await rig.zeek.request("again", bypass(flow(1)))
+        await harness.admin.revoke(f"s{n}", client="zeek")
+    await harness.stop()
+    await harness.start()
+    assert [r.target[:7] for r in (await harness.admin.holds()).revokes] == ["zeek/s2", "zeek/s1"]
+    await harness.zeek.request("again", bypass(flow(1)))
     with pytest.raises(Refusal, match="admin revoked zeek/s1"):
-        await rig.zeek.request("not-again", bypass(flow(2)))
+        await harness.zeek.request("not-again", bypass(flow(2)))
 
 
-async def test_the_preview_warns_that_a_standing_bypasss_connections_may_stall(rig):
+async def test_the_preview_warns_that_a_standing_bypasss_connections_may_stall(harness):
     toml = sites.with_standing(sites.with_standing(), "owamp", proto="udp")
-    await rig.start(toml)
-    [warning] = (await rig.viewer.preview_hold("all")).warnings
+    await harness.start(toml)
+    [warning] = (await harness.viewer.preview_hold("all")).warnings
     assert "campus/perfsonar" in warning
     assert warning in await spillway("hold all --dry-run")
-    assert (await rig.viewer.preview_hold("genomics")).warnings == []
-    assert await rig.reload(sites.with_keys(toml, "domains.campus", "survives_return = true"))
-    assert (await rig.viewer.preview_hold("all")).warnings == []
+    assert (await harness.viewer.preview_hold("genomics")).warnings == []
+    assert await harness.reload(sites.with_keys(toml, "domains.campus", "survives_return = true"))
+    assert (await harness.viewer.preview_hold("all")).warnings == []

@@ -81,8 +81,8 @@ async def exchange(port, data, timeout=0.1):
         return said
 
 
-async def test_no_request_brings_a_server_error_or_a_traceback(rig, caplog):
-    await rig.start(SITE)
+async def test_no_request_brings_a_server_error_or_a_traceback(harness, caplog):
+    await harness.start(SITE)
     statuses = Counter()
 
     async def check(example):
@@ -96,7 +96,7 @@ async def test_no_request_brings_a_server_error_or_a_traceback(rig, caplog):
         await check((port, request(line, "admin", body, UPGRADE if "stream" in line else None)))
     await fuzz(requests(), check, 250)
     assert {101, 200, 400, 401, 404} <= statuses.keys()
-    assert (await rig.admin.request("after", sites.bypass(sites.flow(9)))).status == "installed"
+    assert (await harness.admin.request("after", sites.bypass(sites.flow(9)))).status == "installed"
 
 
 @pytest.mark.parametrize(
@@ -109,9 +109,9 @@ async def test_no_request_brings_a_server_error_or_a_traceback(rig, caplog):
     ],
 )
 async def test_what_is_not_http_is_refused_in_json_and_not_repeated(
-    rig, caplog, line, headers, status
+    harness, caplog, line, headers, status
 ):
-    await rig.start()
+    await harness.start()
     said = await exchange(API, request(line, "admin", headers=headers), TIMEOUT)
     head, _, body = said.partition(b"\r\n\r\n")
     assert (int(head.split()[1]), json.loads(body.split(b"HTTP/1.1")[0])["code"]) == (
@@ -121,8 +121,8 @@ async def test_what_is_not_http_is_refused_in_json_and_not_repeated(
     assert sites.token_of("admin") not in body.decode() + caplog.text
 
 
-async def test_odd_targets_are_answered(rig, caplog):
-    await rig.start()
+async def test_odd_targets_are_answered(harness, caplog):
+    await harness.start()
     hosts = ["a:b", "a:99999", "[::1", "[x]", "\xff", "xn--", "xn--0", "a..b", "", ":", "a@", "%ff"]
     lines = [line for host in hosts for line in (f"GET http://{host}/", f"CONNECT {host}")]
     for line in [*lines, "GET //[", "GET /%ff", "GET /\xff", "GET /api/v1/shunts?\xff=\xff"]:
@@ -133,8 +133,8 @@ async def test_odd_targets_are_answered(rig, caplog):
         assert re.fullmatch(rb"HTTP/\d.\d [24]\d\d", said), line
 
 
-async def test_no_frame_brings_a_traceback_or_leaves_a_stream_behind(rig, caplog):
-    await rig.start()
+async def test_no_frame_brings_a_traceback_or_leaves_a_stream_behind(harness, caplog):
+    await harness.start()
     sync = b'{"op": "sync", "last": false}'
     whole = st.builds(frame, st.just(sync) | st.binary(max_size=130), st.integers(0, 255))
 
@@ -146,7 +146,7 @@ async def test_no_frame_brings_a_traceback_or_leaves_a_stream_behind(rig, caplog
             writer.write_eof()
             with suppress(ConnectionError):
                 await reader.read()
-        while rig.controller.status().streams:  # noqa: ASYNC110
+        while harness.controller.status().streams:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         assert_no_crash(caplog)
 

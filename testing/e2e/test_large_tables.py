@@ -4,41 +4,41 @@ import pytest
 
 from spillway.api.messages import RenewOp, RequestOp, RevokeOp
 from spillway.backends.openflow import v1_3
-from support.rig import eventually
 from support.sites import bypass, flow
+from support.waiting import eventually
 
 pytestmark = pytest.mark.lab
 
 
-async def test_slices_miss_nothing_and_count_nothing_twice(rig, monkeypatch, caplog):
+async def test_slices_miss_nothing_and_count_nothing_twice(harness, monkeypatch, caplog):
     monkeypatch.setattr(v1_3, "_ENTRIES_IN_A_SLICE", 16)
-    await rig.start()
+    await harness.start()
     for port in range(40_000, 40_020):
-        await rig.zeek.request(f"s{port}", bypass(flow(port)))
-    switch = rig.switches["border"]
+        await harness.zeek.request(f"s{port}", bypass(flow(port)))
+    switch = harness.switches["border"]
     assert len(switch.codec.slices(len(switch.table))) >= 8
     foreign = "".join(f"cookie={n},priority=9,udp,tp_dst={n},actions=drop\n" for n in range(70))
-    rig.ovs.ofctl("add-flows", "border", "-", stdin=foreign)
+    harness.ovs.ofctl("add-flows", "border", "-", stdin=foreign)
     await eventually(lambda: switch.table.foreign_entries == 70)
 
     caplog.set_level("INFO")
-    rig.ovs.ofctl("del-flows", "border", "tcp,tp_src=40007")
+    harness.ovs.ofctl("del-flows", "border", "tcp,tp_src=40007")
     await eventually(lambda: "added" in caplog.text)
-    await eventually(lambda: len(rig.shunt_flows()) == 80)
+    await eventually(lambda: len(harness.shunt_flows()) == 80)
     assert switch.table.foreign_entries == 70
 
-    await rig.stop()
+    await harness.stop()
     caplog.clear()
-    await rig.start()
+    await harness.start()
     assert "added 0 entries, deleted 0" in caplog.text
 
 
-async def test_hosts_are_pinned_for_as_long_as_a_watched_shunt_needs_them(rig):
-    await rig.start()
-    pinned = rig.campus.shunts.pinned_hosts()
-    await rig.zeek.request("unwatched", bypass(flow(1)))
+async def test_hosts_are_pinned_for_as_long_as_a_watched_shunt_needs_them(harness):
+    await harness.start()
+    pinned = harness.campus.shunts.pinned_hosts()
+    await harness.zeek.request("unwatched", bypass(flow(1)))
     assert not pinned
-    async with rig.zeek.stream() as stream:
+    async with harness.zeek.stream() as stream:
         await stream.receive()
 
         async def perform(op):

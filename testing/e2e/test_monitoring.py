@@ -19,40 +19,40 @@ def disk_full(*_):
     raise OSError("the disk is full")
 
 
-async def test_health_and_readiness_need_no_token(rig, monkeypatch):
-    await rig.start()
+async def test_health_and_readiness_need_no_token(harness, monkeypatch):
+    await harness.start()
     assert await get("/readyz") == (200, '{"ready":true,"switches":true,"store":true,"tasks":true}')
     assert (await get("/metrics"))[0] == 401
 
-    await rig.zeek.request("a", bypass())
+    await harness.zeek.request("a", bypass())
     with monkeypatch.context() as patch:
         patch.setattr(Database, "write", disk_full)
-        await rig.zeek.revoke("a")
+        await harness.zeek.revoke("a")
         assert await unready() == {"store"}
         assert total(await scrape(), "store_unsaved_changes") == 1
-    await rig.controller.store.probe()
-    rig.point_switch_at(1)
-    await rig.until_state("disconnected")
+    await harness.controller.store.probe()
+    harness.point_switch_at(1)
+    await harness.until_state("disconnected")
     assert await unready() == {"switches"}
     assert await get("/healthz") == (200, '{"alive":true,"ready":false}')
     assert total(await scrape(), "switch_state", state="disconnected") == 1
 
 
-async def test_the_metrics_tell_what_has_happened(rig, monkeypatch):
-    await rig.start()
+async def test_the_metrics_tell_what_has_happened(harness, monkeypatch):
+    await harness.start()
     before = await scrape()
-    await rig.zeek.request("a", bypass())
-    await rig.zeek.request("a", bypass())
+    await harness.zeek.request("a", bypass())
+    await harness.zeek.request("a", bypass())
     with pytest.raises(Refusal):
-        await rig.zeek.request("b", block())
-    await rig.zeek.report_load("zeek-1", 0.25)
+        await harness.zeek.request("b", block())
+    await harness.zeek.report_load("zeek-1", 0.25)
     await spillway("hold 192.0.2.99 --for 1h --reason test --yes")
-    assert await rig.reload()
-    assert not await rig.reload("oops")
+    assert await harness.reload()
+    assert not await harness.reload("oops")
     monkeypatch.setattr(Database, "write", disk_full)
     with pytest.raises(Refusal):
-        await rig.admin.request("c", block())
-    await rig.zeek.report_load("zeek-2", 0.5)
+        await harness.admin.request("c", block())
+    await harness.zeek.report_load("zeek-2", 0.5)
     now = await scrape()
 
     def grown(name, **labels):
@@ -66,24 +66,24 @@ async def test_the_metrics_tell_what_has_happened(rig, monkeypatch):
     assert grown("store_errors_total") > 0
     assert grown("reloads_total", outcome="done") == grown("reloads_total", outcome="failed") == 1
     assert grown("last_reload_failed") == grown("holds") == grown("shunts", action="bypass") == 1
-    assert total(now, "table_entries", switch="border") == len(rig.flows())
+    assert total(now, "table_entries", switch="border") == len(harness.flows())
     assert total(now, "sensor_load_ratio", sensor="zeek-2") == 0.5
 
 
-async def test_a_sensor_group_has_one_state_also_while_it_fills(rig, cables):
-    await rig.start()
-    assert (await rig.admin.drain("campus", "b")).confirmed
-    await rig.admin.restore("campus", "b")
+async def test_a_sensor_group_has_one_state_also_while_it_fills(harness, cables):
+    await harness.start()
+    assert (await harness.admin.drain("campus", "b")).confirmed
+    await harness.admin.restore("campus", "b")
     samples = await scrape()
     assert total(samples, "sensor_group_state", group="b", state="filling") == 1
     assert total(samples, "sensor_group_state", group="b") == 1
 
 
-async def test_the_alerts_and_the_manual_name_what_is_exported(rig):
+async def test_the_alerts_and_the_manual_name_what_is_exported(harness):
     reporter = 'role = "reporter"\naddresses = ["192.0.2.10"]\nreport_to = "zeek"\n'
-    await rig.start(sites.CLUSTER + f'[clients.dtn]\ntoken_sha256 = "{"d" * 64}"\n{reporter}')
-    await rig.zeek.request("a", bypass())
-    await rig.zeek.report_load("zeek-1", 0.25)
+    await harness.start(sites.CLUSTER + f'[clients.dtn]\ntoken_sha256 = "{"d" * 64}"\n{reporter}')
+    await harness.zeek.request("a", bypass())
+    await harness.zeek.report_load("zeek-1", 0.25)
     samples = [s for s in await scrape() if s.name.startswith("spillway_")]
     rules = (REPOSITORY / "packaging/prometheus/alerts.yml").read_text().split("- alert:")[1:]
     assert rules
@@ -101,9 +101,11 @@ async def test_the_alerts_and_the_manual_name_what_is_exported(rig):
     assert described == {re.sub("^spillway_|_(bucket|count|sum)$", "", s.name) for s in samples}
 
 
-async def test_the_config_and_the_tokens_of_init_work_as_they_are(rig):
-    await spillway(f"init {rig.folder}")
-    tokens = {name: read_token(rig.folder / f"{name}.token") for name in ("admin", "prometheus")}
-    await rig.start((rig.folder / "spillway.toml").read_text(), settings="")
+async def test_the_config_and_the_tokens_of_init_work_as_they_are(harness):
+    await spillway(f"init {harness.folder}")
+    tokens = {
+        name: read_token(harness.folder / f"{name}.token") for name in ("admin", "prometheus")
+    }
+    await harness.start((harness.folder / "spillway.toml").read_text(), settings="")
     assert "ready" in await spillway("status", tokens["prometheus"])
     await spillway("hold all --for 1h --reason test --yes", tokens["admin"])

@@ -11,8 +11,8 @@ from spillway_lab.processes import run
 from support import sites
 from support.cables import conversation
 from support.commands import spillway
-from support.rig import eventually
 from support.sites import block, bypass, flow, whitelist
+from support.waiting import eventually
 
 pytestmark = pytest.mark.lab
 
@@ -27,12 +27,12 @@ ALLOW_SYN = sites.with_keys(sites.EARLY, "switches.border", "allow_syn = true")
 
 
 @pytest.fixture(autouse=True)
-def _held_to_1_0(rig):
-    rig.protocols = "OpenFlow10"
+def _held_to_1_0(harness):
+    harness.protocols = "OpenFlow10"
 
 
-async def test_both_families_are_forwarded_and_copied(rig, cables):
-    await rig.start()
+async def test_both_families_are_forwarded_and_copied(harness, cables):
+    await harness.start()
     for out, back in map(conversation, ("192.0.2.10", "2001:db8:1::10")):
         await cables.until_it_reaches(out, {4, 6, 8})
         await cables.until_it_reaches(replace(out, in_port=5), {3})
@@ -47,15 +47,17 @@ async def test_both_families_are_forwarded_and_copied(rig, cables):
     [(bypass(), {3}, {1}), (whitelist(), {4}, {5}), (block(flow()), set(), set())],
     ids=["bypass", "whitelist", "block"],
 )
-async def test_a_shunt_is_added_counted_renewed_and_removed(rig, cables, shunt, outward, inward):
-    await rig.start(ALLOW_SYN)
-    rig.ovs.ofctl("add-flow", "border", FOREIGN)
-    before = rig.flows()
-    await rig.admin.request("a", shunt)
+async def test_a_shunt_is_added_counted_renewed_and_removed(
+    harness, cables, shunt, outward, inward
+):
+    await harness.start(ALLOW_SYN)
+    harness.ovs.ofctl("add-flow", "border", FOREIGN)
+    before = harness.flows()
+    await harness.admin.request("a", shunt)
 
     async def counts(size):
         async def counted():
-            view = (await rig.admin.get("a")).shunt
+            view = (await harness.admin.get("a")).shunt
             return (view.bytes_out, view.bytes_in) == (size, 2 * size)
 
         numbers = [cables.send(OUT, 500), cables.send(IN, 1000)]
@@ -63,75 +65,75 @@ async def test_a_shunt_is_added_counted_renewed_and_removed(rig, cables, shunt, 
         assert [cables.arrivals[number] for number in numbers] == [outward, inward]
 
     await counts(500)
-    await rig.admin.renew("a", 7200)
-    assert min(rig.timeouts()) > 7100
+    await harness.admin.renew("a", 7200)
+    assert min(harness.timeouts()) > 7100
     await counts(1000)
-    assert (await rig.admin.revoke("a")).shunt.bytes_out == 1000
-    assert rig.flows() == before
+    assert (await harness.admin.revoke("a")).shunt.bytes_out == 1000
+    assert harness.flows() == before
     await cables.until_it_reaches(OUT, {4, 6, 8})
 
 
-async def test_a_restart_touches_nothing_and_can_remove_what_it_did_not_add(rig, caplog):
-    await rig.start(ALLOW_SYN)
-    rig.ovs.ofctl("add-flow", "border", FOREIGN)
-    bare = rig.flows()
-    await rig.zeek.request("a", bypass())
-    await rig.admin.request("b", block(permanent=True))
-    before = rig.flows()
-    await rig.stop()
+async def test_a_restart_touches_nothing_and_can_remove_what_it_did_not_add(harness, caplog):
+    await harness.start(ALLOW_SYN)
+    harness.ovs.ofctl("add-flow", "border", FOREIGN)
+    bare = harness.flows()
+    await harness.zeek.request("a", bypass())
+    await harness.admin.request("b", block(permanent=True))
+    before = harness.flows()
+    await harness.stop()
     caplog.set_level("INFO")
-    await rig.start(ALLOW_SYN)
-    assert (rig.flows(), "added 0 entries, deleted 0" in caplog.text) == (before, True)
-    await rig.zeek.revoke("a")
-    await rig.admin.revoke("b")
-    assert rig.flows() == bare
-    rig.ovs.ofctl("add-flow", "border", "cookie=0x5350000000000001,priority=4500,ip,actions=1")
-    await eventually(lambda: rig.flows() == bare)
-    assert rig.controller.status().switches[0].foreign_entries == 1
+    await harness.start(ALLOW_SYN)
+    assert (harness.flows(), "added 0 entries, deleted 0" in caplog.text) == (before, True)
+    await harness.zeek.revoke("a")
+    await harness.admin.revoke("b")
+    assert harness.flows() == bare
+    harness.ovs.ofctl("add-flow", "border", "cookie=0x5350000000000001,priority=4500,ip,actions=1")
+    await eventually(lambda: harness.flows() == bare)
+    assert harness.controller.status().switches[0].foreign_entries == 1
 
 
-async def test_what_it_cannot_do_is_refused_and_named_in_status(rig):
-    await rig.start(ALLOW_SYN)
+async def test_what_it_cannot_do_is_refused_and_named_in_status(harness):
+    await harness.start(ALLOW_SYN)
     for request, message in (
         (bypass(IPV6_FLOW), "cannot match IPv6"),
         (block("2001:db8:2::66"), "cannot match IPv6"),
         (bypass(flow(orig_p=None)), "cannot match TCP flags"),
     ):
         with pytest.raises(Refusal, match=message):
-            await rig.admin.request("a", request)
-    assert rig.shunt_flows() == []
-    assert not rig.controller.status().domains[0].early_bypass
+            await harness.admin.request("a", request)
+    assert harness.shunt_flows() == []
+    assert not harness.controller.status().domains[0].early_bypass
     shown = await spillway("status")
     for text in ("speaks OpenFlow 1.0", "IPv6 shunts", "IPv6 balancing", "no early bypass"):
         assert text in shown
 
 
-async def test_a_switch_that_falls_back_to_1_0_loses_only_the_shunts_that_it_cannot_hold(rig):
-    rig.protocols = "OpenFlow13"
-    await rig.start(ALLOW_SYN)
+async def test_a_switch_that_falls_back_to_1_0_loses_only_the_shunts_that_it_cannot_hold(harness):
+    harness.protocols = "OpenFlow13"
+    await harness.start(ALLOW_SYN)
     for name, match in (("exact", flow()), ("early", flow(None, 50001)), ("six", IPV6_FLOW)):
-        await rig.zeek.request(name, bypass(match))
+        await harness.zeek.request(name, bypass(match))
     await asyncio.to_thread(run, "ovs-vsctl", "set", "bridge", "border", "protocols=OpenFlow10")
-    rig.point_switch_at(1)
-    await rig.until_state("disconnected")
-    rig.ovs.ofctl("del-flows", "border")
-    rig.point_switch_at(6653)
-    await rig.until_state("ready")
-    assert "TCP flags" in (await rig.ended("zeek", "early")).reason
-    assert "IPv6" in (await rig.ended("zeek", "six")).reason
-    await eventually(lambda: ["=40000" in entry for entry in rig.shunt_flows()] == [True, True])
+    harness.point_switch_at(1)
+    await harness.until_state("disconnected")
+    harness.ovs.ofctl("del-flows", "border")
+    harness.point_switch_at(6653)
+    await harness.until_state("ready")
+    assert "TCP flags" in (await harness.ended("zeek", "early")).reason
+    assert "IPv6" in (await harness.ended("zeek", "six")).reason
+    await eventually(lambda: ["=40000" in entry for entry in harness.shunt_flows()] == [True, True])
 
 
-async def test_clients_are_told_that_no_bypass_can_be_early(rig):
-    rig.protocols = "OpenFlow13"
-    await rig.start(ALLOW_SYN)
+async def test_clients_are_told_that_no_bypass_can_be_early(harness):
+    harness.protocols = "OpenFlow13"
+    await harness.start(ALLOW_SYN)
     async with asyncio.timeout(30):
-        async with rig.zeek.stream() as stream:
+        async with harness.zeek.stream() as stream:
             assert (await stream.receive()).early_bypass
             await asyncio.to_thread(
                 run, "ovs-vsctl", "set", "bridge", "border", "protocols=OpenFlow10"
             )
             with pytest.raises(Unreachable):
                 await stream.receive()
-        async with rig.zeek.stream() as stream:
+        async with harness.zeek.stream() as stream:
             assert not (await stream.receive()).early_bypass

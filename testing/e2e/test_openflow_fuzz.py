@@ -21,8 +21,9 @@ from spillway.backends.openflow.codec import (
 from spillway_lab.processes import run
 from support import sites
 from support.fuzzing import EFFORT, assert_no_crash, fuzz
+from support.harness import SETTINGS
 from support.raw_http import connection
-from support.rig import SETTINGS, eventually
+from support.waiting import eventually
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(600 * EFFORT)]
 
@@ -107,27 +108,29 @@ class Relay:
 
 
 @pytest.fixture(params=["OpenFlow13", "OpenFlow10"])
-async def spare(rig, caplog, request):
+async def spare(harness, caplog, request):
     """Give the controller's object for the spare switch. Only a relay connects the two."""
-    rig.protocols = request.param
-    await rig.start(SITE, SETTINGS.replace("0.1s", "0.02s") + 'timeout = "30s"\n')
-    border, spare = rig.switches.values()
-    served, table = border.connection, rig.flows("spare")
+    harness.protocols = request.param
+    await harness.start(SITE, SETTINGS.replace("0.1s", "0.02s") + 'timeout = "30s"\n')
+    border, spare = harness.switches.values()
+    served, table = border.connection, harness.flows("spare")
     run("ovs-vsctl", "del-controller", "spare")
     await eventually(lambda: spare.connection is None)
     yield spare
-    assert (await rig.admin.request("after", sites.block(domain="campus"))).status == "installed"
+    assert (
+        await harness.admin.request("after", sites.block(domain="campus"))
+    ).status == "installed"
     assert border.connection is served
     relay = asyncio.create_task(Relay().run())
     await eventually(lambda: spare.status().state in ("ready", "disputed"))
     # Damage may have taught the controller a wrong MAC address.
-    await rig.admin.adopt("spare")
-    await rig.until_state("ready")
-    await eventually(lambda: rig.flows("spare") == table)
+    await harness.admin.adopt("spare")
+    await harness.until_state("ready")
+    await eventually(lambda: harness.flows("spare") == table)
     relay.cancel()
 
 
-async def test_damage_at_any_stage_harms_only_that_connection(rig, spare, caplog):
+async def test_damage_at_any_stage_harms_only_that_connection(harness, spare, caplog):
     ids, kinds, shunted = itertools.count(), Counter(), Counter()
 
     async def shunt():
@@ -135,8 +138,8 @@ async def test_damage_at_any_stage_harms_only_that_connection(rig, spare, caplog
             await asyncio.sleep(0.001)
         name = f"s{next(ids)}"
         with suppress(Refusal):
-            await rig.admin.request(name, ON_SPARE)
-            shunted[(await rig.admin.revoke(name)).confirmed] += 1
+            await harness.admin.request(name, ON_SPARE)
+            shunted[(await harness.admin.revoke(name)).confirmed] += 1
 
     async def check(example):
         relay = Relay(*example)
@@ -163,13 +166,13 @@ async def test_damage_at_any_stage_harms_only_that_connection(rig, spare, caplog
     codec = spare.codec
     assert {HELLO, FEATURES_REPLY, codec.read_reply, codec.barrier_reply} <= set(kinds)
     assert shunted[True]
-    for left in await rig.admin.shunts():
-        await rig.admin.revoke(left.id)
+    for left in await harness.admin.shunts():
+        await harness.admin.revoke(left.id)
 
 
-async def test_strangers_are_dropped_and_logged_sparingly(rig, caplog):
-    await rig.start()
-    served = rig.switches["border"].connection
+async def test_strangers_are_dropped_and_logged_sparingly(harness, caplog):
+    await harness.start()
+    served = harness.switches["border"].connection
     greeting = st.sampled_from([b"", hello([1]), hello([4])])
     message = st.builds(
         lambda version, kind, xid, body: framed(HEADER.pack(version, kind, 0, xid) + body),
@@ -189,13 +192,13 @@ async def test_strangers_are_dropped_and_logged_sparingly(rig, caplog):
 
     await fuzz(st.tuples(greeting, st.lists(message | st.binary(), max_size=4)), check, 100)
     assert 0 < caplog.text.count("dropped OpenFlow peer") < 80 * EFFORT
-    assert (await rig.admin.request("after", sites.bypass())).status == "installed"
-    assert rig.switches["border"].connection is served
+    assert (await harness.admin.request("after", sites.bypass())).status == "installed"
+    assert harness.switches["border"].connection is served
 
 
 @pytest.mark.parametrize("kind", [ECHO_REQUEST, 10], ids=["echoes", "packets"])
-async def test_a_stranger_that_floods_is_dropped_at_once(rig, caplog, kind):
-    await rig.start()
+async def test_a_stranger_that_floods_is_dropped_at_once(harness, caplog, kind):
+    await harness.start()
     async with connection(OPENFLOW) as (_, writer):
         writer.write(hello([4]) + HEADER.pack(4, kind, 8, 0) * 2000)
         await eventually(lambda: "sends too much before it is known" in caplog.text)

@@ -12,7 +12,7 @@ import pytest
 from support import sites
 from support.cables import conversation
 from support.commands import spillway
-from support.rig import eventually
+from support.waiting import eventually
 
 pytestmark = pytest.mark.lab
 
@@ -63,18 +63,18 @@ async def paced(cables):
     ],
     ids=["science-dmz", "inline", "passive"],
 )
-async def test_every_path_has_the_rate_that_is_sent_along_it(rig, cables, toml, sizes):
-    await rig.start(toml)
-    await rig.admin.request("fast", sites.bypass())
-    await rig.admin.request("unseen", sites.whitelist(sites.flow(40001)))
+async def test_every_path_has_the_rate_that_is_sent_along_it(harness, cables, toml, sizes):
+    await harness.start(toml)
+    await harness.admin.request("fast", sites.bypass())
+    await harness.admin.request("unseen", sites.whitelist(sites.flow(40001)))
     sizes = {"local": 200} | sizes
     if "tap" not in sizes:
-        await rig.admin.request("scanner", sites.block())
+        await harness.admin.request("scanner", sites.block())
         sizes |= {"blocked": 500, "copies": 600}
     seen = {}
 
     async def rates_are_right():
-        if (rates := (await rig.viewer.status()).domains[0].rates) is None:
+        if (rates := (await harness.viewer.status()).domains[0].rates) is None:
             return False
         found = rates.model_dump(exclude={"groups"}) | {"copies": sum(rates.groups.values())}
         seen.clear()
@@ -90,6 +90,6 @@ async def test_every_path_has_the_rate_that_is_sent_along_it(rig, cables, toml, 
         shown = dict(zip(table[1].split(), table[2].split(), strict=True))
         assert {path for path, rate in shown.items() if rate != "0"} == sizes.keys() - {"copies"}
 
-    rig.point_switch_at(1)
-    await rig.until_state("disconnected")
-    assert (await rig.viewer.status()).domains[0].rates is None
+    harness.point_switch_at(1)
+    await harness.until_state("disconnected")
+    assert (await harness.viewer.status()).domains[0].rates is None

@@ -19,8 +19,8 @@ from support.sites import block
 pytestmark = pytest.mark.lab
 
 
-async def rows(rig, **filters):
-    return [e async for e in rig.admin.audit(AuditQuery(event="refused", **filters))][::-1]
+async def rows(harness, **filters):
+    return [e async for e in harness.admin.audit(AuditQuery(event="refused", **filters))][::-1]
 
 
 async def send(method, url, token=None, data=None):
@@ -29,12 +29,12 @@ async def send(method, url, token=None, data=None):
         assert response.status >= 400
 
 
-async def test_each_way_in_leaves_a_row_and_no_token(rig):
-    await rig.start(sites.TOML + "[scipass]\nenabled = true\n")
+async def test_each_way_in_leaves_a_row_and_no_token(harness):
+    await harness.start(sites.TOML + "[scipass]\nenabled = true\n")
     api, zeek = f"{DEFAULT_URL}/api/v1", sites.token_of("zeek")
     with pytest.raises(Refusal):
-        await rig.zeek.request("by-http", block())
-    async with rig.zeek.stream() as stream:
+        await harness.zeek.request("by-http", block())
+    async with harness.zeek.stream() as stream:
         await stream.receive()
         await stream.send(m.RequestOp(id="by-stream", shunt=block()))
         await stream.receive()
@@ -46,7 +46,7 @@ async def test_each_way_in_leaves_a_row_and_no_token(rig):
     await send("GET", f"{api}/status", "mistyped-token-0123456789")
     await send("GET", f"{DEFAULT_URL}/favicon.ico")
 
-    found = await rows(rig)
+    found = await rows(harness)
     assert [(e.actor, e.id, re.search(r"1: (\w+):", e.detail)[1]) for e in found] == [
         ("zeek", "by-http", "forbidden"),
         ("zeek", "by-stream", "forbidden"),
@@ -61,33 +61,33 @@ async def test_each_way_in_leaves_a_row_and_no_token(rig):
     assert "may not block" in await spillway("audit --event refused --id zeek/by-http")
 
 
-async def test_a_flood_is_counted_in_full_and_hides_no_other_refusal(rig, monkeypatch):
+async def test_a_flood_is_counted_in_full_and_hides_no_other_refusal(harness, monkeypatch):
     monkeypatch.setattr(sqlite, "REFUSALS_AT_ONCE", 5)
     monkeypatch.setattr(sqlite, "REFUSALS_A_SECOND", 1e-6)
-    await rig.start()
-    async with rig.zeek.stream() as stream:
+    await harness.start()
+    async with harness.zeek.stream() as stream:
         await stream.receive()
         for n in range(200):
             await stream.send(m.RequestOp(id=f"n{n}", shunt=block()))
         for _ in range(200):
             await stream.receive()
-    for call in (rig.zeek.get("nothing"), rig.viewer.request("a", block())):
+    for call in (harness.zeek.get("nothing"), harness.viewer.request("a", block())):
         with pytest.raises(Refusal):
             await call
-    await rig.stop()
-    await rig.start()
-    found = await rows(rig)
+    await harness.stop()
+    await harness.start()
+    found = await rows(harness)
     counts = [int(more[1]) for e in found if (more := re.match(r"(\d+) more in", e.detail))]
     assert sum(counts) == 195
     assert [e.id for e in found if e.id] == ["n0", "n1", "n2", "n3", "n4", "nothing", "a"]
 
 
-async def test_refusals_wait_for_a_store_that_fails(rig):
-    await rig.start()
-    with closing(sqlite3.connect(rig.folder / "spillway.db")) as rival:
+async def test_refusals_wait_for_a_store_that_fails(harness):
+    await harness.start()
+    with closing(sqlite3.connect(harness.folder / "spillway.db")) as rival:
         rival.execute("BEGIN IMMEDIATE")
         with pytest.raises(Refusal, match="store failed"):
-            await rig.admin.request("a", block())
-        assert await rows(rig) == []
-    [row] = await rows(rig)
+            await harness.admin.request("a", block())
+        assert await rows(harness) == []
+    [row] = await rows(harness)
     assert "unavailable" in row.detail

@@ -27,18 +27,18 @@ async def next_on(stream):
 
 
 @pytest.fixture
-async def dtn(rig):
-    (rig.folder / "dtn.token").write_text(sites.token_of("dtn"))
-    await rig.start(sites.with_keys(TOML, "clients.dtn", "rate = 1\nburst = 10"))
+async def dtn(harness):
+    (harness.folder / "dtn.token").write_text(sites.token_of("dtn"))
+    await harness.start(sites.with_keys(TOML, "clients.dtn", "rate = 1\nburst = 10"))
     async with Client(DEFAULT_URL, sites.token_of("dtn")) as client:
         yield client
 
 
 @pytest.fixture
-async def joined(rig, dtn):
+async def joined(harness, dtn):
     """Open the reporter's stream and Zeek's, with a feed between them."""
     async with AsyncExitStack() as stack:
-        zeek = await stack.enter_async_context(rig.zeek.stream())
+        zeek = await stack.enter_async_context(harness.zeek.stream())
         assert (await next_on(zeek)).reports
         await zeek.send(m.ListenOp())
         await zeek.send(m.SyncOp(last=True))
@@ -54,17 +54,17 @@ async def ask(zeek, shunt_id, feed, match=None):
     return await next_on(zeek)
 
 
-async def test_a_reporters_token_can_only_report_and_no_other_can(rig, dtn):
+async def test_a_reporters_token_can_only_report_and_no_other_can(harness, dtn):
     calls = dtn.status(), dtn.shunts(), dtn.request("a", bypass()), dtn.revoke("a")
-    streams = dtn.stream(), dtn.firewall_stream(), rig.admin.report_stream()
+    streams = dtn.stream(), dtn.firewall_stream(), harness.admin.report_stream()
     for call in (*calls, dtn.report_load("zeek-1", 1), *(s.__aenter__() for s in streams)):
         with pytest.raises(m.Refusal) as refusal:
             await call
         assert refusal.value.code == "forbidden"
 
 
-async def test_only_the_named_client_listens_and_a_reporter_waits_for_it(rig, dtn):
-    async with rig.other.stream() as other, dtn.report_stream() as reporter:
+async def test_only_the_named_client_listens_and_a_reporter_waits_for_it(harness, dtn):
+    async with harness.other.stream() as other, dtn.report_stream() as reporter:
         assert not (await next_on(other)).reports
         await other.send(m.ListenOp())
         assert (await next_on(other)).code == "forbidden"
@@ -82,7 +82,7 @@ async def test_a_report_about_another_host_is_refused_and_goes_no_further(joined
 
 
 @pytest.mark.parametrize("fault", ["password", "flood", "twin"])
-async def test_a_fault_ends_the_feed_and_its_shunts(rig, dtn, joined, fault, caplog):
+async def test_a_fault_ends_the_feed_and_its_shunts(harness, dtn, joined, fault, caplog):
     reporter, zeek, feed = joined
     assert (await ask(zeek, "a", feed)).status == "installed"
     if fault == "password":
@@ -97,7 +97,7 @@ async def test_a_fault_ends_the_feed_and_its_shunts(rig, dtn, joined, fault, cap
             await next_on(twin)
     with pytest.raises(Unreachable):
         await next_on(reporter)
-    await rig.ended("zeek", "a")
+    await harness.ended("zeek", "a")
     event = await ask(zeek, "b", feed)
     while not isinstance(event, m.Refused):
         assert "hunter2" not in repr(event)

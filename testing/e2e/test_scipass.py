@@ -16,8 +16,8 @@ from spillway.scipass.importer import convert
 from spillway_lab.processes import run
 from support import sites
 from support.hosts import Tap
-from support.rig import eventually
 from support.scipass import FIREWALL, XML, edited, write_xml
+from support.waiting import eventually
 
 pytestmark = pytest.mark.lab
 
@@ -35,9 +35,9 @@ MARK = 1
 OTHER_CLIENTS = sites.TOML[sites.TOML.index("[clients.admin]") :]
 
 
-async def start(rig, xml=XML, edit=lambda toml: toml):
-    toml = convert(write_xml(rig.folder, xml), [parse_network("127.0.0.1")]).toml
-    await rig.start(edit(toml) + OTHER_CLIENTS)
+async def start(harness, xml=XML, edit=lambda toml: toml):
+    toml = convert(write_xml(harness.folder, xml), [parse_network("127.0.0.1")]).toml
+    await harness.start(edit(toml) + OTHER_CLIENTS)
 
 
 def limited(keys):
@@ -73,16 +73,18 @@ def outputs(port=LAN, proto="tcp", local_port=40000):
 
 
 @pytest.fixture
-def cabled(rig):
+def cabled(harness):
     """Put a cable in each port of the switch. `farN` is the other end of port N's cable."""
     for port in PORTS:
         run("ip", "link", "add", f"near{port}", "type", "veth", "peer", "name", f"far{port}")
         for end in ("near", "far"):
             run("ip", "link", "set", f"{end}{port}", "addrgenmode", "none")
             run("ip", "link", "set", f"{end}{port}", "up")
-    rig.bridges.append("border")
-    rig.ovs.add_bridge("border", 0xA1, {f"near{port}": port for port in PORTS}, "127.0.0.1:6653")
-    yield rig
+    harness.bridges.append("border")
+    harness.ovs.add_bridge(
+        "border", 0xA1, {f"near{port}": port for port in PORTS}, "127.0.0.1:6653"
+    )
+    yield harness
     for port in PORTS:
         run("ip", "link", "del", f"near{port}")
 
@@ -126,14 +128,14 @@ async def test_the_bro_scripts_own_request_takes_frames_around_the_firewall(cabl
     assert await call("/flows/get_bad_flows") == []
 
 
-async def test_the_routes_are_off_by_default(rig):
-    await rig.start()
+async def test_the_routes_are_off_by_default(harness):
+    await harness.start()
     with pytest.raises(aiohttp.ClientConnectorError):
         await call("/switches")
 
 
-async def test_only_listed_sources_go_without_a_token(rig):
-    await start(rig)
+async def test_only_listed_sources_go_without_a_token(harness):
+    await start(harness)
     away = {"source": "127.0.0.2"}
     assert "127.0.0.2 is not in scipass.open_to" in await refused(GOOD, FLOW, 401, **away)
     await refused("/switches", None, 401, **away)
@@ -146,18 +148,18 @@ async def test_only_listed_sources_go_without_a_token(rig):
         LOAD, {"sensor_id": "zeek-1", "load": 1}, 403, client="viewer"
     )
     assert "may not block" in await refused(BAD, FLOW, 403, client="zeek")
-    assert rig.shunt_flows() == []
+    assert harness.shunt_flows() == []
 
     await call(GOOD, FLOW, client="zeek", **away)
-    assert [shunt.client for shunt in await rig.admin.shunts()] == ["zeek"]
+    assert [shunt.client for shunt in await harness.admin.shunts()] == ["zeek"]
     assert len(await call("/flows/get_good_flows", client="viewer")) == 4
     assert await call("/flows/get_good_flows") == []
-    assert len(await call(SWITCH + "/flows")) == len(rig.flows()) - 4 - MARK
+    assert len(await call(SWITCH + "/flows")) == len(harness.flows()) - 4 - MARK
 
 
-async def test_bad_bodies_are_refused_by_name_and_never_run(rig, caplog):
-    await start(rig)
-    witness = rig.folder / "ran"
+async def test_bad_bodies_are_refused_by_name_and_never_run(harness, caplog):
+    await start(harness)
+    witness = harness.folder / "ran"
     for body, status, reason in [
         (f"open({str(witness)!r}, 'w')", 400, "Invalid JSON"),
         (str(FLOW), 400, "double quotes"),
@@ -178,15 +180,15 @@ async def test_bad_bodies_are_refused_by_name_and_never_run(rig, caplog):
     ]:
         for route in (GOOD, BAD):
             assert reason in await refused(route, body, status)
-    assert rig.shunt_flows() == []
+    assert harness.shunt_flows() == []
     assert not witness.exists()
     logged = [line for line in caplog.messages if line.startswith("refused 127.0.0.1")]
     assert "Invalid JSON" in logged[0]
     assert 20 <= len(logged) < 40
 
 
-async def test_a_good_flow_names_a_connection_unless_its_client_may_ask_for_more(rig):
-    await start(rig, edited(FIREWALL, ""))
+async def test_a_good_flow_names_a_connection_unless_its_client_may_ask_for_more(harness):
+    await start(harness, edited(FIREWALL, ""))
     assert "must name both ports" in await refused(GOOD, HOSTS, 403)
     assert "must name both ports" in await refused(GOOD, HOSTS | {"tp_dst": 50000}, 403)
     assert outputs(local_port=7) & SENSORS
@@ -194,21 +196,21 @@ async def test_a_good_flow_names_a_connection_unless_its_client_may_ask_for_more
     assert outputs(local_port=7) == {WAN}
 
 
-async def test_spellings_of_a_flow(rig):
-    await start(rig)
+async def test_spellings_of_a_flow(harness):
+    await start(harness)
     await call(GOOD, HOSTS | {"udp_src": 40000, "udp_dst": "50000", "idle_timeout": "0"})
     assert (outputs(proto="udp"), INSIDE in outputs()) == ({WAN}, True)
     hosts = {"nw_src": "2001:db8:2::20/128", "nw_dst": "2001:db8:1::10"}
     await call(GOOD, hosts | {"tcp_src": 1, "tp_src": 1, "tcp_dst": 2, "idle_timeout": "45"})
-    shunts = {shunt.idle_timeout: shunt.match for shunt in await rig.admin.shunts()}
+    shunts = {shunt.idle_timeout: shunt.match for shunt in await harness.admin.shunts()}
     assert shunts == {
         86400: sites.flow(proto="udp"),
         45: sites.flow(1, 2, "2001:db8:2::20", "2001:db8:1::10"),
     }
 
 
-async def test_a_bad_flow_is_dropped_whatever_its_protocol_and_priority(rig):
-    await start(rig)
+async def test_a_bad_flow_is_dropped_whatever_its_protocol_and_priority(harness):
+    await start(harness)
     await call(GOOD, FLOW | {"priority": "65535"})
     assert await call(BAD, FLOW | {"priority": 1}) == {"success": 1}
     for proto in ("tcp", "udp"):
@@ -220,106 +222,106 @@ async def test_a_bad_flow_is_dropped_whatever_its_protocol_and_priority(rig):
     assert outputs(local_port=40001) == set()
 
 
-async def test_a_repeated_flow_is_one_shunt_until_it_ends(rig):
-    await start(rig)
+async def test_a_repeated_flow_is_one_shunt_until_it_ends(harness):
+    await start(harness)
     reverse = {"nw_src": REMOTE, "nw_dst": LOCAL, "tcp_src": 50000, "tcp_dst": 40000}
     await asyncio.gather(*(call(GOOD, body) for body in [FLOW, reverse] * 5))
-    [first] = await rig.admin.shunts()
-    await rig.stop()
-    await start(rig)
+    [first] = await harness.admin.shunts()
+    await harness.stop()
+    await start(harness)
     await call(GOOD, FLOW)
-    assert [shunt.id for shunt in await rig.admin.shunts()] == [first.id]
+    assert [shunt.id for shunt in await harness.admin.shunts()] == [first.id]
 
-    await rig.admin.revoke(first.id, client="scipass")
+    await harness.admin.revoke(first.id, client="scipass")
     assert "admin revoked scipass/" in (await call(GOOD, FLOW, status=409))["reason"]
-    await rig.admin.release_hold((await rig.admin.holds()).revokes[0].id)
+    await harness.admin.release_hold((await harness.admin.holds()).revokes[0].id)
     await call(GOOD, FLOW | {"idle_timeout": 0.3})
-    await eventually(lambda: not rig.controller.shunts.active and not rig.shunt_flows())
+    await eventually(lambda: not harness.controller.shunts.active and not harness.shunt_flows())
     await call(GOOD, FLOW)
     assert outputs() == {WAN}
 
 
-async def test_the_clients_limits_hold(rig):
+async def test_the_clients_limits_hold(harness):
     keys = 'never_bypass = ["198.51.100.99"]\nmax_lifetime = "1m"\nburst = 2\nrate = 0.001'
-    await start(rig, edit=limited(keys))
+    await start(harness, edit=limited(keys))
     assert "never_bypass" in await refused(GOOD, FLOW | {"nw_dst": "198.51.100.99"}, 403)
     for port in (1, 2):
         await call(GOOD, FLOW | {"tp_src": port})
     await refused(GOOD, FLOW, 429)
-    assert max(rig.timeouts()) <= 61
+    assert max(harness.timeouts()) <= 61
     assert INSIDE in outputs()
 
 
-async def test_max_flow_count_holds(rig):
-    await start(rig, edited('max_flow_count="400"', 'max_flow_count="60"'))
-    room = 54 - MARK - count_entries(rig.controller.config, "border")
+async def test_max_flow_count_holds(harness):
+    await start(harness, edited('max_flow_count="400"', 'max_flow_count="60"'))
+    room = 54 - MARK - count_entries(harness.controller.config, "border")
     for port in range(1, room // 4 + 1):
         await call(GOOD, FLOW | {"tp_src": port})
     assert "the table is full: 60 entries" in await refused(GOOD, FLOW, 409)
-    assert len(rig.flows()) <= 60
+    assert len(harness.flows()) <= 60
 
 
-async def test_no_half_of_a_bad_flow_stays_behind(rig):
-    await start(rig, edit=limited("burst = 1\nrate = 0.001"))
+async def test_no_half_of_a_bad_flow_stays_behind(harness):
+    await start(harness, edit=limited("burst = 1\nrate = 0.001"))
     await refused(BAD, FLOW, 429)
-    assert (rig.shunt_flows(), await rig.admin.shunts()) == ([], [])
+    assert (harness.shunt_flows(), await harness.admin.shunts()) == ([], [])
 
 
-async def test_no_success_without_the_switch(rig):
-    await start(rig)
-    rig.point_switch_at(1)
-    await rig.until_state("disconnected")
+async def test_no_success_without_the_switch(harness):
+    await start(harness)
+    harness.point_switch_at(1)
+    await harness.until_state("disconnected")
     assert "disconnected" in await refused(GOOD, FLOW, 503)
     assert await call("/switches") == []
 
 
-async def test_inline_sends_inbound_traffic_to_the_lan(rig):
-    await start(rig, edited("SciDMZ", "InlineIDS"))
+async def test_inline_sends_inbound_traffic_to_the_lan(harness):
+    await start(harness, edited("SciDMZ", "InlineIDS"))
     assert outputs(WAN) - SENSORS == {LAN} != outputs(WAN)
     await call(GOOD, FLOW)
     assert (outputs(WAN), outputs(LAN)) == ({LAN}, {WAN})
 
 
 @pytest.mark.parametrize(("mode", "taps"), [("Balancer", ["1", "2"]), ("SimpleBalancer", ["any"])])
-async def test_a_passive_domain_whitelists_and_cannot_block(rig, mode, taps):
-    await start(rig, edited("SciDMZ", mode))
+async def test_a_passive_domain_whitelists_and_cannot_block(harness, mode, taps):
+    await start(harness, edited("SciDMZ", mode))
     assert "is passive" in await refused(BAD, FLOW, 403)
     assert outputs() & SENSORS
     await call(GOOD, FLOW)
     assert outputs() == set()
-    assert [shunt.action for shunt in await rig.admin.shunts()] == ["whitelist"]
+    assert [shunt.action for shunt in await harness.admin.shunts()] == ["whitelist"]
     assert [port["port_id"] for port in (await call(DOMAIN))["ports"]["lan"]] == taps
 
 
-async def test_a_flow_goes_into_every_domain_that_it_touches_or_into_none(rig):
+async def test_a_flow_goes_into_every_domain_that_it_touches_or_into_none(harness):
     annex = sites.SECOND_DOMAIN + 'never_bypass = ["203.0.113.9"]\n'
-    await start(rig, edit=lambda toml: toml.replace("= 400", "= 2000") + annex)
+    await start(harness, edit=lambda toml: toml.replace("= 400", "= 2000") + annex)
     await refused(GOOD, FLOW | {"nw_dst": "203.0.113.9"}, 403)
-    assert rig.shunt_flows() == []
+    assert harness.shunt_flows() == []
     await call(GOOD, FLOW | {"nw_dst": "203.0.113.8"})
     assert {row["domain"] for row in await call("/flows/get_good_flows")} == {"R&E", "annex"}
     own, other = await call(DOMAIN + "/flows"), await call(SWITCH + "/domain/annex/flows")
     assert {row["header"]["phys_port"] for row in other} == {11, 12, 13, 14}
     assert await call(SWITCH + "/flows") == own + other
-    assert len(own + other) == len(rig.flows()) - MARK
+    assert len(own + other) == len(harness.flows()) - MARK
 
 
-async def test_the_entries_of_a_cluster_are_listed_as_the_switch_has_them(rig):
-    await rig.start(sites.CLUSTER + '[scipass]\nenabled = true\nclient = "zeek"\n')
+async def test_the_entries_of_a_cluster_are_listed_as_the_switch_has_them(harness):
+    await harness.start(sites.CLUSTER + '[scipass]\nenabled = true\nclient = "zeek"\n')
     rows = await call("/switch/0000000000000001/flows", client="viewer")
     listed = sorted(int(action["port"]) for row in rows for action in row["actions"])
-    assert listed == sorted(map(int, re.findall(r"output:(\d+)", " ".join(rig.flows()))))
+    assert listed == sorted(map(int, re.findall(r"output:(\d+)", " ".join(harness.flows()))))
 
 
-async def test_a_load_reaches_the_balancer(rig):
-    await start(rig, edited('"zeek-3"', '"zeek #2"'))
+async def test_a_load_reaches_the_balancer(harness):
+    await start(harness, edited('"zeek-3"', '"zeek #2"'))
     for load in (-0.1, "-1", 1.5, "busy", "nan", float("nan"), "1e999", None, True, [1]):
         assert "load" in await refused(LOAD, {"sensor_id": "zeek-1", "load": load}, 400)
     assert "no sensor bro" in await refused(LOAD, {"sensor_id": "bro", "load": 0.5}, 404)
     assert await call(LOAD, {"sensor_id": "zeek #2", "load": "0.75"}) is None
     assert await call(LOAD, {"sensor_id": "zeek-4", "load": 1}) is None
 
-    groups = (await rig.admin.status()).domains[0].groups
+    groups = (await harness.admin.status()).domains[0].groups
     assert [group.sensors[0].load for group in groups] == [None, 0.75, 0.75, 1]
     assert (await call(DOMAIN + "/sensor_group/south hall"))["load"] == 0.75
 

@@ -12,9 +12,9 @@ FLOW = {"nw_src": "192.0.2.10", "nw_dst": "198.51.100.20", "tp_src": 40000, "tp_
 IPV6 = FLOW | {"nw_src": "2001:db8:1::10", "nw_dst": "2001:db8:2::20"}
 
 
-async def test_flows_are_installed_and_listed_as_the_switch_has_them(rig):
-    rig.protocols = "OpenFlow10"
-    await rig.start(
+async def test_flows_are_installed_and_listed_as_the_switch_has_them(harness):
+    harness.protocols = "OpenFlow10"
+    await harness.start(
         sites.with_keys(sites.TOML, "switches.border", "allow_syn = true")
         + "[scipass]\nenabled = true\n"
     )
@@ -28,7 +28,7 @@ async def test_flows_are_installed_and_listed_as_the_switch_has_them(rig):
         for route in ("flows/good_flow", "flows/bad_flow"):
             refused = await call(route, IPV6)
             assert (refused["success"], "IPv6" in refused["reason"]) == (0, True)
-        assert rig.shunt_flows() == []
+        assert harness.shunt_flows() == []
 
         assert await call("flows/good_flow", FLOW) == {"success": 1}
         good = await call("flows/get_good_flows")
@@ -36,12 +36,12 @@ async def test_flows_are_installed_and_listed_as_the_switch_has_them(rig):
             (1, [{"type": "output", "port": "3"}]),
             (3, [{"type": "output", "port": "1"}]),
         ]
-        assert len(rig.shunt_flows()) == 2
+        assert len(harness.shunt_flows()) == 2
 
         assert await call("flows/bad_flow", FLOW | {"tp_src": 1}) == {"success": 1}
-        dropping = [flow for flow in rig.shunt_flows() if flow.endswith("actions=drop")]
+        dropping = [flow for flow in harness.shunt_flows() if flow.endswith("actions=drop")]
         assert len(await call("flows/get_bad_flows")) == len(dropping) > 0
-        assert len(await call("switch/1/flows")) == len(rig.packet_flows())
+        assert len(await call("switch/1/flows")) == len(harness.packet_flows())
         [switch] = await call("switches")
         assert (switch["is_active"], [port["name"] for port in switch["ports"]]) == (
             True,

@@ -20,8 +20,8 @@ from spillway_lab.processes import run
 from support import sites
 from support.commands import spillway
 from support.monitoring import scrape, total, unready
-from support.rig import eventually
 from support.sites import bypass
+from support.waiting import eventually
 
 pytestmark = pytest.mark.lab
 
@@ -50,12 +50,14 @@ async def is_ready():
         (SqliteStore, "probe", "store check"),
     ],
 )
-async def test_a_job_that_dies_shows_and_is_started_again(rig, monkeypatch, owner, method, name):
-    await rig.start(sites.CLUSTER + '[domains.campus.balancer]\ninterval = "0.2s"\n')
+async def test_a_job_that_dies_shows_and_is_started_again(
+    harness, monkeypatch, owner, method, name
+):
+    await harness.start(sites.CLUSTER + '[domains.campus.balancer]\ninterval = "0.2s"\n')
     before = total(await scrape(), "task_failures_total")
     with monkeypatch.context() as patch:
         patch.setattr(owner, method, fail)
-        await eventually(lambda: any(f.failures > 1 for f in rig.controller.status().faults))
+        await eventually(lambda: any(f.failures > 1 for f in harness.controller.status().faults))
         assert f"FAULT: background task {name}" in await spillway("status")
         [fault] = json.loads(await spillway("status --json"))["faults"]
         assert (fault["error"], fault["retried"]) == ("ZeroDivisionError('injected')", True)
@@ -67,46 +69,46 @@ async def test_a_job_that_dies_shows_and_is_started_again(rig, monkeypatch, owne
     assert "FAULT" not in await spillway("status")
 
 
-async def test_a_reload_does_not_pass_for_a_jobs_recovery(rig, monkeypatch):
-    await rig.start()
+async def test_a_reload_does_not_pass_for_a_jobs_recovery(harness, monkeypatch):
+    await harness.start()
     with monkeypatch.context() as patch:
         patch.setattr(domain.DomainShunts, "checkpoint", fail)
-        await eventually(lambda: rig.controller.status().faults)
+        await eventually(lambda: harness.controller.status().faults)
     monkeypatch.setattr(tasks, "SETTLE_TIME", 3600)
     monkeypatch.setattr(controller, "CHECKPOINT_INTERVAL", 3600)
-    assert await rig.reload()
-    assert [fault.name for fault in (await rig.admin.status()).faults] == ["checkpoints"]
+    assert await harness.reload()
+    assert [fault.name for fault in (await harness.admin.status()).faults] == ["checkpoints"]
 
 
-async def test_a_hold_whose_expiry_fails_shows_and_still_expires(rig, monkeypatch):
-    await rig.start()
+async def test_a_hold_whose_expiry_fails_shows_and_still_expires(harness, monkeypatch):
+    await harness.start()
     with monkeypatch.context() as patch:
         patch.setattr(SqliteStore, "expire_hold", fail)
-        await rig.admin.hold("h", HoldRequest(target="all", duration=0.05))
-        [fault] = await eventually(lambda: rig.controller.status().faults)
+        await harness.admin.hold("h", HoldRequest(target="all", duration=0.05))
+        [fault] = await eventually(lambda: harness.controller.status().faults)
         assert fault.name == "hold expiry"
     await eventually(is_ready)
-    assert (await rig.admin.status()).holds == []
+    assert (await harness.admin.status()).holds == []
 
 
-async def test_a_timer_that_raises_shows_for_a_while(rig, monkeypatch):
-    await rig.start()
+async def test_a_timer_that_raises_shows_for_a_while(harness, monkeypatch):
+    await harness.start()
     asyncio.get_running_loop().call_later(0, fail)
-    [fault] = await eventually(lambda: rig.controller.status().faults)
+    [fault] = await eventually(lambda: harness.controller.status().faults)
     assert (fault.name, fault.retried, await unready()) == ("fail", False, {"tasks"})
     monkeypatch.setattr(tasks, "SHOWN_FOR", 0.05)
     asyncio.get_running_loop().call_later(0, fail)
     await eventually(is_ready)
 
 
-async def test_an_operation_that_dies_closes_its_stream_and_shows(rig, monkeypatch):
+async def test_an_operation_that_dies_closes_its_stream_and_shows(harness, monkeypatch):
     async def ask():
-        async with rig.zeek.stream() as stream, asyncio.timeout(20):
+        async with harness.zeek.stream() as stream, asyncio.timeout(20):
             await stream.receive()
             await stream.send(m.RequestOp(id="a", shunt=bypass()))
             return await stream.receive()
 
-    await rig.start()
+    await harness.start()
     with monkeypatch.context() as patch:
         patch.setattr(ShuntService, "request", fail)
         with pytest.raises(Unreachable):
@@ -116,10 +118,10 @@ async def test_an_operation_that_dies_closes_its_stream_and_shows(rig, monkeypat
     await eventually(is_ready)
 
 
-async def test_a_stream_whose_reader_dies_is_closed_and_shows(rig, monkeypatch):
-    await rig.start()
+async def test_a_stream_whose_reader_dies_is_closed_and_shows(harness, monkeypatch):
+    await harness.start()
     monkeypatch.setattr(controller.Controller, "report_load", fail)
-    async with rig.zeek.stream() as stream, asyncio.timeout(20):
+    async with harness.zeek.stream() as stream, asyncio.timeout(20):
         await stream.receive()
         await stream.send(m.LoadOp(id="zeek-1", load=0.5))
         with pytest.raises(Unreachable):
@@ -127,33 +129,33 @@ async def test_a_stream_whose_reader_dies_is_closed_and_shows(rig, monkeypatch):
     assert await unready() == {"tasks"}
 
 
-async def test_a_hold_ends_the_other_batches_after_one_has_failed(rig, monkeypatch):
+async def test_a_hold_ends_the_other_batches_after_one_has_failed(harness, monkeypatch):
     def fail_once(*_, **__):
         patch.undo()
         fail()
 
-    await rig.start()
+    await harness.start()
     for port in (1, 2, 3):
-        await rig.zeek.request(f"s{port}", bypass(sites.flow(port)))
+        await harness.zeek.request(f"s{port}", bypass(sites.flow(port)))
     monkeypatch.setattr(domain, "BATCH", 1)
     with monkeypatch.context() as patch:
         patch.setattr(SqliteStore, "begin_ends", fail_once)
-        held = await rig.admin.hold("h", HoldRequest(target="all", duration=600.0))
-    assert (held.confirmed, rig.shunt_flows(), await unready()) == (False, [], {"tasks"})
+        held = await harness.admin.hold("h", HoldRequest(target="all", duration=600.0))
+    assert (held.confirmed, harness.shunt_flows(), await unready()) == (False, [], {"tasks"})
 
 
-async def test_a_degraded_switch_is_not_ready(rig):
-    await rig.start()
+async def test_a_degraded_switch_is_not_ready(harness):
+    await harness.start()
     table = "--id=@t create Flow_Table flow_limit=1 overflow_policy=refuse"
     run("ovs-vsctl", "--", *table.split(), "--", "set", "Bridge", "border", "flow_tables:0=@t")
-    rig.ovs.ofctl("del-flows", "border")
-    await rig.until_state("degraded")
+    harness.ovs.ofctl("del-flows", "border")
+    await harness.until_state("degraded")
     assert await unready() == {"switches"}
 
 
-async def test_a_full_disk_shows_although_no_request_comes(rig, small_disk):
-    await rig.start()
-    await rig.zeek.request("a", bypass())
+async def test_a_full_disk_shows_although_no_request_comes(harness, small_disk):
+    await harness.start()
+    await harness.zeek.request("a", bypass())
     with (small_disk / "filler").open("wb", buffering=0) as filler, suppress(OSError):
         for _ in range(32):
             filler.write(bytes(1 << 20))
@@ -162,15 +164,15 @@ async def test_a_full_disk_shows_although_no_request_comes(rig, small_disk):
     assert "FAULT: the store cannot be written" in (shown := await spillway("status"))
     assert "full" in shown
     assert total(await scrape(), "store_failing") == 1
-    await rig.zeek.revoke("a")
+    await harness.zeek.revoke("a")
 
     (small_disk / "filler").unlink()
     await eventually(is_ready)
     assert json.loads(await spillway("status --json"))["store_problem"] is None
-    assert await rig.controller.store.active_shunts() == []
+    assert await harness.controller.store.active_shunts() == []
 
 
-async def test_a_store_whose_file_is_gone_shows(rig):
-    await rig.start()
-    (rig.folder / "spillway.db").unlink()
-    assert "deleted" in await eventually(lambda: rig.controller.status().store_problem)
+async def test_a_store_whose_file_is_gone_shows(harness):
+    await harness.start()
+    (harness.folder / "spillway.db").unlink()
+    assert "deleted" in await eventually(lambda: harness.controller.status().store_problem)

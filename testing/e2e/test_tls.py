@@ -13,8 +13,9 @@ from spillway_lab.processes import run
 from support import sites
 from support.certificates import issue, trusting
 from support.commands import spillway
-from support.rig import SETTINGS, eventually
+from support.harness import SETTINGS
 from support.sites import TOML, bypass, with_keys
+from support.waiting import eventually
 
 pytestmark = pytest.mark.lab
 
@@ -25,18 +26,18 @@ MUTUAL = SETTINGS + f'tls = {{ {OURS}, ca = "ca.pem" }}\n'
 
 
 @pytest.fixture
-def folder(rig):
+def folder(harness):
     for name, signer in (("ca", None), ("other-ca", None), ("controller", "ca")):
-        issue(rig.folder, name, signer)
-    return rig.folder
+        issue(harness.folder, name, signer)
+    return harness.folder
 
 
 def secure(folder, ca="ca", url=URL):
     return Client(url, sites.token_of("zeek"), trusting(folder, ca))
 
 
-async def test_the_api_takes_only_tls(rig, folder):
-    await rig.start(TOML + API)
+async def test_the_api_takes_only_tls(harness, folder):
+    await harness.start(TOML + API)
     async with secure(folder) as client, client.stream() as stream:
         # This is more than the server reads at once.
         long = bypass(path="\N{SNOWMAN}" * 4000)
@@ -64,18 +65,18 @@ async def test_the_api_takes_only_tls(rig, folder):
         assert complaint in await spillway(f"status {options}", status=status)
 
 
-async def test_a_reload_takes_a_new_certificate_and_keeps_the_streams(rig, folder):
-    await rig.start(TOML + API)
+async def test_a_reload_takes_a_new_certificate_and_keeps_the_streams(harness, folder):
+    await harness.start(TOML + API)
     async with secure(folder) as client, client.stream() as stream:
         await stream.receive()
         (folder / "controller.key").write_bytes((folder / "ca.key").read_bytes())
-        assert not await rig.reload(TOML + API)
-        assert "key values mismatch" in rig.controller.reload_problem
+        assert not await harness.reload(TOML + API)
+        assert "key values mismatch" in harness.controller.reload_problem
         async with secure(folder) as newcomer:
             await newcomer.status()
 
         issue(folder, "controller", "other-ca")
-        assert await rig.reload(TOML + API)
+        assert await harness.reload(TOML + API)
         async with secure(folder, "other-ca") as newcomer, secure(folder) as outdated:
             await newcomer.status()
             with pytest.raises(Unreachable, match="is refused"):
@@ -84,18 +85,18 @@ async def test_a_reload_takes_a_new_certificate_and_keeps_the_streams(rig, folde
         assert (await stream.receive()).status == "installed"
 
 
-async def test_turning_tls_on_closes_what_is_not_encrypted(rig, folder):
-    await rig.start()
-    async with rig.zeek.stream() as stream:
+async def test_turning_tls_on_closes_what_is_not_encrypted(harness, folder):
+    await harness.start()
+    async with harness.zeek.stream() as stream:
         await stream.receive()
-        assert await rig.reload(TOML + API)
+        assert await harness.reload(TOML + API)
         with pytest.raises(Unreachable):
             await asyncio.wait_for(stream.receive(), 20)
 
 
-async def test_silent_peers_keep_no_one_out(rig, folder, monkeypatch):
+async def test_silent_peers_keep_no_one_out(harness, folder, monkeypatch):
     monkeypatch.setattr(listeners, "MAX_HANDSHAKES", 4)
-    await rig.start(TOML + API)
+    await harness.start(TOML + API)
     silent = [await asyncio.open_connection("127.0.0.1", 8653) for _ in range(8)]
     async with secure(folder) as client, asyncio.timeout(listeners.HANDSHAKE_TIMEOUT / 2):
         await client.status()
@@ -104,7 +105,7 @@ async def test_silent_peers_keep_no_one_out(rig, folder, monkeypatch):
         writer.close()
 
 
-async def test_a_switch_needs_our_ca_and_its_own_certificate(rig, folder, caplog):
+async def test_a_switch_needs_our_ca_and_its_own_certificate(harness, folder, caplog):
     prints = {name: issue(folder, name, "ca") for name in ("border", "neighbour")}
     issue(folder, "stranger", "other-ca")
 
@@ -121,10 +122,10 @@ async def test_a_switch_needs_our_ca_and_its_own_certificate(rig, folder, caplog
 
     async def turned_away(why):
         await eventually(lambda: why in caplog.text)
-        assert not rig.switches["border"].ready
+        assert not harness.switches["border"].ready
 
-    await rig.start()
-    assert await rig.reload(bound("border"), MUTUAL)
+    await harness.start()
+    assert await harness.reload(bound("border"), MUTUAL)
     await turned_away("openflow.tls: no handshake with 127.0.0.1: wrong version number")
     await connect_as("stranger")
     await turned_away("its certificate is refused")
@@ -137,29 +138,29 @@ async def test_a_switch_needs_our_ca_and_its_own_certificate(rig, folder, caplog
         await asyncio.wait_for(reader.readexactly(8), 20)
 
     await connect_as("border")
-    await rig.until_state("ready")
-    await rig.zeek.request("a", bypass())
-    assert len(rig.shunt_flows()) == 4
+    await harness.until_state("ready")
+    await harness.zeek.request("a", bypass())
+    assert len(harness.shunt_flows()) == 4
 
-    connection = rig.switches["border"].connection
-    assert await rig.reload(bound("border", "neighbour"), MUTUAL)
-    assert rig.switches["border"].connection is connection
-    assert await rig.reload(bound("neighbour"), MUTUAL)
+    connection = harness.switches["border"].connection
+    assert await harness.reload(bound("border", "neighbour"), MUTUAL)
+    assert harness.switches["border"].connection is connection
+    assert await harness.reload(bound("neighbour"), MUTUAL)
     await turned_away(f"{prints['border']}, is not in")
-    assert len(rig.shunt_flows()) == 4
+    assert len(harness.shunt_flows()) == 4
 
-    assert await rig.reload(TOML, MUTUAL)
-    await rig.until_state("ready")
+    assert await harness.reload(TOML, MUTUAL)
+    await harness.until_state("ready")
     caplog.clear()
     (folder / "ca.pem").write_bytes((folder / "other-ca.pem").read_bytes())
-    assert await rig.reload(TOML, MUTUAL)
-    await rig.until_state("disconnected")
+    assert await harness.reload(TOML, MUTUAL)
+    await harness.until_state("disconnected")
     await turned_away("no handshake")
     run("ovs-vsctl", "del-ssl")
 
 
-async def test_bursts_that_are_read_in_turns_arrive_whole(rig, folder):
-    await rig.start(TOML + API)
+async def test_bursts_that_are_read_in_turns_arrive_whole(harness, folder):
+    await harness.start(TOML + API)
 
     async def burst(client, name):
         async with client.stream() as stream:

@@ -37,27 +37,27 @@ async def ask(url, method="GET", client="other"):
         return response.status, await response.text()
 
 
-async def populate(rig, toml):
-    await rig.start(toml)
+async def populate(harness, toml):
+    await harness.start(toml)
     for name, match, policy in (("c", flow(), "secret"), ("a", OURS, "open")):
-        await rig.zeek.request(f"{name}-live", bypass(match, policy=policy))
-        await rig.zeek.request(f"{name}-ended", bypass(match.model_copy(update={"orig_p": 1})))
-        await rig.admin.revoke(f"{name}-ended", client="zeek", reason=policy)
-    await rig.zeek.revoke("early", reason="secret")
-    await rig.admin.request("stop", block("192.0.2.66"))
-    await rig.admin.drain("campus", "a")
-    await rig.admin.hold("everywhere", HoldRequest(target="drill", duration=600.0))
+        await harness.zeek.request(f"{name}-live", bypass(match, policy=policy))
+        await harness.zeek.request(f"{name}-ended", bypass(match.model_copy(update={"orig_p": 1})))
+        await harness.admin.revoke(f"{name}-ended", client="zeek", reason=policy)
+    await harness.zeek.revoke("early", reason="secret")
+    await harness.admin.request("stop", block("192.0.2.66"))
+    await harness.admin.drain("campus", "a")
+    await harness.admin.hold("everywhere", HoldRequest(target="drill", duration=600.0))
     with pytest.raises(Refusal):
-        await rig.zeek.request("no", block("192.0.2.67"))
+        await harness.zeek.request("no", block("192.0.2.67"))
     narrow = sites.with_keys(toml, "clients.admin", 'domains = ["campus"]')
-    assert await rig.reload(narrow)
-    await rig.admin.hold("there", HoldRequest(target="192.0.2.99", duration=600.0))
-    assert not await rig.reload(sites.with_keys(narrow, "domains.campus", "secret = 1"))
+    assert await harness.reload(narrow)
+    await harness.admin.hold("there", HoldRequest(target="192.0.2.99", duration=600.0))
+    assert not await harness.reload(sites.with_keys(narrow, "domains.campus", "secret = 1"))
 
 
 @pytest.mark.parametrize("toml", [ONE_SWITCH, TWO_SWITCHES], ids=["one switch", "two switches"])
-async def test_no_read_tells_of_another_domain(rig, toml):
-    await populate(rig, toml)
+async def test_no_read_tells_of_another_domain(harness, toml):
+    await populate(harness, toml)
     own_switch = 1 if toml is ONE_SWITCH else 2
     telling = [
         *("status", "shunts", "history", "audit", "holds", "holds/preview?target=all", "search"),
@@ -85,23 +85,23 @@ async def test_no_read_tells_of_another_domain(rig, toml):
         assert (await ask(url, method))[0] == 404, url
     assert "c-live" not in (await ask("trace?src=192.0.2.10&dst=198.51.100.20"))[1]
 
-    status = await rig.other.status()
+    status = await harness.other.status()
     assert [s.name for s in status.switches] == ["border" if toml is ONE_SWITCH else "edge"]
     assert [hold.id for hold in status.holds] == ["everywhere"]
     assert status.reload_problem
     assert total(await scrape("other"), "requests_total", client="zeek") == 0
     assert total(await scrape(), "requests_total", client="zeek") > 0
-    trail = {(e.actor, e.event) async for e in rig.other.audit(AuditQuery())}
+    trail = {(e.actor, e.event) async for e in harness.other.audit(AuditQuery())}
     assert trail == {
         *(("zeek", "installed"), ("admin", "ended"), ("admin", "held")),
         *((None, "reloaded"), ("other", "refused")),
     }
 
 
-async def test_the_ports_of_another_domain_are_left_out(rig, cables):
-    await rig.start(ONE_SWITCH)
-    assert {1, 9} <= set((await rig.admin.probe("border")).ports_up)
-    assert {1, 9} & set((await rig.other.probe("border")).ports_up) == {9}
+async def test_the_ports_of_another_domain_are_left_out(harness, cables):
+    await harness.start(ONE_SWITCH)
+    assert {1, 9} <= set((await harness.admin.probe("border")).ports_up)
+    assert {1, 9} & set((await harness.other.probe("border")).ports_up) == {9}
     listed = (await ask(f"{SCIPASS}/switches"))[1]
     assert '"port_no": 9,' in listed
     assert '"port_no": 1,' not in listed

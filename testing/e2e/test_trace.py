@@ -41,15 +41,15 @@ def ovs_trace(packet, in_port):
 
 
 @pytest.mark.parametrize("kind", SITES)
-async def test_it_agrees_with_open_vswitch(rig, cables, kind):
+async def test_it_agrees_with_open_vswitch(harness, cables, kind):
     toml = with_standing(with_keys(SITES[kind], "switches.border", "port_masks = true"))
     if kind == "cluster":
-        await store_active_members(rig)
-    await rig.start(toml)
+        await store_active_members(harness)
+    await harness.start(toml)
     requests = [bypass(), whitelist(flow(orig_h="192.0.2.200"))]
     requests += [bypass(flow(None, 50000, "2001:db8:1::a", "2001:db8:2::20", "udp"))]
     for number, request in enumerate(requests + [block()] * (kind != "tap")):
-        await rig.admin.request(f"s{number}", request)
+        await harness.admin.request(f"s{number}", request)
     pick, purposes, crossings = random.Random(1).choice, set(), 0
     for _ in range(120):
         src, dst = map(ip_address, pick(PAIRS)[:: pick([1, -1])])
@@ -57,7 +57,7 @@ async def test_it_agrees_with_open_vswitch(rig, cables, kind):
         fields = {"src": src, "dst": dst, "src_port": src_port, "dst_port": dst_port}
         fields |= {"proto": pick([6, 6, 6, 17]), "flags": pick([ACK, ACK, SYN, FIN | ACK, RST])}
         fields |= {"fragment": pick([None] * 6 + ["first", "later"])}
-        [path] = (await rig.viewer.trace(TraceQuery(**fields))).paths
+        [path] = (await harness.viewer.trace(TraceQuery(**fields))).paths
         packet = Packet(0, multicast=dst.is_multicast, **fields)
         for hop in path.hops:
             priority = int(re.match(r"priority=(\d+)", hop.entry.match)[1])
@@ -74,11 +74,11 @@ async def test_it_agrees_with_open_vswitch(rig, cables, kind):
     assert bool(crossings) == (kind in ("firewall", "cluster"))
 
 
-async def test_it_tells_the_path_and_its_cause(rig, cables):
-    await rig.start(with_standing(sites.TOML + sites.SECOND_DOMAIN))
+async def test_it_tells_the_path_and_its_cause(harness, cables):
+    await harness.start(with_standing(sites.TOML + sites.SECOND_DOMAIN))
     labels = {"policy": "project-x", "user": "alice", "path": "/data/\x1b[2J"}
-    await rig.zeek.request("t1", bypass(**labels))
-    await rig.other.request("b1", block("198.51.100.66", domain="campus"))
+    await harness.zeek.request("t1", bypass(**labels))
+    await harness.other.request("b1", block("198.51.100.66", domain="campus"))
     ends = "192.0.2.10:40000 198.51.100.20:50000"
 
     assert (await spillway(f"trace {ends}")).splitlines() == [

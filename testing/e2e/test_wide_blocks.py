@@ -22,40 +22,40 @@ async def reason(client, prefix, **options):
     return refusal.value.reason
 
 
-async def test_an_operator_blocks_the_campus_only_by_saying_so(rig):
-    await rig.start()
+async def test_an_operator_blocks_the_campus_only_by_saying_so(harness):
+    await harness.start()
     for prefix in ("192.0.2.0/24", "192.0.0.0/8", "192.0.2.64/26", "2001::/16", "2001:db8:1::/50"):
         said = await spillway(f"shunts add block {prefix}", status=1)
         assert "a local prefix of campus" in said
         assert "--wide" in said
     for prefix in ("0.0.0.0/0", "0.0.0.0/1", "128.0.0.0/1", "::/0"):
-        assert "widest_block_ipv" in await reason(rig.admin, prefix)
-    assert rig.shunt_flows() == []
+        assert "widest_block_ipv" in await reason(harness.admin, prefix)
+    assert harness.shunt_flows() == []
     await spillway("shunts add block 10.0.0.0/8")
     await spillway("shunts add block 192.0.2.0/24 --wide")
-    await rig.stop()
-    await rig.start()
-    assert any("nw_src=192.0.2.0/24" in entry for entry in rig.shunt_flows())
-    await rig.other.request("host", block("192.0.2.10"))
+    await harness.stop()
+    await harness.start()
+    assert any("nw_src=192.0.2.0/24" in entry for entry in harness.shunt_flows())
+    await harness.other.request("host", block("192.0.2.10"))
 
 
-async def test_a_lax_config_does_not_let_a_client_block_everything(rig):
-    await rig.start(LAX_SITE)
-    assert "50% of the IPv4 Internet" in await reason(rig.admin, "0.0.0.0/1")
-    assert "100% of 192.0.2.0/25" in await reason(rig.admin, "128.0.0.0/1")
-    assert "50% of the IPv6 Internet" in await reason(rig.other, "3000::/4")
-    assert "operator's token" in await reason(rig.other, "192.0.2.0/24", wide=True)
+async def test_a_lax_config_does_not_let_a_client_block_everything(harness):
+    await harness.start(LAX_SITE)
+    assert "50% of the IPv4 Internet" in await reason(harness.admin, "0.0.0.0/1")
+    assert "100% of 192.0.2.0/25" in await reason(harness.admin, "128.0.0.0/1")
+    assert "50% of the IPv6 Internet" in await reason(harness.other, "3000::/4")
+    assert "operator's token" in await reason(harness.other, "192.0.2.0/24", wide=True)
     # NetControl's drops and the agent's blocks come like this.
-    async with rig.other.stream() as stream:
+    async with harness.other.stream() as stream:
         await stream.receive()
         await stream.send(m.RequestOp(id="a", shunt=block("192.0.2.0/25")))
         assert (await stream.receive()).code == "too_wide"
-    assert rig.shunt_flows() == []
+    assert harness.shunt_flows() == []
 
 
-async def test_a_clients_default_limit_does_not_let_it_block_a_site_of_one_ipv6_subnet(rig):
-    await rig.start(sites.TOML.replace("2001:db8:1::/49", "2001:db8:1::/64"))
-    assert "100% of 2001:db8:1::/64" in await reason(rig.other, "2001:db8:1::/64")
+async def test_a_clients_default_limit_does_not_let_it_block_a_site_of_one_ipv6_subnet(harness):
+    await harness.start(sites.TOML.replace("2001:db8:1::/49", "2001:db8:1::/64"))
+    assert "100% of 2001:db8:1::/64" in await reason(harness.other, "2001:db8:1::/64")
 
 
 @pytest.mark.parametrize(
@@ -67,24 +67,24 @@ async def test_a_clients_default_limit_does_not_let_it_block_a_site_of_one_ipv6_
     ],
     ids=["subnets", "hosts", "the Internet"],
 )
-async def test_pieces_add_up_even_at_once_and_across_restarts(rig, pieces, fit):
-    await rig.start()
-    asked = (rig.admin.request(f"p{n}", block(piece)) for n, piece in enumerate(pieces))
+async def test_pieces_add_up_even_at_once_and_across_restarts(harness, pieces, fit):
+    await harness.start()
+    asked = (harness.admin.request(f"p{n}", block(piece)) for n, piece in enumerate(pieces))
     answers = await asyncio.gather(*asked, return_exceptions=True)
     refused = [p for p, answer in zip(pieces, answers, strict=True) if isinstance(answer, Refusal)]
-    assert len(await rig.admin.shunts()) == len(pieces) - len(refused) == fit
-    assert await rig.reload()
-    assert "together with the blocks" in await reason(rig.admin, refused[0])
-    await rig.stop()
-    await rig.start()
-    assert "together with the blocks" in await reason(rig.admin, refused[0])
-    await rig.admin.revoke((await rig.admin.shunts())[0].id)
-    assert (await rig.admin.request("now", block(refused[0]))).status == "installed"
+    assert len(await harness.admin.shunts()) == len(pieces) - len(refused) == fit
+    assert await harness.reload()
+    assert "together with the blocks" in await reason(harness.admin, refused[0])
+    await harness.stop()
+    await harness.start()
+    assert "together with the blocks" in await reason(harness.admin, refused[0])
+    await harness.admin.revoke((await harness.admin.shunts())[0].id)
+    assert (await harness.admin.request("now", block(refused[0]))).status == "installed"
 
 
-async def test_an_address_that_is_blocked_twice_counts_once(rig):
-    await rig.start()
+async def test_an_address_that_is_blocked_twice_counts_once(harness):
+    await harness.start()
     for n, prefix in enumerate(["192.0.2.0/28", "192.0.2.0/28", "192.0.2.0/29", "192.0.2.8/29"]):
-        await rig.admin.request(f"p{n}", block(prefix))
-    await rig.admin.request("more", block("192.0.2.16/29"))
-    assert "25% of 192.0.2.0/25" in await reason(rig.admin, "192.0.2.24/29")
+        await harness.admin.request(f"p{n}", block(prefix))
+    await harness.admin.request("more", block("192.0.2.16/29"))
+    assert "25% of 192.0.2.0/25" in await reason(harness.admin, "192.0.2.24/29")

@@ -13,7 +13,7 @@ from ipaddress import ip_address
 from spillway_lab.processes import run
 from support.model import Packet
 from support.model_frames import frame_of
-from support.rig import eventually
+from support.waiting import eventually
 
 _ETH_P_ALL, _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_IGNORE_OUTGOING = 3, 33, 263, 23
 _SIOCSIFFLAGS = 0x8914

@@ -1,4 +1,4 @@
-"""A proxy between the rig's switch and its controller, to watch, delay or alter their messages."""
+"""A proxy between a switch and the controller, to watch, delay or alter their messages."""
 
 import asyncio
 import struct
@@ -6,7 +6,7 @@ import time
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
-from support.rig import eventually
+from support.waiting import eventually
 
 PORT = 6655
 HEADER = struct.Struct("!BBHI")
@@ -109,11 +109,11 @@ async def proxied():
         await asyncio.gather(*proxy.tasks, return_exceptions=True)
 
 
-async def reconnect(rig, *, port=PORT, empty=False, state="ready"):
+async def reconnect(harness, *, port=PORT, empty=False, state="ready"):
     """Have the switch connect anew, by default through the proxy, and perhaps with no entries."""
-    rig.point_switch_at(1)
-    await rig.until_state("disconnected")
+    harness.point_switch_at(1)
+    await harness.until_state("disconnected")
     if empty:
-        rig.ovs.ofctl("del-flows", "border")
-    rig.point_switch_at(port)
-    await eventually(lambda: rig.controller.status().switches[0].state == state, timeout=60)
+        harness.ovs.ofctl("del-flows", "border")
+    harness.point_switch_at(port)
+    await eventually(lambda: harness.controller.status().switches[0].state == state, timeout=60)

@@ -1,4 +1,4 @@
-"""A cluster for the rig, whose members are active by the store although they have no agents."""
+"""A cluster for the harness, whose members are active by the store although they have no agents."""
 
 from spillway.interfaces.store import ClusterRecord
 from spillway.model.slots import SlotAssignment, assign_slots
@@ -15,12 +15,12 @@ CLUSTER = (
 NO_GROUPS = sites.with_keys(CLUSTER, "switches.border", "groups = false")
 
 
-async def store_active_members(rig):
+async def store_active_members(harness):
     domain = sites.config(CLUSTER).domains["campus"]
     active = assign_slots(SlotAssignment(), ["fw2", "fw1"], 2, domain)
     slots = dict(zip(domain.slots, active.shards, strict=True))
     record = ClusterRecord(
         name="campus", slots=slots, members=active.members, drained=[], resized=None
     )
-    async with open_store(rig.folder / "spillway.db") as store:
+    async with open_store(harness.folder / "spillway.db") as store:
         await store.save_domain(record)

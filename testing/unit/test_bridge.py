@@ -14,7 +14,7 @@ from spillway.api import messages as m
 from spillway.api.client import Unreachable
 from spillway_bridge import bridge, cli, events, websocket
 from spillway_bridge.transport import ZeekLost
-from support.rig import eventually
+from support.waiting import eventually
 from support.zeek_frames import (
     BLOCK,
     LOAD,

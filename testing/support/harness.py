@@ -1,9 +1,7 @@
-"""A controller in the test's own loop, with a real Open vSwitch."""
+"""Runs a controller in the test's own event loop, with a real Open vSwitch."""
 
 import asyncio
-import inspect
 import re
-import time
 from contextlib import AsyncExitStack
 
 from spillway.api.client import DEFAULT_URL, Client
@@ -12,6 +10,7 @@ from spillway.config.load import load
 from spillway.inspect.switches import openflow
 from spillway_lab.processes import run
 from support import sites
+from support.waiting import eventually
 
 SETTINGS = """
 [openflow]
@@ -19,20 +18,7 @@ poll_interval = "0.1s"
 """
 
 
-async def eventually(condition, timeout=20.0):
-    """Return the first true value of a function, which may be async."""
-    deadline = time.monotonic() + timeout
-    while True:
-        value = condition()
-        if inspect.isawaitable(value):
-            value = await value
-        if value:
-            return value
-        assert time.monotonic() < deadline, f"waited {timeout} s for {inspect.getsource(condition)}"
-        await asyncio.sleep(0.02)
-
-
-class Rig:
+class Harness:
     def __init__(self, ovs, folder):
         self.ovs = ovs
         self.folder = folder
