@@ -251,6 +251,27 @@ async def test_no_batch_of_ends_waits_behind_another_while_the_disk_hangs(harnes
     await eventually(lambda: harness.controller.status().holds[0].confirmed)
 
 
+async def test_a_request_that_waits_for_the_disk_delays_the_end_of_no_other(harness, monkeypatch):
+    await harness.start()
+    await harness.admin.request("old", bypass(flow(1)))
+    old = set(harness.shunt_flows())
+    disk, write = threading.Event(), database.Database.write
+    monkeypatch.setattr(database.Database, "write", lambda *args: (disk.wait(60), write(*args)))
+    request = asyncio.create_task(harness.admin.request("new", bypass(flow(2))))
+    try:
+        shunts = harness.campus.shunts
+        await eventually(lambda: any(a.shunt.installed_at for a in shunts.in_transit.values()))
+        hold = harness.admin.hold("h", HoldRequest(target="all", duration=60.0))
+        holding = asyncio.create_task(hold)
+        await eventually(lambda: old.isdisjoint(harness.shunt_flows()))
+        assert not harness.controller.status().holds[0].confirmed
+    finally:
+        disk.set()
+    await asyncio.gather(request, holding)
+    await eventually(lambda: harness.controller.status().holds[0].confirmed)
+    assert harness.shunt_flows() == []
+
+
 async def test_what_is_past_the_retention_goes_and_a_clock_step_takes_no_more(harness, monkeypatch):
     async def trail():
         return [e.id async for e in harness.admin.audit(AuditQuery(event="ended"))]

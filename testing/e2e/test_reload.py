@@ -211,6 +211,23 @@ async def test_a_domain_takes_its_shunts_to_another_switch_and_a_switch_can_be_r
     assert harness.shunt_flows("second") == []
 
 
+async def test_a_new_switch_is_let_in_only_when_its_table_is_whole(harness, monkeypatch, caplog):
+    await harness.start()
+    refitted = asyncio.Event()
+    monkeypatch.setattr(harness.campus.shunts, "refit", refitted.wait)
+    reloading = asyncio.create_task(harness.reload(TOML + '[switches.second]\ndpid = "02"\n'))
+    try:
+        await eventually(lambda: "second" in harness.switches)
+        harness.bridges.append("second")
+        await asyncio.to_thread(harness.ovs.add_bridge, "second", 2, {}, "127.0.0.1:6653")
+        await eventually(lambda: harness.switches["second"].connection or "dropped" in caplog.text)
+        assert harness.switches["second"].connection is None
+    finally:
+        refitted.set()
+    assert await reloading
+    await harness.until_state("ready")
+
+
 async def test_a_reload_gives_up_on_a_change_that_does_not_end(harness, monkeypatch):
     monkeypatch.setattr(reload, "QUIET_TIMEOUT", 0.05)
     await harness.start()

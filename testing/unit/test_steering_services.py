@@ -13,6 +13,7 @@ from spillway.model.capabilities import Capabilities
 from spillway.model.shunt import ActiveShunt, ByteCounters, Key, Shunt
 from spillway.sensors.balancer import Balancer
 from support import sites
+from support.waiting import eventually
 
 BEAT = BeatOp(filtering=True, ruleset=None, epoch=0, synced=True, hears_peers=True, problem=None)
 CLUSTER = sites.with_keys(sites.CLUSTER, "domains.campus.cluster", 'active = 1\nsilence = "1h"')
@@ -153,6 +154,28 @@ async def test_prefixes_move_only_after_the_store_has_the_move(balancer, device,
     store.working.set()
     balancer.reconfigure(balancer.domain)
     assert (device.groups, device.assignment) == ({"a"}, store.record.coverage.assignment)
+
+
+async def test_a_failed_group_loses_its_prefixes_though_the_disk_hangs(balancer, device, store):
+    device.down.add(7)
+    balancer.ports_changed()
+    store.working.clear()
+    running = asyncio.create_task(balancer.run())
+    try:
+        await eventually(lambda: device.groups == {"a"})
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+
+
+async def test_a_reload_makes_no_member_active_whose_link_is_down(firewalls, device):
+    fail(firewalls, device, "fw2")
+    two = CLUSTER.replace("active = 1", "active = 2")
+    firewalls.reconfigure(domain_of(two), sites.MEMBERS, None, None)
+    for name in sites.MEMBERS[:3]:
+        firewalls.receive(name, BEAT)
+    firewalls.reconciled()
+    assert device.active == ["fw1", "fw3"]
 
 
 async def test_a_change_that_the_store_refuses_has_no_effect(balancer, firewalls, device, store):

@@ -106,6 +106,9 @@ class ClusterManager:
         """Start to learn the members' health and traffic afresh."""
         self.membership = Membership(self.config, self.active, monotonic())
         self.membership.drained = self.config.members.keys() & drained
+        if self._steering.steerable:
+            # After a reload, no member may become active whose link is known to be down.
+            self.membership.update_ports(self._steering.port_is_up, monotonic())
         self._rates: dict[str, float] = {}
         self._demand = Demand(self.config)
 

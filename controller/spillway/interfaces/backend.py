@@ -39,7 +39,7 @@ class Backend(Protocol):
         """
 
     def paused(self) -> AbstractAsyncContextManager[None]:
-        """Stop reconciling for the length of the block, and then reconcile every device."""
+        """Reconcile no device, not even a new one, during the block. Then reconcile them all."""
 
     def configure(self, site: Site) -> None:
         """Take up a config, at start or on a reload, while paused.

@@ -1,6 +1,8 @@
 """`StateStore`: where the controller keeps shunts, holds, assignments and the audit trail."""
 
+import asyncio
 from collections.abc import Awaitable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -14,6 +16,8 @@ from spillway.model.shunt import Key, ShuntRecord
 
 # An audit row with these `domains` concerns every domain.
 EVERY_DOMAIN = ("*",)
+# The end of a shunt and the move of a prefix wait this long for the store, and then go ahead.
+STORE_WAIT = 0.5
 
 
 class StoreError(Exception):
@@ -153,3 +157,10 @@ class StateStore(Protocol):
 
     async def prune(self, retention: float) -> None:
         """Delete history that is older than `retention` seconds, or beyond a client's quota."""
+
+
+async def wait_briefly(write: Awaitable[object]) -> None:
+    """Wait for a queued write, unless the disk is stalled. The write stays queued either way."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(STORE_WAIT):
+            await write

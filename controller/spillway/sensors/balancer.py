@@ -14,7 +14,7 @@ from spillway.api.messages import Code, Load, Refusal
 from spillway.api.status import GroupStatus, Oversized, SensorStatus
 from spillway.api.values import IPAddress
 from spillway.interfaces.steering import DeviceLost, Steering
-from spillway.interfaces.store import SensorRecord, StateStore
+from spillway.interfaces.store import SensorRecord, StateStore, wait_briefly
 from spillway.model.assignment import (
     NO_GROUP,
     Coverage,
@@ -334,5 +334,5 @@ class Balancer:
         else:
             self.coverage.coverage = after
         # The store goes first, so that a restart knows of every move that the switch has made.
-        await self._store.save_domain(self._record())
+        await wait_briefly(self._store.save_domain(self._record()))
         return await self.steering.move_prefixes(step, default_group, undo=undo)

@@ -16,7 +16,7 @@ from spillway.api.values import IPAddress, format_duration
 from spillway.interfaces.enforcer import Enforcer
 from spillway.interfaces.handback import Handback
 from spillway.interfaces.steering import Steering
-from spillway.interfaces.store import StateStore
+from spillway.interfaces.store import StateStore, wait_briefly
 from spillway.model.assignment import SensorCoverage
 from spillway.model.reasons import EndCode, Ending
 from spillway.model.shunt import (
@@ -48,8 +48,6 @@ BATCH = 200
 MOST_READ = 1000
 # The controller ends a shunt this long before the device would, to read its counters first.
 _HEAD_START = 0.1
-# An end waits this long for the store. After that it goes ahead, and is confirmed once stored.
-_STORE_WAIT = 0.5
 
 
 @dataclass
@@ -184,7 +182,7 @@ class DomainShunts:
             async for batch in in_batches(ordered, BATCH):
                 try:
                     due = {active: _Due(endings[active], None) for active in batch}
-                    finishing.append(await self._end_batch(due, read=done < MOST_READ))
+                    finishing += await self._end_batch(due, read=done < MOST_READ)
                 except Exception as error:
                     # The other batches must end all the same.
                     failure = failure or error
@@ -373,10 +371,24 @@ class DomainShunts:
 
     async def _end_batch(
         self, batch: Mapping[ActiveShunt, _Due], *, read: bool
+    ) -> list[asyncio.Task[object]]:
+        """Take shunts off the device. The tasks that are returned wait for locks and for the disk.
+
+        A shunt that is being installed or renewed ends by itself, so that it delays no other.
+        """
+
+        async def end_alone(active: ActiveShunt) -> object:
+            return await (await self._end_locked({active: batch[active]}, read=read))
+
+        is_wanted = self._shared.locks.is_wanted
+        free = {active: due for active, due in batch.items() if not is_wanted(active.key)}
+        alone = [self.tasks.start(end_alone(active)) for active in batch if active not in free]
+        return [*alone, await self._end_locked(free, read=read)]
+
+    async def _end_locked(
+        self, batch: Mapping[ActiveShunt, _Due], *, read: bool
     ) -> asyncio.Task[object]:
-        """Take shunts off the device. The task that is returned waits for the disk."""
-        # Locks are taken in order, or two batches could each wait for one that the other has.
-        async with self._shared.locks.take_all(sorted({active.key for active in batch})):
+        async with self._shared.locks.take_all({active.key for active in batch}):
             endings = {
                 active: due.ending
                 for active, due in batch.items()
@@ -397,9 +409,7 @@ class DomainShunts:
         try:
             try:
                 # The store comes first: after a crash, reconciliation then finishes the job.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_STORE_WAIT):
-                        await self._store.begin_ends(records)
+                await wait_briefly(self._store.begin_ends(records))
                 warnings = await self.handback.prepare(*endings)
             except Exception:
                 await self.enforcer.remove(keys, read=False)

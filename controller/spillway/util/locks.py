@@ -43,6 +43,10 @@ class KeyedLock:
     def __init__(self) -> None:
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
+    def is_wanted(self, key: Hashable) -> bool:
+        """Return whether anyone has this key's lock or waits for it."""
+        return key in self._locks
+
     @asynccontextmanager
     async def take(self, key: Hashable) -> AsyncIterator[None]:
         lock = self._locks.setdefault(key, asyncio.Lock())
@@ -51,7 +55,7 @@ class KeyedLock:
 
     @asynccontextmanager
     async def take_all(self, keys: Iterable[Hashable]) -> AsyncIterator[None]:
-        """Take several locks. Callers must order their keys alike, or they may deadlock."""
+        """Take one lock, or several that nobody wants. Waiting for several could deadlock."""
         with ExitStack() as taken:
             for key in keys:
                 lock = self._locks.setdefault(key, asyncio.Lock())

@@ -63,7 +63,7 @@ class OpenFlowBackend:
     def __init__(self, site: Site) -> None:
         self.switches: dict[str, Switch] = {}
         self.domains: dict[str, AttachedDomain] = {}
-        self._config = site.config
+        self._site = site
         self._identity = Identity(site.store_path)
         self._listener = Listener(site)
 
@@ -115,10 +115,15 @@ class OpenFlowBackend:
         async with AsyncExitStack() as stack:
             for switch in self.switches.values():
                 await stack.enter_async_context(switch.paused())
-            yield
+            try:
+                yield
+            finally:
+                # A new switch is not paused, so it may connect only once its table is whole.
+                by_dpid = {switch.config.dpid: switch for switch in self.switches.values()}
+                self._listener.configure(self._site, by_dpid)
 
     def configure(self, site: Site) -> None:
-        self._config = config = site.config
+        self._site, config = site, site.config
         self.switches = {
             name: self._with_dpid(each.dpid) or Switch(each, self._identity)
             for name, each in config.switches.items()
@@ -126,12 +131,11 @@ class OpenFlowBackend:
         for name, switch in self.switches.items():
             switch.configure(name, config)
         self.domains = {name: each for name, each in self.domains.items() if name in config.domains}
-        self._listener.configure(site, {each.config.dpid: each for each in self.switches.values()})
 
     def attach(
         self, domain: str, listener: DeviceListener
     ) -> tuple[OpenFlowEnforcer, OpenFlowSteering]:
-        config = self._config.domains[domain]
+        config = self._site.config.domains[domain]
         switch = self.switches[config.switch]
         if before := self.domains.get(domain):
             enforcer, steering = before.enforcer, before.steering
