@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
 
 from spillway.api.reports import FeedLost, Relayed
-from spillway.api.values import Address, Id, Network, Port, Seconds, Share, Text, spell
+from spillway.api.values import Address, Id, Network, Port, Seconds, Share, Text, Vlan, spell
 from spillway.api.values import Inbound as Inbound
 from spillway.api.values import Outbound as Outbound
 from spillway.api.values import Refused as Refused
@@ -83,6 +83,11 @@ class Flow(Inbound):
     """The address of the host that accepts the connection."""
     resp_p: Port | None = None
     """The port of that host."""
+    vlan: Annotated[Vlan | None, Field(exclude_if=lambda vlan: vlan is None)] = None
+    """The VLAN of the frames, or 0 for untagged frames only. Left out, it matches any VLAN."""
+
+    def on_any_vlan(self) -> Self:
+        return self if self.vlan is None else self.model_copy(update={"vlan": None})
 
     @property
     def open_ports(self) -> int:
@@ -103,7 +108,8 @@ class Flow(Inbound):
             f"{f'[{host}]' if host.version == 6 else spell(host)}:{port or '*'}"
             for host, port in ((self.orig_h, self.orig_p), (self.resp_h, self.resp_p))
         )
-        return f"{self.proto or 'ip'} {orig} {resp}"
+        tag = f" vlan {self.vlan}" if self.vlan else ""
+        return f"{self.proto or 'ip'} {orig} {resp}{tag}"
 
 
 class Prefix(Inbound):

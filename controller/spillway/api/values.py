@@ -90,6 +90,8 @@ Network = Annotated[
 ]
 # Port 0 is what a switch reads from a fragment, so no shunt may name it.
 Port = Annotated[int, Field(ge=1, le=65535)]
+# VLAN 0 stands for untagged frames.
+Vlan = Annotated[int, Field(ge=0, le=4094)]
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
 Id = Annotated[str, Field(pattern=ID_PATTERN)]

@@ -185,9 +185,10 @@ class FirewallHandback:
 
 
 def _flow(active: ActiveShunt) -> Flow:
+    """Return the match for an agent. Conntrack has no VLANs, and older agents refuse the field."""
     match = active.shunt.request.match
     assert isinstance(match, Flow)
-    return match
+    return match.on_any_vlan()
 
 
 def _bypass(active: ActiveShunt) -> Bypass:
