@@ -1,10 +1,15 @@
 """`spillway status` and `spillway shunts`, against a running controller."""
 
 import asyncio
+import csv
+import io
 import json
+import re
 
 import pytest
 
+from spillway.api.queries import Search
+from spillway.shunts.search import search
 from spillway_lab.processes import run
 from spillway_lab.requirements import LabError
 from support import sites
@@ -35,6 +40,35 @@ async def test_add_list_and_remove(harness):
     assert "had already ended" in await spillway("shunts remove x")
     assert "no shunt admin/typo" in await spillway("shunts remove typo", status=1)
     assert [shunt.id for shunt in await harness.admin.shunts()] == ["y", "z"]
+
+
+async def test_a_vlan_is_listed_stored_and_found(harness):
+    ends = "192.0.2.10:41000 198.51.100.20:50000"
+    options = {"thirty": "--vlan 30", "more": "--vlan 300", "plain": "--vlan 0", "every": ""}
+    await harness.start()
+    for name, option in options.items():
+        await spillway(f"shunts add bypass {ends} --id {name} {option}")
+    await harness.stop()
+    await harness.start()
+
+    for command in ("shunts list", "shunts history"):
+        table = await spillway(command)
+        assert re.search("match +vlan ", table)
+        cells = dict(re.findall(rf"admin/(\w+) .*{ends} +(\w+)", table))
+        assert cells == {"thirty": "30", "more": "300", "plain": "untagged", "every": "any"}
+    rows = csv.DictReader(io.StringIO(await spillway("shunts history --csv")))
+    assert [row["vlan"] for row in rows] == ["", "0", "300", "30"]
+    [every] = json.loads(await spillway("shunts history --json --id every"))
+    assert "vlan" not in every["match"]
+    for vlan, name in ((30, "thirty"), (0, "plain")):
+        [found] = json.loads(await spillway(f"shunts history --json --vlan {vlan}"))
+        assert (found["id"], found["match"]["vlan"]) == (name, vlan)
+        query, admin = Search(q=f"bypass VLAN {vlan}"), harness.controller.config.clients["admin"]
+        searched = await search(harness.controller.shunts, query, admin)
+        assert [shunt.id for shunt in searched.shunts] == [name]
+
+    assert "0<=x<=4094" in await spillway(f"shunts add bypass {ends} --vlan 4095", status=2)
+    assert "needs two ends" in await spillway("shunts add block 203.0.113.7 --vlan 30", status=2)
 
 
 async def test_an_id_that_several_clients_use_must_be_named_in_full(harness):

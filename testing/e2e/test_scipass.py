@@ -128,6 +128,13 @@ async def test_the_bro_scripts_own_request_takes_frames_around_the_firewall(cabl
     assert await call("/flows/get_bad_flows") == []
 
 
+async def test_a_flow_has_a_shunt_on_each_vlan_that_it_is_sent_for(harness):
+    await start(harness)
+    for vlan in (30, "30", 40):
+        await call(GOOD, FLOW | {"dl_vlan": vlan})
+    assert sorted(shunt.match.vlan for shunt in await harness.admin.shunts()) == [30, 40]
+
+
 async def test_the_routes_are_off_by_default(harness):
     await harness.start()
     with pytest.raises(aiohttp.ClientConnectorError):
@@ -167,7 +174,7 @@ async def test_bad_bodies_are_refused_by_name_and_never_run(harness, caplog):
         ("[" * 50_000, 400, "Invalid JSON"),
         ("[]", 400, "object"),
         (" " * 70_000, 413, "at most 65536 bytes"),
-        (FLOW | {"dl_vlan": 7}, 400, "dl_vlan"),
+        *((FLOW | {"dl_vlan": vlan}, 400, "dl_vlan") for vlan in (None, 4095)),
         (HOSTS | {"tp_scr": 1, "tp_dst": 2}, 400, "tp_scr"),
         *((FLOW | {"tp_src": port}, 400, "tp_src") for port in (None, "", "0", 65536, 1.5, True)),
         (FLOW | {"tcp_src": 1}, 400, "tp_src is 40000, but tcp_src is 1"),

@@ -106,8 +106,10 @@ def write_site(folder, toml=TOML):
     return folder / "spillway.toml"
 
 
-def flow(orig_p=40000, resp_p=50000, orig_h="192.0.2.10", resp_h="198.51.100.20", proto="tcp"):
-    return Flow(proto=proto, orig_h=orig_h, orig_p=orig_p, resp_h=resp_h, resp_p=resp_p)
+def flow(
+    orig_p=40000, resp_p=50000, orig_h="192.0.2.10", resp_h="198.51.100.20", proto="tcp", vlan=None
+):
+    return Flow(proto=proto, orig_h=orig_h, orig_p=orig_p, resp_h=resp_h, resp_p=resp_p, vlan=vlan)
 
 
 def bypass(match=None, **options):

@@ -57,6 +57,8 @@ FILE = {"policy": "p", "user": "alice", "path": "/a"}
         (bypass(), bypass(), True),
         (bypass(), whitelist(flow(None)), True),
         (bypass(flow(None)), bypass(flow(50000, 7, "198.51.100.20", "192.0.2.10")), True),
+        *((bypass(flow(vlan=30)), bypass(flow(vlan=vlan)), True) for vlan in (None, 0, 40)),
+        (bypass(), bypass(flow(vlan=30)), True),
         (bypass(), bypass(flow(proto="udp")), False),
         (bypass(policy="netfilter"), bypass(flow(7), policy="netfilter"), False),
         (bypass(**FILE), bypass(flow(7, 8), policy="p"), True),

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from spillway.api.messages import MAX_PAGE, Action, ShuntView
-from spillway.api.values import Address, Id, Network, Outbound, Params, Port, Text
+from spillway.api.values import Address, Id, Network, Outbound, Params, Port, Text, Vlan
 
 Time = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -40,6 +40,8 @@ class HistoryQuery(_Query):
     """Only shunts whose path begins with this."""
     host: Network | None = None
     """Only shunts with either end in this address or prefix."""
+    vlan: Vlan | None = None
+    """Only shunts that name this VLAN. 0 gives those for untagged frames."""
     after: Annotated[str, Field(pattern=r"^-?[0-9]{1,20}(\.[0-9]{1,30})?/[^/]*/[^/]*$")] | None = (
         None
     )
@@ -93,7 +95,8 @@ class Identity(Outbound):
 
 class Search(Params):
     q: Annotated[str, Field(max_length=200)] = ""
-    """Words that a shunt must all have. An address or a prefix matches either end."""
+    """Words that a shunt must all have. An address or a prefix matches either end, and
+    `vlan 30` matches the shunts that name that VLAN."""
     action: Action | None = None
     """Only shunts with this action."""
     sort: Literal["rate", "bytes", "deadline", "installed_at"] = "rate"

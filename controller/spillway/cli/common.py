@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from spillway.api.client import DEFAULT_URL, Access, Unreachable, ca_option, check_url
-from spillway.api.messages import Action, Code, Refusal
+from spillway.api.messages import Action, Code, Flow, Prefix, Refusal
 from spillway.api.values import explain, printable
 
 T = TypeVar("T")
@@ -27,6 +27,7 @@ _UNKNOWN_TOKEN = (
 
 PATH = click.Path(path_type=Path)
 ACTION = click.Choice([action.value for action in Action])
+VLAN = click.IntRange(0, 4094)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -111,6 +112,13 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     with console.capture() as captured:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def match_cells(match: Flow | Prefix) -> tuple[str, str]:
+    """Return the cells of a table's columns `match` and `vlan`."""
+    if isinstance(match, Prefix) or match.vlan is None:
+        return str(match), "any"
+    return str(match.on_any_vlan()), str(match.vlan or "untagged")
 
 
 def format_time(at: float) -> str:

@@ -20,9 +20,11 @@ from spillway.api.queries import AuditQuery, AuditView, HistoryQuery
 from spillway.api.values import format_duration, parse_duration, parse_network, printable
 from spillway.cli.common import (
     ACTION,
+    VLAN,
     Parsed,
     format_time,
     json_option,
+    match_cells,
     print_table,
     to_json,
     with_client,
@@ -89,7 +91,7 @@ _TABLE_ROWS = 200
 _SHUNT_COLUMNS = (
     *("start", "end", "client", "id", "domain", "action", "mirror", "installed"),
     *("proto", "orig_h", "orig_p", "resp_h", "resp_p", "prefix", "policy", "user", "path", "note"),
-    *("bytes_out", "bytes_in", "bytes_complete", "end_reason"),
+    *("bytes_out", "bytes_in", "bytes_complete", "end_reason", "vlan"),
 )
 _AUDIT_COLUMNS = ("time", "actor", "event", "client", "id", "detail")
 # The option offers a choice, because a misspelt event would seem never to have happened.
@@ -130,6 +132,7 @@ def _report_options(command: Command) -> Command:
     type=Parsed("prefix", parse_network),
     help="Only shunts with an end in this address or prefix.",
 )
+@click.option("--vlan", type=VLAN, help="Only shunts that name this VLAN. 0 is untagged.")
 @click.option("--domain", help="Only this domain.")
 @_report_options
 @with_client
@@ -261,7 +264,7 @@ async def _print_shunts(found: AsyncIterator[ShuntView], most: int, query: Histo
     if not rows:
         click.echo(f"No shunts{_period(query)}.")
         return
-    headings = ["start", "lasted", "id", "action", "match", "out", "in", "policy", "user"]
+    headings = ["start", "lasted", "id", "action", "match", "vlan", "out", "in", "policy", "user"]
     print_table([*headings, "path or note", "end"], rows)
     click.echo(f"\nIn all{_period(query)}:")
     for kind, count in sorted(counts.items()):
@@ -295,7 +298,7 @@ def _shunt_row(shunt: ShuntView) -> Sequence[object]:
         lasted,
         f"{shunt.client}/{shunt.id}",
         action,
-        shunt.match,
+        *match_cells(shunt.match),
         *counts,
         shunt.policy,
         shunt.user,

@@ -19,7 +19,16 @@ from spillway.api.values import (
     parse_network,
     printable,
 )
-from spillway.cli.common import ACTION, Parsed, json_option, print_json, print_table, with_client
+from spillway.cli.common import (
+    ACTION,
+    VLAN,
+    Parsed,
+    json_option,
+    match_cells,
+    print_json,
+    print_table,
+    with_client,
+)
 from spillway.cli.history import history
 from spillway.model.shunt import End
 from spillway.model.units import format_rate
@@ -46,8 +55,8 @@ async def list_(client: Client, action: str | None, domain: str, owner: str, as_
     elif not found:
         click.echo("No shunts.")
     else:
-        headings = ["id", "domain", "action", "match", "left", "b/s", "out", "in", "policy"]
-        print_table([*headings, "path or note"], map(_row, found))
+        headings = ["id", "domain", "action", "match", "vlan", "left", "b/s", "out", "in"]
+        print_table([*headings, "policy", "path or note"], map(_row, found))
         for switch in (await client.status()).switches:
             if switch.state not in ("ready", "degraded"):
                 warning = f"switch {switch.name} is {switch.state}, and may not hold its shunts"
@@ -63,6 +72,7 @@ async def list_(client: Client, action: str | None, domain: str, owner: str, as_
     type=click.Choice(["tcp", "udp"]),
     help="The protocol. Default: tcp, or all for a block with no port.",
 )
+@click.option("--vlan", type=VLAN, help="Only this VLAN, or with 0 only untagged.  [default: any]")
 @click.option("--for", "lifetime", type=_DURATION, help="How long the shunt lasts.  [default: 1h]")
 @click.option("--permanent", is_flag=True, help="Make a block that never ends.")
 @click.option("--wide", is_flag=True, help="Confirm that a block may cut off many addresses.")
@@ -85,6 +95,7 @@ async def add(
     first: str,
     second: str | None,
     proto: Literal["tcp", "udp"] | None,
+    vlan: int | None,
     lifetime: float | None,
     permanent: bool,
     wide: bool,
@@ -107,7 +118,7 @@ async def add(
     """
     request = ShuntRequest(
         action=Action(action),
-        match=_match(Action(action), first, second, proto),
+        match=_match(Action(action), first, second, proto, vlan),
         domain=domain,
         lifetime=lifetime,
         permanent=permanent,
@@ -160,18 +171,31 @@ async def remove(client: Client, name: str, reason: str, as_json: bool) -> None:
 
 
 def _match(
-    action: Action, first: str, second: str | None, proto: Literal["tcp", "udp"] | None
+    action: Action,
+    first: str,
+    second: str | None,
+    proto: Literal["tcp", "udp"] | None,
+    vlan: int | None,
 ) -> Flow | Prefix:
     if second is None:
         if proto is not None:
             raise click.UsageError(
                 "--proto needs two ends; an address is blocked for every protocol"
             )
+        if vlan is not None:
+            raise click.UsageError("--vlan needs two ends; an address is blocked on every VLAN")
         return Prefix(prefix=Parsed("prefix", parse_network)(first))
     orig, resp = (Parsed("end", _parse_end)(text) for text in (first, second))
     if action is not Action.BLOCK or orig.port is not None or resp.port is not None:
         proto = proto or "tcp"
-    return Flow(proto=proto, orig_h=orig.host, orig_p=orig.port, resp_h=resp.host, resp_p=resp.port)
+    return Flow(
+        proto=proto,
+        orig_h=orig.host,
+        orig_p=orig.port,
+        resp_h=resp.host,
+        resp_p=resp.port,
+        vlan=vlan,
+    )
 
 
 def _parse_end(text: str) -> End:
@@ -193,7 +217,7 @@ def _row(shunt: ShuntView) -> tuple[object, ...]:
         f"{shunt.client}/{shunt.id}",
         shunt.domain,
         f"{shunt.action}{'+mirror' * shunt.mirror}",
-        shunt.match,
+        *match_cells(shunt.match),
         _left(shunt),
         "-" if shunt.rate is None else format_rate(shunt.rate),
         decimal(shunt.bytes_out),

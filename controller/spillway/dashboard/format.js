@@ -31,4 +31,5 @@ export const moment = (seconds) =>
 
 const end = (host, port) => `${host.includes(":") ? `[${host}]` : host}:${port ?? "*"}`;
 
-export const match = (m) => m.prefix ?? `${end(m.orig_h, m.orig_p)} ↔ ${end(m.resp_h, m.resp_p)}`;
+export const match = (m) =>
+  m.prefix ?? `${end(m.orig_h, m.orig_p)} ↔ ${end(m.resp_h, m.resp_p)}${m.vlan ? ` vlan ${m.vlan}` : ""}`;

@@ -84,6 +84,7 @@ def is_transfer(request: ShuntRequest) -> bool:
 
 
 def _overlap(this: Flow, that: Flow) -> bool:
+    """VLANs are not compared, since one connection may be seen on several."""
     same_way = this.orig_h == that.orig_h
     orig_p, resp_p = (that.orig_p, that.resp_p) if same_way else (that.resp_p, that.orig_p)
     pairs = (this.proto, that.proto), (this.orig_p, orig_p), (this.resp_p, resp_p)

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
 
 from spillway.api.messages import Action, Code, Flow, Refusal, ShuntRequest
-from spillway.api.values import MAX_SECONDS, Inbound, IPAddress, Port, Share, parse_network
+from spillway.api.values import MAX_SECONDS, Inbound, IPAddress, Port, Share, Vlan, parse_network
 from spillway.app.controller import Controller
 from spillway.config.clients import ClientConfig
 from spillway.config.schema import Alias
@@ -60,6 +60,7 @@ class FlowBody(Inbound):
     tcp_dst: _Port = None
     udp_src: _Port = None
     udp_dst: _Port = None
+    dl_vlan: Annotated[Vlan | None, _Number] = None
     # 0 means no idle timeout, as in OpenFlow.
     idle_timeout: Annotated[Annotated[float, Field(ge=0, le=MAX_SECONDS)] | None, _Number] = None
     # The priority is accepted and ignored. It could only lift a bypass above a block.
@@ -104,6 +105,7 @@ class FlowBody(Inbound):
             orig_p=self.tp_src or self.tcp_src or self.udp_src,
             resp_h=self.nw_dst,
             resp_p=self.tp_dst or self.tcp_dst or self.udp_dst,
+            vlan=self.dl_vlan,
         )
 
 
@@ -207,4 +209,4 @@ def _identity(client: str, request: ShuntRequest) -> Hashable:
     if not isinstance(match, Flow):
         return None
     ends = frozenset((End(match.orig_h, match.orig_p), End(match.resp_h, match.resp_p)))
-    return client, request.action, request.domain, match.proto, ends
+    return client, request.action, request.domain, match.proto, match.vlan, ends

@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import math
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -18,6 +19,9 @@ from spillway.shunts.service import ShuntService
 
 _STEP = 100
 _POLICIES = 6
+# "vlan 30" is one word, since 30 alone would also be found in ports and in other VLANs.
+_VLAN = re.compile(r"vlan\s+([0-9]+)")
+_WORD = re.compile(r"vlan\s+[0-9]+(?!\S)|\S+")
 _SORTS: dict[str, Callable[[ActiveShunt], float]] = {
     "bytes": lambda active: active.counters.bytes_out + active.counters.bytes_in,
     "deadline": lambda active: active.deadline or math.inf,
@@ -33,7 +37,7 @@ async def search(service: ShuntService, query: Search, client: ClientConfig) -> 
     everything = list(shunts.values())
     if client.domains is not None:
         everything = [active for active in everything if active.shunt.domain in client.domains]
-    terms = [_term(word) for word in query.q.split()]
+    terms = [_term(word) for word in _WORD.findall(query.q.lower())]
     sorts = _SORTS | {"rate": lambda active: service.rate(active) or 0.0}
     value_of, sign = sorts[query.sort], -1 if query.descending else 1
     counts: Counter[str] = Counter()
@@ -80,16 +84,21 @@ async def search(service: ShuntService, query: Search, client: ClientConfig) -> 
     )
 
 
-def _term(word: str) -> str | IPNetwork:
+def _term(word: str) -> str | int | IPNetwork:
+    """Return a word as a VLAN, as a prefix, or as text."""
+    if vlan := _VLAN.fullmatch(word):
+        return int(vlan[1])
     try:
         return parse_network(word)
     except ValueError:
-        return word.lower()
+        return word
 
 
-def _has(active: ActiveShunt, term: str | IPNetwork) -> bool:
+def _has(active: ActiveShunt, term: str | int | IPNetwork) -> bool:
     shunt, request = active.shunt, active.shunt.request
     match = request.match
+    if isinstance(term, int):
+        return not isinstance(match, Prefix) and match.vlan == term
     if not isinstance(term, str):
         if isinstance(match, Prefix):
             return match.prefix.network_address in term or term.network_address in match.prefix

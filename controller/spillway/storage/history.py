@@ -34,6 +34,7 @@ _SHUNT_FILTERS = {
     "user": f"coalesce({_IN_REQUEST('user')}, '') = :user",
     "path": f"substr(coalesce({_IN_REQUEST('path')}, ''), 1, length(:path)) = :path",
     "host": f"overlaps({_ADDRESSES})",
+    "vlan": f"{_IN_REQUEST('match.vlan')} = :vlan",
 }
 _AUDIT_FILTERS = {
     "since": "at >= :since",
