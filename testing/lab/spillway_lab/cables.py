@@ -1,12 +1,14 @@
 """Create and configure network interfaces. A `host` of None is the switch's own namespace."""
 
+from collections.abc import Sequence
+
 from spillway_lab.processes import run
 
 MTU = 9000
 
 
-def ip(host: str | None, *commands: str) -> None:
-    run("ip", "-batch", "-", host=host, stdin="\n".join(commands))
+def ip(host: str | None, *commands: str, options: Sequence[str] = ()) -> None:
+    run("ip", *options, "-batch", "-", host=host, stdin="\n".join(commands))
 
 
 def sysctl(host: str | None, settings: dict[str, object]) -> None:

@@ -20,6 +20,7 @@ from spillway_lab import demo_failover, gridftp, sandbox
 from spillway_lab.encrypted import POLICY, Encrypted
 from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, OTHER, Settings, running
 from spillway_lab.requirements import LabError, check_machine, find_zeek
+from spillway_lab.topologies import TOPOLOGIES
 
 _early_option = click.option(
     "--early/--no-early",
@@ -33,9 +34,17 @@ _detector_option = click.option(
     help="The detector that approves transfers.  [default: zeek, or netfilter without Zeek]",
 )
 
+_topology_option = click.option(
+    "--topology",
+    type=click.Choice(list(TOPOLOGIES)),
+    default="bridge",
+    show_default=True,
+    help="The border to build. In all but bridge, the firewall is a router.",
+)
+
 _BY_PORTS = "A Netfilter rule is the detector. It sees no paths, so it approves by data port."
 _WELCOME = f"""\
-You are beside the switch. The hosts are dtn, campus, remote and firewall. Try:
+You are beside the switch. `ip netns` lists the hosts, such as dtn, remote and firewall. Try:
 
   ip netns exec remote globus-url-copy -vb -p 2 \\
       {gridftp.url_of(ALLOWED / "sample")} file://{DOWNLOADS}/
@@ -80,8 +89,9 @@ def _sandbox_options(early: bool, detector: str | None) -> list[str]:
     return ["--early" if early else "--no-early", f"--detector={detector or 'zeek'}"]
 
 
-def _settings(early: bool, detector: str) -> Settings:
-    return Settings(early_bypass=early, zeek=detector == "zeek", netfilter=detector == "netfilter")
+def _settings(early: bool, detector: str, topology: str) -> Settings:
+    zeek = detector == "zeek"
+    return Settings(topology=topology, early_bypass=early, zeek=zeek, netfilter=not zeek)
 
 
 @click.command()
@@ -89,7 +99,7 @@ def _settings(early: bool, detector: str) -> Settings:
 @_detector_option
 @click.option(
     "--scenario",
-    type=click.Choice(["bypass", "encrypted", "failover"]),
+    type=click.Choice(["bypass", "encrypted", "failover", "routed"]),
     default="bypass",
     show_default=True,
     help="The demo to run.",
@@ -104,17 +114,20 @@ def demo(early: bool, detector: str | None, scenario: str, as_json: bool) -> Non
             if detector == "netfilter":
                 raise click.UsageError("--scenario encrypted needs Zeek; leave out --detector")
             enter("demo", "--encrypted", *_sandbox_options(early, "zeek"), *["--json"] * as_json)
-        enter("demo", *_sandbox_options(early, detector), *["--json"] * as_json)
+        topology = "--topology=routed" if scenario == "routed" else "--topology=bridge"
+        enter("demo", topology, *_sandbox_options(early, detector), *["--json"] * as_json)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @_early_option
 @_detector_option
+@_topology_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def lab(early: bool, detector: str | None, command: tuple[str, ...]) -> None:
+def lab(early: bool, detector: str | None, topology: str, command: tuple[str, ...]) -> None:
     """Open a shell in the demo's lab, or run one COMMAND there."""
     with plain_errors():
-        enter("lab", *_sandbox_options(early, detector), "--", *command, interactive=not command)
+        options = f"--topology={topology}", *_sandbox_options(early, detector)
+        enter("lab", *options, "--", *command, interactive=not command)
 
 
 @click.group()
@@ -125,15 +138,17 @@ def inside() -> None:
 @inside.command("demo")
 @_early_option
 @_detector_option
+@_topology_option
 @click.option("--encrypted", is_flag=True)
 @click.option("--json", "as_json", is_flag=True)
-def _demo_inside(early: bool, detector: str, encrypted: bool, as_json: bool) -> None:
+def _demo_inside(early: bool, detector: str, topology: str, encrypted: bool, as_json: bool) -> None:
     console = Console(stderr=as_json)
     parts = "Zeek, the bridge" if detector == "zeek" else "the firewall's agent"
-    settings = _settings(early, detector)
+    settings = _settings(early, detector, topology)
     if encrypted:
         settings, parts = replace(settings, policy=POLICY), f"its reporter, {parts}"
-    console.print(f"Starting a switch, a firewall, a WAN, GridFTP, {parts} and the controller.")
+    firewall = "a routing firewall" if settings.layout.links else "a firewall"
+    console.print(f"Starting a switch, {firewall}, a WAN, GridFTP, {parts} and the controller.")
     with plain_errors(), running(settings) as the_lab:
         result = the_demo.run(the_lab, console, Encrypted(the_lab) if encrypted else None)
     if as_json:
@@ -160,9 +175,10 @@ def _failover_inside(as_json: bool) -> None:
 @inside.command("lab")
 @_early_option
 @_detector_option
+@_topology_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def _lab_inside(early: bool, detector: str, command: tuple[str, ...]) -> None:
-    with plain_errors(), running(_settings(early, detector)) as the_lab:
+def _lab_inside(early: bool, detector: str, topology: str, command: tuple[str, ...]) -> None:
+    with plain_errors(), running(_settings(early, detector, topology)) as the_lab:
         for folder in (ALLOWED, OTHER):
             gridftp.make_file(folder / "sample", the_demo.FILE_BYTES)
         environment = the_lab.environment | {"GLOBUS_TCP_PORT_RANGE": gridftp.DATA_PORTS}

@@ -10,7 +10,8 @@ from typing import Any
 
 from spillway.cli.config import init
 from spillway_lab.firewall import ALONE, Firewall, member
-from spillway_lab.network import BRIDGE
+from spillway_lab.requirements import LabError
+from spillway_lab.topologies import TOPOLOGIES, Topology, bridged
 
 HERE = Path(__file__).parent
 
@@ -27,6 +28,8 @@ _SECOND_SENSOR = {
 class Settings:
     """The options for one run of the lab. The defaults give the deployment guide's config."""
 
+    # This is a key of `TOPOLOGIES`.
+    topology: str = "bridge"
     early_bypass: bool = False
     zeek: bool = True
     # If this is true, the firewall's own rules mark transfers for a bypass.
@@ -50,6 +53,19 @@ class Settings:
     def firewalls(self) -> list[Firewall]:
         return [member(n + 1) for n in range(self.members)] or [ALONE]
 
+    @property
+    def layout(self) -> Topology:
+        if not self.members:
+            return TOPOLOGIES[self.topology]
+        if self.topology != "bridge":
+            raise LabError(f"a cluster needs the topology bridge, and not {self.topology}")
+        return bridged([cable for each in self.firewalls for cable in each.switch_cables])
+
+
+def guide_config(topology: str) -> str:
+    """Return the whole config that the guide gives for one of the topologies."""
+    return (HERE / f"borders/{topology}.toml").read_text()
+
 
 def run_init(folder: Path) -> str:
     """Run `spillway init`, which also writes the first tokens, and return its config."""
@@ -69,17 +85,21 @@ def merge(config: Config, edits: Mapping[str, Any]) -> None:
 
 def config_for(settings: Settings, first: str) -> Config:
     """Return the controller's config. `first` is the text that `spillway init` wrote."""
-    config = tomllib.loads(first)
+    config = tomllib.loads(guide_config(settings.topology))
+    campus, clients = config["domains"]["campus"], config["clients"]
+    # The guide's digests are placeholders.
+    for name, client in tomllib.loads(first)["clients"].items():
+        clients[name]["token_sha256"] = client["token_sha256"]
+    del clients[ALONE.name]["token_sha256"]
     merge(config, tomllib.loads((HERE / "edits.toml").read_text()))
-    switch, campus = config["switches"][BRIDGE], config["domains"]["campus"]
-    clients = config["clients"]
     clients["zeek"] |= settings.zeek_keys
     if settings.early_bypass:
         campus["early_bypass"] = True
-    if not settings.groups:
-        switch["groups"] = False
-    if settings.max_entries:
-        switch["max_entries"] = settings.max_entries
+    for switch in config["switches"].values():
+        if not settings.groups:
+            switch["groups"] = False
+        if settings.max_entries:
+            switch["max_entries"] = settings.max_entries
     if settings.second_sensor:
         merge(campus, _SECOND_SENSOR)
     if settings.members:

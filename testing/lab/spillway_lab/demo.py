@@ -86,6 +86,7 @@ def as_json(lab: Lab, result: Result) -> dict[str, object]:
         "reaction_ms": round(result.reaction_ms, 2),
         "checksum_ok": result.checksum_ok,
         "firewall_share": round(result.allowed.firewall_share, 5),
+        "topology": lab.settings.topology,
         "early_bypass": lab.settings.early_bypass,
         "emulated": {"firewall_mbps": lab.settings.firewall_mbps, "rtt_ms": lab.settings.rtt_ms},
         "log": result.rows,

@@ -20,10 +20,11 @@ from spillway_lab import gridftp, sandbox
 from spillway_lab.config import Settings as Settings
 from spillway_lab.config import config_for, run_init
 from spillway_lab.firewall import ALONE, CONTROLLER_ADDRESS, Firewall
-from spillway_lab.network import BRIDGE, Network
+from spillway_lab.network import Network
 from spillway_lab.ovs import OpenVSwitch
 from spillway_lab.processes import Daemon, run, wait_for
 from spillway_lab.requirements import LabError, find_zeek
+from spillway_lab.topologies import Switch
 from spillway_lab.zeek_logs import Row, read_log
 
 T = TypeVar("T")
@@ -61,7 +62,9 @@ class Lab:
         self.controller = self.spawn(
             "controller", sys.executable, "-m", "spillway", "controller", "-c", "spillway.toml"
         )
-        self.network = Network(FOLDER, settings.rtt_ms, self.firewalls, settings.firewall_mbps)
+        self.network = Network(
+            FOLDER, settings.layout, settings.rtt_ms, self.firewalls, settings.firewall_mbps
+        )
         cleanup.callback(self.network.stop)
         if settings.zeek:
             self._start_zeek()
@@ -74,9 +77,13 @@ class Lab:
                 self.start_agent(firewall, settings.agent_keys)
         self.ovs = OpenVSwitch(FOLDER)
         cleanup.callback(self.ovs.stop)
-        self.ovs.add_bridge(BRIDGE, 1, self.network.ports, "127.0.0.1:6653")
+        for adapter in settings.layout.adapters:
+            self.ovs.add_adapter(adapter)
+        for switch in settings.layout.switches:
+            self.add_switch(switch)
         self.server = self.keep(gridftp.start_server(FOLDER))
         self.wait_for_switch()
+        wait_for("the bonds", self.ovs.bonds_are_up)
         for agent in self.agents.values():
             agent.wait_until("the agent to join", partial(agent.has_said, "in step"))
         if settings.members and settings.agent:
@@ -105,6 +112,11 @@ class Lab:
                 return await call(client)
 
         return asyncio.run(ask())
+
+    def add_switch(self, switch: Switch) -> None:
+        """Start one of the topology's switches, with an empty table."""
+        controller = "127.0.0.1:6653"
+        self.ovs.add_bridge(switch.name, switch.dpid, switch.ports, controller, bonds=switch.bonds)
 
     def wait_for_switch(self) -> None:
         def ready() -> bool:

@@ -3,11 +3,12 @@
 import ctypes
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from spillway_lab.processes import Daemon, run
 from spillway_lab.requirements import LabError
+from spillway_lab.topologies import Adapter
 
 # The ovs-* tools look in this folder by default. The sandbox has its own /run.
 _RUN = Path("/run/openvswitch")
@@ -41,18 +42,38 @@ class OpenVSwitch:
         ports: Mapping[str, int],
         controller: str,
         protocols: str = "OpenFlow13",
+        bonds: Mapping[str, Sequence[str]] = {},
     ) -> None:
+        bonded = {member for members in bonds.values() for member in members}
         steps = [
             f"add-br {name}",
             f"set bridge {name} datapath_type=netdev fail_mode=secure protocols={protocols}"
             f" other-config:datapath-id={dpid:016x}",
-            *(f"add-port {name} {port}" for port in ports),
+            *(f"add-port {name} {port}" for port in ports if port not in bonded),
+            *(_add_bond(name, bond, members) for bond, members in bonds.items()),
             *(f"set interface {port} ofport_request={number}" for port, number in ports.items()),
             f"set-controller {name} tcp:{controller}",
             # In-band control would add hidden entries that forward ARP past the firewall.
             f"set controller {name} connection_mode=out-of-band max_backoff=1000",
         ]
-        run("ovs-vsctl", "--timeout=30", *" -- ".join(steps).split())
+        _configure(steps)
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        """Add a learning bridge with no controller, which tags or bonds for a host."""
+        name, uplinks = adapter.name, adapter.uplinks
+        steps = [f"add-br {name}", f"set bridge {name} datapath_type=netdev"]
+        if len(uplinks) > 1:
+            steps.append(_add_bond(name, f"{name}-up", uplinks))
+        else:
+            steps.append(f"add-port {name} {uplinks[0]}")
+        for interface, port in adapter.cables.items():
+            vlan = adapter.vlans[interface]
+            steps.append(f"add-port {name} {port}" + (f" tag={vlan}" if vlan else ""))
+        _configure(steps)
+
+    def bonds_are_up(self) -> bool:
+        """Return whether LACP has enabled every member of every bond."""
+        return "may_enable: false" not in run("ovs-appctl", "bond/show")
 
     def enlarge_queues(self, size: int) -> None:
         """Let each port queue this many bytes while the switch waits for a processor.
@@ -89,3 +110,12 @@ class OpenVSwitch:
         self.switch.stop()
         self.database.stop()
         (_RUN / "ovs-vswitchd.pid").unlink(missing_ok=True)
+
+
+def _add_bond(bridge: str, name: str, members: Sequence[str]) -> str:
+    options = "lacp=active bond_mode=balance-tcp other_config:lacp-time=fast"
+    return f"add-bond {bridge} {name} {' '.join(members)} {options}"
+
+
+def _configure(steps: Sequence[str]) -> None:
+    run("ovs-vsctl", "--timeout=30", *" -- ".join(steps).split())
