@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ _RUN = Path("/run/openvswitch")
 # Open vSwitch frees its packet buffers after every poll. If that memory went back to the kernel
 # each time, page faults would take half of its time.
 _KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+# The controller adds and removes these entries by itself, to see how the firewall forwards.
+_SAMPLE_ENTRY = re.compile(r"(?m)^ *cookie=0x5354[0-9a-f]{12},.*\n?")
 _SYS_PIDFD_GETFD, _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 438, 32, 33
 
 
@@ -104,12 +107,19 @@ class OpenVSwitch:
         run("ovs-appctl", "revalidator/purge")
 
     def ofctl(self, *arguments: object, stdin: str = "") -> str:
-        return run("ovs-ofctl", "-O", "OpenFlow10,OpenFlow13", *arguments, stdin=stdin)
+        """Run `ovs-ofctl`. A listing of the table leaves out the controller's sample entries."""
+        output = run("ovs-ofctl", "-O", "OpenFlow10,OpenFlow13", *arguments, stdin=stdin)
+        return without_samples(output)
 
     def stop(self) -> None:
         self.switch.stop()
         self.database.stop()
         (_RUN / "ovs-vswitchd.pid").unlink(missing_ok=True)
+
+
+def without_samples(listing: str) -> str:
+    """Remove the controller's short-lived sample entries from the output of `dump-flows`."""
+    return _SAMPLE_ENTRY.sub("", listing)
 
 
 def _add_bond(bridge: str, name: str, members: Sequence[str]) -> str:
