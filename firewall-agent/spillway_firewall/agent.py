@@ -63,7 +63,7 @@ class Agent:
         self._owned = owned = OwnedPrefixes()
         self._shunter = Shunter(config, conntrack, owned)
         self._refresher = ConntrackRefresher(conntrack, owned, host.timeouts(), config.linger)
-        self._monitor = RuleMonitor(config.cluster, may_close=config.cluster.is_member)
+        self._monitor = RuleMonitor(config, may_close=config.cluster.is_member)
         self._member = Member(config.cluster, conntrack, owned, self._monitor)
         self._last_warning = ""
 

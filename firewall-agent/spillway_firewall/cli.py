@@ -14,7 +14,7 @@ from spillway.api.settings import ConfigError, read_settings
 from spillway.api.values import parse_dpid, parse_network, printable
 from spillway.util.logs import log_option, start_logging
 from spillway_firewall import agent, host, mark_rules, nfshunt, port_reuse
-from spillway_firewall.config import ClusterConfig, Config
+from spillway_firewall.config import Config
 from spillway_firewall.rule_monitor import RuleMonitor
 from spillway_firewall.ruleset_audit import LoadedRuleset
 
@@ -80,9 +80,9 @@ def run(
             # Close an unfiltered bridge first, in case the agent cannot start. If this fails, the
             # running agent reports it.
             with suppress(host.HostError):
-                RuleMonitor(config.cluster, may_close=True).apply()
+                RuleMonitor(config, may_close=True).apply()
         access = Access(url, token_file or config.token_file, ca_file or config.ca_file)
-        host.check()
+        host.check(routed=config.routed)
         access.serve(lambda client: agent.run(config, client))
 
 
@@ -90,18 +90,20 @@ def run(
 @_config_option
 @log_option
 def boot(path: Path | None, log_format: str) -> None:
-    """Load the agent's rules, and close the bridge if nothing filters it.
+    """Load the agent's rules, and close the firewall if nothing filters it.
 
-    Run this before the network comes up. The agent opens the bridge once there are rules.
+    Run this before the network comes up. The agent opens the firewall once there are rules.
     """
     start_logging(log_format)
     with _plain_errors():
-        cluster = ClusterConfig()
+        # A mistake in the config must leave neither a router nor a bridge open. The bridge comes
+        # last, because the same rules may filter a router and miss bridged traffic.
+        configs = [Config(routed=True), Config()]
         try:
-            cluster = _load(path).cluster
+            configs = [_load(path)]
         finally:
-            # A mistake in the config must not leave the bridge open.
-            RuleMonitor(cluster, may_close=True).apply()
+            for config in configs:
+                RuleMonitor(config, may_close=True).apply()
 
 
 @main.command()
@@ -115,12 +117,13 @@ def check(path: Path | None, as_json: bool) -> None:
     errors, warnings = [], []
     try:
         config = _load(path)
-        host.check()
+        routed = config.routed
+        host.check(routed=routed)
         host.nft("--check", "-f", "-", stdin=port_reuse.RULES)
         ruleset = LoadedRuleset.read()
-        if config.cluster.take_ruleset and not ruleset.filters():
+        if config.cluster.take_ruleset and not ruleset.filters(routed=routed):
             warnings = ["the firewall has no rules yet; check again once it has the controller's"]
-        errors = host.faults() + ([] if warnings else ruleset.gaps())
+        errors = host.faults(routed=routed) + ([] if warnings else ruleset.gaps(routed=routed))
     except (ConfigError, host.HostError) as error:
         errors = str(error).splitlines()
     if as_json:
@@ -134,8 +137,8 @@ def check(path: Path | None, as_json: bool) -> None:
 @main.command()
 @click.argument("kind", type=click.Choice(["nftables", "iptables"]), default="nftables")
 @_config_option
-@click.option("--lan", metavar="INTERFACE", help="The bridge's port towards the LAN.")
-@click.option("--wan", metavar="INTERFACE", help="The bridge's port towards the WAN.")
+@click.option("--lan", metavar="INTERFACE", help="The firewall's interface towards the LAN.")
+@click.option("--wan", metavar="INTERFACE", help="The firewall's interface towards the WAN.")
 @click.option(
     "--apply", is_flag=True, help="Load the rules on this host, instead of printing them."
 )
@@ -146,7 +149,7 @@ def rules(kind: str, path: Path | None, lan: str | None, wan: str | None, apply:
         lan, wan = lan or config.lan_interface, wan or config.wan_interface
         if not (lan and wan):
             if apply:
-                raise ValueError("name the bridge's ports, with --lan and --wan")
+                raise ValueError("name the firewall's interfaces, with --lan and --wan")
             lan, wan = lan or "lan0", wan or "wan0"
             click.echo(
                 f"These rules are for ports {lan} and {wan}; name yours with --lan and --wan.",

@@ -54,10 +54,12 @@ class Config(Section):
     `SPILLWAY_TOKEN_FILE` names."""
     ca_file: Path | None = None
     """The certificate of a private CA, for https. The default is the system's CAs."""
+    routed: StrictBool = False
+    """The firewall is a router, and not a bridge."""
     lan_interface: Interface | None = None
-    """The bridge's port towards the LAN, for `spillway-firewall rules`."""
+    """The firewall's interface towards the LAN, for `spillway-firewall rules`."""
     wan_interface: Interface | None = None
-    """The bridge's port towards the WAN, for `spillway-firewall rules`."""
+    """The firewall's interface towards the WAN, for `spillway-firewall rules`."""
     lan_number: Nibble = 1
     """The number that stands for the LAN port in marks."""
     wan_number: Nibble = 2
@@ -85,7 +87,13 @@ class Config(Section):
         if self.lan_number == self.wan_number:
             raise BadKey("wan_number", "lan_number is the same; each side needs its own")
         if self.lan_interface is not None and self.lan_interface == self.wan_interface:
-            raise BadKey("wan_interface", "lan_interface is the same; name the bridge's two ports")
+            raise BadKey("wan_interface", "lan_interface is the same; each side needs its own")
         if self.number_of(Verdict.IGNORE) is None:
             raise BadKey("mark_actions", 'needs an "ignore", which marks what an operator revoked')
+        if self.routed and self.cluster.is_member:
+            raise BadKey(
+                "cluster",
+                "a routing firewall cannot be a member, because the switch moves traffic between "
+                "members without changing its MAC addresses; remove cluster, or routed",
+            )
         return self

@@ -10,11 +10,13 @@ from typing import NamedTuple
 from spillway.api.values import printable
 from spillway_firewall.conntrack import Events
 
-_SYSCTL = Path("/proc/sys")
+_SYSCTL, _INTERFACES = Path("/proc/sys"), Path("/sys/class/net")
 _EVENTS = "net.netfilter.nf_conntrack_events"
 _EVENTS_REMEDY = f"run `sysctl {_EVENTS}=1`"
 # The bridge's settings use these names for the rules of each IP version.
 IP_TABLES = {"IPv4": "iptables", "IPv6": "ip6tables"}
+_FORWARDING = "net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding"
+_IF_ROUTED = "if this firewall is a router, set `routed = true` in the agent's config"
 
 
 class HostError(Exception):
@@ -33,7 +35,7 @@ def timeouts() -> Timeouts:
     return Timeouts(*(sysctl(f"net.netfilter.nf_conntrack_{name}") or 1 for name in names))
 
 
-def check() -> None:
+def check(*, routed: bool) -> None:
     """Raise `HostError` if the agent cannot work here."""
     if (events := sysctl(_EVENTS)) is None:
         raise HostError("the kernel has no conntrack events; run `modprobe nf_conntrack_netlink`")
@@ -50,13 +52,23 @@ def check() -> None:
         ) from None
     if events == 0:
         raise HostError(f"conntrack events are off; {_EVENTS_REMEDY}")
-    if not any(map(bridges_call, IP_TABLES)):
-        raise HostError(_unbridged("traffic", *IP_TABLES.values()))
+    if routed and not _forwards():
+        wanted = " ".join(f"{name}=1" for name in _FORWARDING)
+        raise HostError(
+            f"the config says `routed = true`, but this host does not route; run `sysctl {wanted}`"
+            ", or remove that key if the firewall is a bridge"
+        )
+    if not routed and not any(map(bridges_call, IP_TABLES)):
+        raise HostError(f"{_unbridged('traffic', *IP_TABLES.values())}; {_IF_ROUTED}")
 
 
-def faults() -> list[str]:
+def faults(*, routed: bool) -> list[str]:
     """Return a message for each setting that is wrong but does not stop the agent."""
-    found = [_unbridged(v, table) for v, table in IP_TABLES.items() if not bridges_call(v)]
+    found = []
+    if not routed:
+        found += [_unbridged(v, table) for v, table in IP_TABLES.items() if not bridges_call(v)]
+        if _looks_routed():
+            found.append(f"this host routes, and has no bridge; {_IF_ROUTED}")
     if sysctl(_EVENTS) == 2:
         found.append(
             "connections that open while the agent is down raise no events, "
@@ -68,7 +80,15 @@ def faults() -> list[str]:
 def settings() -> list[int | None]:
     """Return the settings that decide what is filtered, so that a caller can notice a change."""
     tagged = (sysctl(f"net.bridge.bridge-nf-filter-{kind}-tagged") for kind in ("vlan", "pppoe"))
-    return [sysctl(_EVENTS), *tagged, *map(bridges_call, IP_TABLES)]
+    return [sysctl(_EVENTS), *tagged, *map(bridges_call, IP_TABLES), _looks_routed()]
+
+
+def _forwards() -> bool:
+    return any(map(sysctl, _FORWARDING))
+
+
+def _looks_routed() -> bool:
+    return _forwards() and not any(_INTERFACES.glob("*/bridge"))
 
 
 def _unbridged(what: str, *tables: str) -> str:
@@ -115,7 +135,7 @@ def bridges_call(version: str) -> bool:
     table = IP_TABLES[version]
     if (everywhere := sysctl(f"net.bridge.bridge-nf-call-{table}")) is None:
         return False
-    own_settings = Path("/sys/class/net").glob(f"*/bridge/nf_call_{table}")
+    own_settings = _INTERFACES.glob(f"*/bridge/nf_call_{table}")
     return bool(everywhere) or any(int(path.read_text()) for path in own_settings)
 
 

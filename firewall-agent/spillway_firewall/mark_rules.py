@@ -32,6 +32,11 @@ def nftables(config: Config, lan: str, wan: str) -> str:
         _chain("inet", verdict, [_set("ct mark", ACTION, number)])
         for verdict, number in _verdicts(config).items()
     ]
+    family = "inet" if config.routed else "bridge"
+    bridge_table = [
+        "# Only a bridge chain knows the ports, and only an inet chain knows the connection.",
+        "add table bridge spillway",
+    ]
     policy = "#   add rule inet spillway shunt_policy"
     return "\n".join(
         [
@@ -40,10 +45,9 @@ def nftables(config: Config, lan: str, wan: str) -> str:
             f"{policy} tcp dport 443 ct bytes > 100000000 goto shunt",
             f"{policy} ip saddr 203.0.113.0/24 udp dport 9000 goto block",
             "",
-            "# Only a bridge chain knows the ports, and only an inet chain knows the connection.",
-            "add table bridge spillway",
-            _chain("bridge", "ports", ports, hook="forward priority filter"),
             "add table inet spillway",
+            *([] if config.routed else bridge_table),
+            _chain(family, "ports", ports, hook="forward priority filter"),
             "add chain inet spillway shunt_policy",
             "",
             *verdicts,
@@ -54,6 +58,11 @@ def nftables(config: Config, lan: str, wan: str) -> str:
 
 
 def iptables(config: Config, lan: str, wan: str) -> str:
+    if config.routed:
+        raise ValueError(
+            "the iptables rules match a bridge's ports, and this firewall routes; "
+            "use `spillway-firewall rules nftables`"
+        )
     sides = _sides(config, lan, wan)
     crossings = [
         f"-m physdev --physdev-is-bridged --physdev-in {a} --physdev-out {b}"
@@ -119,7 +128,7 @@ def _sides(config: Config, lan: str, wan: str) -> dict[str, int]:
         if not re.fullmatch(INTERFACE_PATTERN, name):
             raise ValueError(f"{name!r} is not an interface's name")
     if lan == wan:
-        raise ValueError(f"both sides are {lan}; name the bridge's two ports")
+        raise ValueError(f"both sides are {lan}; each side needs its own interface")
     return {lan: config.lan_number, wan: config.wan_number}
 
 

@@ -1,6 +1,6 @@
-"""Find the traffic that crosses the firewall's bridge unfiltered.
+"""Find the traffic that crosses the firewall unfiltered.
 
-The audit reads the loaded rules and the bridge's settings.
+The audit reads the loaded rules and, unless the firewall routes, the bridge's settings.
 """
 
 import json
@@ -59,17 +59,24 @@ class LoadedRuleset(NamedTuple):
         ]
         return cls([each["table"]["name"] for each in listed if "table" in each], chains)
 
-    def filters(self) -> bool:
-        """Return whether the site's rules filter any bridged traffic at all."""
-        return any(self._is_filtered(v) and host.bridges_call(v) for v in host.IP_TABLES)
+    def filters(self, *, routed: bool) -> bool:
+        """Return whether the site's rules filter any forwarded traffic at all."""
+        return any(
+            self._is_filtered(v) and (routed or host.bridges_call(v)) for v in host.IP_TABLES
+        )
 
-    def gaps(self) -> list[str]:
+    def gaps(self, *, routed: bool) -> list[str]:
         """Return a message, with the remedy, for each kind of traffic that crosses unfiltered."""
         gaps = [
             f"{version} crosses the firewall unfiltered: no rule on the forward hook checks it"
             for version in host.IP_TABLES
             if not self._is_filtered(version)
         ]
+        # A router forwards nothing but IP.
+        return gaps if routed else gaps + self._bridge_gaps()
+
+    def _bridge_gaps(self) -> list[str]:
+        gaps = []
         if not host.sysctl("net.bridge.bridge-nf-filter-vlan-tagged"):
             gaps.append(
                 "VLAN-tagged frames cross the firewall unfiltered; "

@@ -117,6 +117,7 @@ def test_an_import_names_what_it_lacks_and_writes_nothing(tmp_path, content, opt
         ("lan_number = 16", "lan_number: "),
         ('mark_actions = { 1 = "shunt" }', 'needs an "ignore"'),
         ('lan_interface = "a; flush ruleset"', "lan_interface: "),
+        ('routed = true\ncluster.interface = "sync"', "a routing firewall cannot be a member"),
         ('url = "127.0.0.1"', "must be like http://"),
     ],
 )
@@ -185,7 +186,29 @@ def test_a_kernel_without_br_netfilter_is_told_how_to_load_it(tmp_path, monkeypa
     monkeypatch.setattr(host, "_SYSCTL", tmp_path)
     monkeypatch.setattr(host, "Events", io.BytesIO)
     with pytest.raises(host.HostError, match=r"does not reach Netfilter.*modprobe br_netfilter"):
-        host.check()
+        host.check(routed=False)
+
+
+def test_a_router_needs_forwarding_and_no_br_netfilter(tmp_path, monkeypatch):
+    for folder in ("net/netfilter", "net/ipv4"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "net/netfilter/nf_conntrack_events").write_text("1")
+    monkeypatch.setattr(host, "_SYSCTL", tmp_path)
+    monkeypatch.setattr(host, "Events", io.BytesIO)
+    with pytest.raises(host.HostError, match=r"does not route.*ip_forward=1"):
+        host.check(routed=True)
+    (tmp_path / "net/ipv4/ip_forward").write_text("1")
+    host.check(routed=True)
+    assert host.faults(routed=True) == []
+    with pytest.raises(host.HostError, match="set `routed = true`"):
+        host.check(routed=False)
+
+
+def test_a_router_is_refused_the_iptables_rules(tmp_path):
+    (tmp_path / "firewall.toml").write_text("routed = true")
+    result = invoke("rules", "iptables", "-c", tmp_path / "firewall.toml")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "this firewall routes; use `spillway-firewall rules nftables`" in result.stderr
 
 
 def test_the_end_of_a_rejoin_has_no_work_for_bypasses_that_are_still_live():

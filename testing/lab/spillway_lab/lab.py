@@ -71,7 +71,8 @@ class Lab:
         for firewall in self.firewalls:
             if settings.netfilter:
                 marking_rules = "rules", "--lan", "inside", "--wan", "outside", "--apply"
-                run(*AGENT, *marking_rules, host=firewall.name)
+                config = self._write_agent_config(firewall, "")
+                run(*AGENT, *marking_rules, "-c", config, host=firewall.name)
                 run("nft", "-f", HERE / "policy.nft", host=firewall.name)
             if settings.agent:
                 self.start_agent(firewall, settings.agent_keys)
@@ -163,14 +164,8 @@ class Lab:
         self, firewall: Firewall, config: str = "", *, under: Sequence[str] = ()
     ) -> Daemon:
         """Start a firewall's agent, with `config` added to its config and `under` as a wrapper."""
-        name, url = firewall.name, f"http://{CONTROLLER_ADDRESS}:{DEFAULT_PORT}"
-        if self.settings.members:
-            config += f'\ncluster.interface = "sync"\ncluster.run_dir = "{FOLDER / name}"\n'
-            config += f'cluster.state_dir = "{FOLDER / name}-state"\n'
-        (FOLDER / f"{name}.toml").write_text(
-            f'url = "{url}"\ntoken_file = "{name}.token"\n{config}'
-        )
-        command = *under, *AGENT, "run", "-c", f"{name}.toml"
+        name = firewall.name
+        command = *under, *AGENT, "run", "-c", self._write_agent_config(firewall, config)
         self.agents[name] = self.spawn(name, *command, host=name)
         return self.agents[name]
 
@@ -208,6 +203,17 @@ class Lab:
             if not (token := FOLDER / f"{client}.token").exists():
                 token.touch(0o600)
                 token.write_text(secrets.token_hex(16))
+
+    def _write_agent_config(self, firewall: Firewall, keys: str) -> Path:
+        name, url = firewall.name, f"http://{CONTROLLER_ADDRESS}:{DEFAULT_PORT}"
+        if self.settings.layout.links:
+            keys = f"routed = true\n{keys}"
+        if self.settings.members:
+            keys += f'\ncluster.interface = "sync"\ncluster.run_dir = "{FOLDER / name}"\n'
+            keys += f'cluster.state_dir = "{FOLDER / name}-state"\n'
+        path = FOLDER / f"{name}.toml"
+        path.write_text(f'url = "{url}"\ntoken_file = "{name}.token"\n{keys}')
+        return path
 
     def _start_zeek(self) -> None:
         # Zeek searches its working directory first, so this makes `@load spillway` work.
