@@ -16,7 +16,7 @@ from typing import NoReturn
 from spillway.api import messages as m
 from spillway.api import reports
 from spillway.api.client import Client, Stream, Unreachable
-from spillway.util.tasks import race
+from spillway.util.race import race
 from spillway_bridge import events
 from spillway_bridge.outage import Outage
 from spillway_bridge.transport import Connect, Transport, ZeekLost

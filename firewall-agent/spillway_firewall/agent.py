@@ -9,7 +9,7 @@ from spillway.api import firewall
 from spillway.api.client import Client, FirewallStream, Unreachable
 from spillway.api.messages import Refusal
 from spillway.api.values import printable
-from spillway.util.tasks import race
+from spillway.util.race import race
 from spillway_firewall import host
 from spillway_firewall.cluster.member import Member
 from spillway_firewall.config import Config

@@ -17,7 +17,7 @@ from typing import NoReturn
 from spillway.api import messages as m
 from spillway.api.client import Stream, Unreachable
 from spillway.api.values import printable
-from spillway.util.tasks import race
+from spillway.util.race import race
 from spillway_firewall import marks
 from spillway_firewall.config import Config, Verdict
 from spillway_firewall.connections import CLOSED, PROTOCOLS, Entry, Key, State

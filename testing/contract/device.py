@@ -15,6 +15,7 @@ class Device(ABC):
 
     def __init__(self):
         self.events = []
+        self.copies = []
         self.readings = []
         self.refused = {}
 
@@ -58,6 +59,9 @@ class Device(ABC):
 
     def ports_changed(self):
         self.events.append("ports")
+
+    def packet_copied(self, switch, port, frame):
+        self.copies.append((port, frame))
 
     def reconciled(self, read_at, refused):
         self.readings.append(read_at)

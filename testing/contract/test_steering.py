@@ -23,7 +23,7 @@ async def test_the_ports_are_known_once_the_device_has_connected(device):
     assert ("capabilities" in device.events) == (device.steering.capabilities != ASSUMED)
     assert device.steering.port_is_up(1)
     assert not device.steering.port_is_up(99)
-    assert not device.steering.port_is_down(99)
+    assert not device.steering.port_is_down("border", 99)
 
 
 async def test_a_prefix_moves_to_another_sensor_group(device):

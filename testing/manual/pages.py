@@ -7,6 +7,7 @@ from pathlib import Path
 
 from manual import api, commands, enums, settings, zeek
 from spillway.api.messages import Code
+from spillway.api.status import MismatchCode
 from spillway.cli.main import main as spillway
 from spillway.config.clients import Role
 from spillway.config.schema import Config
@@ -29,6 +30,7 @@ _SECTIONS = (
     "domains.NAME.balancer.",
     "domains.NAME.standing_bypasses.NAME.",
     "domains.NAME.cluster.",
+    "domains.NAME.links.NAME.",
     "clients.NAME.",
     "scipass.",
 )
@@ -43,6 +45,7 @@ PARTS: dict[str, Callable[[], str]] = {
     "agent's keys": partial(settings.describe, AgentConfig, "", [""]),
     "roles": partial(enums.describe, Role, "Role"),
     "end codes": partial(enums.describe, EndCode, "Code"),
+    "mismatch codes": partial(enums.describe, MismatchCode, "Code"),
     "refusal codes": partial(enums.describe, Code, "Code", HTTP_STATUS),
     "routes": api.routes,
     "messages": api.messages,

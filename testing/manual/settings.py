@@ -14,6 +14,8 @@ from spillway.model.units import Listen, format_rate, parse_rate
 
 # A switch port's upper bound is OpenFlow's, and tells a reader nothing.
 _LARGEST_USEFUL_BOUND = 1e9
+# The keys below these are described once, with those of a domain.
+_AS_FOR_A_DOMAIN = ("domains.NAME.links.NAME.lan", "domains.NAME.links.NAME.firewall")
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
@@ -41,7 +43,7 @@ def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Field
         # A table that is always there needs no row beside those of its keys.
         if not isinstance(field.default, BaseModel):
             yield key, field
-        if inner is not None:
+        if inner is not None and key not in _AS_FOR_A_DOMAIN:
             below = ".NAME." if dict in parts else "[]." if tuple in parts else "."
             yield from _keys(inner, key + below)
 

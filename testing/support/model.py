@@ -21,7 +21,6 @@ TCP, UDP, ICMPV6 = 6, 17, 58
 class Packet(matching.Packet):
     src_port: int = 40000
     dst_port: int = 50000
-    vlan: int | None = None
 
     def answer(self, in_port):
         return replace(
@@ -32,6 +31,15 @@ class Packet(matching.Packet):
             src_port=self.dst_port,
             dst_port=self.src_port,
         )
+
+
+def lan_ports(domain):
+    return [lan.port for lan in domain.lan]
+
+
+def lan_port_of(domain, host):
+    """Return the LAN port of a host in a domain with one link, or None if it is not local."""
+    return next((lan.port for lan in domain.lan if any(host in p for p in lan.prefixes)), None)
 
 
 def outputs(entries, packet):
@@ -62,7 +70,7 @@ def fate(entries, domain, packet):
     if domain.firewall:
         inside, outside = domain.firewall.lan_port, domain.firewall.wan_port
         across = {inside: outside, outside: inside}
-    edges = {*domain.lan_ports, domain.wan_port}
+    edges = {*lan_ports(domain), domain.wan_port}
     ports = outputs(entries, packet)
     firewalled = bool(ports & across.keys())
     for side in ports & across.keys():

@@ -11,7 +11,7 @@ from spillway.backends.openflow.entries import ACK, FIN, RST, SYN
 from spillway.config.schema import Config
 from spillway.shunts.limits import admit
 from support import sites
-from support.model import ICMPV6, TCP, UDP, Packet
+from support.model import ICMPV6, TCP, UDP, Packet, lan_port_of, lan_ports
 
 PREFIXES = [
     "10.1.0.0/16",
@@ -119,7 +119,7 @@ def ip_packets(draw, site, anywhere=False):
     src, dst = draw(st.permutations(draw(host_pairs(site.local, anywhere))))
     icmp = 1 if src.version == 4 else ICMPV6
     return Packet(
-        in_port=(site.domain.lan_port_of(src) or WAN)
+        in_port=(lan_port_of(site.domain, src) or WAN)
         if site.domain.forwards
         else draw(st.sampled_from(TAPS)),
         src=src,
@@ -137,7 +137,9 @@ def ip_packets(draw, site, anywhere=False):
 @st.composite
 def any_packets(draw, site):
     """Draw an IP packet, another frame, neighbour discovery, or a packet on the wrong port."""
-    in_port = draw(st.sampled_from([*site.domain.lan_ports, WAN] if site.domain.forwards else TAPS))
+    in_port = draw(
+        st.sampled_from([*lan_ports(site.domain), WAN] if site.domain.forwards else TAPS)
+    )
     packet = draw(ip_packets(site, anywhere=True))
     discovery = {"src": ip_address("fe80::1"), "dst": ip_address("ff02::1:ff00:1"), "proto": ICMPV6}
     others = [

@@ -54,7 +54,7 @@ def test_an_import_writes_configs_that_work(tmp_path):
     config = load(tmp_path / "spillway.toml").config
     campus = config.domains["campus"]
     assert config.switches["border"].dpid == 0xA1
-    assert (campus.lan_ports, campus.wan_port) == ((8,), 7)
+    assert ([lan.port for lan in campus.lan], campus.wan_port) == ([8], 7)
     assert (campus.firewall.lan_port, campus.firewall.wan_port) == (18, 17)
     assert config.agents_of("campus") == ["firewall"]
     agent = Config.model_validate(tomllib.loads((tmp_path / "firewall.toml").read_text()))

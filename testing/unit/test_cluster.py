@@ -19,7 +19,7 @@ from spillway.model.slots import SlotAssignment, assign_slots, carry_over, slot_
 from spillway_firewall.cluster.handshakes import PeerCodec
 from spillway_firewall.connections import TCP, Key
 from support import sites
-from support.model import Packet, outputs, table_of
+from support.model import Packet, lan_port_of, outputs, table_of
 
 NAMES, TOML = sites.MEMBERS, sites.CLUSTER
 CONFIG = sites.config(TOML)
@@ -65,7 +65,7 @@ def test_both_directions_meet_one_member_and_one_sensor_group(change, host):
     table.reroute(routes(assignment, DOMAIN, groups=False))
     entries = [table.wanted(cookie).entry for cookie in table.cookies()]
     assert len(entries) <= most_entries(DOMAIN)
-    out = Packet(DOMAIN.lan_port_of(host), src=host, dst=PEERS[host.version])
+    out = Packet(lan_port_of(DOMAIN, host), src=host, dst=PEERS[host.version])
     there, back = outputs(entries, out), outputs(entries, out.answer(3))
     sensors = there & back
     assert sensors in ({6, 8}, {7})

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from os_ken.ofproto import ofproto_protocol
 
+from spillway.backends.openflow.actions import Group
 from spillway.backends.openflow.codec import Framer, Message, ProtocolError, agree
 from spillway.backends.openflow.connection import CODECS
-from spillway.backends.openflow.entries import Entry, Group, Match
+from spillway.backends.openflow.entries import Entry, Match
 from spillway.backends.openflow.v1_3 import OpenFlow13
 from support.model import table_of
 from support.strategies import MODES, whole_sites

@@ -1,8 +1,10 @@
 """From counters to the rate on each path."""
 
+from spillway.backends.openflow.actions import Group
 from spillway.backends.openflow.counters import WINDOW, Traffic, Way
 from spillway.backends.openflow.domain_rates import path_rates
-from spillway.backends.openflow.entries import Band, Direction, Entry, Group, Match
+from spillway.backends.openflow.entries import Band, Entry, Match
+from spillway.model.links import Direction
 from support import sites
 
 OLD, NEW = (Entry(Band.BYPASS, Match(1, src_port=port), (3,), Direction.OUT) for port in (1, 2))

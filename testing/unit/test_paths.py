@@ -12,7 +12,16 @@ from spillway.api.messages import Action, Prefix
 from spillway.backends.openflow.entries import ACK, FIN, RST, SYN, Band
 from spillway.model.assignment import even_split
 from support import sites
-from support.model import TCP, UDP, Fate, Packet, fate, first_coverage, table_of
+from support.model import (
+    TCP,
+    UDP,
+    Fate,
+    Packet,
+    fate,
+    first_coverage,
+    lan_port_of,
+    table_of,
+)
 from support.strategies import (
     FORWARDING,
     MODES,
@@ -76,7 +85,7 @@ def test_only_what_a_shunt_names_skips_the_firewall_or_the_sensors(data, site):
             actions = set()
         result = fate(table, domain, packet)
         assert result.exits == (
-            {domain.lan_port_of(packet.dst) or WAN} if domain.forwards else set()
+            {lan_port_of(domain, packet.dst) or WAN} if domain.forwards else set()
         )
         assert result.firewalled == (domain.firewall is not None and actions != {Action.BYPASS})
         assert result.sensors or actions
@@ -86,7 +95,7 @@ def test_only_what_a_shunt_names_skips_the_firewall_or_the_sensors(data, site):
 def test_both_directions_reach_one_whole_sensor_group(data, site):
     table, domain = table_of(site.config), site.domain
     packet = data.draw(ip_packets(site, anywhere=True))
-    near, far = domain.lan_port_of(packet.src), domain.lan_port_of(packet.dst)
+    near, far = lan_port_of(domain, packet.src), lan_port_of(domain, packet.dst)
     answer = packet.answer(far or WAN if domain.forwards else data.draw(st.sampled_from(TAPS)))
     there, back = fate(table, domain, packet), fate(table, domain, answer)
     assert there.sensors in [set(domain.sensor_ports(group)) for group in domain.sensor_groups]

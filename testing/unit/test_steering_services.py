@@ -225,7 +225,7 @@ async def test_a_drain_is_refused_if_the_standbys_fail_while_it_is_stored(firewa
 
 async def test_a_reload_sends_an_agent_the_new_ruleset_but_no_bypass_again(firewalls, device):
     shunt = Shunt(Key("zeek", "a"), sites.bypass(), "campus", "a", 0.0, 60.0, None)
-    active, sent = ActiveShunt(shunt, monotonic(), ByteCounters()), []
+    active, sent = ActiveShunt(shunt, monotonic(), ByteCounters(), 0.0), []
     firewalls.join("fw1", sent.append)
     firewalls.handback.keep(active)
     device.slots = None

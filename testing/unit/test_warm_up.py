@@ -4,7 +4,8 @@ from hypothesis import given
 
 from spillway.backends.openflow.backend import warm_up
 from spillway.backends.openflow.shunt_entries import shunt_entries
-from spillway.backends.openflow.v1_3 import OpenFlow13, Templates
+from spillway.backends.openflow.templates import Templates
+from spillway.backends.openflow.v1_3 import OpenFlow13
 from spillway.model.shunt import Key, Shunt
 from support import sites
 from support.strategies import MODES, whole_sites

@@ -16,7 +16,7 @@ from spillway.api import reports
 from spillway.api.client import Client, ReportStream, Unreachable
 from spillway.api.messages import Refusal, Refused
 from spillway.api.values import printable
-from spillway.util.tasks import race
+from spillway.util.race import race
 from spillway_bridge.dtn.sessions import OPTIONS, Fault, Sessions
 from spillway_bridge.dtn.tail import LogUnreadable, Tail
 from spillway_bridge.outage import Outage

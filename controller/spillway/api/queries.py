@@ -158,6 +158,8 @@ class TraceQuery(Params):
     """Which fragment the packet is, if it is one."""
     in_port: Annotated[int, Field(ge=1, le=0xFFFFFF00)] | None = None
     """The switch port where the packet enters. The default is where its source lives."""
+    vlan: Vlan | None = None
+    """The packet's VLAN, or 0 if it is untagged. The default is that of the port, or untagged."""
     domain: Id | None = None
     """The domain. The default is each that has one of the addresses."""
 
@@ -195,6 +197,10 @@ class Place(Outbound):
     """The sensor's group."""
     side: str | None = None
     """The side of the firewall: `inside` or `outside`."""
+    vlan: int | None = None
+    """The packet's VLAN there, if it is tagged."""
+    link: str | None = None
+    """The link, in a domain that has `links`."""
 
 
 class Hop(Outbound):
@@ -214,7 +220,7 @@ class Path(Outbound):
     domain: str
     """The domain."""
     switch: str
-    """The domain's switch."""
+    """The switch that the packet enters."""
     hops: list[Hop]
     """Each pass through the switch, in order."""
     shunts: list[ShuntView]
@@ -229,7 +235,7 @@ class Path(Outbound):
 
 class Trace(Outbound):
     paths: list[Path]
-    """One path for each domain that the packet crosses."""
+    """One path for each domain that the packet crosses, and each place where it may enter."""
 
 
 class Finding(Outbound):

@@ -1,5 +1,7 @@
 """The controller's status, as the API shows it. Rates are bits a second."""
 
+from enum import StrEnum
+
 from pydantic import Field
 
 from spillway.api.holds import HoldView
@@ -136,7 +138,7 @@ class PathRates(Outbound):
     lan: float = 0.0
     """The traffic on the LAN ports."""
     wan: float = 0.0
-    """The traffic on the WAN port."""
+    """The traffic on the WAN ports."""
     tap: float = 0.0
     """The traffic from the taps."""
     firewall: float = 0.0
@@ -155,11 +157,54 @@ class PathRates(Outbound):
     """The traffic that is copied to each sensor group."""
 
 
+class MismatchCode(StrEnum):
+    """How the traffic disagrees with the config."""
+
+    ROUTES = "routes"
+    """The firewall routes, and the config says that it bridges. No bypass is installed."""
+    BRIDGES = "bridges"
+    """The firewall bridges, and the config says that it routes. No bypass is installed."""
+    RETAGS = "retags"
+    """The firewall changes the VLAN, and the config names none. No bypass is installed."""
+    CABLING = "cabling"
+    """The firewall bridges one link to another. No bypass is installed."""
+    NEXT_HOP = "next_hop"
+    """The firewall uses other MAC addresses than the config gives. Bypasses follow the firewall."""
+    VLAN = "vlan"
+    """A port has had frames, but none on the config's VLANs. The switch drops them."""
+
+
+class Mismatch(Outbound):
+    """A disagreement between the config and the traffic."""
+
+    link: str
+    """The link's name, or `default` in a domain without `links`."""
+    code: str
+    """`routes`, `bridges`, `retags`, `cabling`, `next_hop` or `vlan`."""
+    text: str
+    """What was seen, and what to change."""
+
+
+class NextHopStatus(Outbound):
+    """A next hop to which a routing firewall has sent a transfer node's traffic."""
+
+    link: str
+    """The link's name."""
+    side: str
+    """The side of the firewall: `inside` or `outside`."""
+    mac: str
+    """The next hop's MAC address."""
+    seen_at: float
+    """When it was last seen, in seconds since the epoch."""
+
+
 class DomainStatus(Outbound):
     name: str
     """The domain's name."""
     switch: str
-    """Its switch."""
+    """Its switch, or the first of them."""
+    switches: list[str] = Field(default_factory=list)
+    """All of its switches."""
     mode: str
     """`science-dmz`, `inline` or `passive`."""
     problem: str | None
@@ -192,6 +237,10 @@ class DomainStatus(Outbound):
     """The firewall cluster, if the domain has one."""
     rates: PathRates | None = None
     """The rate on each path. Null while the switch's counters cannot be read."""
+    mismatches: list[Mismatch] = Field(default_factory=list)
+    """Where the traffic disagrees with the config. `problem` names these too."""
+    next_hops: list[NextHopStatus] = Field(default_factory=list)
+    """The latest 256 next hops of a routing firewall."""
 
 
 class Fault(Outbound):

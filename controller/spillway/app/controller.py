@@ -118,7 +118,7 @@ class Controller:
 
     def allows_early(self, client: str) -> bool:
         domains, known = self.domains.values(), self.config.clients.get(client)
-        flagless = {d.config.switch for d in domains if not d.steering.capabilities.tcp_flags}
+        flagless = {d.name for d in domains if not d.steering.capabilities.tcp_flags}
         return known is not None and limits.allows_early(self.config, known, flagless)
 
     def report_load(self, client: str, process: str, load: Load) -> None:

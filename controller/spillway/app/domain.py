@@ -9,6 +9,7 @@ from spillway.firewalls.service import Firewalls
 from spillway.interfaces.backend import Backend
 from spillway.interfaces.store import StoredDomain
 from spillway.model.assignment import SensorCoverage
+from spillway.model.crossings import Frame
 from spillway.model.shunt import Key
 from spillway.sensors.balancer import Balancer
 from spillway.shunts.domain import DomainShunts, Shared
@@ -66,6 +67,9 @@ class Domain:
         self.firewalls.ports_changed()
         self.sensors.ports_changed()
 
+    def packet_copied(self, switch: str, port: int, frame: Frame) -> None:
+        self.shunts.next_hops.packet_copied(switch, port, frame)
+
     def reconciled(self, read_at: float, refused: Mapping[Key, str]) -> None:
         self.shunts.reconciled(read_at, refused)
         self.firewalls.reconciled()
@@ -75,11 +79,14 @@ class Domain:
     def status(self) -> DomainStatus:
         config, steering, sensors = self.config, self.steering, self.sensors.status()
         cluster, handback = self.firewalls.cluster, self.firewalls.handback
+        mismatches = self.shunts.next_hops.mismatches()
+        problems = *(each.text for each in mismatches), self._links_down() or sensors.problem
         return DomainStatus(
             name=self.name,
-            switch=config.switch,
+            switch=config.switches[0],
+            switches=list(config.switches),
             mode=config.mode,
-            problem=self._links_down() or sensors.problem,
+            problem="; ".join(filter(None, problems)) or None,
             observe_only=config.observe_only,
             early_bypass=config.early_bypass and steering.capabilities.tcp_flags,
             assignment=sensors.assignment,
@@ -94,14 +101,17 @@ class Domain:
             return_warning=handback.warning(),
             cluster=cluster.status() if cluster else None,
             rates=steering.path_rates(),
+            mismatches=mismatches,
+            next_hops=self.shunts.next_hops.status(),
         )
 
     def _links_down(self) -> str | None:
         """Name the ports that are down. Sensors and cluster members have states of their own."""
         down = [
             f"{port} ({key})"
-            for key, port in self.config.ports()
+            for key, switch, side in self.config.sides()
+            for port in side.ports
             if not key.startswith(("sensor_groups.", "cluster."))
-            and self.steering.port_is_down(port)
+            and self.steering.port_is_down(switch, port)
         ]
         return f"these ports are down: {', '.join(down)}" if down else None

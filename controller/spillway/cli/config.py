@@ -13,7 +13,7 @@ from typing import Any
 import click
 import tomli_w
 
-from spillway.api.client import Client, new_token, read_token, token_digest
+from spillway.api.client import Access, Client, Unreachable, new_token, read_token, token_digest
 from spillway.api.messages import Code, Refusal
 from spillway.api.settings import ConfigError
 from spillway.api.values import IPNetwork, parse_dpid, parse_network, printable
@@ -50,6 +50,7 @@ def controller(path: Path, log_format: str) -> None:
         raise click.ClickException(f"{path}: {error}") from None
 
 
+_STATUS_WAIT = 2.0
 _PROBE_ANSWERS = {True: "yes", False: "no", None: "unknown"}
 
 
@@ -85,7 +86,10 @@ def check(
     as_json: bool,
     **connection: Any,
 ) -> None:
-    """Check a config. Only --probe touches a switch, and it does not affect traffic."""
+    """Check a config. Only --probe touches a switch, and it does not affect traffic.
+
+    With a token and a running controller, it also names traffic that disagrees with the config.
+    """
     if bool(preview or against) + probe + boot_file > 1:
         raise click.UsageError("give only one of --preview, --probe and --boot-file")
     if switch and not (probe or boot_file):
@@ -104,12 +108,26 @@ def check(
         elif boot_file:
             asyncio.run(_boot_file(site, names[0], as_json))
         else:
-            _summarise(file, site, as_json)
+            _summarise(file, site, asyncio.run(_mismatches(site, **connection)), as_json)
     except (ConfigConflict, ConfigError, StoreError) as error:
         fail_with(error, as_json)
 
 
-def _summarise(file: Path, site: Site, as_json: bool) -> None:
+async def _mismatches(
+    site: Site, url: str, token_file: Path | None, ca_file: Path | None
+) -> list[str]:
+    """Return how the traffic disagrees with a config. Only a running controller can tell."""
+    try:
+        async with (
+            asyncio.timeout(_STATUS_WAIT),
+            Access(url, token_file, ca_file).client() as client,
+        ):
+            return list(needs.mismatches(site.config, await client.status()))
+    except (ValueError, Refusal, Unreachable, TimeoutError):
+        return []
+
+
+def _summarise(file: Path, site: Site, warnings: list[str], as_json: bool) -> None:
     switches = {
         name: {
             "dpid": f"{switch.dpid:016x}",
@@ -120,7 +138,7 @@ def _summarise(file: Path, site: Site, as_json: bool) -> None:
         for name, switch in site.config.switches.items()
     }
     if as_json:
-        print_json({"ok": True, "errors": [], "switches": switches})
+        print_json({"ok": True, "errors": [], "warnings": warnings, "switches": switches})
         return
     click.echo(f"{file} is valid.")
     for name, facts in switches.items():
@@ -130,6 +148,8 @@ def _summarise(file: Path, site: Site, as_json: bool) -> None:
             f"{'and standing bypasses ' * standing}take up to "
             f"{facts['default_entries']} of {facts['max_entries']} entries"
         )
+    for warning in warnings:
+        click.echo(printable(f"Warning: {warning}."))
 
 
 async def _preview(site: Site, old: Site | Client, as_json: bool) -> None:
@@ -161,9 +181,10 @@ async def _preview(site: Site, old: Site | Client, as_json: bool) -> None:
 
 
 async def _probe(site: Site, names: list[str], client: Client, as_json: bool) -> None:
-    config, errors, reports = site.config, [], {}
+    config, status, reports = site.config, await client.status(), {}
+    errors = list(needs.mismatches(config, status))
     # The running config may know a switch by another name.
-    running = {switch.dpid: switch.name for switch in (await client.status()).switches}
+    running = {switch.dpid: switch.name for switch in status.switches}
     for name in names:
         try:
             if (dpid := f"{config.switches[name].dpid:016x}") not in running:

@@ -264,6 +264,9 @@ def _parse_proto(text: str) -> int:
 @click.option(
     "--in-port", type=int, help="The switch port where the packet enters. Default: the source's."
 )
+@click.option(
+    "--vlan", type=VLAN, help="The packet's VLAN, or 0 for untagged. Default: the port's."
+)
 @click.option("--domain", help="The domain. Default: each that has one of the addresses.")
 @json_option
 @with_client
@@ -342,11 +345,13 @@ def _verdict(path: Path) -> str:
 
 
 def _place(place: Place) -> str:
+    port = f"port {place.port}" + (f", VLAN {place.vlan}" if place.vlan else "")
     if place.kind == "sensor":
-        return f"sensor {place.name} of group {place.group} (port {place.port})"
+        return f"sensor {place.name} of group {place.group} ({port})"
     if place.kind == "firewall":
-        return f"{place.name or 'the firewall'}'s {place.side} (port {place.port})"
-    return f"{'tap' if place.kind == 'tap' else place.kind.upper()} port {place.port}"
+        return f"{place.name or 'the firewall'}'s {place.side} ({port})"
+    link = f" (link {place.link})" if place.link and place.kind == "wan" else ""
+    return f"{'tap' if place.kind == 'tap' else place.kind.upper()} {port}{link}"
 
 
 def _name_shunt(shunt: ShuntView) -> str:

@@ -63,7 +63,7 @@ async def status(client: Client, as_json: bool) -> None:
         (
             (
                 d.name,
-                d.switch,
+                ",".join(d.switches),
                 d.mode,
                 "on" if d.early_bypass else "off",
                 *(d.shunts[action] for action in Action),
@@ -81,6 +81,7 @@ async def status(client: Client, as_json: bool) -> None:
             )
         if domain.return_warning:
             click.echo(f"Warning: in {domain.name}, {domain.return_warning}.")
+    _print_next_hops(now.domains)
     _print_standing(now.domains)
     if now.holds:
         click.echo()
@@ -109,6 +110,17 @@ def _describe(fault: Fault) -> str:
         f"background task {fault.name}{where} has failed {times} {format_time(fault.since)}: "
         f"{fault.error}. {then}; the log has details."
     )
+
+
+def _print_next_hops(domains: Sequence[DomainStatus]) -> None:
+    rows = [
+        (f"{domain.name}/{hop.link}", hop.side, hop.mac, format_time(hop.seen_at))
+        for domain in domains
+        for hop in domain.next_hops
+    ]
+    if rows:
+        click.echo()
+        print_table(["link", "firewall's side", "next hop", "last seen"], sorted(rows))
 
 
 def _print_standing(domains: Sequence[DomainStatus]) -> None:

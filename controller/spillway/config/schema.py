@@ -1,6 +1,6 @@
 """The config's sections, and the rules that span them. A domain's keys are in `model`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -11,6 +11,7 @@ from spillway.api.settings import BadKey, Duration, Section
 from spillway.api.values import Id
 from spillway.config.clients import ONE_TOKEN, ClientConfig, Role
 from spillway.config.listening import Listening, MutualTls
+from spillway.model.links import Side, why_not_both
 from spillway.model.topology import DomainConfig, SwitchConfig
 from spillway.model.units import ListenAddress, Networks, parse_listen
 
@@ -79,7 +80,7 @@ class SciPassConfig(Listening):
             key, domain = f"scipass.domains.{name}", domains[name]
             _check_known(f"{key}.group_aliases", old.group_aliases, domain.sensor_groups)
             _check_known(f"{key}.sensor_aliases", old.sensor_aliases, domain.group_of_sensor)
-            neighbours = [n for n, other in domains.items() if other.switch == domain.switch]
+            neighbours = [n for n, d in domains.items() if {*d.switches} & {*domain.switches}]
             _check_unique(f"{key}.alias", {n: self.domain_name(n) for n in neighbours})
             _check_unique(
                 f"{key}.group_aliases", {g: old.group_name(g) for g in domain.sensor_groups}
@@ -101,6 +102,18 @@ def _check_unique(key: str, aliases: Mapping[str, str]) -> None:
     for name, alias in aliases.items():
         if (owner := owners.setdefault(alias, name)) != name:
             raise BadKey(key, f'{owner} and {name} both answer to "{alias}"; each needs its own')
+
+
+def _shared_keys(domain: DomainConfig) -> Iterator[str]:
+    """Yield the keys of the ports that a routed link has in common with an earlier one.
+
+    A routing firewall chooses the uplink itself, so links may share their LANs and its inside.
+    """
+    for index, link in enumerate(domain.cabling):
+        earlier = [(each.switch, each.lans, each.inside) for each in domain.cabling[:index]]
+        if link.router and (link.switch, link.lans, link.inside) in earlier:
+            inner = (key for key, _ in link.sides() if not key.endswith("wan_port"))
+            yield from (f"links.{link.name}.{key}" for key in inner)
 
 
 class ApiConfig(Listening):
@@ -153,7 +166,10 @@ class Config(Section):
     """The API's clients, by name."""
 
     def domains_on(self, switch: str) -> dict[str, DomainConfig]:
-        return {name: domain for name, domain in self.domains.items() if domain.switch == switch}
+        """Return the domains that use a switch, each with only the links that it has there."""
+        return {
+            n: domain.on(switch) for n, domain in self.domains.items() if switch in domain.switches
+        }
 
     def domains_of(self, client: ClientConfig) -> dict[str, DomainConfig]:
         names = self.domains if client.domains is None else client.domains
@@ -194,39 +210,62 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_domains(self) -> Self:
-        used: dict[tuple[str, int], str] = {}
         for name, domain in self.domains.items():
-            if domain.switch not in self.switches:
-                known = ", ".join(self.switches)
-                raise BadKey(f"domains.{name}.switch", f"no such switch; use one of {known}")
-            if domain.early_bypass and self.switches[domain.switch].tcp_flags is False:
+            named = {f"links.{n}.switch": link.switch for n, link in domain.links.items()}
+            for key, switch in ({"switch": domain.switch} | named).items():
+                if switch not in (None, *self.switches):
+                    known = ", ".join(self.switches)
+                    raise BadKey(f"domains.{name}.{key}", f"no such switch; use one of {known}")
+            if domain.early_bypass and (flagless := self._without_tcp_flags(domain)):
                 raise BadKey(
                     f"domains.{name}.early_bypass",
                     "needs a switch that matches TCP flags; if this one does, "
-                    f"delete switches.{domain.switch}.tcp_flags",
+                    f"delete switches.{flagless}.tcp_flags",
                 )
+        for name, domain in self.domains.items():
             if domain.takes_any_port and len(self.domains_on(domain.switch)) > 1:
                 raise BadKey(
                     f"domains.{name}.tap_ports",
                     '"any" would take the traffic of the other domains on this switch; list them',
                 )
-            for subkey, port in domain.ports():
+        return self
+
+    def _without_tcp_flags(self, domain: DomainConfig) -> str | None:
+        """Return a switch of the domain whose config says that it does not match TCP flags."""
+        return next((s for s in domain.switches if self.switches[s].tcp_flags is False), None)
+
+    @model_validator(mode="after")
+    def _check_ports(self) -> Self:
+        used: dict[tuple[str, int], dict[str, Side]] = {}
+        for name, domain in self.domains.items():
+            shared = set(_shared_keys(domain))
+            for subkey, switch, side in domain.sides():
                 key = f"domains.{name}.{subkey}"
-                if (owner := used.setdefault((domain.switch, port), key)) != key:
-                    raise BadKey(key, f"port {port} is already {owner}; a port has one use")
+                for port in () if subkey in shared else side.ports:
+                    uses = used.setdefault((switch, port), {})
+                    for owner, other in uses.items():
+                        if why := why_not_both(side, other):
+                            raise BadKey(key, f"port {port} is already {owner}; {why}")
+                    uses[key] = side
         return self
 
     @model_validator(mode="after")
     def _check_standing(self) -> Self:
         for name, domain in self.domains.items():
-            if not domain.firewalls or self.switches[domain.switch].tcp_flags is not False:
+            if not domain.firewalls or not (flagless := self._without_tcp_flags(domain)):
                 continue
+            if any(link.router and not link.router.next_hops for link in domain.cabling):
+                raise BadKey(
+                    f"switches.{flagless}.tcp_flags",
+                    f"domain {name} learns its next hops from TCP handshakes; if the switch "
+                    "cannot match TCP flags, give each firewall its next_hops",
+                )
             for each, bypass in domain.standing_bypasses.items():
                 if bypass.proto == "tcp" and not bypass.allow_syn:
                     raise BadKey(
                         f"domains.{name}.standing_bypasses.{each}",
                         "any peer could open connections past the firewall; if the switch matches "
-                        f"TCP flags, delete switches.{domain.switch}.tcp_flags, or else accept "
+                        f"TCP flags, delete switches.{flagless}.tcp_flags, or else accept "
                         "that with allow_syn = true",
                     )
         return self
@@ -236,7 +275,7 @@ class Config(Section):
         for name, domain in self.domains.items():
             if domain.cluster is None:
                 continue
-            if self.switches[domain.switch].groups and (domain.wan_port or 0) > 0xFFFF:
+            if self.switches[domain.switch].groups and domain.cabling[0].wan.ports[0] > 0xFFFF:
                 raise BadKey(f"domains.{name}.wan_port", "with groups, it must be below 65536")
             agents = {
                 c

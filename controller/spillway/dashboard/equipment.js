@@ -27,9 +27,10 @@ function sensors(domain, status) {
       ],
     };
   }));
-  const { name, entries, max_entries: most } = status.switches.find((s) => s.name === domain.switch);
+  const tables = status.switches.filter((s) => domain.switches.includes(s.name))
+    .map((s) => `Switch ${s.name}: ${number(s.entries)} of ${number(s.max_entries)} entries`);
   return card(`Sensors of ${domain.name}`,
-    h("span", { class: "soft" }, `Switch ${name}: ${number(entries)} of ${number(most)} entries`),
+    h("span", { class: "soft" }, tables.join(" · ")),
     table(columns, rows, "There is no sensor."));
 }
 

@@ -23,7 +23,7 @@ export function picture(domain) {
   // The lines are drawn first, so that boxes cover them.
   shapes.sort((a, b) => (b.nodeName === "path") - (a.nodeName === "path"));
   return card(`Domain ${domain.name}`,
-    h("span", { class: "soft" }, `${domain.mode} · switch ${domain.switch}`),
+    h("span", { class: "soft" }, `${domain.mode} · switch ${domain.switches.join(", ")}`),
     svg("svg", { class: "picture", viewBox: "0 0 720 276", "aria-hidden": "true" }, shapes),
     facts([
       ["Unfiltered", open && rate(rates.direct)],

@@ -79,7 +79,7 @@ class Scope:
 
     @property
     def switches(self) -> list[str]:
-        used = {domain.switch for domain in self.domains.values()}
+        used = {switch for domain in self.domains.values() for switch in domain.switches}
         return [name for name in self._config.switches if name in used or self.is_whole]
 
     def has_all_of_switch(self, switch: str) -> bool:

@@ -4,10 +4,10 @@ Bypasses are left out, standing ones too: a file cannot know of a hold that was 
 """
 
 from spillway.api.values import Outbound
-from spillway.backends.openflow.entries import Band, Entry
+from spillway.backends.openflow.entries import Entry
 from spillway.backends.openflow.table import Table
 from spillway.config.load import Site
-from spillway.inspect.flow_text import actions_text, group_text, match_text
+from spillway.inspect.flow_text import actions_text, buckets_text, group_text, match_text
 from spillway.inspect.preview import rehearse
 from spillway.inspect.switches import entries_of, openflow
 
@@ -37,8 +37,8 @@ async def boot_file(site: Site, name: str) -> BootFile:
         "# Made by spillway check --boot-file. Load it with:",
         "#   ovs-ofctl -O OpenFlow13 bundle BRIDGE FILE",
         *(
-            f"group add_or_mod {group_text(group)},bucket=output:{port}"
-            for group, port in sorted(table.groups.items())
+            ",bucket=".join([f"group add_or_mod {group_text(group, ports)}", *buckets_text(ports)])
+            for group, ports in sorted(table.groups.items())
         ),
         *(
             f"flow add cookie={e.cookie:#x},{match_text(e)} actions={actions_text(e)}"
@@ -56,6 +56,6 @@ async def boot_file(site: Site, name: str) -> BootFile:
 
 
 def _lasts(entry: Entry, table: Table) -> bool:
-    if entry.priority >= Band.BLOCK:
-        return any(claim.deadline is None for claim in table.claims_on(entry.cookie))
-    return entry.priority < Band.BYPASS and entry.counts_as is None
+    if claims := table.claims_on(entry.cookie):
+        return any(claim.deadline is None for claim in claims)
+    return entry.counts_as is None

@@ -1,6 +1,15 @@
 """Write entries in the syntax of `ovs-ofctl`, which engineers know and Open vSwitch reads."""
 
-from spillway.backends.openflow.entries import ETH_ARP, ETH_IP, Entry, Group, Match
+from spillway.backends.openflow.actions import (
+    CONTROLLER,
+    IN_PORT,
+    Group,
+    GroupPorts,
+    Output,
+    Rewrite,
+)
+from spillway.backends.openflow.entries import ETH_ARP, ETH_IP, Entry, Match
+from spillway.backends.openflow.packet_in import COPIED_BYTES
 
 _FRAMES = {ETH_ARP: "arp", ETH_IP[4]: "ip", ETH_IP[6]: "ipv6"}
 _PROTOCOLS = {
@@ -10,6 +19,7 @@ _PROTOCOLS = {
     ("ipv6", 17): "udp6",
     ("ipv6", 58): "icmp6",
 }
+_TAGGED = 0x1000
 _MULTICAST = "01:00:00:00:00:00/01:00:00:00:00:00"
 
 
@@ -19,14 +29,32 @@ def match_text(entry: Entry) -> str:
 
 def actions_text(entry: Entry) -> str:
     """Write the actions of an entry from a `Table`, which has resolved its outputs."""
-    actions = (
-        f"group:{to.id}" if isinstance(to, Group) else f"output:{to}" for to in entry.outputs
-    )
-    return ",".join(actions) or "drop"
+    return ",".join(map(_action, entry.outputs)) or "drop"
 
 
-def group_text(group: int) -> str:
-    return f"group_id={group},type=indirect"
+def group_text(group: int, ports: GroupPorts) -> str:
+    return f"group_id={group},type={'indirect' if isinstance(ports, int) else 'select'}"
+
+
+def buckets_text(ports: GroupPorts) -> list[str]:
+    if isinstance(ports, int):
+        return [f"output:{ports}"]
+    return [f"watch_port:{port},output:{port}" for port in ports]
+
+
+def _action(action: Output) -> str:
+    match action:
+        case Group(group):
+            return f"group:{group}"
+        case Rewrite("push_vlan"):
+            return "push_vlan:0x8100"
+        case Rewrite(kind, None):
+            return kind
+        case Rewrite(field, value):
+            return f"set_field:{_TAGGED | value if isinstance(value, int) else value}->{field}"
+    if action == CONTROLLER:
+        return f"CONTROLLER:{COPIED_BYTES}"
+    return "IN_PORT" if action == IN_PORT else f"output:{action}"
 
 
 def _fields(match: Match) -> list[str]:
@@ -37,7 +65,8 @@ def _fields(match: Match) -> list[str]:
     family = "ipv6" if match.eth_type == ETH_IP[6] else "nw"
     values = {
         "in_port": match.in_port,
-        "dl_dst": _MULTICAST if match.multicast else None,
+        "dl_dst": _MULTICAST if match.multicast else match.eth_dst,
+        "dl_vlan": None if match.vlan is None else match.vlan or "0xffff",
         f"{family}_src": match.src,
         f"{family}_dst": match.dst,
         "tp_src": _port(match.src_port, match.src_port_mask),

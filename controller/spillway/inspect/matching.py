@@ -26,6 +26,8 @@ class Packet:
     icmp_type: int = 1
     fragment: Literal["first", "later"] | None = None
     multicast: bool = False
+    # None stands for an untagged frame too. Each frame is taken to be addressed to the firewall.
+    vlan: int | None = None
 
     def as_read(self) -> Self:
         """Return the fields as Open vSwitch reads them.
@@ -54,6 +56,7 @@ def matches(match: Match, read: Packet, *, any_port: bool = False) -> bool:
     flags = match.tcp_flags
     return (
         (any_port or match.in_port in (None, read.in_port))
+        and (any_port or match.vlan in (None, read.vlan or 0))
         and match.multicast in (None, read.multicast)
         and match.eth_type in (None, read.eth_type)
         and match.proto in (None, read.proto)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from spillway.api.queries import Probe
 from spillway.api.settings import BadKey, ConfigError
+from spillway.api.status import MismatchCode, Status
 from spillway.backends.openflow.default_paths import ingress_paths as ingress_paths
 from spillway.backends.openflow.default_paths import most_entries as most_entries
 from spillway.backends.openflow.table import count_entries as count_entries
@@ -37,7 +38,11 @@ def needs(config: Config, name: str) -> dict[str, str]:
     for each, domain in config.domains_on(name).items():
         if any(prefix.version == 6 for prefix in domain.prefixes):
             needed["ipv6"] = f"the IPv6 prefixes of domain {each}"
-        if len(domain.lan) > 1:
+        if domain.is_routed or domain.names_vlans:
+            needed["rewrites"] = (
+                f"the {'routing firewall' if domain.is_routed else 'VLANs'} of domain {each}"
+            )
+        if any(len(link.lans) > 1 for link in domain.cabling):
             needed["multicast"] = f"the several LAN ports of domain {each}"
     return needed
 
@@ -51,6 +56,24 @@ def faults(config: Config, name: str, probe: Probe) -> Iterator[str]:
     for key, port in _ports(config, name):
         if port not in (*probe.ports_up, *probe.ports_down):
             yield f"switch {name} has no port {port}, which is {key}"
+
+
+def mismatches(config: Config, status: Status) -> Iterator[str]:
+    """Yield what the running controller has seen in the traffic that this config disagrees with."""
+    for running in status.domains:
+        domain = config.domains.get(running.name)
+        links = {link.name: link for link in domain.cabling} if domain else {}
+        for mismatch in (each for each in running.mismatches if each.link in links):
+            link = links[mismatch.link]
+            mended: dict[str, bool] = {
+                MismatchCode.ROUTES: link.router is not None,
+                MismatchCode.BRIDGES: link.router is None,
+                MismatchCode.RETAGS: not link.is_transparent,
+            }
+            if mismatch.code not in mended:
+                yield f"domain {running.name}, under the running config: {mismatch.text}"
+            elif not mended[mismatch.code]:
+                yield f"domain {running.name}: {mismatch.text}"
 
 
 def hints(config: Config, name: str, probe: Probe) -> Iterator[str]:

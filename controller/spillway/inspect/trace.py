@@ -1,20 +1,22 @@
 """Follow a packet through the table that the controller wants, for `spillway trace`."""
 
 import asyncio
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import count, islice
 from typing import NamedTuple
 
 from spillway.api.messages import Code, Refusal, ShuntView
 from spillway.api.queries import Hop, Path, Place, Trace, TraceQuery
-from spillway.api.values import IPAddress
 from spillway.app.controller import Controller
+from spillway.backends.openflow.actions import GroupPorts, deliveries
 from spillway.backends.openflow.entries import Entry
 from spillway.backends.openflow.switch import Switch
 from spillway.backends.openflow.table import Table
 from spillway.inspect.matching import Packet, matches, matches_hosts
-from spillway.inspect.switches import entry_view, keys_on, openflow, ports_of
+from spillway.inspect.switches import entry_view, keys_on, openflow
+from spillway.model.links import Direction, Link, Side
 from spillway.model.shunt import Key
 from spillway.model.topology import DomainConfig
 
@@ -29,7 +31,14 @@ async def trace(
     """Trace a packet through those of `domains` that it crosses."""
     if query.src.version != query.dst.version:
         raise Refusal(Code.INVALID, "src and dst must both be IPv4 or both be IPv6")
-    return Trace(paths=[await _path(controller, name, query) for name in _crossed(domains, query)])
+    return Trace(
+        paths=[
+            await _path(controller, name, switch, query, entrance)
+            for name in _crossed(domains, query)
+            for switch in openflow(controller).domains[name].steering.parts
+            for entrance in _entrances(domains[name].on(switch.name), query)
+        ]
+    )
 
 
 def _crossed(domains: Mapping[str, DomainConfig], query: TraceQuery) -> list[str]:
@@ -51,12 +60,37 @@ def _has_port(domain: DomainConfig, port: int) -> bool:
     return domain.takes_any_port or any(port == number for _, number in domain.ports())
 
 
-async def _path(controller: Controller, name: str, query: TraceQuery) -> Path:
-    domain = controller.config.domains[name]
-    attached = openflow(controller).domains[name]
-    switch = attached.switch
+def _entrances(domain: DomainConfig, query: TraceQuery) -> list[tuple[int, int | None]]:
+    """Return each port and VLAN where the packet may enter a switch, unless it is forged."""
+    if port := query.in_port:
+        sides = [side for _, _, side in domain.sides() if port in side.ports]
+        sides += [Side((port,))] if domain.takes_any_port else []
+    elif domain.forwards:
+        sides = [link.lan_of(query.src) or link.wan for link in domain.cabling]
+    else:
+        sensors = {port for _, port in domain.ports()}
+        sides = [Side(domain.tap_ports or (next(n for n in count(1) if n not in sensors),))]
+    # A packet on a VLAN that no side has is traced to the entry that drops it.
+    if query.vlan is not None:
+        sides = [side for side in sides if side.vlan in (None, query.vlan)] or sides
+    found = (
+        (port or side.ports[0], side.vlan if query.vlan is None else query.vlan) for side in sides
+    )
+    return list(dict.fromkeys(found))
+
+
+async def _path(
+    controller: Controller,
+    name: str,
+    switch: Switch,
+    query: TraceQuery,
+    entrance: tuple[int, int | None],
+) -> Path:
+    steering = openflow(controller).domains[name].steering.parts[switch]
+    domain = steering.domain
     packet = Packet(
-        query.in_port or usual_port(domain, query.src),
+        entrance[0],
+        vlan=entrance[1],
         src=query.src,
         dst=query.dst,
         proto=query.proto,
@@ -68,7 +102,15 @@ async def _path(controller: Controller, name: str, query: TraceQuery) -> Path:
     )
     table = switch.table
     entries, near = await _search(table, packet)
-    passes = list(walk(entries, table.groups, domain, packet))
+    exits = {}
+    if domain.is_routed and (outward := domain.is_local(query.src)) != domain.is_local(query.dst):
+        hosts = (query.src, query.dst) if outward else (query.dst, query.src)
+        crossings = controller.domains[name].shunts.next_hops.crossings(*hosts)
+        exits = {each.ingress: each.egress for each in crossings}
+    uplinks = [
+        side for (at, _, way), side in exits.items() if (at, way) == (switch.name, Direction.OUT)
+    ]
+    passes = list(walk(entries, table.groups, domain, packet, uplinks))
     taken = [each.entry for each in passes if each.entry]
     deciding = dict.fromkeys(key for entry in taken for key in keys_on(table, entry))
     others = dict.fromkeys(
@@ -85,16 +127,16 @@ async def _path(controller: Controller, name: str, query: TraceQuery) -> Path:
         switch=switch.name,
         hops=[
             Hop(
-                enters=place_of(domain, in_port),
+                enters=place_of(domain, *enters),
                 entry=entry_view(entry, keys_on(table, entry)) if entry else None,
-                leaves=[place_of(domain, port) for port in ports],
+                leaves=[place_of(domain, *each) for each in leaves],
             )
-            for in_port, entry, ports in passes
+            for enters, entry, leaves in passes
         ],
         shunts=shown(deciding),
-        standing_bypass=attached.steering.standing_with(taken[0].cookie) if taken else None,
+        standing_bypass=steering.standing_with(taken[0].cookie) if taken else None,
         other_shunts=shown(others),
-        warnings=list(_warnings(switch, [port for each in passes for port in each.ports])),
+        warnings=list(_warnings(switch, [port for each in passes for port, _ in each.leaves])),
     )
 
 
@@ -129,50 +171,66 @@ def _warnings(switch: Switch, ports: list[int]) -> Iterator[str]:
 
 
 class Pass(NamedTuple):
-    """One pass of a packet through the table."""
+    """One pass of a packet through the table. It enters and leaves by a port and a VLAN."""
 
-    in_port: int
+    enters: tuple[int, int | None]
     # The entry is None if none matches. The switch then drops the packet.
     entry: Entry | None
-    ports: tuple[int, ...]
+    leaves: tuple[tuple[int, int | None], ...]
 
 
 def walk(
-    entries: Collection[Entry], groups: Mapping[int, int], domain: DomainConfig, packet: Packet
+    entries: Collection[Entry],
+    groups: Mapping[int, GroupPorts],
+    domain: DomainConfig,
+    packet: Packet,
+    uplinks: Container[Side] = (),
 ) -> Iterator[Pass]:
-    """Follow a packet through the table, and through firewalls that let everything pass."""
-    across = {firewall.lan_port: firewall.wan_port for firewall in domain.firewalls}
-    across |= {outside: inside for inside, outside in across.items()}
-    read, entered = packet.as_read(), [packet.in_port]
-    for in_port in entered:
-        here = replace(read, in_port=in_port)
+    """Follow a packet through the table, and through firewalls that let everything pass.
+
+    A firewall with a choice of links takes the one whose WAN is in `uplinks`, or else the first.
+    """
+    links = sorted(domain.firewalls, key=lambda link: link.wan not in uplinks)
+    if domain.is_routed and all(
+        host and domain.is_local(host) for host in (packet.src, packet.dst)
+    ):
+        # A router keeps local traffic on its inside.
+        links = []
+    read, entered = packet.as_read(), [(packet.in_port, packet.vlan)]
+    for in_port, vlan in entered:
+        here = replace(read, in_port=in_port, vlan=vlan)
         hits = (entry for entry in entries if matches(entry.match, here))
         entry = max(hits, key=lambda entry: entry.priority, default=None)
-        ports = tuple(port for port in ports_of(entry, groups) if port != in_port) if entry else ()
-        yield Pass(in_port, entry, ports)
-        entered += [across[p] for p in ports if p in across and across[p] not in entered]
+        leaves = tuple(deliveries(entry.outputs, in_port, vlan, groups)) if entry else ()
+        yield Pass((in_port, vlan), entry, leaves)
+        beyond = (_across(links, *each) for each in leaves)
+        entered += [each for each in beyond if each and each not in entered]
 
 
-def usual_port(domain: DomainConfig, src: IPAddress) -> int:
-    """Return the port where a packet from this address enters, unless the address is forged."""
-    if domain.wan_port is not None:
-        return domain.lan_port_of(src) or domain.wan_port
-    sensors = {port for _, port in domain.ports()}
-    return (
-        domain.tap_ports[0] if domain.tap_ports else next(n for n in count(1) if n not in sensors)
-    )
+def _across(links: Iterable[Link], port: int, vlan: int | None) -> tuple[int, int | None] | None:
+    """Return where a packet comes out of a firewall, if it has been sent into one."""
+    for link in links:
+        for near, far in (link.inside, link.outside), (link.outside, link.inside):
+            if near and far and near.has(port, vlan):
+                return far.ports[0], vlan if far.vlan is None else far.vlan
+    return None
 
 
-def place_of(domain: DomainConfig, port: int) -> Place:
+def place_of(domain: DomainConfig, port: int, vlan: int | None) -> Place:
+    place = partial(Place, port=port, vlan=vlan or None)
     for group, config in domain.sensor_groups.items():
         for sensor, number in config.sensors.items():
             if number == port:
-                return Place(port=port, kind="sensor", name=sensor, group=group)
-    members = domain.cluster.members if domain.cluster else {}
-    for firewall in domain.firewalls:
-        if port in (firewall.lan_port, firewall.wan_port):
-            name = next((name for name, member in members.items() if member is firewall), None)
-            side = "inside" if port == firewall.lan_port else "outside"
-            return Place(port=port, kind="firewall", name=name, side=side)
-    kind = "lan" if port in domain.lan_ports else "wan" if port == domain.wan_port else "tap"
-    return Place(port=port, kind=kind)
+                return place(kind="sensor", name=sensor, group=group)
+    found = []
+    for link in (*domain.cabling, *domain.firewalls):
+        here = partial(place, link=link.name if domain.links else None)
+        member = link.name if domain.cluster else None
+        places = {side: here(kind="lan") for side in link.lans} | {link.wan: here(kind="wan")}
+        for side, word in (link.inside, "inside"), (link.outside, "outside"):
+            if side:
+                places[side] = here(kind="firewall", name=member, side=word)
+        found += [
+            (side.has(port, vlan), each) for side, each in places.items() if port in side.ports
+        ]
+    return max(found, key=lambda each: each[0])[1] if found else place(kind="tap")

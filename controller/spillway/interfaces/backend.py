@@ -10,19 +10,23 @@ from spillway.config.load import Site
 from spillway.config.schema import Config
 from spillway.interfaces.enforcer import Enforcer
 from spillway.interfaces.steering import Steering
+from spillway.model.crossings import Frame
 from spillway.model.shunt import Key, Shunt
 
 
 class DeviceListener(Protocol):
-    """Hears what happens to the device of one domain."""
+    """Hears what happens to the devices of one domain."""
 
     def capabilities_changed(self) -> None:
         """The device can do more or less than was assumed. Nothing has been sent to it yet."""
 
     def ports_changed(self) -> None: ...
 
+    def packet_copied(self, switch: str, port: int, frame: Frame) -> None:
+        """A packet is on its way into the firewall, or has come out. Copies may get lost."""
+
     def reconciled(self, read_at: float, refused: Mapping[Key, str]) -> None:
-        """The device is reconciled, and the counters are fresh as of `read_at`.
+        """A device is reconciled, and the counters of all are fresh as of `read_at`.
 
         `refused` has the shunts that it would not take or has no room for, each with the error.
         """

@@ -15,6 +15,8 @@ class Enforcer(Protocol):
     The device must end each shunt at its deadline by itself, even if the controller is dead.
     Deadlines are readings of the monotonic clock, and None means never. The enforcer reconciles
     the device whenever it connects and at intervals, and reports that to a `DeviceListener`.
+
+    If the domain has several devices, "the device" means all of them.
     """
 
     @property
@@ -49,7 +51,7 @@ class Enforcer(Protocol):
         """
 
     def update(self, shunts: Collection[Shunt]) -> Awaitable[object]:
-        """Follow a change of these shunts' sensor groups, of the config or of the capabilities."""
+        """Follow a change of these shunts' sensors or crossings, the config or the capabilities."""
 
     async def remove(self, keys: Collection[Key], *, read: bool) -> bool:
         """Remove shunts, and return whether the device confirmed that. This never refuses.

@@ -1,13 +1,17 @@
 """`Steering`: the paths of one domain's traffic when no shunt applies."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Protocol
 
-from spillway.api.status import PathRates, StandingStatus
+from spillway.api.status import Mismatch, PathRates, StandingStatus
 from spillway.model.assignment import Assignment, Coverage, Step
 from spillway.model.capabilities import Capabilities
+from spillway.model.crossings import Crossing
 from spillway.model.slots import SlotAssignment
 from spillway.model.standing import StandingBypass
+
+# Returns why a standing bypass is suspended, or else its crossings, of which a bridge needs none.
+StandingPlan = Callable[[StandingBypass], str | tuple[Crossing, ...]]
 
 
 class DeviceLost(Exception):
@@ -23,19 +27,20 @@ class Steering(Protocol):
 
     @property
     def steerable(self) -> bool:
-        """Whether the default paths can be changed now. This becomes true before `ready` does."""
+        """Whether a device's default paths can be changed now. This comes before `ready`."""
 
     @property
     def ready(self) -> bool:
-        """Whether the device is connected and reconciled."""
+        """Whether every device is connected and reconciled."""
 
     @property
     def capabilities(self) -> Capabilities:
-        """What the device can do, less what the config turns off."""
+        """What all the devices can do, less what the config turns off."""
 
-    def port_is_up(self, number: int) -> bool: ...
+    def port_is_up(self, number: int) -> bool:
+        """Return whether the port is up on every device that is steerable."""
 
-    def port_is_down(self, number: int) -> bool:
+    def port_is_down(self, switch: str, number: int) -> bool:
         """Return False for a port that the device has not reported."""
 
     def set_coverage(self, coverage: Coverage) -> None:
@@ -54,8 +59,17 @@ class Steering(Protocol):
         The result says whether the device confirmed the change, and need not be awaited.
         """
 
-    def suspend_standing(self, why: Callable[[StandingBypass], str | None]) -> Awaitable[object]:
-        """Suspend the standing bypasses for which `why` gives a reason, and resume the others."""
+    def plan_standing(self, plan: StandingPlan) -> Awaitable[object]:
+        """Suspend the standing bypasses for which `plan` gives a reason, and resume the others."""
+
+    def sample(self, links: Collection[str]) -> None:
+        """Copy a few packets of these bridged links to the listener, on both sides of the firewall.
+
+        Sampling stops by itself unless this is called again within a few seconds.
+        """
+
+    def unused_vlans(self) -> list[Mismatch]:
+        """Return the ports that have had frames, but none on the VLANs that the config names."""
 
     def standing_bypasses(self) -> list[StandingStatus]: ...
 

@@ -15,6 +15,8 @@ class Capabilities:
     tcp_flags: bool = True
     port_masks: bool = True
     groups: bool = True
+    # Whether it can change MAC addresses, VLANs and the TTL. Only a config that needs it tries.
+    rewrites: bool = True
 
     def allowed_by(self, config: SwitchConfig) -> "Capabilities":
         """Return these capabilities, less those that the config turns off."""
@@ -24,6 +26,7 @@ class Capabilities:
             # Room is kept for one entry a port only if the config does not count on masks.
             self.port_masks if config.port_masks is None else config.port_masks,
             self.groups and config.groups is not False,
+            self.rewrites,
         )
 
 
@@ -35,6 +38,11 @@ def check_switch(shunt: Shunt, config: SwitchConfig, found: Capabilities) -> Non
         raise Refusal(Code.FORBIDDEN, "the switch speaks OpenFlow 1.0, which cannot match IPv6")
     if isinstance(match, Prefix) or shunt.action is not Action.BYPASS:
         return
+    if shunt.crossings and not able.rewrites:
+        raise Refusal(
+            Code.FORBIDDEN,
+            "the switch cannot rewrite MAC addresses and the TTL, as the routing firewall does",
+        )
     if match.proto == "tcp" and not able.tcp_flags:
         if not config.allow_syn:
             raise Refusal(

@@ -1,4 +1,4 @@
-"""The config of a firewall, and of a cluster of firewalls that share a domain's default path."""
+"""The config of a cluster of firewalls that share a domain's default path."""
 
 import heapq
 from collections.abc import Sequence
@@ -13,14 +13,11 @@ from spillway.api.values import Address, Id, IPNetwork
 from spillway.model.units import Rate, SwitchPort
 
 
-class Firewall(Section):
+class Member(Section):
     lan_port: SwitchPort
     """The switch port to the firewall's inside."""
     wan_port: SwitchPort
     """The switch port to the firewall's outside."""
-
-
-class Member(Firewall):
     address: Address
     """The member's IPv4 address on the link that carries the members' state."""
 

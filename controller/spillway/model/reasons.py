@@ -30,6 +30,8 @@ class EndCode(StrEnum):
     """The clock went back while the controller was down, so its time left was unknown."""
     SWITCH = "switch"
     """The switch refused it, cannot carry it out, or needed its room."""
+    TOPOLOGY = "topology"
+    """The firewall was seen to do what a bypass cannot, such as NAT, or what the config denies."""
     OBSERVED = "observed"
     """It was never installed, because its domain is observe-only."""
     UNKNOWN = "unknown"

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from spillway.api.messages import Action, Flow, Prefix, ShuntRequest
 from spillway.api.values import IPAddress
+from spillway.model.crossings import Crossing
 from spillway.model.reasons import Ending
 from spillway.model.topology import DomainConfig
 from spillway.util.clock import Uptime
@@ -38,6 +39,10 @@ class Shunt:
     observed: bool = False
     # `requested_at`, by a clock that cannot be stepped.
     requested_uptime: Uptime | None = None
+    # For a bypass around a routing firewall: what that does with the packets from each ingress.
+    crossings: tuple[Crossing, ...] = ()
+    # Such a bypass sends its packets through the firewall while it checks its crossings.
+    probing: bool = False
 
     @property
     def action(self) -> Action:

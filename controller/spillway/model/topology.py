@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from ipaddress import ip_network
 from itertools import pairwise
@@ -9,9 +10,20 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, StrictBool, StrictInt, model_validator
 
-from spillway.api.settings import BadKey, Duration, Listed, Section
+from spillway.api.settings import BadKey, Duration, Section
 from spillway.api.values import Address, Id, IPAddress, IPNetwork, Text, parse_dpid
-from spillway.model.cluster import Cluster, Firewall, cut_into_slots
+from spillway.model.cluster import Cluster, cut_into_slots
+from spillway.model.links import (
+    ONLY_LINK,
+    Firewall,
+    Lans,
+    Link,
+    LinkConfig,
+    Ports,
+    Side,
+    VlanId,
+    cable,
+)
 from spillway.model.standing import StandingBypass, check_apart
 from spillway.model.units import Digests, Networks, Rate, SwitchPort
 from spillway.util.prefix_map import PrefixMap
@@ -69,6 +81,8 @@ _CABLING: dict[Mode, tuple[str, ...]] = {
     "inline": ("lan", "wan_port"),
     "passive": ("tap_ports", "local_prefixes"),
 }
+_LINK_KEYS = "lan", "wan_port", "wan_vlan", "firewall"
+_CLUSTER_NEEDS = "a cluster bridges one link of plain ports"
 
 
 def _read_taps(value: object) -> object:
@@ -112,26 +126,27 @@ class SwitchConfig(Section):
         return round(self.max_entries * self.block_reserve)
 
 
-class Lan(Section):
-    port: SwitchPort
-    """The switch port. Each LAN port must be a separate layer 2 segment."""
-    prefixes: Annotated[Networks, Field(min_length=1, max_length=1024)]
-    """The local prefixes behind the port. They may not overlap."""
-
-
 class DomainConfig(Section):
     switch: Id
-    """The name of the domain's switch."""
+    """The name of the domain's switch. A link may name another."""
     mode: Mode = "science-dmz"
     """How the domain is cabled. Each mode takes only its own keys for ports."""
-    lan: Annotated[tuple[Lan, ...], Listed, Field(min_length=1, max_length=64)] = ()
+    lan: Lans = ()
     """The ports towards the campus. Required unless the mode is passive."""
-    wan_port: SwitchPort | None = None
-    """The port to the outside. Required unless the mode is passive."""
+    wan_port: Ports | None = None
+    """The port to the outside, or a list of up to 16 for a link aggregate. Required unless the
+    mode is passive."""
+    wan_vlan: VlanId | None = None
+    """The VLAN on that port, or 0 for untagged frames."""
     firewall: Firewall | None = None
     """The ports to the firewall. A Science DMZ needs this or `cluster`."""
     cluster: Cluster | None = None
     """Several firewalls, in place of `firewall`."""
+    links: Annotated[dict[Id, LinkConfig], Field(max_length=16, default_factory=dict)]
+    """Several ways to the outside, by name, in place of `lan`, `wan_port` and `firewall`."""
+    transfer_nodes: Annotated[Networks, Field(max_length=256)] = ()
+    """The local prefixes that may get a bypass around a routing firewall, which requires this
+    key. The switch copies the headers of their TCP handshakes to the controller."""
     tap_ports: Annotated[
         tuple[SwitchPort, ...], BeforeValidator(_read_taps), Field(max_length=64)
     ] = ()
@@ -170,17 +185,58 @@ class DomainConfig(Section):
     @property
     def forwards(self) -> bool:
         """Whether the switch forwards the traffic, and does not only see copies of it."""
-        return self.wan_port is not None
+        return self.mode != "passive"
 
     @property
     def takes_any_port(self) -> bool:
         return not self.forwards and not self.tap_ports
 
+    @cached_property
+    def cabling(self) -> tuple[Link, ...]:
+        """The domain's links. A passive domain has none."""
+        if self.wan_port is not None:
+            keys = {key: getattr(self, key) for key in _LINK_KEYS}
+            return (cable(ONLY_LINK, LinkConfig.model_construct(**keys), self.switch),)
+        links = []
+        for name, link in self.links.items():
+            try:
+                links.append(cable(name, link, self.switch))
+            except BadKey as error:
+                raise BadKey(f"links.{name}.{error.key}", str(error)) from None
+        return tuple(links)
+
+    @cached_property
+    def switches(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(link.switch for link in self.cabling)) or (self.switch,)
+
+    def on(self, switch: str) -> "DomainConfig":
+        """Return the domain with only the links that this one of its switches has."""
+        if len(self.switches) == 1:
+            return self
+        here = {link.name: self.links[link.name] for link in self.cabling if link.switch == switch}
+        keys = {key: getattr(self, key) for key in type(self).model_fields}
+        keys["links"] = here
+        return DomainConfig.model_construct(**keys)
+
+    @cached_property
+    def firewalls(self) -> list[Link]:
+        """Each way through a firewall: a link that has one, or a cluster's link with one member."""
+        if self.cluster is None:
+            return [link for link in self.cabling if link.inside]
+        return [
+            replace(
+                self.cabling[0], name=name, inside=Side((m.lan_port,)), outside=Side((m.wan_port,))
+            )
+            for name, m in self.cluster.members.items()
+        ]
+
+    @cached_property
+    def is_routed(self) -> bool:
+        return any(link.router for link in self.cabling)
+
     @property
-    def firewalls(self) -> list[Firewall]:
-        if self.cluster is not None:
-            return list(self.cluster.members.values())
-        return [] if self.firewall is None else [self.firewall]
+    def names_vlans(self) -> bool:
+        return any(side.vlan for _, _, side in self.sides())
 
     @cached_property
     def slots(self) -> list[IPNetwork]:
@@ -188,13 +244,10 @@ class DomainConfig(Section):
         return cut_into_slots(self.prefixes, self.cluster.slots) if self.cluster else []
 
     @cached_property
-    def lan_ports(self) -> tuple[int, ...]:
-        return tuple(lan.port for lan in self.lan)
-
-    @cached_property
     def prefixes(self) -> list[IPNetwork]:
         """The local prefixes: IPv4, then IPv6, each in address order."""
-        prefixes = (*self.local_prefixes, *(prefix for lan in self.lan for prefix in lan.prefixes))
+        lans = next((link.lan for link in self.links.values()), self.lan)
+        prefixes = (*self.local_prefixes, *(prefix for lan in lans for prefix in lan.prefixes))
         return sorted(prefixes, key=ipaddress.get_mixed_type_key)
 
     @cached_property
@@ -212,44 +265,47 @@ class DomainConfig(Section):
         return {s: name for name, group in self.sensor_groups.items() for s in group.sensors}
 
     @cached_property
-    def _local(self) -> PrefixMap[bool]:
-        return PrefixMap(dict.fromkeys(self.prefixes, True))
-
-    @cached_property
-    def _lan_port(self) -> PrefixMap[int]:
-        return PrefixMap({prefix: lan.port for lan in self.lan for prefix in lan.prefixes})
+    def _local(self) -> PrefixMap[IPNetwork]:
+        return PrefixMap({prefix: prefix for prefix in self.prefixes})
 
     def is_local(self, address: IPAddress) -> bool:
         return self._local.get(address) is not None
 
-    def lan_port_of(self, address: IPAddress) -> int | None:
-        """Return the LAN port behind which an address is, if any."""
-        return self._lan_port.get(address)
+    def covers(self, prefix: IPNetwork) -> bool:
+        """Return whether a prefix begins and ends with a local address."""
+        return self.is_local(prefix.network_address) and self.is_local(prefix.broadcast_address)
+
+    def transfer_nodes_in(self, prefix: IPNetwork) -> list[IPNetwork]:
+        """Return the parts of a prefix that are transfer nodes."""
+        overlapping = (nodes for nodes in self.transfer_nodes if nodes.overlaps(prefix))
+        return [max(nodes, prefix, key=lambda each: each.prefixlen) for nodes in overlapping]
 
     def sensor_ports(self, group: str | None) -> tuple[int, ...]:
         return tuple(self.sensor_groups[group].sensors.values()) if group else ()
 
+    def sides(self) -> Iterator[tuple[str, str, Side]]:
+        """Yield each use of a switch port: its config key, the switch and the side."""
+        for link in self.cabling:
+            above = f"links.{link.name}." if self.links else ""
+            yield from ((above + key, link.switch, side) for key, side in link.sides())
+        others = {f"tap_ports[{index}]": port for index, port in enumerate(self.tap_ports)}
+        for name, member in self.cluster.members.items() if self.cluster else ():
+            others[f"cluster.members.{name}.lan_port"] = member.lan_port
+            others[f"cluster.members.{name}.wan_port"] = member.wan_port
+        for name, group in self.sensor_groups.items():
+            others |= {f"sensor_groups.{name}.sensors.{s}": p for s, p in group.sensors.items()}
+        for switch in self.switches:
+            yield from ((key, switch, Side((port,))) for key, port in others.items())
+
     def ports(self) -> Iterator[tuple[str, int]]:
         """Yield every switch port of the domain, with the config key that names it."""
-        for index, lan in enumerate(self.lan):
-            yield f"lan[{index}].port", lan.port
-        for index, port in enumerate(self.tap_ports):
-            yield f"tap_ports[{index}]", port
-        if self.wan_port is not None:
-            yield "wan_port", self.wan_port
-        if self.firewall is not None:
-            yield "firewall.lan_port", self.firewall.lan_port
-            yield "firewall.wan_port", self.firewall.wan_port
-        for name, member in self.cluster.members.items() if self.cluster else ():
-            yield f"cluster.members.{name}.lan_port", member.lan_port
-            yield f"cluster.members.{name}.wan_port", member.wan_port
-        for name, group in self.sensor_groups.items():
-            for sensor, port in group.sensors.items():
-                yield f"sensor_groups.{name}.sensors.{sensor}", port
+        return ((key, port) for key, _, side in self.sides() for port in side.ports)
 
     @model_validator(mode="after")
     def _check_cabling(self) -> Self:
         needed, given = _CABLING[self.mode], self.model_fields_set
+        if self.links:
+            return self._check_links()
         if self.cluster is not None:
             if "firewall" not in needed or "firewall" in given:
                 raise BadKey("cluster", 'takes the place of firewall, in mode "science-dmz"')
@@ -263,11 +319,61 @@ class DomainConfig(Section):
                 raise BadKey(key, f'missing; mode "{self.mode}" needs {", ".join(needed)}')
             if key not in needed and key in given:
                 raise BadKey(key, f'mode "{self.mode}" has none; it takes {", ".join(needed)}')
+        if "wan_vlan" in given and not self.forwards:
+            raise BadKey("wan_vlan", 'mode "passive" has none; its taps carry every VLAN')
+        for key, side in self.cabling[0].sides() if self.cluster else ():
+            if side != Side(side.ports[:1]):
+                raise BadKey("cluster", f"{_CLUSTER_NEEDS}, but {key} has a VLAN or an aggregate")
+        return self
+
+    def _check_links(self) -> Self:
+        if not self.forwards:
+            raise BadKey("links", 'mode "passive" has none; it takes tap_ports')
+        if self.cluster is not None:
+            raise BadKey("cluster", f"{_CLUSTER_NEEDS}, so it cannot go with links")
+        for key in sorted(self.model_fields_set & {*_LINK_KEYS, *_CABLING["passive"]}):
+            raise BadKey(key, "a domain with links has none; each link has its own ports")
+        first = self.cabling[0]
+        for link in self.cabling:
+            key = f"links.{link.name}"
+            if self.mode == "inline" and link.inside:
+                raise BadKey(f"{key}.firewall", 'mode "inline" has none')
+            if self.mode != "inline" and not link.inside:
+                raise BadKey(f"{key}.firewall", "missing; each link needs its way through one")
+            if bool(link.router) != bool(first.router):
+                raise BadKey(
+                    f"{key}.firewall.routed",
+                    f"differs from link {first.name}; a domain's firewalls all route or all bridge",
+                )
+            listed = [prefix for prefixes in link.lans.values() for prefix in prefixes]
+            if sorted(listed, key=ipaddress.get_mixed_type_key) != self.prefixes:
+                raise BadKey(f"{key}.lan", f"list the same prefixes as link {first.name} does")
+        return self
+
+    @model_validator(mode="after")
+    def _check_transfer_nodes(self) -> Self:
+        if self.is_routed and not self.transfer_nodes:
+            raise BadKey(
+                "transfer_nodes",
+                "missing; around a routing firewall, list the local hosts that may get a bypass",
+            )
+        if self.transfer_nodes and not self.is_routed:
+            raise BadKey(
+                "transfer_nodes", "only a routing firewall needs it; is routed = true missing?"
+            )
+        for nodes in self.transfer_nodes:
+            if not self.covers(nodes):
+                raise BadKey("transfer_nodes", f"{nodes} is outside the domain's local prefixes")
+        for first, second in pairwise(
+            sorted(self.transfer_nodes, key=ipaddress.get_mixed_type_key)
+        ):
+            if second.network_address in first:
+                raise BadKey("transfer_nodes", f"{first} overlaps {second}; list each address once")
         return self
 
     @model_validator(mode="after")
     def _check_prefixes(self) -> Self:
-        key = "lan" if self.forwards else "local_prefixes"
+        key = "links" if self.links else "lan" if self.forwards else "local_prefixes"
         for prefix in self.prefixes:
             if prefix.prefixlen == 0 or prefix.is_multicast or prefix.is_link_local:
                 raise BadKey(key, f"{prefix} cannot be local; list the site's own unicast prefixes")
@@ -290,6 +396,8 @@ class DomainConfig(Section):
                 raise BadKey(f"{key}.host", f"{host} is in none of the domain's local prefixes")
             if any(host in prefix for prefix in self.never_bypass):
                 raise BadKey(f"{key}.host", f"{host} is listed in never_bypass")
+            if self.is_routed and not self.transfer_nodes_in(ip_network(host)):
+                raise BadKey(f"{key}.host", f"{host} is not among the transfer_nodes; add it")
             if bypass.allow_syn and bypass.proto != "tcp":
                 raise BadKey(f"{key}.allow_syn", "only TCP has a SYN; leave this key out")
         check_apart(self.standing_bypasses)

@@ -5,6 +5,7 @@ from time import monotonic
 
 from spillway.api.values import IPNetwork
 from spillway.config.schema import SciPassDomain
+from spillway.model.links import Side
 from spillway.model.units import format_rate
 from spillway.sensors.balancer import Balancer
 from spillway.sensors.health import State
@@ -14,9 +15,10 @@ Json = dict[str, object]
 
 def domain(balancer: Balancer) -> Json:
     domain, settings = balancer.domain, balancer.domain.balancer
-    lans = [_port(lan.port, lan.prefixes) for lan in domain.lan]
+    # SciPass knew one switch in a domain.
+    links = domain.on(domain.switches[0]).cabling
+    lans = {side: prefixes for link in links for side, prefixes in link.lans.items()}
     taps = domain.tap_ports or ([] if domain.forwards else ["any"])
-    firewall = domain.firewall
     return {
         "config": {
             "max_prefixes": domain.budget,
@@ -29,15 +31,26 @@ def domain(balancer: Balancer) -> Json:
             "sensorLoadDeltaThreshold": settings.tolerance,
         },
         "ports": {
-            "lan": lans + [_port(tap, domain.local_prefixes) for tap in taps],
-            "wan": [_port(domain.wan_port)] if domain.wan_port else [],
-            "fw_lan": [_port(firewall.lan_port)] if firewall else [],
-            "fw_wan": [_port(firewall.wan_port)] if firewall else [],
+            "lan": [
+                *(port for side, prefixes in lans.items() for port in _ports([side], prefixes)),
+                *(_port(tap, domain.local_prefixes) for tap in taps),
+            ],
+            "wan": _ports(link.wan for link in links),
+            "fw_lan": _ports(link.inside for link in links),
+            "fw_wan": _ports(link.outside for link in links),
         },
     }
 
 
-def _port(number: int | str, prefixes: Iterable[IPNetwork] = ()) -> Json:
+def _ports(sides: Iterable[Side | None], prefixes: Iterable[IPNetwork] = ()) -> list[Json]:
+    return [
+        _port(port, prefixes) | {"vlan_tag": side.vlan or None}
+        for side in dict.fromkeys(filter(None, sides))
+        for port in side.ports
+    ]
+
+
+def _port(number: int | str, prefixes: Iterable[IPNetwork]) -> Json:
     return {
         "port_id": str(number),
         "name": str(number),

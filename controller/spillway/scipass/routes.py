@@ -219,7 +219,7 @@ def _domains(request: web.Request) -> dict[str, str]:
     return {
         name: config.scipass.domain_name(name)
         for name, domain in config.domains_of(Call(request).client).items()
-        if config.switches[domain.switch].dpid == dpid
+        if any(config.switches[switch].dpid == dpid for switch in domain.switches)
     }
 
 

@@ -18,6 +18,7 @@ from spillway.interfaces.handback import Handback
 from spillway.interfaces.steering import Steering
 from spillway.interfaces.store import StateStore, wait_briefly
 from spillway.model.assignment import SensorCoverage
+from spillway.model.crossings import Crossing
 from spillway.model.reasons import EndCode, Ending
 from spillway.model.shunt import (
     ActiveShunt,
@@ -28,10 +29,12 @@ from spillway.model.shunt import (
     action_in,
     ends_of,
 )
+from spillway.model.standing import StandingBypass
 from spillway.model.topology import DomainConfig
 from spillway.shunts import views
 from spillway.shunts.block_width import BlockWidths
 from spillway.shunts.holds import HoldRegister
+from spillway.shunts.next_hops import NextHops
 from spillway.shunts.watches import Feeds, Watches
 from spillway.util.locks import KeyedLock
 from spillway.util.tasks import Job, Tasks, in_batches
@@ -91,6 +94,9 @@ class DomainShunts:
         self.in_transit: dict[Key, ActiveShunt] = {}
         self.counts = Counter[Action]()
         self.tasks = Tasks()
+        self.next_hops = NextHops(
+            name, config, enforcer, steering, handback, self.end_soon, self._firewall_changed
+        )
         self._shared, self._store, self._coverage = shared, shared.store, coverage
         self._widths = BlockWidths()
         # The hosts of the watched shunts are counted, so that balancing need not visit every shunt.
@@ -105,6 +111,10 @@ class DomainShunts:
         self._widths.check(shunt, self.config)
         active, key = self._make_active(shunt, 0.0, ByteCounters()), shunt.key
         self.enforcer.check_ready()
+        active.shunt = await self.next_hops.route(active.shunt)
+        if active.shunt.crossings:
+            # The request may have waited for them.
+            check_holds()
         self.enforcer.check(active.shunt)
         self._check_watched(active)
         what = f"{active.shunt.action} {shunt.request.match}"
@@ -239,22 +249,21 @@ class DomainShunts:
     def reconciled(self, read_at: float, refused: Mapping[Key, str]) -> None:
         """End the shunts that are idle, and those that the device has refused."""
         self.tasks.start(self._end_idle(read_at))
+        self.next_hops.reconciled()
         for key, error in refused.items():
             # A block is tried again and again, and status shows that the device refuses it.
             if (active := self.active.get(key)) and active.shunt.action is not Action.BLOCK:
                 self.end_soon(active, Ending(EndCode.SWITCH, f"the switch refused it: {error}"))
 
     def follow_holds(self) -> Awaitable[object]:
-        """Suspend the standing bypasses that a hold covers, and resume the others."""
-        holds, name, config = self._shared.holds, self.name, self.config
-        if config.observe_only:
-            return self.steering.suspend_standing(lambda _: f"domain {name} is observe-only")
-        return self.steering.suspend_standing(lambda each: holds.why_suspended(each, name, config))
+        """Suspend the standing bypasses that are held or cannot work, and resume the others."""
+        return self.steering.plan_standing(self._plan_standing)
 
     def configure(self, config: DomainConfig) -> None:
         """Take up a config. `refit` must follow before the next request."""
         self.config = config
         self._widths = BlockWidths()
+        self.next_hops.configure(config)
         self.follow_holds()
 
     async def refit(self) -> None:
@@ -271,6 +280,7 @@ class DomainShunts:
                     active.shunt, active.checkpointed_at = shunt, 0.0
                 self._widths.add(shunt, self.config)
                 self.handback.keep(active)
+                self.next_hops.follow(active)
             self.enforcer.update([active.shunt for active in batch])
         shunts = (active.shunt for active in self.active.values())
         self._pinned = Counter(host for shunt in shunts for host in self._hosts_pinned_by(shunt))
@@ -290,21 +300,34 @@ class DomainShunts:
         """Stop ending shunts. They stay on the device and in the store, for the next start."""
         for timer in self._timers.values():
             timer.cancel()
+        for active in self.active.values():
+            self.next_hops.forget(active)
         await self.tasks.cancel()
         await self.checkpoint()
+
+    def _plan_standing(self, bypass: StandingBypass) -> str | tuple[Crossing, ...]:
+        if self.config.observe_only:
+            return f"domain {self.name} is observe-only"
+        held = self._shared.holds.why_suspended(bypass, self.name, self.config)
+        return held or self.next_hops.of_standing(bypass)
+
+    def _firewall_changed(self) -> None:
+        self.follow_holds()
+        for active in self.active.values() if self.next_hops.mismatch else ():
+            self.next_hops.follow(active)
 
     def _make_active(self, shunt: Shunt, age: float, counters: ByteCounters) -> ActiveShunt:
         counters.active_at = now = monotonic()
         return ActiveShunt(self._fitted(shunt), now - age, counters, checkpointed_at=now)
 
     def _fitted(self, shunt: Shunt) -> Shunt:
-        """Return the shunt with an action and a sensor group that this domain has."""
+        """Return the shunt with an action, a sensor group and crossings that this domain has."""
         if action_in(self.config, shunt.action) is not shunt.action:
             shunt = replace(shunt, downgraded=True)
         known = shunt.sensor_group in self.config.sensor_groups
         if not known and (group := self._group_for(shunt)) != shunt.sensor_group:
             shunt = replace(shunt, sensor_group=group)
-        return shunt
+        return self.next_hops.fitted(shunt)
 
     def _group_for(self, shunt: Shunt) -> str | None:
         """Return the sensor group that the shunt's local host has now. A block has none."""
@@ -338,6 +361,7 @@ class DomainShunts:
         self.counts[active.shunt.action] += 1
         self._pinned.update(self._hosts_pinned_by(active.shunt))
         self._set_timer(active)
+        self.next_hops.follow(active)
 
     def _deactivate(self, active: ActiveShunt) -> None:
         key = active.key
@@ -346,6 +370,7 @@ class DomainShunts:
         self.counts[active.shunt.action] -= 1
         self._widths.remove(key)
         self._shared.watches.forget(key)
+        self.next_hops.forget(active)
         for host in self._hosts_pinned_by(active.shunt):
             self._pinned[host] -= 1
             if self._pinned[host] <= 0:

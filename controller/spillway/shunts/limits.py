@@ -6,7 +6,7 @@ from spillway.api.messages import Action, Code, Flow, Prefix, Refusal, ShuntRequ
 from spillway.api.values import IPNetwork, format_duration
 from spillway.config.clients import ClientConfig, Role
 from spillway.config.schema import Config
-from spillway.model.shunt import Shunt, action_in
+from spillway.model.shunt import Shunt, action_in, ends_of
 from spillway.model.topology import NOT_ROUTED, DomainConfig
 from spillway.util.prefix_map import PrefixMap, host_prefix
 
@@ -28,6 +28,7 @@ def admit(config: Config, client: ClientConfig, request: ShuntRequest) -> str:
     name = _find_domain(config, client, request)
     domain = config.domains[name]
     _check_local_nets(client, domain, request.match)
+    _check_vlan(domain, request.match)
     if request.action is Action.BLOCK or isinstance(request.match, Prefix):
         _check_forwards(name, domain)
         _check_block(client, domain, request.match)
@@ -50,6 +51,7 @@ def readmit(config: Config, shunt: Shunt) -> None:
         # Taking away a client or its rights must not let in what it kept out.
         domain = config.domains[shunt.domain]
         _check_forwards(shunt.domain, domain)
+        _check_vlan(domain, shunt.request.match)
         protected = domain.never_block + (client.never_block if client else ())
         _check_never("never_block", protected, shunt.request.match)
     elif client is None:
@@ -106,11 +108,11 @@ def check_lifetime(client: ClientConfig, lifetime: float | None) -> None:
 def allows_early(config: Config, client: ClientConfig, flagless: Container[str] = ()) -> bool:
     """Return whether the client can get early bypasses in any of its domains.
 
-    `flagless` are the switches that turn out not to match TCP flags.
+    `flagless` are the domains with a switch that turns out not to match TCP flags.
     """
-    domains = config.domains_of(client).values()
+    domains = config.domains_of(client).items()
     return client.open_ports > 0 and any(
-        d.early_bypass and d.switch not in flagless for d in domains
+        domain.early_bypass and name not in flagless for name, domain in domains
     )
 
 
@@ -198,6 +200,21 @@ def _check_routed(match: Flow | Prefix) -> None:
         raise Refusal(Code.FORBIDDEN, f"{faulty[0]} is not a routed unicast address")
 
 
+def _check_vlan(domain: DomainConfig, match: Flow | Prefix) -> None:
+    if isinstance(match, Prefix) or match.vlan is None or not domain.forwards:
+        return
+    host = (
+        None
+        if domain.is_local(match.resp_h) == domain.is_local(match.orig_h)
+        else ends_of(match, domain)[0].host
+    )
+    if not any(link.carries(match.vlan, host) for link in domain.cabling):
+        frames = f"VLAN {match.vlan}" if match.vlan else "untagged frames"
+        raise Refusal(
+            Code.FORBIDDEN, f"the config has no link for these hosts that carries {frames}"
+        )
+
+
 def _check_forwards(name: str, domain: DomainConfig) -> None:
     if not domain.forwards:
         raise Refusal(
@@ -225,6 +242,10 @@ def _check_pass(client: ClientConfig, domain: DomainConfig, action: Action, flow
     if domain.is_local(flow.orig_h) and domain.is_local(flow.resp_h):
         raise Refusal(Code.FORBIDDEN, "both hosts are local; only a block applies between them")
     _check_routed(flow)
+    if action is Action.BYPASS and domain.is_routed:
+        local = ends_of(flow, domain)[0].host
+        if not any(local in nodes for nodes in domain.transfer_nodes):
+            raise Refusal(Code.FORBIDDEN, f"{local} is not among the domain's transfer_nodes")
     if flow.open_ports > client.open_ports:
         needed = "both ports" if client.open_ports == 0 else "at least one port"
         raise Refusal(Code.TOO_WIDE, f"this client must name {needed}")

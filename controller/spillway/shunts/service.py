@@ -172,8 +172,8 @@ class ShuntService:
             return Ending(EndCode.REPORTER_LOST, text)
         try:
             limits.readmit(self._config, shunt)
-            switch = self._config.switches[self._config.domains[shunt.domain].switch]
-            check_switch(shunt, switch, Capabilities())
+            for switch in self._config.domains[shunt.domain].switches:
+                check_switch(shunt, self._config.switches[switch], Capabilities())
         except Refusal as refusal:
             return _forbidden(refusal.reason)
         if reason := self.holds.why_held(shunt):

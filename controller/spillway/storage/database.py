@@ -18,6 +18,7 @@ from spillway.api.messages import ShuntRequest
 from spillway.api.values import spell_prefix
 from spillway.interfaces.store import Audit, ClusterRecord, SensorRecord
 from spillway.model.assignment import Assignment, Coverage, Piece
+from spillway.model.crossings import Crossing
 from spillway.model.hold import Hold
 from spillway.model.reasons import EndCode, Ending
 from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord
@@ -104,7 +105,7 @@ def _last_ordinal(table: str, prefix: str) -> str:
 
 _SHUNT_COLUMNS = (
     *("client", "id", "kind", "request", "domain", "sensor_group", "requested_at", "installed_at"),
-    *("lifetime", "idle_timeout", "downgraded", "observed", "boot", "uptime"),
+    *("lifetime", "idle_timeout", "downgraded", "observed", "boot", "uptime", "crossings"),
     *("bytes_out", "bytes_in", "bytes_complete", "readings"),
     *("ended_at", "end_reason", "end_code", "end_actor", "end_note", "warning"),
 )
@@ -152,6 +153,7 @@ _EXPIRED = (
     ("audit", "seq IN (SELECT seq FROM audit ORDER BY seq LIMIT 10 * :few) AND at < :before"),
 )
 _HOLD = TypeAdapter(Hold)
+_CROSSINGS = TypeAdapter(tuple[Crossing, ...])
 
 
 class Database:
@@ -315,13 +317,14 @@ def _kind(record: ShuntRecord) -> str:
 def _shunt_row(record: ShuntRecord) -> Row:
     """Return a record's values in the order of `_SHUNT_COLUMNS`."""
     shunt, counters, ending = record.shunt, record.counters, record.ending
-    requested: Row = (*[None] * 7, False, False, None, None)
+    requested: Row = (*[None] * 7, False, False, None, None, None)
     if shunt is not None:
         requested = (
             shunt.request.model_dump_json(exclude_defaults=True),
             *(shunt.domain, shunt.sensor_group, shunt.requested_at, shunt.installed_at),
             *(shunt.lifetime, shunt.idle_timeout, shunt.downgraded, shunt.observed),
             *(shunt.requested_uptime or (None, None)),
+            _CROSSINGS.dump_json(shunt.crossings).decode() if shunt.crossings else None,
         )
     readings = json.dumps({f"{cookie:x}": count for cookie, count in counters.readings.items()})
     counted = counters.bytes_out, counters.bytes_in, counters.complete, readings
@@ -336,6 +339,8 @@ def _shunt_row(record: ShuntRecord) -> Row:
 def record_of(row: sqlite3.Row) -> ShuntRecord:
     key, shunt, ending = Key(row["client"], row["id"]), None, None
     if row["request"] is not None:
+        # The check for damage reads rows before they are migrated.
+        crossings = row["crossings"] if "crossings" in row.keys() else None  # noqa: SIM118
         shunt = Shunt(
             key,
             ShuntRequest.model_validate_json(row["request"]),
@@ -348,6 +353,7 @@ def record_of(row: sqlite3.Row) -> ShuntRecord:
             downgraded=bool(row["downgraded"]),
             observed=bool(row["observed"]),
             requested_uptime=Uptime(row["boot"], float(row["uptime"])) if row["boot"] else None,
+            crossings=_CROSSINGS.validate_json(crossings) if crossings else (),
         )
     if row["ended_at"] is not None:
         code = EndCode(row["end_code"])

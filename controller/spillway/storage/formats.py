@@ -82,6 +82,7 @@ FORMATS = {
     CREATE INDEX audit_by_quota ON audit (owner, event, ordinal);
     """,
     8: """
+    ALTER TABLE shunts ADD COLUMN crossings TEXT;
     ALTER TABLE shunts ADD COLUMN end_code TEXT;
     ALTER TABLE shunts ADD COLUMN end_actor TEXT;
     ALTER TABLE shunts ADD COLUMN end_note TEXT NOT NULL DEFAULT '';

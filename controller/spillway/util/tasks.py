@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from spillway.util import metrics
 
@@ -136,19 +136,6 @@ async def in_batches(items: Sequence[T], size: int = 100) -> AsyncIterator[Seque
     for start in range(0, len(items), size):
         yield items[start : start + size]
         await asyncio.sleep(0)
-
-
-async def race(*jobs: Coroutine[Any, Any, NoReturn]) -> NoReturn:
-    """Run endless jobs until one fails, then stop the others and raise its error."""
-    # A `TaskGroup` would lose a cancellation that arrives together with an error.
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        failed, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    failed.pop().result()
 
 
 class Tasks:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from spillway.api import firewall
 from spillway.api.client import FirewallStream
-from spillway.util.tasks import race
+from spillway.util.race import race
 from spillway_firewall import host
 from spillway_firewall.cluster import handshakes
 from spillway_firewall.cluster.handshakes import HandshakeDelay

@@ -1,28 +1,33 @@
 """The OpenFlow back end: its switches, and an enforcer and a steering for each domain."""
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import ip_address
+from itertools import product
 
 from spillway.api.messages import Action, Flow, Refusal, ShuntRequest
 from spillway.api.settings import BadKey
 from spillway.api.status import SwitchStatus
 from spillway.backends.openflow.codec import SwitchError
 from spillway.backends.openflow.enforcer import OpenFlowEnforcer
+from spillway.backends.openflow.groups import aggregate_groups
 from spillway.backends.openflow.listener import Listener
 from spillway.backends.openflow.ownership import Identity
 from spillway.backends.openflow.shunt_entries import block_layout, guard_of, shunt_entries
 from spillway.backends.openflow.steering import OpenFlowSteering
 from spillway.backends.openflow.switch import Switch
-from spillway.backends.openflow.table import count_entries
+from spillway.backends.openflow.table import Claim, count_entries
 from spillway.backends.openflow.v1_3 import OpenFlow13
 from spillway.config.load import ConfigConflict, Site
 from spillway.config.schema import Config
 from spillway.interfaces.backend import DeviceListener
 from spillway.model.capabilities import Capabilities, check_switch
+from spillway.model.crossings import Frame
+from spillway.model.links import UNTAGGED
 from spillway.model.shunt import Key, Shunt
 from spillway.model.topology import DomainConfig
 from spillway.util.tasks import in_batches
@@ -30,31 +35,46 @@ from spillway.util.tasks import in_batches
 
 @dataclass
 class AttachedDomain:
-    """One domain on its switch. It passes the switch's events on, in the domain's own terms."""
-
     config: DomainConfig
-    switch: Switch
-    enforcer: OpenFlowEnforcer
-    steering: OpenFlowSteering
     listener: DeviceListener
+    enforcer: OpenFlowEnforcer = field(default_factory=OpenFlowEnforcer)
+    steering: OpenFlowSteering = field(default_factory=OpenFlowSteering)
+    # When each switch's counters were last read.
+    read_at: dict[Switch, float] = field(default_factory=dict)
+
+
+@dataclass
+class _Observer:
+    """Passes one switch's events on to one domain, in the domain's own terms."""
+
+    domain: AttachedDomain
+    switch: Switch
 
     def capabilities_changed(self) -> None:
-        self.enforcer.configure(self.config, self.switch)
-        self.steering.capabilities_changed()
-        self.listener.capabilities_changed()
+        steering = self.domain.steering.parts[self.switch]
+        self.domain.enforcer.parts[self.switch].configure(steering.domain)
+        steering.capabilities_changed()
+        self.domain.listener.capabilities_changed()
 
     def ports_changed(self) -> None:
-        self.listener.ports_changed()
+        self.domain.steering.parts[self.switch].ports_changed()
+        self.domain.listener.ports_changed()
+
+    def packet_copied(self, port: int, frame: Frame) -> None:
+        self.domain.listener.packet_copied(self.switch.name, port, frame)
+        self.domain.steering.parts[self.switch].sampler.count_copy()
 
     def reconciled(self, read_at: float, refused: Mapping[int, SwitchError]) -> None:
-        self.steering.count_standing()
+        domain, switch = self.domain, self.switch
+        domain.steering.parts[switch].count_standing()
         shunts = {
             claim.key: str(error)
             for cookie, error in refused.items()
-            for claim in self.switch.table.claims_on(cookie)
-            if claim.key in self.enforcer.claims
+            for claim in switch.table.claims_on(cookie)
+            if claim.key in domain.enforcer.parts[switch].claims
         }
-        self.listener.reconciled(read_at, shunts)
+        domain.read_at[switch] = read_at
+        domain.listener.reconciled(min(domain.read_at.values()), shunts)
 
 
 class OpenFlowBackend:
@@ -81,29 +101,25 @@ class OpenFlowBackend:
         for name, switch in known.items():
             if switch and switch.config.table != config.switches[name].table:
                 raise ConfigConflict(f"switches.{name}.table: only a restart can change this")
-        same_blocks = {
-            name
-            for name, domain in config.domains.items()
-            if name in self.domains
-            and block_layout(domain) == block_layout(self.domains[name].config)
-        }
         unfit: dict[Key, str] = {}
         block_entries = defaultdict[str, set[int]](set)
-        async for batch in in_batches([s for s in shunts if s.domain in config.domains]):
-            for shunt in batch:
-                domain = config.domains[shunt.domain]
-                if shunt.action is not Action.BLOCK:
-                    switch = known[domain.switch]
-                    found = switch.found if switch else Capabilities()
-                    try:
-                        check_switch(shunt, config.switches[domain.switch], found)
-                    except Refusal as refusal:
-                        unfit[shunt.key] = refusal.reason
-                elif shunt.domain not in same_blocks:
-                    entries = shunt_entries(shunt, domain, tcp_flags=True)
-                    block_entries[domain.switch].update(entry.cookie for entry in entries)
-                elif claim := self.domains[shunt.domain].enforcer.claims.get(shunt.key):
-                    block_entries[domain.switch].update(claim.entries)
+        for name, switch in known.items():
+            domains, found = config.domains_on(name), switch.found if switch else Capabilities()
+            present = {
+                each: self._blocks_of(each, domain, switch) for each, domain in domains.items()
+            }
+            async for batch in in_batches([s for s in shunts if s.domain in domains]):
+                for shunt in batch:
+                    if shunt.action is not Action.BLOCK:
+                        try:
+                            check_switch(shunt, config.switches[name], found)
+                        except Refusal as refusal:
+                            unfit[shunt.key] = refusal.reason
+                    elif claim := present[shunt.domain].get(shunt.key):
+                        block_entries[name].update(claim.entries)
+                    else:
+                        entries = shunt_entries(shunt, domains[shunt.domain], tcp_flags=True)
+                        block_entries[name].update(entry.cookie for entry in entries)
         for name, switch in known.items():
             # A table that is too full already may stay as full.
             tolerated = max(0, switch.table.shortage) if switch else 0
@@ -136,18 +152,27 @@ class OpenFlowBackend:
         self, domain: str, listener: DeviceListener
     ) -> tuple[OpenFlowEnforcer, OpenFlowSteering]:
         config = self._site.config.domains[domain]
-        switch = self.switches[config.switch]
-        if before := self.domains.get(domain):
-            enforcer, steering = before.enforcer, before.steering
-            # Comparing an object with itself is quick, and each shunt's update does that.
-            config = before.config if before.config == config else config
-            enforcer.configure(config, switch)
-            steering.configure(config, switch)
-        else:
-            enforcer, steering = OpenFlowEnforcer(config, switch), OpenFlowSteering(config, switch)
-        self.domains[domain] = AttachedDomain(config, switch, enforcer, steering, listener)
-        switch.observers.append(self.domains[domain])
-        return enforcer, steering
+        attached = self.domains.setdefault(domain, AttachedDomain(config, listener))
+        # Comparing an object with itself is quick, and each shunt's update does that.
+        if attached.config != config:
+            attached.config = config
+        switches = [self.switches[name] for name in config.switches]
+        attached.read_at = dict.fromkeys(switches, -math.inf)
+        attached.enforcer.configure(attached.config, switches)
+        attached.steering.configure(attached.config, switches)
+        for switch in switches:
+            switch.observers.append(_Observer(attached, switch))
+        return attached.enforcer, attached.steering
+
+    def _blocks_of(
+        self, name: str, new: DomainConfig, switch: Switch | None
+    ) -> Mapping[Key, Claim]:
+        """Return a domain's claims on a switch, unless a new config changes those of its blocks."""
+        attached = self.domains.get(name)
+        if attached is None or switch is None or switch not in attached.enforcer.parts:
+            return {}
+        is_same = block_layout(attached.steering.parts[switch].domain) == block_layout(new)
+        return attached.enforcer.parts[switch].claims if is_same else {}
 
     def _with_dpid(self, dpid: int) -> Switch | None:
         return next((s for s in self.switches.values() if s.config.dpid == dpid), None)
@@ -173,16 +198,18 @@ def warm_up(config: Config) -> None:
     # Nothing is sent, and a template serves every address. These two cannot be local.
     remote = {4: ip_address("224.0.0.1"), 6: ip_address("ff02::1")}
     for name, domain in config.domains.items():
-        if domain.cluster is not None:
-            # Its entries have outputs that only the table knows.
+        if domain.cluster or domain.is_routed or aggregate_groups(domain):
+            # Its entries have outputs or MAC addresses that are not known yet.
             continue
         group = min(domain.enabled_groups, default=None)
         tcp_flags = config.switches[domain.switch].tcp_flags is not False
         for version, prefix in {prefix.version: prefix for prefix in domain.prefixes}.items():
             near, far = prefix.network_address, remote[version]
-            # These are an early bypass in each direction, and an exact one.
-            for orig_p, resp_p in (None, 1), (1, None), (1, 1):
-                flow = Flow(proto="tcp", orig_h=near, orig_p=orig_p, resp_h=far, resp_p=resp_p)
+            # These are an early bypass in each direction and an exact one. Zeek names their VLAN.
+            for (orig_p, resp_p), vlan in product([(None, 1), (1, None), (1, 1)], (None, UNTAGGED)):
+                flow = Flow(
+                    proto="tcp", orig_h=near, orig_p=orig_p, resp_h=far, resp_p=resp_p, vlan=vlan
+                )
                 request = ShuntRequest(action=Action.BYPASS, match=flow)
                 shunt = Shunt(Key("", ""), request, name, group, 0.0, None, None)
                 for entry in shunt_entries(shunt, domain, tcp_flags=tcp_flags):

@@ -13,7 +13,8 @@ from os_ken.ofproto import ofproto_protocol
 
 from spillway.backends.openflow.entries import Entry, Place, Row
 
-HELLO, ERROR, ECHO_REQUEST, FEATURES_REPLY, CONFIG_REPLY, PORT_STATUS = 0, 1, 2, 6, 8, 12
+HELLO, ERROR, ECHO_REQUEST, FEATURES_REPLY, CONFIG_REPLY = 0, 1, 2, 6, 8
+PACKET_IN, PORT_STATUS = 10, 12
 TLV = struct.Struct("!HH")
 
 _HEADER = struct.Struct("!BBHI")
@@ -186,7 +187,7 @@ class Codec(ABC):
         return frame(self.version, self.barrier_request, xid)
 
     def can_hold(self, entry: Entry) -> bool:
-        """Whether this version can express the entry's match."""
+        """Whether this version can express the entry."""
         return True
 
     def has_more_parts(self, kind: int, body: bytes) -> bool:
@@ -225,6 +226,10 @@ class Codec(ABC):
 
     @abstractmethod
     def parse_ports(self, body: bytes) -> list[Port]: ...
+
+    @abstractmethod
+    def parse_packet_in(self, body: bytes) -> tuple[int, bytes]:
+        """Return the port by which a copied packet entered, and the start of its frame."""
 
     @abstractmethod
     def parse_error(self, body: bytes) -> SwitchError: ...

@@ -20,6 +20,7 @@ from itertools import islice
 from typing import NamedTuple, cast
 
 from spillway.api.values import IPAddress
+from spillway.backends.openflow.actions import GroupPorts
 from spillway.backends.openflow.codec import (
     CONFIG_REPLY,
     ECHO_REQUEST,
@@ -27,6 +28,7 @@ from spillway.backends.openflow.codec import (
     EVERY_BIT,
     FEATURES_REPLY,
     HELLO,
+    PACKET_IN,
     PORT_STATUS,
     TLV,
     Codec,
@@ -123,6 +125,7 @@ class Connection(asyncio.Protocol):
         # The switch's ports by number. A port that has been removed maps to None.
         self.ports: dict[int, Port | None] = {}
         self.on_port_change: Callable[[], None] = lambda: None
+        self.on_packet_in: Callable[[bytes], None] = lambda _: None
         # The result is the reason why the connection closed.
         self.closed: asyncio.Future[str] = self._loop.create_future()
 
@@ -204,13 +207,13 @@ class Connection(asyncio.Protocol):
                 messages.append(codec.add(xid, *change))
         return self._send(exchange, [*messages, codec.barrier(self._next_xid(exchange))])
 
-    async def read_groups(self) -> dict[int, int | None]:
+    async def read_groups(self) -> dict[int, GroupPorts | None]:
         codec = self.codec
         assert isinstance(codec, OpenFlow13)
         reply = await self._ask(codec.groups_request, codec.read_reply, True).reply()
         return dict(group for body in reply.bodies for group in codec.parse_groups(body))
 
-    def change_groups(self, ports: Mapping[int, int], existing: Container[int]) -> Pending:
+    def change_groups(self, ports: Mapping[int, GroupPorts], existing: Container[int]) -> Pending:
         """In one write, and with a barrier. The reply's errors are by the groups' ids."""
         codec = self.codec
         assert isinstance(codec, OpenFlow13)
@@ -276,6 +279,8 @@ class Connection(asyncio.Protocol):
         elif message.kind == PORT_STATUS:
             self._note_port(*self.codec.parse_port_status(message.body))
             self.on_port_change()
+        elif message.kind == PACKET_IN:
+            self.on_packet_in(message.body)
         elif exchange := self._exchanges.get(message.xid):
             self._answer(exchange, message)
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable, KeysView, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spillway.backends.openflow.entries import Band, Entry, Output
+from spillway.backends.openflow.actions import Outputs
+from spillway.backends.openflow.entries import Band, Entry
 
 # A shunt's rate is measured over at least this many seconds.
 _SHORTEST_SPAN = 1.9
@@ -96,9 +97,10 @@ class Way(NamedTuple):
 
     in_port: int | None
     band: Band
-    outputs: tuple[Output, ...]
+    outputs: Outputs
     # Whether the bytes count for a shunt. The fragments that a wide shunt turns away do not.
     shunted: bool
+    vlan: int | None = None
 
 
 class _Span(NamedTuple):
@@ -131,7 +133,8 @@ class Traffic:
         if not gone:
             self._fresh[entry.cookie] = count
         if before is not None and count != before:
-            way = Way(entry.match.in_port, entry.band, entry.outputs, entry.counts_as is not None)
+            match, shunted = entry.match, entry.counts_as is not None
+            way = Way(match.in_port, entry.band, entry.outputs, shunted, match.vlan)
             # A counter that has fallen has started again.
             self._octets[way] += count - before if count > before else count
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import chain
 
 from spillway.api.status import PathRates
+from spillway.backends.openflow.actions import GroupPorts, Output, deliveries
 from spillway.backends.openflow.counters import Way
-from spillway.backends.openflow.default_paths import ingress_paths, piece_entries
-from spillway.backends.openflow.entries import Band, Group, Output
+from spillway.backends.openflow.default_paths import piece_entries
+from spillway.backends.openflow.entries import Band
 from spillway.backends.openflow.table import Table
 from spillway.model.assignment import Assignment
 from spillway.model.topology import DomainConfig
@@ -36,15 +37,16 @@ class SensorRates:
         """Return the pieces' rates in order, or [] if the switch has not been read again."""
         if assignment is not self._assignment:
             self._follow(assignment)
-        table, pieces = self._table, self._cookies.values()
-        rates = [table.rates.take(cookies, self._shortest) for cookies in pieces]
-        if rates.count(None) == len(rates):
-            return []
+        table = self._table
         # What the switch cannot hold has no traffic of its own.
-        return [
-            0.0 if rate is None and not table.wanted(cookies[0]) else rate
-            for rate, cookies in zip(rates, pieces, strict=True)
-        ]
+        pieces = (
+            [list(filter(table.wanted, each)) for each in self._cookies.values()]
+            if table.can_hold
+            else list(self._cookies.values())
+        )
+        rates = [table.rates.take(cookies, self._shortest) for cookies in pieces]
+        is_fresh = any(rate is not None and each for rate, each in zip(rates, pieces, strict=True))
+        return rates if is_fresh else []
 
     def fixed_rates(self, groups: Iterable[str]) -> dict[str, float]:
         """Return the copies of local traffic, outside traffic and mirrored bypasses, by group."""
@@ -81,50 +83,46 @@ _SHUNTED = {
 
 
 def path_rates(
-    domain: DomainConfig, ways: Mapping[Way, float], groups: Mapping[int, int]
+    domain: DomainConfig, ways: Mapping[Way, float], groups: Mapping[int, GroupPorts]
 ) -> PathRates:
-    """Sum a switch's traffic into a domain's paths. `groups` has each OpenFlow group's port."""
-    firewalls = {port for each in domain.firewalls for port in (each.lan_port, each.wan_port)}
-    ways_in = {path.port for path in ingress_paths(domain)}
+    """Sum a switch's traffic into a domain's paths. `groups` has each OpenFlow group's ports."""
+    kinds: dict[tuple[int | None, int | None], str] = {}
+    if not domain.forwards:
+        kinds = {(port, None): "tap" for port in domain.tap_ports or [None]}
+    for link in (*domain.cabling, *domain.firewalls):
+        sides = dict.fromkeys(link.lans, "lan") | {link.wan: "wan"}
+        sides |= {side: "firewall" for side in (link.inside, link.outside) if side}
+        kinds |= {(port, side.vlan): kind for side, kind in sides.items() for port in side.ports}
+
+    def kind_of(port: int | None, vlan: int | None) -> str | None:
+        return kinds.get((port, vlan)) or kinds.get((port, None))
+
     # Each sensor of a group gets the same copies, so the first stands for it.
-    sensors: dict[Output, str] = {domain.sensor_ports(g)[0]: g for g in domain.sensor_groups}
+    sensors = {domain.sensor_ports(g)[0]: g for g in domain.sensor_groups}
     paths: dict[str, float] = defaultdict(float)
     copies = dict.fromkeys(domain.sensor_groups, 0.0)
     for way, rate in ways.items():
-        if way.in_port not in ways_in and way.in_port not in firewalls:
+        if (source := kind_of(way.in_port, way.vlan)) is None:
             continue
-        outputs = {groups.get(o.id, o) if isinstance(o, Group) else o for o in way.outputs}
-        for path in _links(domain, way, outputs):
+        outputs = set(deliveries(way.outputs, way.in_port, way.vlan, groups))
+        targets = {kind_of(*output) for output in outputs}
+        for path in {source, *targets} & {"lan", "wan", "tap"}:
+            paths[str(path)] += rate
+        for path in _paths_taken(way, source, targets) if source != "firewall" else ():
             paths[path] += rate
-        if way.in_port in ways_in:
-            for path in _paths_taken(domain, way, outputs, firewalls):
-                paths[path] += rate
-        for port in outputs & sensors.keys():
+        for port in {port for port, _ in outputs} & sensors.keys():
             copies[sensors[port]] += rate
     return PathRates(**paths, groups=copies)
 
 
-def _links(domain: DomainConfig, way: Way, outputs: Set[Output]) -> Iterator[str]:
-    if not domain.forwards:
-        yield "tap"
-        return
-    if way.in_port in domain.lan_ports or not outputs.isdisjoint(domain.lan_ports):
-        yield "lan"
-    if way.in_port == domain.wan_port or domain.wan_port in outputs:
-        yield "wan"
-
-
-def _paths_taken(
-    domain: DomainConfig, way: Way, outputs: Set[Output], firewalls: Set[int]
-) -> Iterator[str]:
+def _paths_taken(way: Way, source: str, targets: Set[str | None]) -> Iterator[str]:
     """Yield what becomes of traffic where it enters the domain."""
     shunted = _SHUNTED.get(way.band) if way.shunted else None
     if shunted:
         yield shunted
-    inward = way.in_port == domain.wan_port and not outputs.isdisjoint(domain.lan_ports)
-    if not outputs.isdisjoint(firewalls):
+    if "firewall" in targets:
         yield "firewall"
-    elif (inward or domain.wan_port in outputs) and not shunted:
+    elif ("wan" in targets or (source == "wan" and "lan" in targets)) and not shunted:
         yield "direct"
     elif way.band is Band.LOCAL:
         yield "local"

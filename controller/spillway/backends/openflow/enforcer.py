@@ -1,163 +1,99 @@
-"""Carry out one domain's shunts as entries in an OpenFlow switch."""
+"""The `Enforcer` of one domain: it puts each shunt on all of the domain's switches, or on none."""
 
-from collections.abc import Awaitable, Collection
-from dataclasses import dataclass
-from time import monotonic
+import asyncio
+from collections.abc import Awaitable, Collection, Sequence
+from typing import TypeVar
 
-from spillway.api.messages import Action, Code, Refusal
-from spillway.backends.openflow.codec import ProtocolError
-from spillway.backends.openflow.entries import Entry
-from spillway.backends.openflow.shunt_entries import block_layout, shunt_entries
 from spillway.backends.openflow.switch import Switch
-from spillway.backends.openflow.table import Claim
-from spillway.backends.openflow.writer import BLOCKS_FIRST, OVERDUE, Lane
-from spillway.interfaces.steering import DeviceLost
-from spillway.model.capabilities import check_switch
+from spillway.backends.openflow.switch_enforcer import SwitchEnforcer
 from spillway.model.shunt import ByteCounters, Key, Shunt
 from spillway.model.topology import DomainConfig
 
-# A switch's counters trail its traffic, so only those that have stood still this long are whole.
-_COUNTER_LAG = 1.0
-
-
-@dataclass(eq=False, slots=True)
-class _ShuntClaim(Claim):
-    # What the entries were made from. They need not be made again while this stays the same.
-    layout: object = None
-    sensor_group: str | None = None
+T = TypeVar("T")
 
 
 class OpenFlowEnforcer:
-    """The `Enforcer` of one domain. Its interface describes the methods."""
+    """Its interface describes the methods. A shunt's counters add up what every switch reads."""
 
-    def __init__(self, domain: DomainConfig, switch: Switch) -> None:
-        self.claims: dict[Key, _ShuntClaim] = {}
-        self._switch = switch
-        self.configure(domain, switch)
+    def __init__(self) -> None:
+        self.parts: dict[Switch, SwitchEnforcer] = {}
 
-    def configure(self, domain: DomainConfig, switch: Switch) -> None:
-        """Take up a config or new capabilities. Each shunt follows when it is updated."""
-        if switch is not self._switch:
-            for claim in self.claims.values():
-                self._switch.table.rewire(claim, {})
-                claim.layout = None
-        self._domain, self._switch = domain, switch
-        self._block_layout = block_layout(domain)
-        self._pass_layout = domain, switch.config, switch.found
+    def configure(self, domain: DomainConfig, switches: Sequence[Switch]) -> None:
+        """Take up a config. Each shunt follows when it is updated."""
+        before = self.parts
+        claims = next((part.claims.values() for part in before.values()), ())
+        self.parts = {each: before.get(each) or SwitchEnforcer(each, claims) for each in switches}
+        for switch, part in self.parts.items():
+            part.configure(domain.on(switch.name))
+        for switch in before.keys() - self.parts.keys():
+            before[switch].release_all()
 
     @property
     def settled(self) -> bool:
-        return self._switch.settled
+        return all(switch.settled for switch in self.parts)
 
     def check_ready(self) -> None:
-        self._switch.check_ready()
+        for switch in self.parts:
+            switch.check_ready()
 
     def check(self, shunt: Shunt) -> None:
-        check_switch(shunt, self._switch.config, self._switch.found)
+        for part in self.parts.values():
+            part.check(shunt)
 
     def check_room(self, shunt: Shunt, share: float) -> None:
-        self._switch.table.check_room(Claim(shunt.key, self._entries(shunt), None), share)
+        for switch, part in self.parts.items():
+            switch.table.check_room(part.claim(shunt, None, ByteCounters()), share)
 
     def add(
         self, shunt: Shunt, deadline: float | None, counters: ByteCounters, share: float | None
     ) -> None:
-        claim = _ShuntClaim(shunt.key, self._entries(shunt), deadline, counters)
-        claim.layout, claim.sensor_group = self._layout(shunt), shunt.sensor_group
+        claims = {part: part.claim(shunt, deadline, counters) for part in self.parts.values()}
         if share is not None:
-            self._switch.table.check_room(claim, share)
-        self._switch.table.add(claim)
-        self.claims[shunt.key] = claim
-
-    async def install(self, key: Key) -> None:
-        name = self._switch.name
-        try:
-            errors = await self._switch.send(self.claims[key].entries, Lane.REQUESTS)
-        except DeviceLost as error:
-            raise Refusal(Code.UNAVAILABLE, f"lost switch {name}: {error}") from None
-        for refused in errors.values():
-            if refused is BLOCKS_FIRST:
-                raise Refusal(Code.UNAVAILABLE, f"switch {name} is still getting its blocks")
-            if refused is OVERDUE:
-                raise Refusal(Code.CONFLICT, "its lifetime was over before it could be sent")
-            code = Code.TABLE_FULL if refused.table_full else Code.SWITCH_ERROR
-            raise Refusal(code, f"switch {name} refused an entry: {refused}")
+            for switch, part in self.parts.items():
+                switch.table.check_room(claims[part], share)
+        for part, claim in claims.items():
+            part.add(claim)
 
     def move_deadline(self, key: Key, deadline: float | None) -> None:
-        self._switch.table.move_deadline(self.claims[key], deadline)
+        for switch, part in self.parts.items():
+            switch.table.move_deadline(part.claims[key], deadline)
+
+    async def install(self, key: Key) -> None:
+        await _together([part.install(key) for part in self.parts.values()])
 
     def update(self, shunts: Collection[Shunt]) -> Awaitable[object]:
-        changed = []
-        for shunt in shunts:
-            claim, layout = self.claims[shunt.key], self._layout(shunt)
-            if (claim.layout, claim.sensor_group) == (layout, shunt.sensor_group):
-                continue
-            before, after = claim.entries, self._entries(shunt) if self._is_safe(shunt) else {}
-            claim.layout, claim.sensor_group = layout, shunt.sensor_group
-            self._switch.table.rewire(claim, after)
-            changed += [c for c in before | after if before.get(c) != after.get(c)]
-        return self._switch.send_soon(changed)
+        return asyncio.gather(*(part.update(shunts) for part in self.parts.values()))
 
     async def remove(self, keys: Collection[Key], *, read: bool) -> bool:
-        switch, claims = self._switch, [self.claims.pop(key) for key in keys]
-        table, connection = switch.table, switch.connection
-        entries = {cookie: entry for claim in claims for cookie, entry in claim.entries.items()}
-        readings, counts = {}, dict[int, int | None]()
-        if read := read and connection is not None and switch.steerable:
-            assert connection is not None
-            readings = {cookie: connection.read(entry) for cookie, entry in entries.items()}
-            # Without a barrier, a switch may delete first and read afterwards.
-            connection.change({})
-        before = list(map(table.wanted, entries))
-        for claim in claims:
-            table.release(claim)
-        # An entry that another shunt needs just as it is stays untouched.
-        changed = [c for c, was in zip(entries, before, strict=True) if table.wanted(c) != was]
-        try:
-            removal = switch.send(changed, Lane.ENDS)
-            for cookie, reading in readings.items():
-                counts[cookie] = count = next((row.byte_count for row in await reading), None)
-                if count is not None:
-                    table.traffic.observe(entries[cookie], count, gone=not table.wanted(cookie))
-            now = monotonic()
-            errors = await removal
-            confirmed = all(error is OVERDUE for error in errors.values()) and switch.ready
-        except (DeviceLost, ProtocolError):
-            now, confirmed, read = monotonic(), False, False
-        for claim in claims:
-            for cookie in claim.entries.keys() & counts.keys():
-                claim.observe(cookie, counts[cookie], now)
-            claim.counters.complete &= read and now - claim.counters.active_at >= _COUNTER_LAG
-        return confirmed
+        return all(await _together([part.remove(keys, read=read) for part in self.parts.values()]))
 
     def is_installed(self, key: Key) -> bool:
-        claim = self.claims.get(key)
-        return claim is not None and bool(claim.entries) and self._switch.has_entries(claim.entries)
+        claims = {switch: part.claims.get(key) for switch, part in self.parts.items()}
+        # A shunt on one VLAN may have no entry on a switch whose links lack that VLAN.
+        return any(claim and claim.entries for claim in claims.values()) and all(
+            claim and switch.has_entries(claim.entries) for switch, claim in claims.items()
+        )
 
     def rate(self, key: Key) -> float | None:
-        claim = self.claims.get(key)
-        return claim.rate if claim and self._switch.ready else None
+        total = 0.0
+        for switch, part in self.parts.items():
+            claim = part.claims.get(key)
+            if claim is None or not switch.ready or (rate := claim.rate) is None:
+                return None
+            total += rate
+        return total
 
     def rate_freed(self, keys: Collection[Key], leaving: Collection[Key]) -> float:
-        claims_on = self._switch.table.claims_on
-        rates = {
-            cookie: estimator.rate or 0.0
-            for claim in map(self.claims.__getitem__, keys)
-            for cookie, estimator in claim.estimators.items()
-            if cookie in claim.entries and all(each.key in leaving for each in claims_on(cookie))
-        }
-        return sum(rates.values())
+        return sum(part.rate_freed(keys, leaving) for part in self.parts.values())
 
-    def _layout(self, shunt: Shunt) -> object:
-        return self._block_layout if shunt.action is Action.BLOCK else self._pass_layout
 
-    def _is_safe(self, shunt: Shunt) -> bool:
-        """A block keeps whatever entries the switch can match. Anything else needs them all."""
-        try:
-            self.check(shunt)
-        except Refusal:
-            return shunt.action is Action.BLOCK
-        return True
-
-    def _entries(self, shunt: Shunt) -> dict[int, Entry]:
-        tcp_flags = self._switch.capabilities.tcp_flags
-        return {e.cookie: e for e in shunt_entries(shunt, self._domain, tcp_flags=tcp_flags)}
+async def _together(work: Sequence[Awaitable[T]]) -> list[T]:
+    """Wait for every switch, so that a slow one delays no other, and then raise any error."""
+    if len(work) == 1:
+        return [await work[0]]
+    results = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results

@@ -3,12 +3,14 @@
 import hashlib
 from bisect import bisect
 from dataclasses import dataclass, field, fields, replace
-from enum import Enum, IntEnum
+from enum import IntEnum
 from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
 
 from spillway.api.values import IPNetwork, spell_prefix
+from spillway.backends.openflow.actions import Outputs
+from spillway.model.links import Direction
 
 ETH_ARP = 0x0806
 ETH_IP = {4: 0x0800, 6: 0x86DD}
@@ -22,6 +24,8 @@ COOKIE_MARK_MASK = 0xFFFF << 48
 # other 48 bits are the controller's id. The two marks agree in the bits of the mask.
 OWNER_MARK, WAITING_MARK = 0x5352 << 48, 0x5353 << 48
 MARKER_MASK = 0xFFFE << 48
+# The cookies of the entries that `Sampler` adds begin with this mark.
+SAMPLE_MARK = 0x5354 << 48
 # The priority of markers and trial entries. No packet reaches them, since a catch-all ranks higher.
 UNREACHED = 1
 # Within a band, a prefix ranks by its length. This rank beats them all.
@@ -31,6 +35,7 @@ ABOVE_EVERY_PREFIX = 200
 class Band(IntEnum):
     """A range of priorities. An entry's priority is its band plus a rank: narrower is higher."""
 
+    OTHER_VLANS = 900
     CATCH_ALL = 1000
     ASSIGNMENT = 2000
     STANDING = 2500
@@ -42,30 +47,11 @@ class Band(IntEnum):
 
 
 _BANDS = sorted(Band)
-
-
-class Direction(Enum):
-    OUT = "out"
-    IN = "in"
-
-
-class Via(NamedTuple):
-    """An output to whichever cluster member serves a slot. `Table` turns it into real outputs."""
-
-    # The WAN port identifies the domain.
-    wan_port: int
-    # The slot is None for traffic that has no local address.
-    slot: int | None
-    direction: Direction
-
-
-class Group(NamedTuple):
-    """An OpenFlow group with one output."""
-
-    id: int
-
-
-Output = int | Group | Via
+# These entries act as the default paths beneath them do, and copy packets to the controller as they
+# go into the firewall or come out of it.
+HANDSHAKE_IN, HANDSHAKE_OUT = Band.ASSIGNMENT + 200, Band.CATCH_ALL + 300
+PROBE_IN, PROBE_OUT = Band.LOCAL + 900, Band.CATCH_ALL + 400
+SAMPLE_IN, SAMPLE_OUT = Band.ASSIGNMENT + 400, Band.CATCH_ALL + 450
 
 
 class Flags(NamedTuple):
@@ -78,12 +64,16 @@ class Flags(NamedTuple):
         return f"{self.value:#x}/{self.mask:#x}"
 
 
+# OPENS matches a SYN and a SYN-ACK, and DATA the packets that neither open nor close a connection.
+# NO_SYN ranks just below DATA, and so takes the packets that close one.
+OPENS = Flags(SYN, SYN)
+DATA = Flags(ACK, ACK | SYN | FIN | RST)
+NO_SYN = Flags(0, SYN)
+
+
 @dataclass(frozen=True, slots=True)
 class Match:
-    """The fields that a packet must have. A field that is None matches anything.
-
-    There is no VLAN field, so tagged and untagged frames are treated alike.
-    """
+    """The fields that a packet must have. A field that is None matches anything."""
 
     in_port: int | None
     multicast: bool | None = None
@@ -98,6 +88,9 @@ class Match:
     # With a mask, the port stands for every port that agrees with it in the mask's bits.
     src_port_mask: int | None = None
     dst_port_mask: int | None = None
+    # VLAN 0 matches untagged frames.
+    vlan: int | None = None
+    eth_dst: str | None = None
 
     def __post_init__(self) -> None:
         if prefix := self.src or self.dst:
@@ -136,12 +129,12 @@ class Place(NamedTuple):
 class Entry:
     priority: int
     match: Match
-    # No outputs means drop.
-    outputs: tuple[Output, ...]
+    # These are the actions, in order. No outputs means drop.
+    outputs: Outputs
     # Which of a shunt's byte counts this entry adds to, if any.
     counts_as: Direction | None = None
     # For a bypass or a whitelist: the outputs that its packets have without it.
-    default_path: tuple[Output, ...] | None = None
+    default_path: Outputs | None = None
     cookie: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -165,7 +158,7 @@ class Row(NamedTuple):
 
     cookie: int
     # The outputs are None if the entry does anything that none of Spillway's would.
-    outputs: tuple[Output, ...] | None
+    outputs: Outputs | None
     # The seconds until the switch removes the entry, or None if it never will.
     time_left: int | None
     # A count is None if the switch has no such counter.
@@ -197,8 +190,12 @@ def is_marker(cookie: int) -> bool:
     return cookie & MARKER_MASK == OWNER_MARK
 
 
+def is_sample(cookie: int) -> bool:
+    return cookie & COOKIE_MARK_MASK == SAMPLE_MARK
+
+
 def is_our_priority(priority: int) -> bool:
-    return priority == UNREACHED or Band.CATCH_ALL <= priority < Band.BLOCK + 1000
+    return priority == UNREACHED or Band.OTHER_VLANS <= priority < Band.BLOCK + 1000
 
 
 def is_bypass(entry: Entry) -> bool:

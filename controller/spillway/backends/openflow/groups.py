@@ -1,39 +1,65 @@
-"""Route each slot of a firewall cluster to its member.
+"""Route each slot of a firewall cluster to its member, and each aggregate to its ports.
 
 Slots belong to shards, and each shard has one OpenFlow group for each direction. So a
 standby takes over with one change, and slots move only when the number of shards does.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 
+from spillway.backends.openflow.actions import Aggregate, Group, GroupPorts, Output, Outputs, Via
 from spillway.backends.openflow.default_paths import ingress_paths
-from spillway.backends.openflow.entries import Direction, Group, Output, Via
+from spillway.model.links import Direction
 from spillway.model.slots import SlotAssignment
 from spillway.model.topology import DomainConfig
 
-# The top byte of a group's id, "S", tells ours from other programs'.
-_GROUP_MARK = 0x53
+# The top byte of a group's id, "S" or "T", tells ours from other programs'.
+_GROUP_MARK, _AGGREGATE_MARK = 0x53, 0x54
 
 
 def group_of(domain: DomainConfig, shard: int, direction: Direction) -> Group:
     return Group(
-        _GROUP_MARK << 24 | (domain.wan_port or 0) << 8 | shard << 1 | (direction is Direction.IN)
+        _GROUP_MARK << 24 | _wan_port(domain) << 8 | shard << 1 | (direction is Direction.IN)
     )
 
 
+def _wan_port(domain: DomainConfig) -> int:
+    return domain.cabling[0].wan.ports[0]
+
+
+def aggregate_groups(domain: DomainConfig) -> dict[int, tuple[int, ...]]:
+    """Return the members of each link aggregate, by the id of its select group."""
+    aggregates = (side.ports for _, _, side in domain.sides() if side.ports[1:])
+    return {_AGGREGATE_MARK << 24 | ports[0]: ports for ports in aggregates}
+
+
+def aggregate_routes(
+    domain: DomainConfig, is_up: Callable[[int], bool], *, groups: bool
+) -> dict[Output, Outputs]:
+    """Return what each `Aggregate` stands for: its group, or else its first member that is up."""
+    return {
+        Aggregate(ports): (Group(group) if groups else next(filter(is_up, ports), ports[0]),)
+        for group, ports in aggregate_groups(domain).items()
+    }
+
+
 def group_conflict(
-    domains: Collection[DomainConfig], groups: Mapping[int, int | None], ports: Collection[int]
+    domains: Collection[DomainConfig],
+    groups: Mapping[int, GroupPorts | None],
+    ports: Collection[int],
 ) -> str | None:
     """Return why these domains cannot use groups on a switch that has `groups`, each with its port.
 
     A group with one of our ids is another program's, unless it leads to one of our `ports`.
     """
-    for domain in (each for each in domains if each.cluster):
-        if (domain.wan_port or 0) > 0xFFFF:
-            return f"port {domain.wan_port} is too high to be part of a group's id"
-        first = group_of(domain, 0, Direction.OUT).id
-        for group, port in groups.items():
-            if first <= group <= first | 0xFF and port not in ports:
+    for domain in domains:
+        needed: Container[int] = aggregate_groups(domain)
+        if domain.cluster:
+            if _wan_port(domain) > 0xFFFF:
+                return f"port {_wan_port(domain)} is too high to be part of a group's id"
+            first = group_of(domain, 0, Direction.OUT).id
+            needed = range(first, first + 256)
+        for group, found in groups.items():
+            if group in needed and (found[0] if isinstance(found, tuple) else found) not in ports:
                 return f"group {group} seems to be another program's; delete it if it is not"
     return None
 
@@ -49,17 +75,16 @@ def member_ports(slots: SlotAssignment, domain: DomainConfig) -> dict[tuple[int,
     }
 
 
-def routes(
-    slots: SlotAssignment, domain: DomainConfig, *, groups: bool
-) -> dict[Via, tuple[Output, ...]]:
+def routes(slots: SlotAssignment, domain: DomainConfig, *, groups: bool) -> dict[Output, Outputs]:
     """Return the real outputs that each `Via` of a domain's entries stands for."""
     assert domain.cluster is not None
-    into, found = member_ports(slots, domain), dict[Via, tuple[Output, ...]]()
+    into, found = member_ports(slots, domain), dict[Output, Outputs]()
     for host in (None, *(slot.network_address for slot in domain.slots)):
-        for _, direction, [via], direct in ingress_paths(domain, host):
+        for path in ingress_paths(domain, host):
+            [via], direction = path.onward, path.direction
             assert isinstance(via, Via)
             if not slots.shards:
-                found[via] = direct if domain.cluster.when_all_fail == "open" else ()
+                found[via] = path.direct if domain.cluster.when_all_fail == "open" else ()
             else:
                 shard = slots.shards[via.slot or 0]
                 found[via] = (

@@ -120,6 +120,10 @@ class Listener:
             raise DeviceLost(f"OpenFlow {codec.name} cannot name port {highest_port}")
         if switch.config.table and not codec.modern:
             raise DeviceLost(f"OpenFlow {codec.name} cannot name table {switch.config.table}")
+        if not codec.modern and any(domain.names_vlans for domain in switch.domains):
+            raise DeviceLost(
+                "a config that names VLANs needs OpenFlow 1.3; enable it on the switch"
+            )
         return switch
 
     async def _check_vacant(self, switch: Switch, peer: _Peer) -> None:

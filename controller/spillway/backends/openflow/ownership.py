@@ -18,6 +18,7 @@ from time import monotonic
 from pydantic import BaseModel, Field, ValidationError
 
 from spillway.api.values import IPAddress
+from spillway.backends.openflow.actions import GroupPorts
 from spillway.backends.openflow.connection import MAX_PORTS, Connection
 from spillway.backends.openflow.entries import (
     COOKIE_MARK_MASK,
@@ -160,7 +161,7 @@ class Ownership:
     def meet(self, connection: Connection) -> None:
         self.stranger = not self.recognises(connection)
 
-    def others_among(self, groups: Mapping[int, int | None]) -> dict[int, int | None]:
+    def others_among(self, groups: Mapping[int, GroupPorts | None]) -> dict[int, GroupPorts | None]:
         """Return those of the switch's groups that this controller has never written."""
         return {group: port for group, port in groups.items() if group not in self._known.groups}
 

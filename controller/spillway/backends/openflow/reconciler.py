@@ -35,7 +35,7 @@ class Reconciler:
     """Repairs a switch's table. There is one for each connection that the controller writes to."""
 
     def __init__(self, name: str, table: Table, connection: Connection) -> None:
-        self.writer = Writer(connection, table, self._note_changes)
+        self.writer = Writer(connection, table, self.note_changes)
         # The results of the last pass.
         self.refused: Errors = {}
         self.problem: str | None = None
@@ -145,7 +145,7 @@ class Reconciler:
             log.warning("switch %s: its fragment mode has been set back to normal", self._name)
         return None
 
-    def _note_changes(self, cookies: Collection[int]) -> None:
+    def note_changes(self, cookies: Collection[int]) -> None:
         """Discard what has been read of entries that are about to change."""
         table = self._table
         if self._diff is not None:
@@ -155,7 +155,7 @@ class Reconciler:
             now = monotonic()
             for cookie in cookies:
                 for claim in table.claims_on(cookie):
-                    if cookie in claim.counters.readings:
+                    if claim.reading(cookie) is not None:
                         # The switch is about to reset this entry's counter.
                         claim.observe(cookie, None, now)
 

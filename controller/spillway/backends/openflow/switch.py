@@ -18,10 +18,13 @@ from typing import Protocol
 from spillway.api.messages import Code, Refusal
 from spillway.api.queries import Probe
 from spillway.api.status import SwitchStatus
+from spillway.backends.openflow.actions import GroupPorts
 from spillway.backends.openflow.codec import Codec, ProtocolError, SwitchError
-from spillway.backends.openflow.connection import Connection, Pending
+from spillway.backends.openflow.connection import Changes, Connection, Pending
+from spillway.backends.openflow.entries import Entry, Place
 from spillway.backends.openflow.groups import group_conflict
 from spillway.backends.openflow.ownership import Identity, Ownership
+from spillway.backends.openflow.packet_in import parse_frame
 from spillway.backends.openflow.reconciler import Reconciler
 from spillway.backends.openflow.table import Table, count_entries
 from spillway.backends.openflow.trials import Trials
@@ -29,13 +32,17 @@ from spillway.backends.openflow.writer import OVERDUE, Errors, Lane
 from spillway.config.schema import Config
 from spillway.interfaces.steering import DeviceLost
 from spillway.model.capabilities import Capabilities
+from spillway.model.crossings import Frame
 from spillway.model.topology import SwitchConfig
+from spillway.util.rate_limit import RateLimit
 from spillway.util.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 # Reading a large table is hard work for a switch; it gets at most this share of the time.
 _READING_SHARE = 0.2
+# Further copies of packets from a switch are dropped unread, so that a flood delays no request.
+COPIES_A_SECOND, COPIES_AT_ONCE = 2000, 2000
 
 
 class SwitchObserver(Protocol):
@@ -44,6 +51,8 @@ class SwitchObserver(Protocol):
     def capabilities_changed(self) -> None: ...
 
     def ports_changed(self) -> None: ...
+
+    def packet_copied(self, port: int, frame: Frame) -> None: ...
 
     def reconciled(self, read_at: float, refused: Mapping[int, SwitchError]) -> None: ...
 
@@ -66,7 +75,7 @@ class Switch:
         self._reconciled = False
         self._problem: str | None = "has not connected yet"
         # The switch's groups as far as is known, and how often they have been changed.
-        self._groups: dict[int, int | None] = {}
+        self._groups: dict[int, GroupPorts | None] = {}
         self._group_changes = 0
         self._pass_lock = asyncio.Lock()
         # Interrupts the pass that is under way, or the wait for the next one.
@@ -74,14 +83,15 @@ class Switch:
         self._paused = False
         self._probing = False
         self._sending = Tasks()
+        self._copies = RateLimit(COPIES_A_SECOND, COPIES_AT_ONCE)
 
     def configure(self, name: str, config: Config) -> None:
         """Take up a config. The default entries are dropped, and each domain adds its own again."""
         self.name = self.ownership.name = name
         self.config = self.table.config = config.switches[name]
-        self._domains = config.domains_on(name).values()
+        self.domains = config.domains_on(name).values()
         self._poll_interval = config.openflow.poll_interval
-        self.ownership.ports = {port for domain in self._domains for _, port in domain.ports()}
+        self.ownership.ports = {port for domain in self.domains for _, port in domain.ports()}
         # One more entry names the switch's controller.
         self.table.default_room = count_entries(config, name) + 1
         self.table.drop_defaults(list(self.table.default_cookies()))
@@ -112,6 +122,13 @@ class Switch:
         """Take the switch to speak this version, and to have these capabilities."""
         self.codec, self.found, self.capabilities = codec, found, found.allowed_by(self.config)
         self.table.can_hold = codec.can_hold if codec and not codec.modern else None
+        if self.needs_rewrites and not self.capabilities.tcp_flags and not self.table.can_hold:
+            # Without the entries for handshakes, next hops come from the config and from probes.
+            self.table.can_hold = _has_no_flags
+
+    @property
+    def needs_rewrites(self) -> bool:
+        return any(domain.is_routed or domain.names_vlans for domain in self.domains)
 
     def status(self) -> SwitchStatus:
         problem = self._problem
@@ -208,6 +225,17 @@ class Switch:
         errors = await urgent | await rest
         return {cookie: error for cookie, error in errors.items() if error is not OVERDUE}
 
+    def send_samples(self, changes: Changes) -> None:
+        """Add or delete samples. The switch may refuse them, and then has none."""
+        for cookie, change in changes.items():
+            if isinstance(change, Place):
+                self.table.samples.discard(cookie)
+            else:
+                self.table.samples.add(cookie)
+        if changes and self._reconciler and self.connection:
+            self._reconciler.note_changes(changes)
+            self.connection.change(changes)
+
     def push_groups(self) -> Pending | None:
         """Send the groups that differ. None is ever deleted: that would take entries with it."""
         changes = {g: port for g, port in self.table.groups.items() if self._groups.get(g) != port}
@@ -241,13 +269,15 @@ class Switch:
         self.check_ready()
         connection = self.connection
         assert connection is not None
-        if not self._domains:
+        if not self.domains:
             raise Refusal(Code.CONFLICT, f"switch {self.name} has no domain to try it in")
         if self._probing:
             raise Refusal(Code.CONFLICT, f"switch {self.name} is being probed; try again")
         self._probing = True
         try:
-            findings = await Trials(self.table, connection).everything(self.counts_bytes)
+            findings = await Trials(self.table, connection, self.needs_rewrites).everything(
+                self.counts_bytes
+            )
         except (DeviceLost, ProtocolError) as error:
             raise Refusal(Code.UNAVAILABLE, f"lost switch {self.name}: {error}") from None
         finally:
@@ -270,6 +300,7 @@ class Switch:
             await connection.list_ports()
             self.ownership.meet(connection)
             connection.on_port_change = self._ports_changed
+            connection.on_packet_in = self._packet_in
             while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(None) as self._interrupt:
@@ -314,12 +345,14 @@ class Switch:
         """Find out what the switch can do. What a full table leaves open stays as it was."""
         modern, before = connection.codec.modern, self.capabilities
         # Trial entries hide beneath the default paths, which a switch with no domain lacks.
-        findings = await Trials(self.table, connection).optional_features() if self._domains else []
+        findings = []
+        if self.domains:
+            findings = await Trials(self.table, connection, self.needs_rewrites).optional_features()
         answers = {each.capability: each.works for each in findings if each.works is not None}
         found = replace(self.found, ipv6=modern, **answers)
         self._groups = await connection.read_groups() if found.groups else {}
         others = self.ownership.others_among(self._groups)
-        self._group_conflict = group_conflict(self._domains, others, self.ownership.ports)
+        self._group_conflict = group_conflict(self.domains, others, self.ownership.ports)
         found = replace(found, groups=False) if self._group_conflict else found
         self.assume(connection.codec, found)
         self.table.rates.clear()
@@ -341,6 +374,13 @@ class Switch:
         for observer in self.observers if self.steerable else ():
             observer.ports_changed()
 
+    def _packet_in(self, body: bytes) -> None:
+        if self.steerable and self.codec and self._copies.allow(monotonic()):
+            port, data = self.codec.parse_packet_in(body)
+            if frame := parse_frame(data):
+                for observer in self.observers:
+                    observer.packet_copied(port, frame)
+
     async def _reconcile_groups(self, connection: Connection) -> list[SwitchError]:
         self.ownership.note_groups(self.table.groups)
         changes, found = self._group_changes, await connection.read_groups()
@@ -356,5 +396,11 @@ class Switch:
             yield f"TCP flags: no {which}, and sensors do not see a shunted connection close"
         if self._group_conflict and self.config.groups is not False:
             yield f"groups, and so the fastest failover: {self._group_conflict}"
+        if not self.capabilities.rewrites and self.needs_rewrites:
+            yield "rewrites of MAC addresses, VLANs and the TTL: no bypass around a router"
         if not self.counts_bytes:
             yield "byte counts and rates, and balancing by traffic"
+
+
+def _has_no_flags(entry: Entry) -> bool:
+    return entry.match.tcp_flags is None

@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 from spillway.api.messages import Code, Refusal
 from spillway.api.settings import BadKey
+from spillway.backends.openflow.actions import Aggregate, GroupPorts, Output, Outputs, Via
 from spillway.backends.openflow.counters import RateEstimator, Rates, Traffic
 from spillway.backends.openflow.default_paths import most_entries
-from spillway.backends.openflow.entries import Band, Direction, Entry, Output, Place, Via
+from spillway.backends.openflow.entries import Band, Entry, Place
 from spillway.backends.openflow.shunt_entries import count_standing, guard_of
 from spillway.config.schema import Config
+from spillway.model.links import Direction
 from spillway.model.shunt import ByteCounters, Key
 from spillway.model.topology import SwitchConfig
+
+_INDIRECT = frozenset((Via, Aggregate))
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +28,8 @@ class Claim:
     entries: dict[int, Entry]
     deadline: float | None
     counters: ByteCounters = field(default_factory=ByteCounters)
+    # This is added to a cookie to make the key of its reading in `counters`.
+    salt: int = 0
     estimators: dict[int, RateEstimator] = field(default_factory=dict)
     # Each entry's packet counter, on a switch that counts no bytes.
     packets: dict[int, int | None] | None = None
@@ -39,6 +45,9 @@ class Claim:
                 total += estimator.rate
         return total
 
+    def reading(self, cookie: int) -> int | None:
+        return self.counters.readings.get(cookie + self.salt)
+
     def estimate_rate(self, cookie: int, age: float, count: int) -> None:
         if estimator := self.estimators.get(cookie):
             estimator.observe(age, count)
@@ -48,12 +57,12 @@ class Claim:
     def observe(self, cookie: int, count: int | None, now: float) -> None:
         """Take in an entry's byte counter; None says that the entry is gone."""
         counters = self.counters
-        before = counters.readings.get(cookie, 0)
+        before = self.reading(cookie) or 0
         if count is None or count < before:
             # Traffic may have flowed unseen, so this is no evidence of idleness either.
             counters.complete, before, counters.active_at = False, 0, now
             self.estimators.pop(cookie, None)
-        counters.readings[cookie] = count = count or 0
+        counters.readings[cookie + self.salt] = count = count or 0
         direction = self.entries[cookie].counts_as
         if count > before and direction is not None:
             counters.active_at = now
@@ -101,10 +110,11 @@ class Table:
         self.default_room = default_room
         self._wanted: dict[int, Wanted] = {}
         self._defaults: set[int] = set()
-        # The port of each group, by its id.
-        self.groups: dict[int, int] = {}
-        self._routes: dict[Output, tuple[Output, ...]] = {}
-        # The entries that lead into a cluster, as they were given.
+        # The cookies of the samples that the switch may have.
+        self.samples: set[int] = set()
+        self.groups: dict[int, GroupPorts] = {}
+        self._routes: dict[Output, Outputs] = {}
+        # The entries that lead into a cluster or an aggregate, as they were given.
         self._routed: dict[int, Entry] = {}
         self._claims: dict[int, list[Claim]] = {}
         self._usage: Counter[str] = Counter()
@@ -132,7 +142,7 @@ class Table:
 
     def guard_of(self, entry: Entry) -> Entry | None:
         guard = guard_of(entry)
-        return guard and self._resolve(guard)
+        return guard and self.resolve(guard)
 
     def put_defaults(self, entries: Iterable[Entry]) -> list[int]:
         """Add default entries, and return the cookies of those that are new or changed."""
@@ -148,8 +158,8 @@ class Table:
                 self._defaults.remove(cookie)
                 self._drop(cookie)
 
-    def reroute(self, routes: Mapping[Via, tuple[Output, ...]]) -> list[int]:
-        """Say what each `Via` stands for, and return the cookies of the entries that change."""
+    def reroute(self, routes: Mapping[Output, Outputs]) -> list[int]:
+        """Say what each `Via` or `Aggregate` stands for. Return the entries that change."""
         changed = {via for via, outputs in routes.items() if self._routes.get(via) != outputs}
         self._routes.update(routes.items())
         cookies = [c for c, entry in self._routed.items() if not changed.isdisjoint(entry.outputs)]
@@ -190,8 +200,8 @@ class Table:
             self.block_entries += not claims and entry.priority >= Band.BLOCK
             if claims:
                 # What the entry has carried so far is not this shunt's.
-                carried = claims[0].counters.readings.get(cookie, 0)
-                claim.counters.readings.setdefault(cookie, carried)
+                carried = claims[0].reading(cookie) or 0
+                claim.counters.readings.setdefault(cookie + claim.salt, carried)
             claims.append(claim)
             self._update_wanted(cookie)
         self._usage[claim.key.client] += len(claim.entries)
@@ -208,6 +218,10 @@ class Table:
                 self._update_wanted(cookie)
         else:
             self.release(claim)
+            for cookie in claim.entries.keys() - entries.keys():
+                # If the entry comes back, it counts from zero.
+                claim.counters.readings.pop(cookie + claim.salt, None)
+                claim.estimators.pop(cookie, None)
             claim.entries = entries
             self.add(claim)
 
@@ -236,16 +250,17 @@ class Table:
         self._routed.pop(cookie, None)
 
     def _route(self, entry: Entry) -> Entry:
-        if (resolved := self._resolve(entry)) is not entry:
+        if (resolved := self.resolve(entry)) is not entry:
             self._routed[entry.cookie] = entry
         else:
             self._routed.pop(entry.cookie, None)
         return resolved
 
-    def _resolve(self, entry: Entry) -> Entry:
-        if Via not in map(type, entry.outputs):
+    def resolve(self, entry: Entry) -> Entry:
+        """Return the entry with real outputs in place of each `Via` and `Aggregate`."""
+        if _INDIRECT.isdisjoint(map(type, entry.outputs)):
             return entry
-        hops = (self._routes.get(o, ()) if isinstance(o, Via) else (o,) for o in entry.outputs)
+        hops = (self._routes.get(o, ()) if type(o) in _INDIRECT else (o,) for o in entry.outputs)
         return replace(entry, outputs=tuple(output for hop in hops for output in hop))
 
 

@@ -6,15 +6,16 @@ from collections import Counter, deque
 from collections.abc import Collection, Container, Iterable, Iterator
 from typing import NamedTuple
 
+from spillway.backends.openflow.actions import Outputs, rewrites
 from spillway.backends.openflow.entries import (
     Band,
-    Output,
     Place,
     Row,
     is_bypass,
     is_marker,
     is_our_priority,
     is_ours,
+    is_sample,
 )
 from spillway.backends.openflow.table import Table, Wanted
 
@@ -37,8 +38,8 @@ def hard_timeout(wanted: Wanted, now: float) -> int:
 
 
 def _is_current(row: Row, wanted: Wanted, now: float) -> bool:
-    """Whether the switch's entry has the wanted outputs, in any order, and the wanted timeout."""
-    if row.outputs is None or not _same_outputs(row.outputs, wanted.entry.outputs):
+    """Whether the switch's entry has the wanted actions and the wanted timeout."""
+    if row.outputs is None or not same_actions(row.outputs, wanted.entry.outputs):
         return False
     timeout = hard_timeout(wanted, now)
     if timeout == 0 or row.time_left is None:
@@ -48,8 +49,9 @@ def _is_current(row: Row, wanted: Wanted, now: float) -> bool:
     return abs(row.time_left - timeout) <= SLACK
 
 
-def _same_outputs(these: tuple[Output, ...], those: tuple[Output, ...]) -> bool:
-    return these == those or Counter(these) == Counter(those)
+def same_actions(these: Outputs, those: Outputs) -> bool:
+    """The order of the actions counts only if there is a rewrite among them."""
+    return these == those or (not rewrites(these) and Counter(these) == Counter(those))
 
 
 def _is_copied(priority: int) -> bool:
@@ -153,7 +155,9 @@ class TableDiff:
                 continue
             if wanted := self._table.wanted(row.cookie):
                 self._take_wanted(row, wanted, now)
-            elif is_ours(row.cookie) and is_our_priority(row.priority):
+            elif row.cookie in self._table.samples:
+                continue
+            elif (is_ours(row.cookie) or is_sample(row.cookie)) and is_our_priority(row.priority):
                 self._stale[row.cookie] = row.place
             elif not is_marker(row.cookie):
                 self._foreign += 1

@@ -13,19 +13,20 @@ from itertools import count
 from time import monotonic
 
 from spillway.api.queries import Finding
+from spillway.backends.openflow.actions import IN_PORT, Group, Outputs, Rewrite
 from spillway.backends.openflow.connection import Connection, Pending
 from spillway.backends.openflow.entries import (
+    DATA,
     ETH_IP,
+    NO_SYN,
     PROTOCOLS,
     UNREACHED,
     Entry,
-    Group,
     Match,
-    Output,
     with_cookie,
 )
-from spillway.backends.openflow.shunt_entries import DATA, NO_SYN
 from spillway.backends.openflow.table import Table
+from spillway.backends.openflow.table_diff import same_actions
 from spillway.backends.openflow.v1_3 import OpenFlow13
 
 # This id has Spillway's mark in its top byte. No cluster uses it, since no WAN port is 0.
@@ -42,7 +43,8 @@ _NOT_IN_1_0 = "OpenFlow 1.0 lacks it"
 class Trials:
     """Runs trials on one connected switch. Each gives a `Finding`."""
 
-    def __init__(self, table: Table, connection: Connection) -> None:
+    def __init__(self, table: Table, connection: Connection, needs_rewrites: bool) -> None:
+        self._needs_rewrites = needs_rewrites
         self._table = table
         self._connection = connection
         self._dialect = connection.codec
@@ -54,7 +56,11 @@ class Trials:
 
     async def optional_features(self) -> list[Finding]:
         """Run the trials that every new connection gets. They take a few round trips."""
-        return [*await self._matches("tcp_flags", "port_masks"), await self._groups()]
+        return [
+            *await self._matches("tcp_flags", "port_masks"),
+            await self._groups(),
+            *await self._rewrites(),
+        ]
 
     async def everything(self, counts_bytes: bool) -> list[Finding]:
         """Run every trial, for `spillway check --probe`. That takes a few seconds."""
@@ -63,7 +69,7 @@ class Trials:
         if outputs.works:
             outputs = _found("outputs", True, f"{len(self._ports)} in one entry")
         others = await self._groups(), await self._timeouts(), self._counters(counts_bytes)
-        return [*findings, outputs, *others, await self._bundles()]
+        return [*findings, outputs, *others, await self._bundles(), *await self._rewrites()]
 
     async def _matches(self, *only: str) -> list[Finding]:
         port, tcp = self._in_port, self._tcp
@@ -111,7 +117,11 @@ class Trials:
                 return refusal
             for entry, reading in zip(entries, readings, strict=True):
                 row = next(iter(await reading), None)
-                if row is None or row.outputs is None or {*row.outputs} != {*entry.outputs}:
+                if (
+                    row is None
+                    or row.outputs is None
+                    or not same_actions(entry.outputs, row.outputs)
+                ):
                     return _found(name, False, "it takes such entries, but does not keep them")
             return _found(name, True)
 
@@ -122,13 +132,35 @@ class Trials:
         if not isinstance(codec, OpenFlow13):
             return _found("groups", False, _NOT_IN_1_0)
         port = next(iter(connection.ports), 1) if not self._ports else self._ports[0]
-        assert isinstance(port, int)
         taken = await connection.read_groups()
         group = next(number for number in count(_GROUP) if number not in taken)
         made = [connection.change_groups({group: port}, known) for known in ((), (group,))]
         used = self._try_entries("groups", [Entry(UNREACHED, self._tcp, (Group(group),))])
         await connection.attempt([partial(codec.delete_group, group=group)]).reply()
         return await _refusal("groups", *made) or await used()
+
+    async def _rewrites(self) -> list[Finding]:
+        """Try a copy before the rewrites of a routed bypass, if the config has need of them."""
+        if not self._needs_rewrites:
+            return []
+        mac = "02:00:00:00:00:01"
+        routing: Outputs = (
+            *self._ports[:1],
+            Rewrite("eth_src", mac),
+            Rewrite("eth_dst", mac),
+            Rewrite("dec_ttl"),
+        )
+        retags: dict[int, Outputs] = {
+            0: (Rewrite("push_vlan"), Rewrite("vlan_vid", 2)),
+            2: (Rewrite("pop_vlan"),),
+        }
+        entries = [
+            Entry(
+                UNREACHED, replace(self._tcp, vlan=vlan, eth_dst=mac), (*routing, *retag, IN_PORT)
+            )
+            for vlan, retag in retags.items()
+        ]
+        return [await self._try_entries("rewrites", entries)()]
 
     async def _timeouts(self) -> Finding:
         entry = with_cookie(Entry(UNREACHED, replace(self._tcp, src_port=9), ()), _FOREIGN_COOKIE)
@@ -163,8 +195,9 @@ class Trials:
         return await _refusal("bundles", self._connection.attempt(steps)) or _found("bundles", True)
 
 
-def _ports(entry: Entry) -> tuple[Output, ...]:
-    return tuple(output for output in entry.outputs if isinstance(output, int))
+def _ports(entry: Entry) -> tuple[int, ...]:
+    ports = (output for output in entry.outputs if isinstance(output, int) and output < IN_PORT)
+    return tuple(dict.fromkeys(ports))
 
 
 def _found(name: str, works: bool | None, detail: str = "") -> Finding:

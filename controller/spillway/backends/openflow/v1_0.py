@@ -7,6 +7,7 @@ from typing import Any
 from os_ken.ofproto import ofproto_v1_0 as ofp
 from os_ken.ofproto import ofproto_v1_0_parser as parser
 
+from spillway.backends.openflow.actions import rewrites
 from spillway.backends.openflow.codec import (
     EVERY_BIT,
     TLV,
@@ -20,11 +21,14 @@ from spillway.backends.openflow.codec import (
     unpack,
 )
 from spillway.backends.openflow.entries import ETH_IP, Entry, Match, Place, Row
+from spillway.backends.openflow.packet_in import COPIED_BYTES
 
 _ALL_TABLES = 0xFF
 _BROADCAST = "ff:ff:ff:ff:ff:ff"
 # Length, match, age in s and ns, priority, idle and hard timeout, cookie, packets and bytes.
 _FLOW_STATS = struct.Struct("!H2x40sIIHHH6xQQQ")
+_PACKET_IN = struct.Struct("!6xH2x")
+_NO_VLAN = 0xFFFF
 _STATS_HEADER = 4
 _FEATURES_HEADER = 24
 
@@ -51,7 +55,8 @@ class OpenFlow10(Codec):
     def can_hold(self, entry: Entry) -> bool:
         match = entry.match
         inside_ipv6 = match.eth_type == ETH_IP[6] and (match.src or match.dst or match.proto)
-        return not (inside_ipv6 or match.tcp_flags or match.src_port_mask or match.dst_port_mask)
+        masked = match.tcp_flags or match.src_port_mask or match.dst_port_mask
+        return not (inside_ipv6 or masked or rewrites(entry.outputs))
 
     def add(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
         message = parser.OFPFlowMod(
@@ -60,7 +65,12 @@ class OpenFlow10(Codec):
             cookie=entry.cookie,
             hard_timeout=hard_timeout,
             priority=entry.priority,
-            actions=[parser.OFPActionOutput(port) for port in entry.outputs],
+            actions=[
+                # A reserved port has the same low 16 bits as in later versions.
+                parser.OFPActionOutput(port & 0xFFFF, COPIED_BYTES)
+                for port in entry.outputs
+                if isinstance(port, int)
+            ],
         )
         return self._encode(message, xid)
 
@@ -98,6 +108,9 @@ class OpenFlow10(Codec):
     def parse_ports(self, body: bytes) -> list[Port]:
         return self._parse_ports(body, _FEATURES_HEADER)
 
+    def parse_packet_in(self, body: bytes) -> tuple[int, bytes]:
+        return unpack(_PACKET_IN, body)[0], body[_PACKET_IN.size :]
+
     def parse_error(self, body: bytes) -> SwitchError:
         kind, code = unpack(TLV, body)
         full = (kind, code) == (ofp.OFPET_FLOW_MOD_FAILED, ofp.OFPFMFC_ALL_TABLES_FULL)
@@ -110,7 +123,8 @@ def _match(match: Match | bytes) -> Any:
     fields: dict[str, object] = {
         "in_port": match.in_port,
         # 1.0 cannot mask an Ethernet address. Of all multicast, broadcast is what matters here.
-        "dl_dst": _BROADCAST if match.multicast else None,
+        "dl_dst": _BROADCAST if match.multicast else match.eth_dst,
+        "dl_vlan": None if match.vlan is None else match.vlan or _NO_VLAN,
         "dl_type": match.eth_type,
         "nw_proto": match.proto,
         "tp_src": match.src_port,
@@ -129,5 +143,6 @@ def _outputs(actions: bytes) -> tuple[int, ...] | None:
     for action, value in tlvs(actions):
         if action != ofp.OFPAT_OUTPUT:
             return None
-        ports.append(unpack("!H", value)[0])
+        (port,) = unpack("!H", value)
+        ports.append(port if port <= ofp.OFPP_MAX else port | 0xFFFF0000)
     return tuple(ports)

@@ -1,17 +1,14 @@
-"""The codec for OpenFlow 1.3.
-
-os-ken takes 0.2 ms to encode an entry, yet entries of one shape differ only at a few fixed offsets.
-So os-ken encodes the first entry of each shape, and later ones are patched into a copy of that.
-"""
+"""The codec for OpenFlow 1.3."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 from os_ken.ofproto import ofproto_v1_3 as ofp
 from os_ken.ofproto import ofproto_v1_3_parser as parser
 
+from spillway.backends.openflow.actions import Group, GroupPorts, Output, Outputs, Rewrite
 from spillway.backends.openflow.codec import (
     EVERY_BIT,
     TLV,
@@ -25,13 +22,16 @@ from spillway.backends.openflow.codec import (
     tlvs,
     unpack,
 )
-from spillway.backends.openflow.entries import PROTOCOLS, Entry, Group, Match, Output, Place, Row
+from spillway.backends.openflow.entries import PROTOCOLS, Entry, Match, Place, Row
+from spillway.backends.openflow.packet_in import COPIED_BYTES
+from spillway.backends.openflow.templates import Templates
 
 _GROUP_BIT = "01:00:00:00:00:00"
 # Length, age in s and ns, priority, idle and hard timeout, cookie, packets, bytes, match's length.
 _FLOW_STATS = struct.Struct("!H2xIIHHH6xQQQ2xH")
 _MATCH_OFFSET = 48
 _MULTIPART_HEADER = 8
+_PACKET_MATCH_AT = 16
 # The offsets of the fields that vary in a flow statistics request. The mask follows the cookie.
 _READ_XID_AT, _READ_TABLE_AT, _READ_COOKIE_AT = 4, 16, 32
 # A switch answers nothing else while it lists entries, so a table is read in slices. Their number
@@ -39,6 +39,12 @@ _READ_XID_AT, _READ_TABLE_AT, _READ_COOKIE_AT = 4, 16, 32
 _ENTRIES_IN_A_SLICE, _MAX_SLICES = 1024, 128
 # A group's length, type and id; and the action type and port of a bucket with one action.
 _GROUP, _PLAIN_BUCKET = struct.Struct("!HBxI"), struct.Struct("!16xH2xI8x")
+
+_PLAIN_REWRITES = {
+    ofp.OFPAT_DEC_NW_TTL: Rewrite("dec_ttl"),
+    ofp.OFPAT_PUSH_VLAN: Rewrite("push_vlan"),
+    ofp.OFPAT_POP_VLAN: Rewrite("pop_vlan"),
+}
 
 
 class OpenFlow13(Codec):
@@ -84,10 +90,7 @@ class OpenFlow13(Codec):
 
     def encode_addition(self, xid: int, entry: Entry, hard_timeout: int) -> bytes:
         """Encode with os-ken what `add` fills into a template."""
-        actions = [
-            parser.OFPActionGroup(to.id) if isinstance(to, Group) else parser.OFPActionOutput(to)
-            for to in entry.outputs
-        ]
+        actions = list(map(_action, entry.outputs))
         apply = parser.OFPInstructionActions(ofp.OFPIT_APPLY_ACTIONS, actions)
         message = parser.OFPFlowMod(
             self._datapath,
@@ -127,11 +130,15 @@ class OpenFlow13(Codec):
     def groups_request(self, xid: int) -> bytes:
         return self._encode(parser.OFPGroupDescStatsRequest(self._datapath), xid)
 
-    def set_group(self, xid: int, group: int, port: int, *, exists: bool) -> bytes:
+    def set_group(self, xid: int, group: int, ports: GroupPorts, *, exists: bool) -> bytes:
         command = ofp.OFPGC_MODIFY if exists else ofp.OFPGC_ADD
-        bucket = parser.OFPBucket(actions=[parser.OFPActionOutput(port)])
-        message = parser.OFPGroupMod(self._datapath, command, ofp.OFPGT_INDIRECT, group, [bucket])
-        return self._encode(message, xid)
+        if isinstance(ports, int):
+            kind, buckets = ofp.OFPGT_INDIRECT, [parser.OFPBucket(actions=[_action(ports)])]
+        else:
+            # Each bucket watches its port, so the switch itself leaves out a member that is down.
+            kind = ofp.OFPGT_SELECT
+            buckets = [parser.OFPBucket(1, port, actions=[_action(port)]) for port in ports]
+        return self._encode(parser.OFPGroupMod(self._datapath, command, kind, group, buckets), xid)
 
     def delete_group(self, xid: int, group: int) -> bytes:
         message = parser.OFPGroupMod(self._datapath, ofp.OFPGC_DELETE, ofp.OFPGT_INDIRECT, group)
@@ -147,18 +154,18 @@ class OpenFlow13(Codec):
         message = parser.ONFBundleCtrlMsg(self._datapath, bundle, step, ofp.ONF_BF_ATOMIC, [])
         return self._encode(message, xid)
 
-    def parse_groups(self, body: bytes) -> Iterator[tuple[int, int | None]]:
-        """Yield each group's id, with its port if it is an indirect group with a single output."""
+    def parse_groups(self, body: bytes) -> Iterator[tuple[int, GroupPorts | None]]:
+        """Yield each group's id, with its ports if it is of a kind that `set_group` makes."""
         offset = _MULTIPART_HEADER
         while offset < len(body):
             length, kind, group = unpack(_GROUP, body, offset)
             if not _GROUP.size <= length <= len(body) - offset:
                 raise ProtocolError("a group has an impossible length")
-            port = None
-            if kind == ofp.OFPGT_INDIRECT and length == _GROUP.size + _PLAIN_BUCKET.size:
-                action, port = unpack(_PLAIN_BUCKET, body, offset + _GROUP.size)
-                port = port if action == ofp.OFPAT_OUTPUT else None
-            yield group, port
+            ports = _bucket_ports(body[offset + _GROUP.size : offset + length])
+            if kind == ofp.OFPGT_INDIRECT and len(ports) == 1:
+                yield group, ports[0]
+            else:
+                yield group, ports if ports and kind == ofp.OFPGT_SELECT else None
             offset += length
 
     def parse_rows(self, body: bytes) -> Iterator[Row]:
@@ -178,6 +185,16 @@ class OpenFlow13(Codec):
 
     def parse_ports(self, body: bytes) -> list[Port]:
         return self._parse_ports(body, _MULTIPART_HEADER)
+
+    def parse_packet_in(self, body: bytes) -> tuple[int, bytes]:
+        (length,) = unpack("!2xH", body, _PACKET_MATCH_AT)
+        at, port = _PACKET_MATCH_AT + 4, 0
+        while at < _PACKET_MATCH_AT + length:
+            (field,) = unpack("!I", body, at)
+            if field == ofp.OXM_OF_IN_PORT:
+                (port,) = unpack("!I", body, at + 4)
+            at += 4 + field % 256
+        return port, body[_PACKET_MATCH_AT + padded(length) + 2 :]
 
     def parse_error(self, body: bytes) -> SwitchError:
         error = unpack(TLV, body)
@@ -201,7 +218,8 @@ def _match(match: Match) -> Any:
     transport = "udp" if match.proto == PROTOCOLS["udp"] else "tcp"
     fields: dict[str, object] = {
         "in_port": match.in_port,
-        "eth_dst": (_GROUP_BIT, _GROUP_BIT) if match.multicast else None,
+        "eth_dst": (_GROUP_BIT, _GROUP_BIT) if match.multicast else match.eth_dst,
+        "vlan_vid": match.vlan and match.vlan | ofp.OFPVID_PRESENT,
         "eth_type": match.eth_type,
         "ip_proto": match.proto,
         f"{transport}_src": _masked(match.src_port, match.src_port_mask),
@@ -221,130 +239,56 @@ def _masked(port: int | None, mask: int | None) -> object:
     return port if mask is None else (port, mask)
 
 
+def _action(action: Output) -> Any:
+    match action:
+        case Group(group):
+            return parser.OFPActionGroup(group)
+        case Rewrite("dec_ttl"):
+            return parser.OFPActionDecNwTtl()
+        case Rewrite("push_vlan"):
+            return parser.OFPActionPushVlan()
+        case Rewrite("pop_vlan"):
+            return parser.OFPActionPopVlan()
+        case Rewrite("vlan_vid", int(vlan)):
+            return parser.OFPActionSetField(vlan_vid=vlan | ofp.OFPVID_PRESENT)
+        case Rewrite(field, mac):
+            return parser.OFPActionSetField(**{field: mac})
+    return parser.OFPActionOutput(action, COPIED_BYTES)
+
+
+def _parse_action(kind: int, value: bytes) -> Output | None:
+    if kind in (ofp.OFPAT_OUTPUT, ofp.OFPAT_GROUP):
+        number: int = unpack("!I", value)[0]
+        return Group(number) if kind == ofp.OFPAT_GROUP else number
+    if kind != ofp.OFPAT_SET_FIELD:
+        return _PLAIN_REWRITES.get(kind)
+    (field,) = unpack("!I", value)
+    if field == ofp.OXM_OF_VLAN_VID:
+        return Rewrite("vlan_vid", unpack("!4xH", value)[0] & ~ofp.OFPVID_PRESENT)
+    if field in (ofp.OXM_OF_ETH_SRC, ofp.OXM_OF_ETH_DST):
+        return Rewrite(
+            "eth_src" if field == ofp.OXM_OF_ETH_SRC else "eth_dst", value[4:10].hex(":")
+        )
+    return None
+
+
+def _bucket_ports(buckets: bytes) -> tuple[int, ...]:
+    """Return each bucket's port, or none at all unless every bucket has just one output."""
+    found = [] if len(buckets) % _PLAIN_BUCKET.size else list(_PLAIN_BUCKET.iter_unpack(buckets))
+    is_plain = all(action == ofp.OFPAT_OUTPUT for action, _ in found)
+    return tuple(port for _, port in found) if is_plain else ()
+
+
 # A table repeats a few distinct instructions many times.
 @lru_cache(maxsize=1024)
-def _outputs(instructions: bytes) -> tuple[Output, ...] | None:
-    """Return an entry's ports and groups, or None if it has any other instruction or action."""
-    ports: list[Output] = []
+def _outputs(instructions: bytes) -> Outputs | None:
+    """Return an entry's actions, or None if it does anything that none of Spillway's would."""
+    actions: list[Output] = []
     for kind, instruction in tlvs(instructions):
         if kind != ofp.OFPIT_APPLY_ACTIONS:
             return None
-        for action, value in tlvs(instruction[4:]):
-            if action not in (ofp.OFPAT_OUTPUT, ofp.OFPAT_GROUP):
+        for element in tlvs(instruction[4:]):
+            if (action := _parse_action(*element)) is None:
                 return None
-            (number,) = unpack("!I", value)
-            ports.append(Group(number) if action == ofp.OFPAT_GROUP else number)
-    return tuple(ports)
-
-
-MAX_SHAPES = 4096
-
-# The transaction id and the cookie.
-_IDS, _IDS_AT = struct.Struct("!IQ"), 4
-# The cookie's mask, the table and the command.
-_COMMAND, _COMMAND_AT = struct.Struct("!QBB"), 16
-# The hard timeout and the priority.
-_TIMEOUT, _TIMEOUT_AT = struct.Struct("!HH"), 28
-# A delete's filters by output port and by group.
-_FILTERS_AT, _NO_FILTERS = 36, struct.pack("!II", ofp.OFPP_ANY, ofp.OFPG_ANY)
-_MATCH_AT = 48
-_FIELD = struct.Struct("!HBB")
-_NUMBERS = {
-    ofp.OFPXMT_OFB_IN_PORT: "in_port",
-    ofp.OFPXMT_OFB_TCP_SRC: "src_port",
-    ofp.OFPXMT_OFB_UDP_SRC: "src_port",
-    ofp.OFPXMT_OFB_TCP_DST: "dst_port",
-    ofp.OFPXMT_OFB_UDP_DST: "dst_port",
-}
-_PREFIXES = {
-    ofp.OFPXMT_OFB_IPV4_SRC: "src",
-    ofp.OFPXMT_OFB_IPV6_SRC: "src",
-    ofp.OFPXMT_OFB_IPV4_DST: "dst",
-    ofp.OFPXMT_OFB_IPV6_DST: "dst",
-}
-
-
-class _Template(NamedTuple):
-    message: bytes
-    # The name, offset and size of each number in the match.
-    numbers: list[tuple[str, int, int]]
-    # The name and offset of each prefix in the match, and whether a mask follows it.
-    prefixes: list[tuple[str, int, bool]]
-    # The offset of each action's port or group.
-    outputs: list[int]
-
-
-class Templates:
-    """Encodes additions and deletes. All connections share the templates, up to `MAX_SHAPES`."""
-
-    _templates: ClassVar[dict[object, _Template]] = {}
-
-    def __init__(self, encode: Callable[[int, Entry, int], bytes]) -> None:
-        self._encode = encode
-
-    def add(self, xid: int, table: int, entry: Entry, hard_timeout: int) -> bytes:
-        message = self._fill(entry.match, entry.outputs)
-        _IDS.pack_into(message, _IDS_AT, xid, entry.cookie)
-        _COMMAND.pack_into(message, _COMMAND_AT, 0, table, ofp.OFPFC_ADD)
-        _TIMEOUT.pack_into(message, _TIMEOUT_AT, hard_timeout, entry.priority)
-        return bytes(message)
-
-    def delete(self, xid: int, table: int, cookie: int, priority: int, match: Match) -> bytes:
-        message = self._fill(match, ())
-        _IDS.pack_into(message, _IDS_AT, xid, cookie)
-        _COMMAND.pack_into(message, _COMMAND_AT, EVERY_BIT, table, ofp.OFPFC_DELETE_STRICT)
-        _TIMEOUT.pack_into(message, _TIMEOUT_AT, 0, priority)
-        message[_FILTERS_AT : _FILTERS_AT + len(_NO_FILTERS)] = _NO_FILTERS
-        return bytes(message)
-
-    def _fill(self, match: Match, outputs: tuple[Output, ...]) -> bytearray:
-        if (template := self._templates.get(shape := _shape(match, outputs))) is None:
-            if len(self._templates) >= MAX_SHAPES:
-                self._templates.clear()
-            sample = self._encode(0, Entry(0, match, outputs), 0)
-            self._templates[shape] = template = _template_of(sample)
-        message = bytearray(template.message)
-        for name, at, size in template.numbers:
-            message[at : at + size] = getattr(match, name).to_bytes(size)
-        for name, at, masked in template.prefixes:
-            prefix = getattr(match, name)
-            packed = prefix.network_address.packed + (prefix.netmask.packed if masked else b"")
-            message[at : at + len(packed)] = packed
-        for at, to in zip(template.outputs, outputs, strict=True):
-            number = to.id if isinstance(to, Group) else to
-            assert isinstance(number, int)
-            message[at : at + 4] = number.to_bytes(4)
-        return message
-
-
-def _shape(match: Match, outputs: tuple[Output, ...]) -> object:
-    """Return a key that is equal for the entries that can share a template."""
-    src, dst = match.src, match.dst
-    return (
-        tuple(map(type, outputs)),
-        (match.multicast, match.eth_type, match.proto),
-        (match.icmpv6_type, match.tcp_flags, match.src_port_mask, match.dst_port_mask),
-        (src and src.prefixlen < src.max_prefixlen, dst and dst.prefixlen < dst.max_prefixlen),
-        (match.in_port is None, match.src_port is None, match.dst_port is None),
-    )
-
-
-def _template_of(message: bytes) -> _Template:
-    """Find the fields that vary in a flow-mod that os-ken has encoded."""
-    template = _Template(message, [], [], [])
-    (length,) = struct.unpack_from("!2xH", message, _MATCH_AT)
-    at = _MATCH_AT + 4
-    while at < _MATCH_AT + length:
-        kind, field, size = _FIELD.unpack_from(message, at)
-        field, masked = divmod(field, 2)
-        at += _FIELD.size
-        if kind == ofp.OFPXMC_OPENFLOW_BASIC and field in _NUMBERS:
-            template.numbers.append((_NUMBERS[field], at, size // 2 if masked else size))
-        elif kind == ofp.OFPXMC_OPENFLOW_BASIC and field in _PREFIXES:
-            template.prefixes.append((_PREFIXES[field], at, bool(masked)))
-        at += size
-    at = _MATCH_AT + padded(length) + ofp.OFP_INSTRUCTION_ACTIONS_SIZE
-    while at < len(message):
-        template.outputs.append(at + 4)
-        at += struct.unpack_from("!2xH", message, at)[0]
-    return template
+            actions.append(action)
+    return tuple(actions)
