@@ -9,6 +9,7 @@ from collections import defaultdict
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from ipaddress import ip_address
+from typing import NamedTuple
 
 from spillway_lab.processes import run
 from support.model import Packet
@@ -16,10 +17,20 @@ from support.model_frames import frame_of
 from support.waiting import eventually
 
 _ETH_P_ALL, _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_IGNORE_OUTGOING = 3, 33, 263, 23
+_PACKET_AUXDATA = 8
+# The kernel takes a frame's tag off, and reports it here.
+_AUXDATA = struct.Struct("16xH2x")
 _SIOCSIFFLAGS = 0x8914
 _TAG = struct.Struct("!4sQ")
 _MARK = b"test"
 MAX_FRAMES = 200_000
+
+
+class Headers(NamedTuple):
+    dst_mac: str
+    src_mac: str
+    vlan: int
+    ttl: int
 
 
 class Cables:
@@ -29,6 +40,8 @@ class Cables:
         self.ports = {f"port{n}": n for n in numbers}
         self.sent = {}
         self.arrivals = defaultdict(set)
+        # These are the headers of each frame's copies, by its number and their port.
+        self.headers = defaultdict(dict)
         self._sockets = {}
         run("sysctl", "-qw", "net.ipv6.conf.default.disable_ipv6=1")
         self._ip(f"link add port{n} up type veth peer name far{n}" for n in numbers)
@@ -37,6 +50,7 @@ class Cables:
             self._sockets[n] = end = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
             end.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 24)
             end.setsockopt(_SOL_PACKET, _PACKET_IGNORE_OUTGOING, 1)
+            end.setsockopt(_SOL_PACKET, _PACKET_AUXDATA, 1)
             end.bind((f"far{n}", _ETH_P_ALL))
             asyncio.get_running_loop().add_reader(end, self._receive, n)
 
@@ -79,6 +93,16 @@ class Cables:
             self._receive(port)
         return self.arrivals[number]
 
+    async def until_headers(self, packet, headers):
+        """Send until a frame comes out of just these ports, with these headers at each."""
+
+        async def arrives():
+            number = len(self.sent)
+            await self.fate(packet)
+            return self.headers[number] == headers
+
+        await eventually(arrives)
+
     @asynccontextmanager
     async def flowing(self, traffic):
         """Send (packet, size) pairs over and over, and yield the list of their numbers."""
@@ -101,10 +125,16 @@ class Cables:
     def _receive(self, port):
         # A socket on a cable that is unplugged reports that once.
         with suppress(OSError):
-            while frame := self._sockets[port].recv(2048, socket.MSG_DONTWAIT):
+            while True:
+                frame, [(_, _, aux)], _, _ = self._sockets[port].recvmsg(
+                    2048, 64, socket.MSG_DONTWAIT
+                )
                 mark, number = _TAG.unpack(frame[-_TAG.size :])
                 if mark == _MARK:
                     self.arrivals[number].add(port)
+                    ttl = frame[22 if frame[12:14] == b"\x08\x00" else 21]
+                    macs = frame[:6].hex(":"), frame[6:12].hex(":")
+                    self.headers[number][port] = Headers(*macs, *_AUXDATA.unpack(aux), ttl)
 
     def _ip(self, commands):
         run("ip", "-batch", "-", stdin="\n".join(commands))

@@ -21,6 +21,9 @@ TCP, UDP, ICMPV6 = 6, 17, 58
 class Packet(matching.Packet):
     src_port: int = 40000
     dst_port: int = 50000
+    dst_mac: str = "02:00:00:00:00:02"
+    src_mac: str = "02:00:00:00:00:01"
+    seq: int = 1
 
     def answer(self, in_port):
         return replace(

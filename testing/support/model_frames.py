@@ -11,7 +11,7 @@ def frame_of(packet):
     if packet.src is not None:
         ports = packet.src_port, packet.dst_port
         body = {
-            TCP: struct.pack("!HHIIBBHHH", *ports, 1, 1, 0x50, packet.flags, 1000, 0, 0),
+            TCP: struct.pack("!HHIIBBHHH", *ports, packet.seq, 1, 0x50, packet.flags, 1000, 0, 0),
             UDP: struct.pack("!HHHH", *ports, 48, 0),
             ICMPV6: bytes([packet.icmp_type]),
         }.get(packet.proto, b"")
@@ -31,6 +31,7 @@ def frame_of(packet):
                 "!IHBB", 6 << 28, len(body), 44 if packet.fragment else packet.proto, 255
             )
         payload = header + addresses + body
-    tag = b"" if packet.vlan is None else struct.pack("!HH", 0x8100, packet.vlan)
-    macs = bytes.fromhex(("ffffffffffff" if packet.multicast else "020000000002") + "020000000001")
+    tag = b"" if not packet.vlan else struct.pack("!HH", 0x8100, packet.vlan)
+    dst_mac = "ff:ff:ff:ff:ff:ff" if packet.multicast else packet.dst_mac
+    macs = bytes.fromhex((dst_mac + packet.src_mac).replace(":", ""))
     return macs + tag + struct.pack("!H", eth_type) + payload

@@ -42,7 +42,7 @@ class Shunt:
     # For a bypass around a routing firewall: what that does with the packets from each ingress.
     crossings: tuple[Crossing, ...] = ()
     # Such a bypass sends its packets through the firewall while it checks its crossings.
-    probing: bool = False
+    rechecking: bool = False
 
     @property
     def action(self) -> Action:

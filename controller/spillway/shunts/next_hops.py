@@ -4,7 +4,7 @@ Around a routing firewall each bypass gets its crossings here, and follows them 
 Around any firewall, bypasses are refused and ended while it disagrees with the config.
 
 The firewall does not see bypassed packets, so a next hop that has gone shows only as a stall. A
-stalled bypass is therefore *probed*: its next packets take the firewall, and show the new next hop.
+stalled bypass is therefore *rechecked*: its next packets take the firewall, and show the new next hop.
 """
 
 import asyncio
@@ -33,12 +33,12 @@ log = logging.getLogger(__name__)
 
 # A request waits this long for the copies of a handshake that is under way.
 HANDSHAKE_WAIT = 0.2
-# A probe ends at the latest this long after its first packet.
-PROBE_TIME = 0.1
+# A recheck ends at the latest this long after its first packet.
+RECHECK_TIME = 0.1
 # A bypass seems stalled if it carries fewer bytes than this from one check to the next.
 STALLED_BELOW = 128 * 1024
 CHECK_INTERVAL = 1.0
-# The pause between the probes of a bypass that stays slow doubles up to this.
+# The pause between the rechecks of a bypass that stays slow doubles up to this.
 LONGEST_PAUSE = 16.0
 # A bridge is checked again after this long, or sooner while it disagrees with the config.
 _VERDICT_LASTS, _MISMATCH_LASTS = 60.0, 5.0
@@ -55,8 +55,8 @@ class _Routed:
     connection: Connection
     # Its bytes out and in at the last check.
     counted: tuple[int, int]
-    probing_since: float
-    # No probe begins before this time, and the next one is followed by this pause.
+    rechecking_since: float
+    # No recheck begins before this time, and the next one is followed by this pause.
     paused_until: float = 0.0
     pause: float = CHECK_INTERVAL
     # This runs from the first copy of a packet, until the copies of its connection are judged.
@@ -154,14 +154,14 @@ class NextHops:
         observed = self._observer.connections.get(connection)
         is_known = observed is not None and observed.has_crossed_since(-math.inf)
         is_early = connection.proto == "tcp" and None in connection
-        return replace(shunt, crossings=crossings, probing=not (is_known or is_early))
+        return replace(shunt, crossings=crossings, rechecking=not (is_known or is_early))
 
     def fitted(self, shunt: Shunt) -> Shunt:
         """Return the shunt without the crossings that the config has no place for."""
         if not shunt.crossings:
             return shunt
         if (connection := self._connection_of(shunt)) is None:
-            return replace(shunt, crossings=(), probing=False)
+            return replace(shunt, crossings=(), rechecking=False)
         crossings = usable(shunt.crossings, self._config, connection.local, _vlan_of(shunt))
         return shunt if crossings == shunt.crossings else replace(shunt, crossings=crossings)
 
@@ -208,14 +208,14 @@ class NextHops:
             if routed.covers(connection):
                 # Unless it is a SYN, the packet has missed the bypass, by another link or MAC.
                 if not frame.is_syn:
-                    self._probe(routed, now)
+                    self._recheck(routed, now)
                 self._note_copy(routed, connection)
 
     def reconciled(self) -> None:
-        """Probe the bypasses that seem stalled, and check the bridges whose turn it is."""
+        """Recheck the bypasses that seem stalled, and check the bridges whose turn it is."""
         now = monotonic()
         self._steering.sample(list(self._due_links(now)))
-        # A firewall that does not take connections back may answer a probe with a reset.
+        # A firewall that does not take connections back may answer a recheck with a reset.
         if now - self._checked_at < CHECK_INTERVAL or self._handback.warning():
             return
         self._checked_at = now
@@ -225,7 +225,7 @@ class NextHops:
                 continue
             one_way = any(0 < old == new for old, new in zip(before, routed.counted, strict=True))
             if one_way or sum(routed.counted) - sum(before) < STALLED_BELOW:
-                self._probe(routed, now)
+                self._recheck(routed, now)
             else:
                 routed.paused_until, routed.pause = 0.0, CHECK_INTERVAL
 
@@ -277,34 +277,34 @@ class NextHops:
             self._change(routed.active, replace(shunt, crossings=found))
             routed.active.checkpointed_at = 0.0
 
-    def _probe(self, routed: _Routed, now: float) -> None:
+    def _recheck(self, routed: _Routed, now: float) -> None:
         active = routed.active
-        if not active.shunt.probing and now >= routed.paused_until:
-            routed.probing_since = now
-            self._change(active, replace(active.shunt, probing=True))
+        if not active.shunt.rechecking and now >= routed.paused_until:
+            routed.rechecking_since = now
+            self._change(active, replace(active.shunt, rechecking=True))
 
     def _note_copy(self, routed: _Routed, connection: Connection) -> None:
         observed = self._observer.connections[connection]
         if observed.fault:
             self._end(routed.active, Ending(EndCode.TOPOLOGY, observed.fault))
-        elif observed.has_crossed_since(routed.probing_since):
-            self._stop_probing(routed)
+        elif observed.has_crossed_since(routed.rechecking_since):
+            self._end_recheck(routed)
         elif routed.timer is None:
             loop = asyncio.get_running_loop()
-            routed.timer = loop.call_later(PROBE_TIME, self._judge, routed, connection)
+            routed.timer = loop.call_later(RECHECK_TIME, self._judge, routed, connection)
 
     def _judge(self, routed: _Routed, connection: Connection) -> None:
         routed.timer = None
         if fault := self._fault(connection):
             self._end(routed.active, Ending(EndCode.TOPOLOGY, fault))
         else:
-            self._stop_probing(routed)
+            self._end_recheck(routed)
 
-    def _stop_probing(self, routed: _Routed) -> None:
-        if routed.active.shunt.probing:
+    def _end_recheck(self, routed: _Routed) -> None:
+        if routed.active.shunt.rechecking:
             routed.paused_until = monotonic() + routed.pause
             routed.pause = min(2 * routed.pause, LONGEST_PAUSE)
-            self._change(routed.active, replace(routed.active.shunt, probing=False))
+            self._change(routed.active, replace(routed.active.shunt, rechecking=False))
 
     def _change(self, active: ActiveShunt, shunt: Shunt) -> None:
         active.shunt = shunt

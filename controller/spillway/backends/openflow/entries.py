@@ -50,7 +50,7 @@ _BANDS = sorted(Band)
 # These entries act as the default paths beneath them do, and copy packets to the controller as they
 # go into the firewall or come out of it.
 HANDSHAKE_IN, HANDSHAKE_OUT = Band.ASSIGNMENT + 200, Band.CATCH_ALL + 300
-PROBE_IN, PROBE_OUT = Band.LOCAL + 900, Band.CATCH_ALL + 400
+RECHECK_IN, RECHECK_OUT = Band.LOCAL + 900, Band.CATCH_ALL + 400
 SAMPLE_IN, SAMPLE_OUT = Band.ASSIGNMENT + 400, Band.CATCH_ALL + 450
 
 

@@ -23,9 +23,9 @@ from spillway.backends.openflow.entries import (
     ABOVE_EVERY_PREFIX,
     DATA,
     NO_SYN,
-    PROBE_IN,
-    PROBE_OUT,
     PROTOCOLS,
+    RECHECK_IN,
+    RECHECK_OUT,
     Band,
     Entry,
     Flags,
@@ -141,13 +141,13 @@ def _pass(shunt: Shunt, flow: Flow, domain: DomainConfig, tcp_flags: bool) -> It
         priority = band + 2 * (narrowness + 4 * narrowed)
         if routed:
             # This takes the packets that miss the bypass, so the controller learns of a new path.
-            yield Entry(PROBE_IN + narrowness, _one_way(path, *hosts), (CONTROLLER, *usual))
+            yield Entry(RECHECK_IN + narrowness, _one_way(path, *hosts), (CONTROLLER, *usual))
         if (way := (None, path.onward) if whitelist else _around(path, shunt.crossings)) is None:
             continue
         mac, hop = way
         closing = with_copies(hop, copies)
         data = closing if mirror else hop
-        if shunt.probing:
+        if shunt.rechecking:
             data = closing = CONTROLLER, *usual
         if flow.proto == "tcp" and tcp_flags:
             # A SYN matches neither entry: it takes the default path, where it can be refused.
@@ -159,13 +159,13 @@ def _pass(shunt: Shunt, flow: Flow, domain: DomainConfig, tcp_flags: bool) -> It
             # Fragments read as port 0 with no flags, so they would match the entries above.
             fragments = replace(_one_way(path, *hosts), src_port=0, dst_port=0)
             yield Entry(band + _ABOVE_EVERY_FLOW, fragments, usual)
-    # These entries are always there, so that a probe never lacks room. SYNs are copied anyway.
+    # These entries are always there, so that a recheck never lacks room. SYNs are copied anyway.
     for path in egress_paths(domain, local.host) if routed else ():
         match = _one_way(
             path, *ends[path.direction], NO_SYN if flow.proto == "tcp" and tcp_flags else None
         )
-        actions = (CONTROLLER, *path.onward) if shunt.probing else path.onward
-        yield Entry(PROBE_OUT + narrowness, match, actions)
+        actions = (CONTROLLER, *path.onward) if shunt.rechecking else path.onward
+        yield Entry(RECHECK_OUT + narrowness, match, actions)
 
 
 _EXCEPTIONS = Band.STANDING + 100

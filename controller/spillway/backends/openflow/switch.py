@@ -123,7 +123,7 @@ class Switch:
         self.codec, self.found, self.capabilities = codec, found, found.allowed_by(self.config)
         self.table.can_hold = codec.can_hold if codec and not codec.modern else None
         if self.needs_rewrites and not self.capabilities.tcp_flags and not self.table.can_hold:
-            # Without the entries for handshakes, next hops come from the config and from probes.
+            # Without the entries for handshakes, next hops come from the config and rechecks.
             self.table.can_hold = _has_no_flags
 
     @property

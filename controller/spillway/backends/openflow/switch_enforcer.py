@@ -130,7 +130,7 @@ class SwitchEnforcer:
     def _layout(self, shunt: Shunt) -> object:
         if shunt.action is Action.BLOCK:
             return self._block_layout
-        return self._pass_layout, shunt.sensor_group, shunt.crossings, shunt.probing
+        return self._pass_layout, shunt.sensor_group, shunt.crossings, shunt.rechecking
 
     def _is_safe(self, shunt: Shunt) -> bool:
         """A block keeps whatever entries the switch can match. Anything else needs them all."""
