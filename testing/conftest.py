@@ -72,7 +72,14 @@ def pytest_xdist_auto_num_workers():
     return min(2 * len(os.sched_getaffinity(0)), MAX_WORKERS)
 
 
+def is_wanted(item):
+    """Return False if the test is marked for other borders than the one that its lab has."""
+    only_on = item.get_closest_marker("only_on")
+    return not only_on or item.callspec.params["running_lab"] in only_on.args
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = filter(is_wanted, items)
     markers = defaultdict(set)
     for item in items:
         markers[item.path].update(mark.name for mark in item.iter_markers())

@@ -17,7 +17,7 @@ from spillway_bridge.transport import Value, ZeekEvent, ZeekLost
 _MODULE = "Spillway::Bridge::"
 _HEAD: dict[str, type[Value]] = {"session": str, "seq": int, "sent": float}
 _FIELDS: dict[str, dict[str, type[Value]]] = {
-    "request_v1": {
+    "request_v2": {
         "id": str,
         "action": str,
         "prefix": str,
@@ -39,6 +39,8 @@ _FIELDS: dict[str, dict[str, type[Value]]] = {
         "user": str,
         "path": str,
         "note": str,
+        "has_vlan": bool,
+        "vlan": int,
     },
     "renew_v1": {"id": str, "lifetime": float},
     "revoke_v1": {"id": str, "reason": str},
@@ -79,9 +81,8 @@ def from_zeek(event: ZeekEvent) -> FromZeek:
         raise ZeekLost(f"unknown event {event.name!r}; install one version of package and bridge")
     session, seq, sent, *args = event.args
     fields = dict(zip(_FIELDS[name], map(_decoded, args), strict=True))
-    return FromZeek(
-        str(session), int(seq), float(sent), _operation(name.removesuffix("_v1"), fields)
-    )
+    op, _version = name.split("_")
+    return FromZeek(str(session), int(seq), float(sent), _operation(op, fields))
 
 
 def _decoded(value: Value) -> Value:
@@ -91,10 +92,11 @@ def _decoded(value: Value) -> Value:
 
 
 def _request(fields: dict[str, Value]) -> Request:
-    shunt_id = str(fields.pop("id"))
+    shunt_id, vlan = str(fields.pop("id")), fields.pop("vlan")
+    on_vlan = {"vlan": vlan} if fields.pop("has_vlan") else {}
     # A flat event has no optional fields, so Zeek sends "" or 0 for a field that is absent.
     shunt: dict[str, object] = {key: value for key, value in fields.items() if value}
-    shunt["match"] = {key: shunt.pop(key) for key in _MATCH_FIELDS if key in shunt}
+    shunt["match"] = {key: shunt.pop(key) for key in _MATCH_FIELDS if key in shunt} | on_vlan
     shunt["watched_hosts"] = [shunt.pop(key) for key in _WATCH_FIELDS if key in shunt]
     return Request(shunt_id, to_json({"op": "request", "id": shunt_id, "shunt": shunt}))
 

@@ -62,6 +62,13 @@ def test_the_demo_runs_from_an_installed_package(tmp_path, source, option):
     assert exact == {option == "--no-early"}
 
 
+@pytest.mark.zeek
+def test_the_routed_demo_takes_a_transfer_around_a_router():
+    result = json.loads(output_of("spillway", "demo", "--scenario", "routed", "--json"))
+    check_demo(result)
+    assert (result["topology"], {row["vlan"] for row in result["log"]}) == ("routed", {0})
+
+
 def test_one_command_runs_in_the_lab_and_its_status_comes_back():
     script = 'spillway status --json && test -n "$SPILLWAY_URL" && exit 7'
     done = subprocess.run(

@@ -16,6 +16,8 @@ from spillway.model.reasons import EndCode
 from spillway_bridge.cli import main as spillway_bridge
 from spillway_firewall.cli import main as spillway_firewall
 from spillway_firewall.config import Config as AgentConfig
+from spillway_lab.config import guide_config
+from spillway_lab.topologies import TOPOLOGIES
 
 REPOSITORY = Path(__file__).parents[2]
 PAGES = sorted((REPOSITORY / "docs").rglob("*.md"))
@@ -37,12 +39,18 @@ _SECTIONS = (
 # These Zeek types are described on the page of the policy language.
 _POLICY_TYPES = ("Spillway::Policy", "Spillway::Info")
 
+
+def _config_of(topology: str) -> str:
+    return f"```toml\n{guide_config(topology)}```"
+
+
 PARTS: dict[str, Callable[[], str]] = {
     "spillway": partial(commands.describe, "spillway", spillway),
     "spillway-bridge": partial(commands.describe, "spillway-bridge", spillway_bridge),
     "spillway-firewall": partial(commands.describe, "spillway-firewall", spillway_firewall),
     **{f"keys {each}*": partial(settings.describe, Config, each, _SECTIONS) for each in _SECTIONS},
     "agent's keys": partial(settings.describe, AgentConfig, "", [""]),
+    **{f"config {name}": partial(_config_of, name) for name in TOPOLOGIES},
     "roles": partial(enums.describe, Role, "Role"),
     "end codes": partial(enums.describe, EndCode, "Code"),
     "mismatch codes": partial(enums.describe, MismatchCode, "Code"),

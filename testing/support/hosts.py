@@ -13,6 +13,7 @@ from spillway_lab.sockets import connect, make_socket, on_host
 __all__ = ["Tap", "connect", "fresh_port", "make_socket", "on_host", "send_checked"]
 
 _ETH_P_ALL, _SOL_PACKET, _PACKET_AUXDATA = 3, 263, 8
+_TAGGED, _IPV4 = b"\x81\0", b"\x08\0"
 # These ports are above those that the kernel chooses from.
 _ports = itertools.count(61_000)
 
@@ -67,3 +68,11 @@ class Tap:
                 if marker in frame:
                     self.vlans.add(struct.unpack_from("H", aux, 16)[0])
         return any(marker in frame for frame in self._frames)
+
+    def headers(self, marker):
+        """Return the MAC addresses, the VLAN and the TTL of the frame that `has` found."""
+        frame, [vlan] = next(frame for frame in self._frames if marker in frame), self.vlans
+        if frame[12:14] == _TAGGED:
+            frame, vlan = frame[:12] + frame[16:], int.from_bytes(frame[14:16])
+        ttl = frame[22] if frame[12:14] == _IPV4 else frame[21]
+        return frame[:6].hex(":"), frame[6:12].hex(":"), vlan, ttl

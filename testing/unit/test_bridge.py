@@ -34,7 +34,9 @@ def test_the_recorded_frames_become_operations():
     request = content(REQUEST)
     assert request.shunt == m.ShuntRequest(
         action=m.Action.BYPASS,
-        match=m.Flow(proto="tcp", orig_h="192.0.2.10", resp_h="198.51.100.20", resp_p=50000),
+        match=m.Flow(
+            proto="tcp", orig_h="192.0.2.10", resp_h="198.51.100.20", resp_p=50000, vlan=0
+        ),
         lifetime=7200,
         idle_timeout=300,
         watched=True,
@@ -48,6 +50,7 @@ def test_the_recorded_frames_become_operations():
     assert content(RENEW) == m.RenewOp(id=request.id, lifetime=3480)
     assert content(REVOKE) == m.RevokeOp(id=request.id, reason="paths: the file is outside them")
     assert (content(BLOCK).shunt.action, content(BLOCK).shunt.idle_timeout) == ("block", None)
+    assert content(BLOCK).shunt.match.vlan is None
     assert (content(SYNC), content(PONG)) == (m.SyncOp(last=True), None)
     assert content(LOAD) == m.LoadOp(id="worker-1-2", load=0.5, dropped=0.25)
 
@@ -63,7 +66,7 @@ def test_a_load_under_a_name_that_no_sensor_can_have_is_refused_back_to_zeek():
         "",
         "[]",
         REQUEST[:200],
-        REQUEST.replace("request_v1", "request_v2"),
+        REQUEST.replace("request_v2", "request_v3"),
         REQUEST.replace('"count","data":50000', '"string","data":"x"'),
         REQUEST.replace('"boolean"', '"table"'),
         '{"type": "error", "code": "deserialization_failed", "context": "no such event"}',

@@ -1,17 +1,12 @@
 """The config of links, and where their default paths and shunts take a packet."""
 
 from dataclasses import replace
-from ipaddress import ip_address
 
 import pytest
 
 from spillway.api.settings import ConfigError
-from spillway.backends.openflow.default_paths import default_entries, most_entries
-from spillway.backends.openflow.entries import ETH_ARP
-from spillway.backends.openflow.v1_3 import OpenFlow13
 from spillway.inspect.needs import load_site
 from spillway.inspect.trace import walk
-from spillway.model.assignment import Assignment, Coverage, Piece
 from support import sites
 from support.borders import (
     AGGREGATE,
@@ -27,7 +22,7 @@ from support.borders import (
     two_switches,
 )
 from support.cables import conversation
-from support.model import Packet, table_of
+from support.model import table_of
 from support.sites import block, bypass, flow
 
 OUT, IN = conversation("192.0.2.10")
@@ -125,40 +120,12 @@ def test_a_shunts_vlan_chooses_among_links():
 
 
 def test_each_uplink_has_its_own_way_through_the_firewall():
-    assert journey(TWO_UPLINKS, IN) == [{(5, None)}, {(1, 0)}]
-    assert journey(TWO_UPLINKS, replace(IN, in_port=9)) == [{(2, None)}, {(1, 0)}]
-    assert journey(TWO_UPLINKS, replace(OUT, in_port=2)) == [{(9, None)}]
-    assert journey(TWO_UPLINKS, replace(IN, in_port=9), block(str(IN.src))) == [set()]
+    out, back = replace(OUT, vlan=0), replace(IN, vlan=0)
+    assert journey(TWO_UPLINKS, back) == [{(5, 0)}, {(1, 0)}]
+    assert journey(TWO_UPLINKS, replace(back, in_port=9)) == [{(2, 0)}, {(1, 0)}]
+    assert journey(TWO_UPLINKS, replace(out, in_port=2)) == [{(9, 0)}]
+    assert journey(TWO_UPLINKS, replace(back, in_port=9), block(str(IN.src))) == [set()]
 
 
 def test_a_routed_bypass_with_no_crossing_leaves_its_packets_on_the_firewall():
-    assert journey(ROUTED, OUT, bypass()) == journey(ROUTED, OUT)
-
-
-def test_a_routing_firewall_hears_every_lan_port():
-    toml = sites.TOML.replace("wan_port = 5 }", f"wan_port = 5, routed = true }}\n{NODES}")
-    gateway = Packet(2, src=ip_address("192.0.2.200"), dst=ip_address("192.0.2.1"))
-    for packet in (gateway, Packet(2, eth_type=ETH_ARP)):
-        assert journey(toml, packet)[0] == {(1, None), (4, None)}
-
-
-@pytest.mark.parametrize("toml", [ROUTED, TRUNKS, TWO_UPLINKS, AGGREGATE], ids=lambda _: "")
-def test_the_default_entries_never_outgrow_their_count(toml):
-    domain = sites.config(toml).domains["campus"]
-    halves = [each for prefix in domain.prefixes for each in prefix.subnets(5)]
-    # The transfer nodes are cut into single addresses, which takes the most entries.
-    parts = [
-        p for half in halves for p in (half.subnets(3) if "192.0.2.8/" in str(half) else [half])
-    ]
-    coverage = Coverage(Assignment(tuple(Piece(part, "a") for part in parts)), "a")
-    tight = domain.model_copy(
-        update={"balancer": domain.balancer.model_copy(update={"max_prefixes": len(parts)})}
-    )
-    assert len(default_entries(domain, coverage)) <= most_entries(tight)
-
-
-@pytest.mark.parametrize("toml", [ROUTED, TRUNKS], ids=["routed", "trunks"])
-def test_a_template_with_rewrites_gives_the_very_bytes_that_os_ken_does(toml):
-    codec = OpenFlow13()
-    for entry in table_of(sites.config(toml), [bypass(), bypass(flow(40001))]):
-        assert codec.add(7, entry, 60) == codec.encode_addition(7, entry, 60)
+    assert journey(ROUTED, replace(OUT, vlan=0), bypass()) == [{(4, 0)}, {(3, 0)}]

@@ -51,6 +51,8 @@ export {
 		## The bytes that the switch counted in both directions. Only an ended row
 		## has this.
 		bytes: count &log &optional;
+		## The VLAN, or 0 for untagged frames. It is unset if the row covers any.
+		vlan: count &log &optional;
 	};
 
 	## Raised for each row as it is logged.
@@ -78,6 +80,9 @@ function row_for(t: Transfer): Info
 
 	if ( t?$orig_p )
 		row$orig_p = t$orig_p;
+
+	if ( t?$vlan )
+		row$vlan = t$vlan;
 
 	if ( t?$user )
 		row$user = t$user;

@@ -50,6 +50,9 @@ export {
 		encapsulation: string &default="";
 		## The switch can match at least some of the frames.
 		plain: bool &default=F;
+		## The VLAN of all the frames, or 0 if they are untagged. It is unset if
+		## they differ.
+		vlan: count &optional;
 	};
 
 	## A detector's report of a data channel that a control channel has announced.

@@ -96,6 +96,9 @@ export {
 		## The transfer's number on that control channel, from 1; or 0 if it has
 		## none.
 		serial: count &default=0;
+		## The VLAN, or 0 if the frames are untagged. It is unset if the two
+		## directions differ.
+		vlan: count &optional;
 	};
 
 	## Returns an enum value as the logs spell it, such as "gridftp-data".

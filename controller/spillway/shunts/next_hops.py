@@ -4,7 +4,7 @@ Around a routing firewall each bypass gets its crossings here, and follows them 
 Around any firewall, bypasses are refused and ended while it disagrees with the config.
 
 The firewall does not see bypassed packets, so a next hop that has gone shows only as a stall. A
-stalled bypass is therefore *rechecked*: its next packets take the firewall, and show the new next hop.
+stalled bypass is therefore *rechecked*: its next packets take the firewall, and show the new one.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-##! Finds out whether the switch can match a connection's frames.
+##! Finds out whether the switch can match a connection's frames, and on which VLAN.
 ##!
 ##! A shunt's entries match IP directly after the Ethernet header or after one VLAN tag.
 ##! Zeek decodes many more encapsulations, and the addresses inside them may belong to other
@@ -15,8 +15,8 @@ export {
 	## says that the current packet is the responder's.
 	global examine_frames: function(c: connection, answered: bool &default=F);
 
-	## Runs when a connection shows its first encapsulated frame, and at its first
-	## plain frame after that.
+	## Runs when a connection shows its first encapsulated frame, at its first plain
+	## frame after that, and when it shows a second VLAN.
 	global framing_changed: hook(c: connection);
 }
 
@@ -78,6 +78,18 @@ function encapsulation_of(c: connection): string
 	    "frames of type 0x" + bytestring_to_hexstr(ethertype);
 	}
 
+# Returns T if a switch entry for this VLAN would match the current packet.
+function is_on_vlan(vlan: count): bool
+	{
+	local l2 = get_current_packet_header()$l2;
+
+	# A tag that gives only a priority names no VLAN, but its frame is not untagged either.
+	if ( vlan == 0 )
+		return ! l2?$vlan && get_current_packet()$data[12:14] !in vlan_types;
+
+	return l2?$vlan && l2$vlan == vlan;
+	}
+
 function examine_frame(c: connection)
 	{
 	if ( ! has_packet() )
@@ -92,6 +104,12 @@ function examine_frame(c: connection)
 	else if ( changed )
 		framing$encapsulation = found;
 
+	if ( framing?$vlan && ! is_on_vlan(framing$vlan) )
+		{
+		delete framing$vlan;
+		changed = T;
+		}
+
 	if ( changed )
 		hook framing_changed(c);
 	}
@@ -101,7 +119,8 @@ function examine_frames(c: connection, answered: bool &default=F)
 	if ( c?$spillway_framing || ! connection_exists(c$id) )
 		return;
 
-	c$spillway_framing = Framing($encapsulation=c?$inner_vlan ? "two VLAN tags" : "");
+	c$spillway_framing = Framing($encapsulation=c?$inner_vlan ? "two VLAN tags" : "",
+	                             $vlan=c?$vlan ? int_to_count(c$vlan) : 0);
 	examine_frame(c);
 	ConnThreshold::set_packets_threshold(c, c$orig$num_pkts + 1, T);
 

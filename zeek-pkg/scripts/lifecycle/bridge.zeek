@@ -23,13 +23,14 @@ export {
 	## The bridge counts as lost when it has been silent for this long.
 	const silence_limit = 5sec &redef;
 
-	## Asks the controller for a shunt. Repeating a request changes nothing.
-	global request_v1: event(session: string, seq: count, sent: double, id: string, action: string,
+	## Asks the controller for a shunt. Repeating a request changes nothing. *vlan*
+	## counts only if *has_vlan* is set, and 0 then means untagged frames.
+	global request_v2: event(session: string, seq: count, sent: double, id: string, action: string,
 	                         prefix: string, proto: string, orig_h: string, orig_p: count,
 	                         resp_h: string, resp_p: count, lifetime: double, idle_timeout: double,
 	                         permanent: bool, mirror: bool, watched: bool, watched_client: string,
 	                         watched_server: string, watched_for: double, feed: string, policy: string,
-	                         user: string, path: string, note: string);
+	                         user: string, path: string, note: string, has_vlan: bool, vlan: count);
 	## Asks the controller to move a shunt's deadline to *lifetime* seconds from now.
 	global renew_v1: event(session: string, seq: count, sent: double, id: string, lifetime: double);
 	## Asks the controller to end a shunt.
@@ -86,7 +87,7 @@ export {
 	## Returns T if *session* is the session of the connected bridge.
 	global is_current: function(session: string): bool;
 
-	## Sends :zeek:see:`Spillway::Bridge::request_v1`.
+	## Sends :zeek:see:`Spillway::Bridge::request_v2`.
 	global request: function(id: string, r: Spillway::ShuntRequest, lifetime: interval);
 	## Sends :zeek:see:`Spillway::Bridge::renew_v1`.
 	global renew: function(id: string, lifetime: interval);
@@ -151,7 +152,7 @@ function request(id: string, r: Spillway::ShuntRequest, lifetime: interval)
 	{
 	local m = r$match;
 
-	Cluster::publish(to_bridge, request_v1, current_session, ++seq, now(), id, Spillway::word(r$action),
+	Cluster::publish(to_bridge, request_v2, current_session, ++seq, now(), id, Spillway::word(r$action),
 	                 m?$prefix ? cat(m$prefix) : "", m$proto == unknown_transport ? "" : cat(m$proto),
 	                 m?$orig_h ? cat(m$orig_h) : "", m?$orig_p ? port_to_count(m$orig_p) : 0,
 	                 m?$resp_h ? cat(m$resp_h) : "", m?$resp_p ? port_to_count(m$resp_p) : 0,
@@ -159,7 +160,8 @@ function request(id: string, r: Spillway::ShuntRequest, lifetime: interval)
 	                 interval_to_double(r$idle_timeout), r$permanent, r$mirror, r?$watch,
 	                 r?$watch ? cat(r$watch$client) : "", r?$watch ? cat(r$watch$server) : "",
 	                 r?$watch ? interval_to_double(network_time() - r$watch$since) : 0.0,
-	                 r?$watch ? r$watch$feed : "", encode(r$policy), encode(r$user), encode(r$path), encode(r$note));
+	                 r?$watch ? r$watch$feed : "", encode(r$policy), encode(r$user), encode(r$path), encode(r$note),
+	                 m?$vlan, m?$vlan ? m$vlan : 0);
 	}
 
 function renew(id: string, lifetime: interval)

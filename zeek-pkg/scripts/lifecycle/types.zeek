@@ -20,6 +20,8 @@ export {
 		resp_h: addr &optional;
 		## The destination port.
 		resp_p: port &optional;
+		## The VLAN, or 0 for untagged frames. It is unset if the shunt covers any.
+		vlan: count &optional;
 	};
 
 	## The control channel that authorised a watched shunt. The controller ends the

@@ -80,6 +80,10 @@ function request_for(v: Verdict, verdicts: vector of Verdict): ShuntRequest
 	if ( t?$orig_p )
 		r$match$orig_p = t$orig_p;
 
+	# A block covers every VLAN, so that its target cannot escape by another.
+	if ( t?$vlan && v$action != BLOCK )
+		r$match$vlan = t$vlan;
+
 	if ( v$watched )
 		r$watch = watch_among(verdicts);
 
@@ -89,7 +93,10 @@ function request_for(v: Verdict, verdicts: vector of Verdict): ShuntRequest
 # Returns T if the shunt already does what the verdict asks for.
 function satisfies(s: Shunt, v: Verdict, verdicts: vector of Verdict): bool
 	{
+	local m = s$request$match;
+
 	return s$request$action == v$action && s$request$mirror == v$mirror &&
+	    ( ! m?$vlan || ( v$transfer?$vlan && v$transfer$vlan == m$vlan ) ) &&
 	    ( ! v$watched || ( s$request?$watch && same_hosts(s$request$watch, watch_among(verdicts)) ) );
 	}
 

@@ -28,7 +28,15 @@ function transfer_of(s: ConnectionReport): Transfer
 	if ( s?$sender )
 		t$sender = s$sender;
 
+	if ( s$framing?$vlan )
+		t$vlan = s$framing$vlan;
+
 	return t;
+	}
+
+function joins_same_hosts(channel: ChannelReport, t: Transfer): bool
+	{
+	return set(channel$client, channel$server) == set(t$orig_h, t$resp_h);
 	}
 
 # Returns the reason why the reporter's facts do not count for these connections, or "" if they
@@ -71,6 +79,11 @@ function judge_command(connections: Transfer, ch: DataChannel, i: count, prior: 
 
 	if ( channel?$user )
 		t$user = channel$user;
+
+	# On another VLAN the same addresses may be other hosts, which Zeek does not tell apart. So
+	# a control channel approves transfers between its own two hosts on its own VLAN only.
+	if ( channel$framing?$vlan && joins_same_hosts(channel, t) )
+		t$vlan = channel$framing$vlan;
 
 	if ( i < |channel$commands| )
 		{
@@ -128,7 +141,7 @@ function judge_channels(connections: Transfer, channels: vector of DataChannel, 
 		local channel = ch$report;
 		# The cache key must have every fact that judge_command reads and that can change.
 		local shared = cat(verdict_generation, connections, prior, channel$id, channel$size, channel$secured,
-		                   channel?$user, channel?$ineligible);
+		                   channel?$user, channel?$ineligible, channel$framing);
 		local i = 0;
 
 		while ( i == 0 || i < |channel$commands| )

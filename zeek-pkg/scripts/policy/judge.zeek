@@ -261,6 +261,9 @@ function row_for_verdict(v: Verdict): Info
 	if ( v?$policy )
 		row$policy = v$policy;
 
+	if ( v$action == BLOCK )
+		delete row$vlan;
+
 	return row;
 	}
 

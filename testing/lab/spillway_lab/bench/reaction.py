@@ -159,7 +159,7 @@ def _is_command(segment: Segment) -> bool:
 
 
 def _is_event(segment: Segment) -> bool:
-    return segment.src_port == _ZEEK_PORT and b"request_v1" in segment.payload
+    return segment.src_port == _ZEEK_PORT and b"request_v2" in segment.payload
 
 
 def _is_request(segment: Segment) -> bool:
