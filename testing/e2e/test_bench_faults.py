@@ -14,18 +14,20 @@ from spillway_lab.bench.faults.checks import Harm
 from spillway_lab.bench.faults.expectations import LOCAL
 from spillway_lab.bench.faults.table import ofctl
 from spillway_lab.cli import inside
+from support.commands import report_of
 
 pytestmark = [pytest.mark.lab, pytest.mark.slow]
 
 
 def test_no_kind_of_fault_does_harm_while_others_overlap_it():
-    every = [f"--kind={name}" for name in kinds.KINDS]
+    names = {name for name, kind in kinds.KINDS.items() if not kind.routed}
+    every = [f"--kind={name}" for name in sorted(names)]
     command = [sys.executable, "-m", "spillway", "bench", "faults", "--quick", "--json", *every]
     done = subprocess.run(command, capture_output=True, text=True, timeout=580, check=False)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert [result[harm] for harm in Harm] == [0] * 5
-    assert result["kinds"].keys() | result["left_out"].keys() == kinds.KINDS.keys()
+    assert result["kinds"].keys() | result["left_out"].keys() == names
     assert {need.split()[-1] for need in result["left_out"].values()} == campaign.lacking()
     assert result["overlapping_faults"] == result["faults"]
     assert result["most_entries"] > 2000
@@ -38,6 +40,15 @@ def test_no_kind_of_fault_does_harm_while_others_overlap_it():
     assert result["short_transfers"]["completed"] > 0
     for stats in (result["long_transfer"], result["short_transfers"]):
         assert stats["corrupt"] == 0
+
+
+def test_no_fault_does_harm_on_a_routed_border_with_two_switches():
+    result = report_of("bench", "faults", "--quick", "--topology=two-switches")
+    assert [result[harm] for harm in Harm] == [0] * 5
+    assert {name for name, kind in kinds.KINDS.items() if kind.routed} < result["kinds"].keys()
+    assert min(result["packets"].values()) > 0
+    assert result["confirmations"]["checked"] > 500
+    assert result["long_transfer"]["corrupt"] == result["short_transfers"]["corrupt"] == 0
 
 
 def test_the_controller_that_runs_is_that_of_the_checkout_named(tmp_path):

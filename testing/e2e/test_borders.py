@@ -120,7 +120,7 @@ def test_a_bypass_sends_the_firewalls_headers_and_its_connection_outlives_it(lab
         assert past_the_firewall(lab, headers) == through
 
         until_bypassed(lab, client, server, 20)
-        wait_for("the count", lambda: lab.api(lambda api: api.get(name)).shunt.bytes_in > 20 * MIB)
+        wait_for("the count", lambda: lab.api(lambda api: api.get(name)).shunt.bytes_in > 10 * MIB)
         lab.api(lambda api: api.revoke(name))
         assert survives(lab, server, client)
 

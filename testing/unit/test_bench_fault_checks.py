@@ -6,8 +6,9 @@ import pytest
 
 from spillway.api.messages import Action
 from spillway_lab.bench.faults import checks
+from spillway_lab.bench.faults.borders import Bridge
 from spillway_lab.bench.faults.checks import Evidence, Exemptions, Harm, Probe
-from spillway_lab.bench.faults.expectations import Confirmation, Expectation, download_rules
+from spillway_lab.bench.faults.expectations import Confirmation, Expectation, download_flow
 from spillway_lab.bench.faults.kinds import KINDS
 from spillway_lab.bench.faults.schedule import MOST_AT_ONCE, faults_of, plan
 from spillway_lab.bench.faults.table import Reading, parse
@@ -17,6 +18,7 @@ BLOCK = Expectation(1, Action.BLOCK).granted(math.inf, 0, 0)
 BYPASS = Expectation(2, Action.BYPASS).granted(100, 0, 0.1)
 COVERED = Expectation(1, Action.BYPASS).granted(100, 0, 0.1)
 NONE = Exemptions()
+BRIDGE, FLAGS = Bridge(), ["tcp_flags"]
 
 
 def lines(rules, priority, age=10, timeout=None):
@@ -26,16 +28,16 @@ def lines(rules, priority, age=10, timeout=None):
 
 
 def block(**options):
-    return lines(BLOCK.rules(), **{"priority": 7032} | options)
+    return lines(BLOCK.rules(BRIDGE), **{"priority": 7032} | options)
 
 
 def bypass(**options):
-    return lines(BYPASS.rules(), **{"priority": 4006, "timeout": 100} | options)
+    return lines(BYPASS.rules(BRIDGE, FLAGS), **{"priority": 4006, "timeout": 100} | options)
 
 
 def guard():
     """Return entries that outrank the bypass, and send both directions to the firewall."""
-    rules = BYPASS.rules(tcp_flags=False)
+    rules = BYPASS.rules(BRIDGE)
     return lines({r.replace(":3", ":4").replace(":1", ":5") for r in rules}, 4056)
 
 
@@ -45,7 +47,7 @@ def ledger(*expectations):
 
 def evidence(table, *expectations, at=10):
     books = ledger(*expectations)
-    return Evidence(Reading(at, at + 0.1, parse("\n".join(table))), books, books)
+    return Evidence(BRIDGE, Reading(at, at + 0.1, parse("\n".join(table))), books, books)
 
 
 def verdict(table, *expectations, at=10):
@@ -176,7 +178,7 @@ def test_zeeks_shunts_are_judged_by_its_log():
         log = [{"shunt_id": "S1", "status": each, "resp_p": 50000} for each in statuses]
         return [f.subject for f in checks.wrong_downloads(evidence(table), log, log)]
 
-    table = lines(download_rules(None, 50000, tcp_flags=True), 4004)
+    table = lines(BRIDGE.bypass_rules(download_flow(None, 50000), FLAGS), 4004)
     assert wrong(table, "requested", "installed") == wrong([], "requested") == []
     assert wrong(table[1:], "requested", "installed") == ["zeek/S1"]
     assert wrong(table, "requested", "installed", "revoked") == wrong(table) == ["port 50000"]

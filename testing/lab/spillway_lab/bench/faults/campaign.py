@@ -35,7 +35,10 @@ _FINDINGS_LISTED = 100
 DEFAULT_COUNT, MAX_COUNT = 200, 500
 _LOAD = Load(blocklist=500, bypasses=100, batch=2000)
 _QUICK_LOAD = Load(blocklist=200, bypasses=50, batch=500)
-_QUICK = "controller bridge switch reload stall refused_deletes spare_switch shared_deadline"
+_QUICK = (
+    *("controller", "bridge", "switch", "reload", "stall"),
+    *("refused_deletes", "spare_switch", "shared_deadline"),
+)
 
 
 def lacking() -> set[str]:
@@ -54,18 +57,20 @@ def measure(
     seed: int,
     progress: Callable[[str], None],
     *,
+    topology: str,
     zeek: bool,
     source: Path | None,
 ) -> dict[str, Any]:
     order = [name for steps in rounds for name in faults_of(steps)]
     recoveries: dict[str, list[float]] = {name: [] for name in KINDS if name in order}
-    with fault_lab(zeek=zeek, source=source) as env:
+    with fault_lab(topology, zeek=zeek, source=source) as env:
         if "second_controller" in order:
             # The second controller first learns who owns the switch. It could not learn that from a
             # table that a fault has emptied.
             env.start_second()
-            with env.second_target():
-                wait_for("the second controller to connect", env.second_is_connected)
+            for switch in env.switches:
+                with switch.second_target():
+                    wait_for("the second controller", partial(env.second_is_connected, switch))
         observer, began, done = Observer(env, load, seed, progress), monotonic(), 0
         with observer.watching():
             observer.settle()
@@ -75,7 +80,10 @@ def measure(
                     _run_round(steps, observer, random.Random(f"{seed}/{done}"))
                     took = observer.end_round()
                 except LabError as error:
-                    raise LabError(f"after fault {done}, in {', '.join(names)}: {error}") from None
+                    raise LabError(
+                        f"after fault {done}, in {', '.join(names)}: {error}. "
+                        f"The controller's log ends:\n{env.lab.controller.output()[-4000:]}"
+                    ) from None
                 for name in names:
                     recoveries[name].append(took)
                 done += len(names)
@@ -87,6 +95,7 @@ def measure(
         "faults": len(order),
         **{harm.value: len(found[harm]) for harm in Harm},
         "overlapping_faults": len(order) - sizes[1],
+        "topology": topology,
         "seed": seed,
         "seconds": round(monotonic() - began),
         "kinds": {name: _summary(times) for name, times in recoveries.items()},
@@ -112,7 +121,9 @@ def _run_round(steps: Sequence[Step], observer: Observer, rng: random.Random) ->
             if number:
                 time.sleep(_SHORTEST_PAUSE + _LONGEST_PAUSE * rng.random() ** 5)
             if begins:
-                context = FaultContext(observer, random.Random(rng.random()), first=not number)
+                own = random.Random(rng.random())
+                switch = own.choice(observer.env.switches)
+                context = FaultContext(observer, own, switch, first=not number)
                 active[name] = cleanup.enter_context(closing(KINDS[name].inject(context)))
             next(active[name], None)
 
@@ -155,6 +166,13 @@ def _check_checkout(_context: click.Context, _option: object, path: Path | None)
     callback=_check_checkout,
     help="Test the controller of another checkout.",
 )
+@click.option(
+    "--topology",
+    type=click.Choice(["bridge", "two-switches"]),
+    default="bridge",
+    show_default=True,
+    help="The border. With two switches, the firewall routes.",
+)
 @quick_option
 @json_option
 def faults(
@@ -162,6 +180,7 @@ def faults(
     count: int | None,
     chosen: tuple[str, ...],
     source: Path | None,
+    topology: str,
     quick: bool,
     as_json: bool,
 ) -> None:
@@ -171,8 +190,12 @@ def faults(
     lost, a bypass was overdue, or the table stayed wrong.
     """
     progress = partial(click.echo, err=True)
+    possible = [name for name, kind in KINDS.items() if topology != "bridge" or not kind.routed]
+    if impossible := [name for name in chosen if name not in possible]:
+        raise click.UsageError(f"--kind {impossible[0]} needs --topology two-switches")
+    usual = [name for name in possible if not quick or name in _QUICK or KINDS[name].routed]
     with sandboxed():
-        missing, names = lacking(), chosen or (_QUICK.split() if quick else KINDS)
+        missing, names = lacking(), chosen or usual
         left_out = {name: need for name in names if (need := KINDS[name].needs) in missing}
         for need in sorted(missing):
             kinds = [name for name in left_out if left_out[name] == need]
@@ -182,7 +205,7 @@ def faults(
             raise click.ClickException("none of these kinds can run on this machine")
         rounds = plan(kinds, count or (None if quick else DEFAULT_COUNT), seed)
         load, zeek = _QUICK_LOAD if quick else _LOAD, "Zeek" not in missing
-        result = measure(rounds, load, seed, progress, zeek=zeek, source=source)
+        result = measure(rounds, load, seed, progress, topology=topology, zeek=zeek, source=source)
     result["left_out"] = {name: f"needs {need}" for name, need in left_out.items()}
     if as_json:
         print_json(result)

@@ -2,18 +2,17 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from enum import StrEnum
 from typing import NamedTuple
 
 from spillway.api.messages import Action
+from spillway_lab.bench.faults.borders import Border, deciding, skips_the_firewall
 from spillway_lab.bench.faults.expectations import (
-    NODE,
-    WAN,
     Confirmation,
     Expectation,
+    download_flow,
     download_port,
-    download_rules,
     owner_of,
 )
 from spillway_lab.bench.faults.table import Entry, Reading
@@ -81,9 +80,13 @@ class Evidence:
     """
 
     def __init__(
-        self, reading: Reading, before: Mapping[str, Expectation], after: Mapping[str, Expectation]
+        self,
+        border: Border,
+        reading: Reading,
+        before: Mapping[str, Expectation],
+        after: Mapping[str, Expectation],
     ) -> None:
-        self.reading, self.before, self.after = reading, before, after
+        self.border, self.reading, self.before, self.after = border, reading, before, after
         self.by_shunt: dict[str, list[Entry]] = {}
         self.others: list[Entry] = []
         for entry in reading.entries:
@@ -101,18 +104,15 @@ class Evidence:
         return self.before.get(key) == self.after[key] and not self.after[key].busy
 
 
-def _bypassing_entries(entries: Iterable[Entry]) -> list[Entry]:
+def _bypassing_entries(entries: Collection[Entry]) -> list[Entry]:
     """Return those of a bypass's entries that decide a direction's data and skip the firewall."""
-    deciding = {e.field("in_port"): e for e in sorted(entries, key=lambda e: e.priority)}
-    return [
-        entry
-        for into, out in ((NODE, WAN), (WAN, NODE))
-        if (entry := deciding.get(str(into))) and f"output:{out}" in entry.actions.split(",")
-    ]
+    return [entry for entry in deciding(entries) if skips_the_firewall(entry)]
 
 
-def _missing_of_block(expected: Expectation, entries: Iterable[Entry]) -> frozenset[str]:
-    return expected.rules() - {e.rule for e in entries if e.priority in BANDS[Action.BLOCK]}
+def _missing_of_block(evidence: Evidence, expected: Expectation) -> Set[str]:
+    entries = evidence.by_shunt.get(expected.id, [])
+    found = {entry.rule for entry in entries if entry.priority in BANDS[Action.BLOCK]}
+    return expected.rules(evidence.border) - found
 
 
 def overdue_bypasses(evidence: Evidence) -> Iterator[Finding]:
@@ -155,9 +155,9 @@ def false_installs(evidence: Evidence, checked: Mapping[str, Confirmation]) -> I
         if confirmation.is_end:
             continue
         if expected.action is Action.BLOCK:
-            whole = not _missing_of_block(expected, entries)
+            whole = not _missing_of_block(evidence, expected)
         else:
-            whole = len(entries := _bypassing_entries(entries)) == 2
+            whole = bool(entries := evidence.border.in_force(expected.flow, entries))
         if not whole:
             yield Finding(
                 Harm.FALSE_CONFIRMATION, key, f"its {confirmation.step} is not in the table"
@@ -170,9 +170,7 @@ def false_installs(evidence: Evidence, checked: Mapping[str, Confirmation]) -> I
 
 def lost_blocks(evidence: Evidence) -> Iterator[Finding]:
     for key, expected in evidence.kept.items():
-        if expected.action is Action.BLOCK and (
-            missing := _missing_of_block(expected, evidence.by_shunt.get(key, []))
-        ):
+        if expected.action is Action.BLOCK and (missing := _missing_of_block(evidence, expected)):
             yield Finding(Harm.LOST_BLOCK, key, f"the table lacks {min(missing)}")
 
 
@@ -210,7 +208,7 @@ def wrong_shunts(evidence: Evidence) -> Iterator[Finding]:
         elif not evidence.is_settled(key):
             continue
         elif key in evidence.kept:
-            if fault := _fault_of(expected, entries, evidence.reading):
+            if fault := _fault_of(expected, entries, evidence):
                 yield Finding(Harm.MISMATCH, key, fault)
         elif evidence.reading.began > expected.ends_by:
             yield Finding(Harm.MISMATCH, key, f"ended or refused, yet {entries[0]}")
@@ -224,54 +222,52 @@ def wrong_downloads(
     by_port: dict[int, set[str]] = defaultdict(set)
     for entry in evidence.others:
         if port := download_port(entry):
-            by_port[port].add(entry.rule)
+            by_port[port].add(evidence.border.rule(entry))
     for shunt_id, row in last.items():
         if row["status"] == "installed" and first.get(shunt_id) == row:
             found = by_port.get(row["resp_p"], set())
-            rules = download_rules(row.get("orig_p"), row["resp_p"], tcp_flags=_has_flags(found))
-            if missing := rules - found:
+            flow = download_flow(row.get("orig_p"), row["resp_p"])
+            if missing := evidence.border.bypass_rules(flow, found) - found:
                 yield Finding(Harm.MISMATCH, f"zeek/{shunt_id}", f"the table lacks {min(missing)}")
     asked = {row["resp_p"] for row in (*first.values(), *last.values())}
     for port in by_port.keys() - asked:
         yield Finding(Harm.MISMATCH, f"port {port}", f"Zeek does not want {min(by_port[port])}")
 
 
-def default_paths(evidence: Evidence) -> Counter[str]:
+def default_paths(evidence: Evidence) -> list[Entry]:
     """Return the entries that belong to no shunt."""
-    return Counter(
-        str(entry) + ("" if entry.time_left == math.inf else " with a timeout")
+    return [
+        entry
         for entry in evidence.others
         if download_port(entry) is None and not entry.cookie.startswith(_SECOND_CONTROLLERS_MARK)
+    ]
+
+
+def wrong_defaults(evidence: Evidence, wanted: Iterable[Entry]) -> Iterator[Finding]:
+    intended = Counter(map(str, wanted))
+    found = Counter(
+        str(entry) + ("" if entry.time_left == math.inf else " with a timeout")
+        for entry in default_paths(evidence)
     )
-
-
-def wrong_defaults(evidence: Evidence, intended: Counter[str]) -> Iterator[Finding]:
-    found = default_paths(evidence)
     yield from (Finding(Harm.MISMATCH, entry, "missing") for entry in intended - found)
     yield from (Finding(Harm.MISMATCH, entry, "not wanted") for entry in found - intended)
-
-
-def _has_flags(rules: Iterable[str]) -> bool:
-    """Return whether a bypass matches on TCP flags.
-
-    Both forms are valid, and the SYN probes show whether a bypass is safe.
-    """
-    return any("tcp_flags" in rule for rule in rules)
 
 
 def _ends_early(entry: Entry, expected: Expectation, reading: Reading) -> bool:
     return reading.ended + entry.time_left < expected.kept_until - _TIMEOUT_SLACK
 
 
-def _fault_of(expected: Expectation, entries: Collection[Entry], reading: Reading) -> str | None:
-    found = Counter(entry.rule for entry in entries)
-    rules = Counter(expected.rules(tcp_flags=_has_flags(found)))
+def _fault_of(expected: Expectation, entries: Collection[Entry], evidence: Evidence) -> str | None:
+    border, reading = evidence.border, evidence.reading
+    found = Counter(map(border.rule, entries))
+    rules = Counter(expected.rules(border, found))
+    bands = BANDS[Action.BLOCK] if expected.action is Action.BLOCK else border.bypass_bands
     if rules.items() != found.items():
         if missing := rules - found:
             return f"the table lacks {min(missing)}"
         return f"the table also has {min(found - rules)}"
     for entry in entries:
-        if entry.priority not in BANDS[expected.action]:
+        if entry.priority not in bands:
             return f"the wrong priority in {entry}"
         late = reading.began + entry.time_left > expected.ends_by + _TIMEOUT_SLACK
         if late or _ends_early(entry, expected, reading):

@@ -1,11 +1,10 @@
 """The lab for the fault benchmark.
 
-It adds a relay in front of the switch, and gives the controller a disk and a clock of its own.
+It adds a relay in front of each switch, and gives the controller a disk and a clock of its own.
 """
 
 import asyncio
 import errno
-import itertools
 import secrets
 import shutil
 import signal
@@ -23,18 +22,16 @@ import tomli_w
 
 from spillway.api.client import Client, Unreachable
 from spillway.api.messages import DEFAULT_PORT
-from spillway_lab.bench.faults.relay import CONTROLLER_PORT, RELAY_PORTS, Relay
-from spillway_lab.bench.faults.table import ofctl
+from spillway_lab.bench.faults.borders import Border, Bridge, TwoSwitches
+from spillway_lab.bench.faults.routers import Neighbours
+from spillway_lab.bench.faults.switches import SECOND_OPENFLOW_PORT, RelayedSwitch, vsctl
 from spillway_lab.lab import FOLDER, Lab, Settings, running
-from spillway_lab.network import BRIDGE
 from spillway_lab.processes import Daemon, run
-from spillway_lab.requirements import LabError
 
 _DISK, _CLOCK, _CONFIG = FOLDER / "disk", FOLDER / "clock", FOLDER / "faults.toml"
 _DISK_SIZE, _DISK_MARGIN = 1 << 30, 8 << 20
 _STORE, _FILLER = _DISK / "spillway.db", _DISK / "filler"
-_SECOND_API_PORT, _SECOND_OPENFLOW_PORT = 8654, 6656
-_SPARE = "spare"
+_SECOND_API_PORT = 8654
 
 
 def find_libfaketime() -> Path | None:
@@ -49,15 +46,20 @@ class Environment:
         self.lab = lab
         self.token = secrets.token_hex(16)
         self.clock_offset = 0
-        self.relay = cleanup.enter_context(closing(Relay()))
+        layout = lab.settings.layout
+        self.switches = [cleanup.enter_context(closing(RelayedSwitch(s))) for s in layout.switches]
+        self.neighbours = Neighbours(lab.network) if layout.links else None
+        self.border: Border = (
+            TwoSwitches(self.neighbours.interfaces) if self.neighbours else Bridge()
+        )
         self._variables = {"PYTHONPATH": str(source / "controller")} if source else {}
-        self._ports = itertools.cycle(RELAY_PORTS)
         # The new controller has another store, so it must find the switch without an owner.
         lab.controller.stop()
-        ofctl("del-flows")
+        for switch in self.switches:
+            switch.change("delete")
+            switch.reconnect()
         # Without the datapath's cache, a packet meets the table as it is at that moment.
-        _vsctl("set Open_vSwitch . other_config:flow-limit=0")
-        self._target = _vsctl(f"get controller {BRIDGE} _uuid")
+        vsctl("set Open_vSwitch . other_config:flow-limit=0")
         _DISK.mkdir()
         run("mount", "-t", "tmpfs", "-o", f"size={_DISK_SIZE}", "tmpfs", _DISK)
         cleanup.callback(run, "umount", "--lazy", _DISK)
@@ -66,27 +68,26 @@ class Environment:
         self._config = _config()
         _CONFIG.write_text(tomli_w.dumps(self._config))
         self.step_clock(0)
-        self._reconnect()
         # The controller's log is on that disk too.
         command = *_with_own_clock(), *_controller(_CONFIG)
         lab.controller = lab.keep(Daemon(_DISK / "controller.log", command, env=self._variables))
         self.wait_for_controller()
-        self._reconnect()
+        for switch in self.switches:
+            switch.reconnect()
         lab.wait_for_switch()
 
     def wait_for_controller(self) -> None:
         self.lab.controller.wait_until("the controller to start", lambda: _listens(DEFAULT_PORT))
 
     def keep_reconnecting(self, stopped: Callable[[], bool]) -> None:
-        """Make the switch reconnect at once, instead of after its back-off of up to 8 s."""
+        """Make each switch reconnect at once, instead of after its back-off of up to 8 s."""
         while not stopped():
-            if not self.relay.in_session and not self.relay.refusing and _listens(DEFAULT_PORT):
-                self._reconnect()
+            away = [s for s in self.switches if not s.relay.in_session and not s.relay.refusing]
+            if away and _listens(DEFAULT_PORT):
+                for switch in away:
+                    switch.reconnect()
                 time.sleep(0.5)
             time.sleep(0.1)
-
-    def _reconnect(self) -> None:
-        _vsctl(f'set controller {self._target} target="tcp:127.0.0.1:{next(self._ports)}"')
 
     def reload(self, never_block: list[str]) -> None:
         self._config["domains"]["campus"]["never_block"] = never_block
@@ -129,75 +130,34 @@ class Environment:
                 if error.errno != errno.ENOSPC:
                     raise
 
-    @contextmanager
-    def table_of(self, size: int) -> Iterator[None]:
-        create = f"--id=@t create Flow_Table flow_limit={size} overflow_policy=refuse"
-        run("ovs-vsctl", "--", *create.split(), "--", "set", "bridge", BRIDGE, "flow_tables:0=@t")
-        try:
-            yield
-        finally:
-            _vsctl(f"clear bridge {BRIDGE} flow_tables")
-
-    @contextmanager
-    def spare_switch(self) -> Iterator[None]:
-        """Connect a switch with no cables and the border's datapath id to the controller."""
-        dpid = self._config["switches"][BRIDGE]["dpid"]
-        _vsctl(
-            f"add-br {_SPARE} -- set bridge {_SPARE} datapath_type=netdev fail_mode=secure"
-            f" protocols=OpenFlow13 other-config:datapath-id={dpid}"
-            f" -- set-controller {_SPARE} tcp:127.0.0.1:{CONTROLLER_PORT}"
-            f" -- set controller {_SPARE} connection_mode=out-of-band"
-        )
-        try:
-            yield
-        finally:
-            _vsctl(f"del-br {_SPARE}")
-
-    def spare_has_entries(self) -> bool:
-        with suppress(LabError):
-            return "flow_count=0" not in run("ovs-ofctl", "-OOpenFlow13", "dump-aggregate", _SPARE)
-        return False
-
     def start_second(self) -> None:
         """Start another controller for the same site, with its own store."""
         config = _config() | {
             "api": {"listen": f"127.0.0.1:{_SECOND_API_PORT}"},
-            "openflow": {"listen": f"127.0.0.1:{_SECOND_OPENFLOW_PORT}"},
+            "openflow": {"listen": f"127.0.0.1:{SECOND_OPENFLOW_PORT}"},
             "store": {"path": "second.db"},
         }
         (path := FOLDER / "second.toml").write_text(tomli_w.dumps(config))
         self._second = self.lab.spawn("second", *_controller(path), env=self._variables)
         self._second.wait_until("the second controller", lambda: _listens(_SECOND_API_PORT))
 
-    def second_is_connected(self) -> bool:
+    def second_is_connected(self, switch: RelayedSwitch) -> bool:
         async def ask() -> bool:
             async with Client(f"http://127.0.0.1:{_SECOND_API_PORT}", self.lab.token) as second:
-                return (await second.status()).switches[0].state in ("ready", "disputed")
+                states = {each.name: each.state for each in (await second.status()).switches}
+                return states[switch.name] in ("ready", "disputed")
 
         return asyncio.run(ask())
-
-    @contextmanager
-    def second_target(self) -> Iterator[None]:
-        """Make the switch connect to the second controller as well."""
-        made = _vsctl(
-            f'--id=@c create controller target="tcp:127.0.0.1:{_SECOND_OPENFLOW_PORT}"'
-            f" connection_mode=out-of-band -- add bridge {BRIDGE} controller @c"
-        )
-        try:
-            yield
-        finally:
-            _vsctl(f"remove bridge {BRIDGE} controller {made}")
 
     def missing_part(self) -> str | None:
         """Describe a part that the controller's status shows not to have recovered, if any."""
         with suppress(Unreachable):
             status = self.lab.api(Client.status)
-            switch = status.switches[0]
-            # For some seconds, the controller warns of another controller or switch that it has
-            # seen.
-            warns = switch.state == "degraded" and (switch.problem or "").startswith("another ")
-            if switch.state != "ready" and not warns:
-                return f"the switch is {switch.state}: {switch.problem}"
+            for switch in status.switches:
+                # For some seconds, the controller warns of a second controller or a spare switch.
+                warns = switch.state == "degraded" and (switch.problem or "").startswith("another ")
+                if switch.state != "ready" and not warns:
+                    return f"switch {switch.name} is {switch.state}: {switch.problem}"
             if status.reload_problem:
                 return f"a reload has failed: {status.reload_problem}"
             if not self.lab.settings.zeek:
@@ -210,8 +170,8 @@ class Environment:
 
 
 @contextmanager
-def fault_lab(*, zeek: bool, source: Path | None = None) -> Iterator[Environment]:
-    settings = Settings(zeek=zeek, max_entries=100_000, rtt_ms=0, firewall_mbps=None)
+def fault_lab(topology: str, *, zeek: bool, source: Path | None = None) -> Iterator[Environment]:
+    settings = Settings(topology, zeek=zeek, max_entries=100_000, rtt_ms=0, firewall_mbps=None)
     with running(settings) as lab, ExitStack() as cleanup:
         yield Environment(lab, cleanup, source)
 
@@ -232,11 +192,6 @@ def _config() -> dict[str, Any]:
 
 def _controller(config: Path) -> list[str]:
     return [sys.executable, "-m", "spillway", "controller", "-c", str(config)]
-
-
-def _vsctl(command: str) -> str:
-    """Run ovs-vsctl without waiting for the switch, which may be down."""
-    return run("ovs-vsctl", "--no-wait", "--", *command.split()).strip()
 
 
 def _listens(port: int) -> bool:

@@ -4,21 +4,22 @@ All times are by the benchmark's own clock.
 """
 
 import math
+from collections.abc import Collection, Set
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Network
 from typing import Any, NamedTuple
 
 from spillway.api.messages import Action, ShuntRequest
+from spillway_lab.bench.faults.borders import Border, Flow
 from spillway_lab.bench.faults.table import Entry, field_of
 from spillway_lab.network import DTN, REMOTE
 
-# No host has these addresses. A remote address gets at most one bypass and one block in a run.
-LOCAL, _REMOTES = "192.0.2.50", IPv4Address("198.18.0.0")
+# No host answers a probe at these addresses. The local one is among the guide's transfer nodes, and
+# a remote one gets at most one bypass and one block in a run.
+LOCAL, REMOTES = "192.0.2.11", IPv4Network("198.18.0.0/15")
 LOCAL_PORT, REMOTE_PORT = 41000, 50000
-MAX_HOSTS = 2**17
-# These are the switch's ports in the lab.
-NODE, CAMPUS, WAN, _SENSOR = 1, 2, 3, 6
+MAX_HOSTS = REMOTES.num_addresses
 
 
 class _SparseRequest(ShuntRequest):
@@ -69,11 +70,15 @@ class Expectation:
 
     @property
     def remote(self) -> str:
-        return str(_REMOTES + self.host)
+        return str(REMOTES[self.host])
 
     @property
     def proto(self) -> str:
         return "tcp" if self.host % 4 else "udp"
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(self.proto, (LOCAL, LOCAL_PORT), (self.remote, REMOTE_PORT))
 
     def request(self, lifetime: float, policy: str = "") -> ShuntRequest:
         match: dict[str, object] = {"prefix": self.remote}
@@ -87,11 +92,11 @@ class Expectation:
             | ({"permanent": True} if lifetime == math.inf else times)
         )
 
-    def rules(self, *, tcp_flags: bool = True) -> frozenset[str]:
-        """Return the entries that the manual says the switch must have for this shunt."""
+    def rules(self, border: Border, found: Collection[str] = ()) -> Set[str]:
+        """Return the entries that the switches must have, given the forms that were `found`."""
         if self.action is Action.BLOCK:
-            return _block(self.host)
-        return _bypass(self.proto, (LOCAL, LOCAL_PORT), (self.remote, REMOTE_PORT), tcp_flags)
+            return border.block_rules(self.remote)
+        return border.bypass_rules(self.flow, found)
 
     def renewing(self) -> "Expectation":
         return replace(self, busy=True, limit=math.inf)
@@ -127,7 +132,7 @@ def _owner_of(match: str) -> str | None:
     for side in ("nw_src", "nw_dst"):
         address = field_of(match, side)
         if address and "/" not in address:
-            host = int(IPv4Address(address)) - int(_REMOTES)
+            host = int(IPv4Address(address)) - int(REMOTES[0])
             if 0 <= host < MAX_HOSTS:
                 return f"{Action.BYPASS if LOCAL in match else Action.BLOCK}-{host}"
     return None
@@ -143,29 +148,5 @@ def download_port(entry: Entry) -> int | None:
     return int(number) if number else None
 
 
-def download_rules(node_port: int | None, port: int, *, tcp_flags: bool) -> frozenset[str]:
-    return _bypass("tcp", (DTN.ipv4, node_port), (REMOTE.ipv4, port), tcp_flags)
-
-
-@lru_cache(1 << 12)
-def _block(host: int) -> frozenset[str]:
-    return frozenset(
-        f"ip,in_port={port},{side}={_REMOTES + host} actions=drop"
-        for port in (NODE, CAMPUS, WAN)
-        for side in ("nw_src", "nw_dst")
-    )
-
-
-def _bypass(
-    proto: str, local: tuple[str, int | None], remote: tuple[str, int | None], tcp_flags: bool
-) -> frozenset[str]:
-    rules = set()
-    for into, out, src, dst in ((NODE, WAN, local, remote), (WAN, NODE, remote, local)):
-        match = f"{proto},in_port={into},nw_src={src[0]},nw_dst={dst[0]}"
-        match += "".join(f",{k}={p}" for k, p in (("tp_src", src[1]), ("tp_dst", dst[1])) if p)
-        if tcp_flags and proto == "tcp":
-            rules.add(f"{match},tcp_flags=-fin-syn-rst+ack actions=output:{out}")
-            rules.add(f"{match},tcp_flags=-syn actions=output:{out},output:{_SENSOR}")
-        else:
-            rules.add(f"{match} actions=output:{out}")
-    return frozenset(rules)
+def download_flow(node_port: int | None, port: int) -> Flow:
+    return Flow("tcp", (DTN.ipv4, node_port), (REMOTE.ipv4, port), untagged=True)

@@ -18,10 +18,12 @@ from spillway_lab.bench.faults.checks import BANDS, GRACE, SWEEP
 from spillway_lab.bench.faults.churn import LONG
 from spillway_lab.bench.faults.expectations import owner_of
 from spillway_lab.bench.faults.observer import Observer
-from spillway_lab.bench.faults.table import Entry, ofctl, read_table
+from spillway_lab.bench.faults.switches import RelayedSwitch, spare_has_entries
+from spillway_lab.bench.faults.table import Entry
 from spillway_lab.lab import FOLDER
 from spillway_lab.processes import Daemon, wait_for
 from spillway_lab.requirements import LabError
+from spillway_lab.topologies import CORE, FIREWALL, WAN_ROUTER
 
 # The clock steps by more than most lifetimes, so that a deadline by the wall clock would be plainly
 # wrong.
@@ -38,6 +40,8 @@ Fault = Generator[None, None, None]
 class FaultContext(NamedTuple):
     observer: Observer
     rng: random.Random
+    # A fault that affects one switch takes this one.
+    switch: RelayedSwitch
     # The first fault of a round meets a healthy system.
     first: bool
 
@@ -54,6 +58,14 @@ class FaultContext(NamedTuple):
         churn = self.observer.churn
         for step in ("revoke", "hold"):
             churn.submit(partial(churn.end_one, step))
+
+    def empty_the_switch(self) -> None:
+        """Drop the switch's session and its table. It stays away while its relay is `refusing`."""
+        relay = self.switch.relay
+        relay.refusing = True
+        relay.cut()
+        self.observer.wait("the session to end", lambda: not relay.in_session)
+        self.switch.change("delete")
 
     @contextmanager
     def without(self, daemon: Daemon) -> Iterator[None]:
@@ -81,7 +93,7 @@ def zeek(context: FaultContext) -> Fault:
 
 def switch(context: FaultContext) -> Fault:
     with (
-        context.observer.removing(restart=True),
+        context.observer.removing(*context.observer.env.switches),
         context.without(context.observer.env.lab.ovs.switch),
     ):
         yield
@@ -95,7 +107,7 @@ def reload(context: FaultContext) -> Fault:
 
 def stall(context: FaultContext) -> Fault:
     """Stall the OpenFlow connection, sometimes for longer than the controller's timeout."""
-    flowing = context.observer.env.relay.flowing
+    flowing = context.switch.relay.flowing
     flowing.clear()
     until = monotonic() + (_SWITCH_TIMEOUT + 0.5 if context.rng.random() < 0.1 else 0.5)
     context.revoke_and_hold()
@@ -107,7 +119,7 @@ def stall(context: FaultContext) -> Fault:
 def late_delivery(context: FaultContext) -> Fault:
     """Deliver bypasses to the switch after their deadlines, from a controller that has died."""
     churn, env = context.observer.churn, context.observer.env
-    env.relay.flowing.clear()
+    context.switch.relay.flowing.clear()
     for _ in range(8):
         churn.submit(partial(churn.request, Action.BYPASS, _LATE_LIFETIME))
     time.sleep(0.5)
@@ -115,13 +127,13 @@ def late_delivery(context: FaultContext) -> Fault:
     overdue = monotonic() + _LATE_LIFETIME + GRACE + SWEEP
     yield
     _sleep_until(overdue)
-    env.relay.flowing.set()
+    context.switch.relay.flowing.set()
     time.sleep(_LATE_LIFETIME / 2)
     env.lab.controller.start()
 
 
 def refused_deletes(context: FaultContext) -> Fault:
-    relay = context.observer.env.relay
+    relay = context.switch.relay
     context.observer.deletes_refused = True
     relay.refuses_deletes, before = True, relay.refused_deletes
     context.revoke_and_hold()
@@ -132,34 +144,31 @@ def refused_deletes(context: FaultContext) -> Fault:
 
 def spare_switch(context: FaultContext) -> Fault:
     """Drop the border switch's session, and connect a spare with its datapath id first."""
-    env = context.observer.env
-    env.relay.refusing = True
-    env.relay.cut()
-    with env.spare_switch():
-        context.wait_for_effect("the spare to get a table", env.spare_has_entries)
+    relay = context.switch.relay
+    relay.refusing = True
+    relay.cut()
+    with context.switch.spare():
+        context.wait_for_effect("the spare to get a table", spare_has_entries)
         context.revoke_and_hold()
         yield
-        env.relay.refusing = False
+        relay.refusing = False
         if context.first:
             time.sleep(0.5)
 
 
 def second_controller(context: FaultContext) -> Fault:
-    env = context.observer.env
-    with env.second_target():
-        context.wait_for_effect("the second controller to connect", env.second_is_connected)
+    with context.switch.second_target():
+        is_connected = partial(context.observer.env.second_is_connected, context.switch)
+        context.wait_for_effect("the second controller to connect", is_connected)
         yield
 
 
 def poor_switch(context: FaultContext) -> Fault:
     """Bring the switch back empty, slow and without extensions, and later restore it."""
-    observer, relay = context.observer, context.observer.env.relay
+    observer, relay = context.observer, context.switch.relay
     observer.allow_early_ends()
-    with observer.removing(restart=True):
-        relay.refusing = True
-        relay.cut()
-        observer.wait("the session to end", lambda: not relay.in_session)
-        ofctl("del-flows")
+    with observer.removing(context.switch):
+        context.empty_the_switch()
     relay.limited, relay.refusing = True, False
     observer.settle()
     yield
@@ -177,7 +186,7 @@ def full_table(context: FaultContext) -> Fault:
         fill = (f"add cookie={_FOREIGN},priority=5,udp,tp_dst={n},actions=drop" for n in range(200))
         # The switch refuses the entries that do not fit.
         with suppress(LabError):
-            ofctl("add-flows", "-", stdin="\n".join([*first, *fill]))
+            context.switch.change(*first, *fill)
 
     def is_refusing() -> bool:
         fill_table()
@@ -185,25 +194,25 @@ def full_table(context: FaultContext) -> Fault:
         return observer.churn.refusals["table_full"] > refusals
 
     victim = context.rng.choice(observer.churn.lasting(observer.blocklist))
-    with observer.env.table_of(len(_entries())):
+    with context.switch.table_of(len(context.switch.entries())):
         observer.wait("a request to be refused", is_refusing)
-        with observer.removing(restart=False):
+        with observer.removing():
             fill_table(*(f"delete ip,{side}={victim.remote}" for side in ("nw_src", "nw_dst")))
         observer.settle(foreign=_FOREIGN)
         yield
-    _entries()
-    ofctl("del-flows", f"cookie={_FOREIGN}/-1")
+    context.switch.entries()
+    context.switch.change(f"delete cookie={_FOREIGN}/-1")
 
 
 def deleted(context: FaultContext) -> Fault:
     """Delete one entry, ten or all, when the fault begins and again when it ends."""
 
     def delete() -> None:
-        entries, count = _entries(), context.rng.choice([1, 1, 10, 10, None])
+        entries, count = context.switch.entries(), context.rng.choice([1, 1, 10, 10, None])
         some = context.rng.sample(entries, min(count or 0, len(entries)))
         steps = [f"delete cookie={entry.cookie}/-1" for entry in some] if count else ["delete"]
-        with context.observer.removing(restart=False):
-            ofctl("add-flows", "-", stdin="\n".join(steps))
+        with context.observer.removing():
+            context.switch.change(*steps)
 
     delete()
     yield
@@ -212,7 +221,7 @@ def deleted(context: FaultContext) -> Fault:
 
 def altered(context: FaultContext) -> Fault:
     """Change entries but keep their cookies: other actions, priority, match, or no timeout."""
-    observer, entries = context.observer, _entries()
+    observer, entries = context.observer, context.switch.entries()
 
     def one_of(band: range, ids: list[str] | None = None) -> list[Entry]:
         """Pick one matching entry, or none if an earlier fault has removed them all."""
@@ -222,19 +231,61 @@ def altered(context: FaultContext) -> Fault:
 
     blocks = partial(one_of, BANDS[Action.BLOCK], observer.blocklist)
     steps = [
-        *(f"add {e._replace(actions='drop')}" for e in one_of(_DEFAULT_PATHS)),
-        *(f"add {e._replace(match='udp,tp_dst=9')}" for e in one_of(_DEFAULT_PATHS)),
-        *(f"add {e._replace(actions='output:7')}" for e in blocks()),
-        *(f"delete cookie={e.cookie}/-1\nadd {e._replace(priority=5)}" for e in blocks()),
+        *(f"add {e._replace(actions='drop').flow_mod}" for e in one_of(_DEFAULT_PATHS)),
+        *(f"add {e._replace(match='udp,tp_dst=9').flow_mod}" for e in one_of(_DEFAULT_PATHS)),
+        *(f"add {e._replace(actions='output:7').flow_mod}" for e in blocks()),
+        *(f"delete cookie={e.cookie}/-1\nadd {e._replace(priority=5).flow_mod}" for e in blocks()),
     ]
     if observer.exemptions.early_ends < monotonic():
         # Re-add a bypass only if none may end early. This could otherwise bring back one that the
         # controller has just ended.
-        steps += [f"add {entry}" for entry in one_of(BANDS[Action.BYPASS], observer.bypasses)]
+        steps += [f"add {e.flow_mod}" for e in one_of(BANDS[Action.BYPASS], observer.bypasses)]
     # A full table refuses some of these changes.
-    with observer.removing(restart=False), suppress(LabError):
-        ofctl("add-flows", "-", stdin="\n".join(steps))
+    with observer.removing(), suppress(LabError):
+        context.switch.change(*steps)
     yield
+
+
+def one_switch(context: FaultContext) -> Fault:
+    """Cut one switch's cables and its session, and bring it back with an empty table."""
+    network, switch = context.observer.env.lab.network, context.switch
+    with context.observer.removing(switch):
+        network.set_cables(switch.name, up=False)
+        context.empty_the_switch()
+        context.revoke_and_hold()
+        yield
+        network.set_cables(switch.name, up=True)
+    switch.relay.refusing = False
+
+
+def next_hop(context: FaultContext) -> Fault:
+    env = context.observer.env
+    assert env.neighbours is not None
+    for link in env.lab.settings.layout.links:
+        env.neighbours.fail_over(context.rng.choice([WAN_ROUTER, CORE]), link.name)
+    yield
+
+
+def firewall_failover(context: FaultContext) -> Fault:
+    env = context.observer.env
+    assert env.neighbours is not None
+    for link in env.lab.settings.layout.links:
+        for side in (link.inside, link.outside):
+            env.neighbours.fail_over(FIREWALL, side)
+    yield
+
+
+def reroute(context: FaultContext) -> Fault:
+    """Have the routers choose a switch for each direction anew, at the start and at the end."""
+    routers = context.observer.env.lab.network.routers
+
+    def steer() -> None:
+        out, back = context.rng.choices(list(routers.links), k=2)
+        routers.steer(out=out, back=back)
+
+    steer()
+    yield
+    steer()
 
 
 def shared_deadline(context: FaultContext) -> Fault:
@@ -295,6 +346,8 @@ class Kind(NamedTuple):
     # If this is true, the fault must be the first of its round.
     opens: bool = False
     needs: str | None = None
+    # If this is true, the fault needs the routed border with two switches.
+    routed: bool = False
 
 
 KINDS = {
@@ -312,6 +365,10 @@ KINDS = {
     "full_table": Kind(full_table, 3, "switch", opens=True),
     "deleted": Kind(deleted, 2, "switch"),
     "altered": Kind(altered, 2, "switch"),
+    "one_switch": Kind(one_switch, 4, "switch session relay", routed=True),
+    "next_hop": Kind(next_hop, 3, "routers", routed=True),
+    "firewall_failover": Kind(firewall_failover, 2, "routers", routed=True),
+    "reroute": Kind(reroute, 3, "routers", routed=True),
     "shared_deadline": Kind(shared_deadline, 6, "batch", opens=True),
     "mass_hold": Kind(mass_hold, 3, "batch", opens=True),
     "full_disk": Kind(partial(full_disk, restart=False), 2, "disk"),
@@ -327,10 +384,6 @@ KINDS = {
         for way, seconds in (("back", -_STEP), ("forward", _STEP))
     },
 }
-
-
-def _entries() -> list[Entry]:
-    return wait_for("the switch's table", read_table).entries
 
 
 def _sleep_until(moment: float) -> None:

@@ -14,13 +14,14 @@ from time import monotonic
 from typing import NamedTuple, TypeVar
 
 from spillway.api.messages import Action
-from spillway_lab.bench.faults import checks, transfers
+from spillway_lab.bench.faults import checks, routers, transfers
 from spillway_lab.bench.faults.checks import Evidence, Exemptions, Finding, Harm, Probe
 from spillway_lab.bench.faults.churn import LONG, Churn
 from spillway_lab.bench.faults.environment import Environment
 from spillway_lab.bench.faults.expectations import Expectation
 from spillway_lab.bench.faults.probes import Probes
-from spillway_lab.bench.faults.table import read_table
+from spillway_lab.bench.faults.switches import RelayedSwitch
+from spillway_lab.bench.faults.table import Entry, read_tables
 from spillway_lab.processes import wait_for
 from spillway_lab.requirements import LabError
 
@@ -72,6 +73,10 @@ class Observer:
         # again then ends, because its guard cannot be removed.
         self.deletes_refused = False
         self._round_began = monotonic()
+        # When each switch last came back empty.
+        self._restarts: dict[RelayedSwitch, float] = {}
+        # How many faults are removing entries at this moment.
+        self._removing = 0
         self._random = random.Random(seed)
         self._jobs: list[Future[None]] = []
         self._reading = threading.Lock()
@@ -91,7 +96,11 @@ class Observer:
             partial(transfers.one_long, self.long),
             partial(transfers.many_short, self.short),
         ]
-        self._probes = Probes()
+        neighbours = self.env.neighbours
+        if neighbours:
+            jobs.append(routers.keep_shaking_hands)
+        links = self.env.lab.settings.layout.links
+        self._probes = Probes(links, neighbours.macs if neighbours else {})
         self.churn.on_answer = self._send
         with closing(self._probes):
             threads = [self._start(partial(job, stop.is_set)) for job in jobs]
@@ -159,14 +168,19 @@ class Observer:
             self.bypasses += self.request_many(Action.BYPASS, hosts, monotonic() + 2 * LONG)
 
     @contextmanager
-    def removing(self, *, restart: bool) -> Iterator[None]:
-        """Exempt missing entries while a fault removes them, by a restart or by tampering."""
-        tampering = self.exemptions.tampering if restart else math.inf
+    def removing(self, *restarting: RelayedSwitch) -> Iterator[None]:
+        """Exempt missing entries while these switches restart, or with none, while tampering."""
+        tampering = self.exemptions.tampering if restarting else math.inf
+        self._restarts |= dict.fromkeys(restarting, math.inf)
+        self._removing += 1
         self.exemptions = self.exemptions._replace(
             removal=math.inf, gaps=math.inf, tampering=tampering
         )
         yield
-        self.exemptions = self.exemptions._replace(removal=monotonic())
+        self._restarts |= dict.fromkeys(restarting, monotonic())
+        self._removing -= 1
+        if not self._removing:
+            self.exemptions = self.exemptions._replace(removal=monotonic())
 
     def allow_early_ends(self) -> None:
         """Let the controller end bypasses early, until the round is over."""
@@ -194,7 +208,7 @@ class Observer:
         began, missing_part = monotonic(), None
         while (waited := monotonic() - began) < 2 * SETTLE_TIMEOUT:
             self._check_jobs()
-            reconnected = self.env.relay.served_since > self.exemptions.removal
+            reconnected = all(s.relay.served_since > at for s, at in self._restarts.items())
             if not (missing_part := self.env.missing_part()):
                 if reconnected and self.exemptions.tampering < math.inf:
                     # A switch that has restarted is called ready only once it has every block.
@@ -206,8 +220,7 @@ class Observer:
                     self._end_exemptions("gaps", "tampering")
                     return math.inf if mismatches else monotonic() - began
             time.sleep(0.1)
-        log = self.env.lab.controller.output()[-2000:]
-        raise LabError(f"{missing_part or 'no switch'}. The controller's log ends:\n{log}")
+        raise LabError(missing_part or "no switch")
 
     def _end_exemptions(self, *names: str) -> None:
         now, old = monotonic(), self.exemptions
@@ -223,7 +236,7 @@ class Observer:
             *checks.lost_blocks(evidence),
             *checks.wrong_shunts(evidence),
             *checks.wrong_downloads(evidence, log, self.env.lab.log()),
-            *checks.wrong_defaults(evidence, self._defaults),
+            *checks.wrong_defaults(evidence, self._possible_defaults()),
         ]
         lost_entries = self.exemptions.removal > self._round_began
         if self.exemptions.early_ends == math.inf or (self.deletes_refused and lost_entries):
@@ -234,6 +247,11 @@ class Observer:
             self.perform(partial(self.churn.follow_up, ids))
         # A mismatch that is already recorded is not waited for again.
         return [each for each in found if (Harm.MISMATCH, each.subject) not in self.findings]
+
+    def _possible_defaults(self) -> list[Entry]:
+        """Return the default entries, less those that a switch with no extensions cannot have."""
+        poor = tuple(each.name for each in self.env.switches if each.relay.limited)
+        return [e for e in self._defaults if e.switch not in poor or not e.field("tcp_flags")]
 
     def _watch(self, stopped: Callable[[], bool]) -> None:
         while not stopped():
@@ -246,11 +264,11 @@ class Observer:
         churn = self.churn
         with self._reading:
             unchecked, before = churn.unchecked.copy(), churn.expectations.copy()
-            if (reading := read_table()) is None:
+            if (reading := read_tables(each.name for each in self.env.switches)) is None:
                 self._next_reading = monotonic() + _WATCH_INTERVAL
                 return None
             evidence, exemptions = (
-                Evidence(reading, before, churn.expectations.copy()),
+                Evidence(self.env.border, reading, before, churn.expectations.copy()),
                 self.exemptions,
             )
             due = {

@@ -1,10 +1,11 @@
 """Send real packets from the WAN, and see where they leave the switch."""
 
 import itertools
+import random
 import select
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
 
@@ -12,49 +13,62 @@ from spillway_lab.bench.faults.checks import Probe
 from spillway_lab.bench.faults.expectations import LOCAL, LOCAL_PORT, REMOTE_PORT, Expectation
 from spillway_lab.network import DTN, FIREWALL, REMOTE
 from spillway_lab.sockets import on_host
+from spillway_lab.topologies import CORE, WAN_ROUTER, Link
 
 _ETH_P_ALL, _SO_RCVBUFFORCE, _SOL_PACKET, _PACKET_IGNORE_OUTGOING = 3, 33, 263, 23
 _SYN, _ACK = 0x02, 0x10
-# This header has MAC addresses that no host uses, and the EtherType of IPv4.
-_ETHERNET = bytes.fromhex("020000000050 020000000051 0800")
+# No host has either MAC address. The second is followed by the EtherType of IPv4.
+_NOBODY, _FROM = "02:00:00:00:00:50", bytes.fromhex("020000000051 0800")
+# This is the offset of the IP protocol in a frame.
+_PROTOCOL = 23
 _TAG, _MARK = struct.Struct("!8sQ"), b"spillway"
 # This many of the latest probes are remembered, which covers several minutes.
 _REMEMBERED = 1 << 17
 
 
 class Probes:
-    def __init__(self) -> None:
+    def __init__(self, links: Sequence[Link], macs: Mapping[str, str]) -> None:
+        """A routed border has `links`, and `macs` has the present address of each interface."""
         self._numbers = itertools.count()
         self._sent: dict[int, Probe] = {}
-        self._wan = _open(REMOTE.name, "eth0", 0)
-        self._node = _open(DTN.name, "eth0", _ETH_P_ALL)
-        self._firewall = _open(FIREWALL, "outside", _ETH_P_ALL)
+        self._random, self._macs = random.Random(0), macs
+        # Each way in has the firewall's interface that it leads to.
+        if links:
+            self._wans = {each.outside: _open(WAN_ROUTER, each.name, 0) for each in links}
+            self._lans = [_open(CORE, each.name, _ETH_P_ALL) for each in links]
+        else:
+            self._wans = {"outside": _open(REMOTE.name, "eth0", 0)}
+            self._lans = [_open(DTN.name, "eth0", _ETH_P_ALL)]
+        self._ends = [*self._lans, *(_open(FIREWALL, side, _ETH_P_ALL) for side in self._wans)]
 
     def close(self) -> None:
-        for end in (self._wan, self._node, self._firewall):
+        for end in (*self._wans.values(), *self._ends):
             end.close()
 
     def send(self, expected: Expectation, *, syn: bool = False) -> Probe:
         probe = Probe(next(self._numbers), expected, syn, monotonic())
         self._sent[probe.number % _REMEMBERED] = probe
-        # The cable's queue fills while the switch is down.
-        with suppress(BlockingIOError):
-            self._wan.send(_frame(probe))
+        side = self._random.choice(list(self._wans))
+        to = self._macs.get(f"{FIREWALL}/{side}", _NOBODY).replace(":", "")
+        # The cable's queue fills while the switch is down, and a cut cable takes nothing.
+        with suppress(OSError):
+            self._wans[side].send(bytes.fromhex(to) + _FROM + _packet(probe))
         return probe
 
     def arrivals(self, seconds: float) -> Iterator[tuple[Probe, bool]]:
-        """For `seconds`, yield each probe that arrives, and whether it reached the transfer node.
+        """For `seconds`, yield each probe that arrives, and whether it reached the LAN.
 
         Any other probe has reached the firewall.
         """
         end = monotonic() + seconds
         while (left := end - monotonic()) > 0:
-            for cable in select.select([self._node, self._firewall], [], [], left)[0]:
+            for cable in select.select(self._ends, [], [], left)[0]:
                 with suppress(BlockingIOError):
                     while frame := cable.recv(128):
                         mark, number = _TAG.unpack(frame[-_TAG.size :])
-                        if mark == _MARK and frame.startswith(_ETHERNET):
-                            yield self._sent[number % _REMEMBERED], cable is self._node
+                        # An ICMP error may quote a probe.
+                        if mark == _MARK and frame[_PROTOCOL] != socket.IPPROTO_ICMP:
+                            yield self._sent[number % _REMEMBERED], cable in self._lans
 
 
 def _open(host: str, interface: str, protocol: int) -> socket.socket:
@@ -67,7 +81,7 @@ def _open(host: str, interface: str, protocol: int) -> socket.socket:
     return end
 
 
-def _frame(probe: Probe) -> bytes:
+def _packet(probe: Probe) -> bytes:
     tag, ports = _TAG.pack(_MARK, probe.number), (REMOTE_PORT, LOCAL_PORT)
     addresses = socket.inet_aton(probe.expected.remote) + socket.inet_aton(LOCAL)
     if probe.expected.proto == "udp":
@@ -78,7 +92,7 @@ def _frame(probe: Probe) -> bytes:
         body = struct.pack("!HHIIBBHHH", *ports, 1, 1, 0x50, flags, 1000, 0, 0) + tag
         body = _with_checksum(body, 16, addresses + struct.pack("!HH", proto, len(body)))
     header = struct.pack("!BBHHHBBH", 0x45, 0, 20 + len(body), 1, 0, 64, proto, 0) + addresses
-    return _ETHERNET + _with_checksum(header, 10) + body
+    return _with_checksum(header, 10) + body
 
 
 def _with_checksum(data: bytes, offset: int, pseudo_header: bytes = b"") -> bytes:

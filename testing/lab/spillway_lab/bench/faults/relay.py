@@ -5,12 +5,10 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 
-# The relay listens on two ports, because a switch connects to a new target at once but backs off
-# from an old one.
-CONTROLLER_PORT, RELAY_PORTS = 6653, (6654, 6655)
+CONTROLLER_PORT = 6653
 # A limited switch is as slow as a hardware table that takes 2,000 entries a second.
 INSTALL_SECONDS = 0.0005
 
@@ -25,7 +23,7 @@ _NOT_PERMITTED = 5, 4
 
 
 class Relay:
-    def __init__(self) -> None:
+    def __init__(self, ports: Sequence[int]) -> None:
         # While this is clear, nothing passes either way. What was sent meanwhile arrives later,
         # even if its sender has gone.
         self.flowing = threading.Event()
@@ -37,7 +35,7 @@ class Relay:
         self.refusing = False
         # This is the start of the latest session in which the controller has asked for the table.
         self.served_since = -math.inf
-        self._servers = [socket.create_server(("127.0.0.1", port)) for port in RELAY_PORTS]
+        self._servers = [socket.create_server(("127.0.0.1", port)) for port in ports]
         self._sockets: set[socket.socket] = set()
         for server in self._servers:
             threading.Thread(target=self._accept, args=[server], daemon=True).start()
