@@ -1,12 +1,13 @@
 """The checks of `spillway bench faults`, on tables written as Open vSwitch prints them."""
 
 import math
+import re
 
 import pytest
 
 from spillway.api.messages import Action
 from spillway_lab.bench.faults import checks
-from spillway_lab.bench.faults.borders import Bridge
+from spillway_lab.bench.faults.borders import Bridge, TwoSwitches
 from spillway_lab.bench.faults.checks import Evidence, Exemptions, Harm, Probe
 from spillway_lab.bench.faults.expectations import Confirmation, Expectation, download_flow
 from spillway_lab.bench.faults.kinds import KINDS
@@ -212,3 +213,62 @@ def test_every_fault_of_a_plan_overlaps_another(count, seed):
 def test_a_plan_follows_its_seed_and_runs_kinds_that_cannot_overlap_one_by_one():
     assert plan(KINDS, 200, 1) == plan(KINDS, 200, 1) != plan(KINDS, 200, 2)
     assert [faults_of(steps) for steps in plan(["switch"], 3, 1)] == [["switch"]] * 3
+
+
+MACS = {
+    "02:00:00:00:00:01": "firewall/inside",
+    "02:00:00:00:00:02": "firewall/outside",
+    "02:00:00:00:00:03": "wan-router/east",
+    "02:00:00:00:00:04": "firewall/outside-2",
+    "02:00:00:00:00:05": "firewall/inside-2",
+    "02:00:00:00:00:06": "core/west",
+}
+ROUTED = Expectation(4, Action.BYPASS).granted(100, 0, 0.1)
+OUTWARD = "nw_src=192.0.2.11,nw_dst=198.18.0.4,tp_src=41000,tp_dst=50000"
+INWARD = "nw_src=198.18.0.4,nw_dst=192.0.2.11,tp_src=50000,tp_dst=41000"
+
+
+def routed_tables():
+    """Return the rules of a UDP bypass that leaves by one switch and returns by the other."""
+
+    def rule(port, hosts, actions, to=""):
+        return f"udp,in_port={port},vlan_tci=0x0000/0x1fff,{to}{hosts} actions={actions}"
+
+    def around(port, hosts, out, *macs):
+        to, source, hop = (f"02:00:00:00:00:0{n}" for n in macs)
+        actions = f"set_field:{source}->eth_src,set_field:{hop}->eth_dst,dec_ttl,output:{out}"
+        return lines([rule(port, hosts, actions, f"dl_dst={to},")], 4006, timeout=100)
+
+    catches = [
+        rule(1, OUTWARD, "CONTROLLER:128,output:4,output:6"),
+        rule(3, INWARD, "CONTROLLER:128,output:5,output:6"),
+    ]
+    exits = [rule(5, OUTWARD, "output:3"), rule(4, INWARD, "output:1")]
+    beside = lines(catches, 3903, timeout=100) + lines(exits, 1403, timeout=100)
+    return {
+        "border": "\n".join(beside + around(1, OUTWARD, 3, 1, 2, 3)),
+        "border-2": "\n".join(beside + around(3, INWARD, 1, 4, 5, 6)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("switch", "old", "new", "right"),
+    [
+        ("border", "", "", True),
+        ("border", r"set_field.*", "CONTROLLER:128,output:4,output:6", True),
+        ("border", "03->eth_dst", "06->eth_dst", False),
+        ("border-2", "dl_dst=02:00:00:00:00:04", "dl_dst=02:00:00:00:00:02", False),
+        ("border-2", "dec_ttl,", "", False),
+        ("border-2", r"\n.*set_field.*", "", False),
+        ("border-2", r"(?s).+", "", False),
+    ],
+    ids=["right", "recheck", "next-hop", "firewall", "ttl", "one-way", "one-switch"],
+)
+def test_a_routed_bypass_must_be_whole_on_both_switches(switch, old, new, right):
+    tables, books = routed_tables(), {ROUTED.id: ROUTED}
+    tables[switch] = re.sub(old, new, tables[switch])
+    entries = [entry for name, text in tables.items() for entry in parse(text, name)]
+    seen = Evidence(TwoSwitches(MACS), Reading(10, 10.1, entries), books, books)
+    confirmed = {ROUTED.id: Confirmation("bypass", 0, 0.1)}
+    found = [*checks.wrong_shunts(seen), *checks.false_installs(seen, confirmed)]
+    assert [each.harm for each in found] == [Harm.MISMATCH, Harm.FALSE_CONFIRMATION] * (not right)

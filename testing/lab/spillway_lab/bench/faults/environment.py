@@ -210,4 +210,6 @@ def _with_own_clock() -> list[str]:
         f"FAKETIME_TIMESTAMP_FILE={_CLOCK}",
         "FAKETIME_NO_CACHE=1",
         "FAKETIME_DONT_FAKE_MONOTONIC=1",
+        # Otherwise the library makes a thread spin while it waits for the interpreter's lock.
+        "FAKETIME_FORCE_MONOTONIC_FIX=0",
     ]
