@@ -203,6 +203,43 @@ def test_one_sensor_gets_both_directions_as_they_arrived(lab):
                 assert sensor.headers(marker) == came[1:]
 
 
+@only_on("two-switches")
+def test_both_switches_send_a_host_to_the_same_sensor_as_sensors_come_and_go(lab):
+    def sensors(groups):
+        reload(lab, lambda config: config["domains"]["campus"].update(sensor_groups=groups))
+
+    def until_both_directions_reach(name):
+        def is_copied(source, sink):
+            with Tap(name) as sensor:
+                marker = crosses(source, sink)
+                crosses(sink, source)
+                return sensor.has(marker)
+
+        wait_for(name, lambda: is_copied(client, server) and is_copied(server, client))
+
+    client, server = tcp_pair()
+    with client, server, ExitStack() as undo:
+        sensors({"a": {"sensors": {"zeek": 6}}, "b": {"sensors": {"spare": 7}}})
+        undo.callback(sensors, {"a": {"sensors": {"zeek": 6}}})
+        lab.api(lambda api: api.drain("campus", "a"))
+        until_both_directions_reach("sensor-b")
+        lab.api(lambda api: api.restore("campus", "a"))
+        # This cable is on the second switch, and the first must move its direction too.
+        ip(None, "link set tap-b-2 down")
+        undo.callback(ip, None, "link set tap-b-2 up")
+        until_both_directions_reach("sensor-a")
+
+
+def test_the_rates_tell_the_bypass_from_the_firewall(lab):
+    def is_all_bypassed():
+        stream(client, server, 1), stream(server, client, 1)
+        rates = status(lab).rates
+        return rates and min(rates.bypass, rates.lan, rates.wan) > max(1e6, 5 * rates.firewall)
+
+    with bypassed(lab) as (client, server, _):
+        wait_for("the rates", is_all_bypassed)
+
+
 def test_neighbours_are_found_and_the_firewall_itself_is_reached(lab):
     layout = lab.settings.layout
     for host in (DTN.name, FIREWALL, WAN_ROUTER, *[CORE] * layout.has_core):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from spillway_lab import requirements
+from spillway_lab import gridftp, requirements
+from spillway_lab.lab import ALLOWED, DOWNLOADS, Settings, running
 from spillway_lab.processes import run, wait_for
 from support.installs import offline_pip, snapshot
 
@@ -67,6 +68,16 @@ def test_the_routed_demo_takes_a_transfer_around_a_router():
     result = json.loads(output_of("spillway", "demo", "--scenario", "routed", "--json"))
     check_demo(result)
     assert (result["topology"], {row["vlan"] for row in result["log"]}) == ("routed", {0})
+
+
+@pytest.mark.zeek
+@pytest.mark.parametrize("topology", ["one-armed", "two-uplinks"])
+def test_zeek_has_a_transfer_bypassed_on_the_other_borders(topology):
+    with running(Settings(topology)) as lab:
+        source = gridftp.make_file(ALLOWED / "file", 30_000_000)
+        lab.download(source, "-p", "2").wait()
+        assert gridftp.same_checksum(source, DOWNLOADS / "file")
+        assert lab.network.firewall_bytes() < 3_000_000
 
 
 def test_one_command_runs_in_the_lab_and_its_status_comes_back():
