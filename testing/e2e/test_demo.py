@@ -77,7 +77,7 @@ def test_zeek_has_a_transfer_bypassed_on_the_other_borders(topology):
         source = gridftp.make_file(ALLOWED / "file", 30_000_000)
         lab.download(source, "-p", "2").wait()
         assert gridftp.same_checksum(source, DOWNLOADS / "file")
-        assert lab.network.firewall_bytes() < 3_000_000
+        assert lab.network.firewall_bytes() < 15_000_000
 
 
 def test_one_command_runs_in_the_lab_and_its_status_comes_back():

@@ -86,7 +86,7 @@ async def test_a_large_hold_skips_last_readings_and_marks_those_counts(harness, 
     monkeypatch.setattr(domain, "BATCH", 15)
     monkeypatch.setattr(domain, "MOST_READ", 30)
     monkeypatch.setattr(hold_service, "_ANSWER_WAIT", 0)
-    monkeypatch.setattr("spillway.backends.openflow.enforcer._COUNTER_LAG", 0)
+    monkeypatch.setattr("spillway.backends.openflow.switch_enforcer._COUNTER_LAG", 0)
     await harness.start()
     await asyncio.gather(*(harness.zeek.request(f"s{n}", bypass(flow(n + 1))) for n in range(100)))
     assert "and 80 more" in await spillway("hold all")

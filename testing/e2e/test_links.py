@@ -124,13 +124,22 @@ async def test_a_stall_is_rechecked_only_if_the_firewall_takes_it(harness, cable
     await cables.until_headers(OUT, ROUTED_OUT)
     next_hops, [active] = harness.campus.shunts.next_hops, harness.campus.shunts.active.values()
     await eventually(lambda: active.counters.bytes_out)
+
+    def trickle():
+        cables.send(OUT)
+        return active.shunt.rechecking
+
     if takes_back:
-        await eventually(lambda: active.shunt.rechecking)
+        await eventually(trickle)
         await cables.until_it_reaches(OUT, {4, 6, 8})
     else:
-        next_hops._checked_at = 0
-        next_hops.reconciled()
-        assert not active.shunt.rechecking
+        for _ in range(3):
+            counted = active.counters.bytes_out
+            trickle()
+            await eventually(lambda: active.counters.bytes_out > counted)  # noqa: B023
+            next_hops._checked_at = 0
+            next_hops.reconciled()
+            assert not active.shunt.rechecking
     await cross(cables, handshake(40001, router=OTHER))
     await cables.until_headers(OUT, {3: Headers(OTHER, OUTSIDE, 0, 63)})
 
@@ -181,8 +190,9 @@ async def test_sampling_stops_once_a_bridge_has_been_seen_to_bridge(harness, cab
         return not samples()
 
     await harness.start()
-    await eventually(samples)
     syn = handshake()[0]
+    await cables.until_it_reaches(OUT, {4, 6, 8})
+    await eventually(samples)
     assert await cables.fate(syn) == {4, 6, 8}
     await eventually(is_over)
     assert status(harness).problem is None

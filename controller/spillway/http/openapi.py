@@ -64,10 +64,11 @@ def describe(routes: Sequence[Route]) -> Json:
 
 class _Generator(GenerateJsonSchema):
     def field_is_required(self, field: Any, total: bool) -> bool:
-        # An answer has every field. A message's tag is required too, although it has a default.
+        # An answer has each field that it never leaves out. A tag is required despite its default.
         inner = field["schema"].get("schema", {})
         is_tag = inner.get("type") == "literal" and len(inner["expected"]) == 1
-        return self.mode == "serialization" or is_tag or super().field_is_required(field, total)
+        is_sent = self.mode == "serialization" and not field.get("serialization_exclude_if")
+        return is_sent or is_tag or super().field_is_required(field, total)
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -109,7 +109,9 @@ class HoldService:
 
     def _view(self, hold: Hold) -> HoldView:
         work = self._work.get(hold.id)
-        finished = work is None or (work.done() and not any(work.result()))
+        finished = work is None or (
+            work.done() and not any(isinstance(each, BaseException) for each in work.result())
+        )
         # A device that is away, or refuses to delete, keeps its entries until it is reconciled.
         domains = self._shunts.domains.values()
         settled = all(domain.enforcer.settled for domain in domains if hold.reaches(domain.name))

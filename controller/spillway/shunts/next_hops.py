@@ -221,7 +221,8 @@ class NextHops:
         self._checked_at = now
         for routed in (each for some in self._bypasses.values() for each in some.values()):
             before, routed.counted = routed.counted, _counted(routed.active)
-            if routed.counted == before:
+            # A bypass's first bytes may have had only a moment to pass, so they show no stall.
+            if before in (routed.counted, (0, 0)):
                 continue
             one_way = any(0 < old == new for old, new in zip(before, routed.counted, strict=True))
             if one_way or sum(routed.counted) - sum(before) < STALLED_BELOW:

@@ -31,7 +31,8 @@ class OpenVSwitch:
             folder / "ovsdb.log", ["ovsdb-server", database, f"--remote=punix:{address}"]
         )
         self.database.wait_until("the switch's database", address.exists)
-        run("ovs-vsctl", "--no-wait", "init")
+        # The socket exists a moment before it listens.
+        run("ovs-vsctl", "--no-wait", "--retry", "--timeout=30", "init")
         self.switch = Daemon(
             folder / "ovs-vswitchd.log",
             ["ovs-vswitchd", "--pidfile", "--disable-system"],
