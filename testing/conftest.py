@@ -72,6 +72,12 @@ def pytest_xdist_auto_num_workers():
     return min(2 * len(os.sched_getaffinity(0)), MAX_WORKERS)
 
 
+@pytest.fixture
+def no_samples(monkeypatch):
+    """Take no samples, as after a bridge has been checked. They use room that a test counts."""
+    monkeypatch.setattr("spillway.backends.openflow.sampler.MAX_SAMPLED", 0)
+
+
 def is_wanted(item):
     """Return False if the test is marked for other borders than the one that its lab has."""
     only_on = item.get_closest_marker("only_on")

@@ -289,6 +289,7 @@ async def test_a_mirrored_bypass_follows_when_its_group_leaves(harness, cables, 
     await cables.until_it_reaches(IN, {1, *GROUPS[group_of(harness)]})
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_a_step_that_the_switch_refuses_is_undone_reported_and_tried_again(harness, cables):
     await harness.start(site())
     await cables.until_it_reaches(OUT, {FIREWALL_IN, 6, 8})

@@ -202,6 +202,7 @@ async def test_a_probe_sees_through_a_switch_that_ignores_things(harness, cables
     assert harness.flows() == before
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_who_may_probe_and_when(harness, cables):
     await harness.start()
     check = f"check {harness.folder}/spillway.toml --probe"

@@ -47,6 +47,7 @@ async def fill_with_blocks(harness):
     limit_table(700)
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_a_config_whose_blocks_and_default_paths_cannot_fit_is_refused(harness):
     await fill_with_blocks(harness)
     before = harness.flows()
@@ -61,6 +62,7 @@ async def test_a_config_whose_blocks_and_default_paths_cannot_fit_is_refused(har
 
 
 @pytest.mark.parametrize("empty", [False, True], ids=["table kept", "table lost"])
+@pytest.mark.usefixtures("no_samples")
 async def test_a_controller_that_starts_with_it_still_gives_default_paths_their_room(
     harness, empty
 ):
@@ -114,6 +116,7 @@ def standing(harness):
     return [entry for entry in harness.flows() if "priority=250" in entry]
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_standing_bypasses_give_way_before_blocks_do(harness):
     await harness.start(with_standing())
     await harness.request_many(blocks(40))
@@ -124,6 +127,7 @@ async def test_standing_bypasses_give_way_before_blocks_do(harness):
     assert not standing(harness)
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_bypasses_that_just_fit_all_come_back_to_an_empty_switch(harness):
     await harness.start()
     await harness.request_many(bypass(flow(1000 + n)) for n in range(30))

@@ -5,6 +5,7 @@
 
 import asyncio
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -149,6 +150,7 @@ async def test_next_hops_from_the_config_need_no_traffic(harness, cables):
     await cables.until_headers(replace(OUT, proto=17), ROUTED_OUT)
     await harness.zeek.request("t", bypass())
     # The bypass begins with a recheck, which ends although nothing comes out of the firewall.
+    assert "being rechecked" in await spillway("trace 192.0.2.10:40000 198.51.100.20:50000")
     await cables.until_headers(IN, ROUTED_IN)
     await cross(cables, handshake(40001, router=OTHER))
     await cables.until_headers(replace(OUT, proto=17), {3: Headers(OTHER, OUTSIDE, 0, 63)})
@@ -191,7 +193,6 @@ async def test_sampling_stops_once_a_bridge_has_been_seen_to_bridge(harness, cab
 
     await harness.start()
     syn = handshake()[0]
-    await cables.until_it_reaches(OUT, {4, 6, 8})
     await eventually(samples)
     assert await cables.fate(syn) == {4, 6, 8}
     await eventually(is_over)
@@ -202,13 +203,19 @@ async def test_a_trunk_is_retagged_and_the_sensors_get_the_frame_as_it_came(harn
     def tagged(vlans):
         return {port: Headers(INSIDE, HOST, vlan, 64) for port, vlan in vlans.items()}
 
+    def unused():
+        texts = (each.text for each in status(harness).mismatches if each.code == "vlan")
+        return [re.search(r"^port 1 .* no frames of (VLAN \d+)", text)[1] for text in texts]
+
     await harness.start(TRUNKS)
     cables.send(replace(OUT, vlan=11))
-    [mismatch] = await eventually(lambda: status(harness).mismatches)
-    assert (mismatch.code, "port 1 " in mismatch.text) == ("vlan", True)
+    await eventually(lambda: unused() == ["VLAN 10", "VLAN 20"])
     packet = replace(OUT, vlan=10)
     await cables.until_headers(packet, tagged({4: 0, 6: 10, 8: 10}))
     await cables.until_headers(replace(OUT, in_port=4, vlan=30), tagged({1: 20}))
+    # One VLAN in use does not vouch for another on the same trunk.
+    await eventually(lambda: unused() == ["VLAN 20"])
+    await cables.until_headers(replace(OUT, vlan=20), tagged({4: 30, 6: 20, 8: 20}))
     await eventually(lambda: not status(harness).mismatches)
     assert "VLAN 11" in await refusal_of(harness.zeek.request("x", bypass(flow(vlan=11))))
     await harness.zeek.request("t", bypass(flow(vlan=10)))
@@ -259,6 +266,7 @@ async def test_the_probe_passes_and_a_boot_file_has_the_same_entries(harness, ca
     assert harness.flows() == wanted
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_a_shunt_that_one_switch_refuses_is_on_neither(harness):
     await harness.start(BRIDGES)
     await harness.zeek.request("t", bypass())

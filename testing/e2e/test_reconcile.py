@@ -110,6 +110,7 @@ async def test_renaming_a_domain_does_not_lift_its_blocks(harness):
     assert [shunt.id for shunt in await harness.admin.shunts()] == ["stop", "pass"]
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_a_switch_too_small_for_its_shunts_keeps_the_blocks_and_says_so(harness):
     await populate(harness)
     harness.point_switch_at(1)

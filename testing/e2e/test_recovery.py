@@ -160,6 +160,7 @@ async def take_the_blocks_room(harness):
     await harness.start()
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_in_a_full_table_the_bypass_nearest_its_end_gives_way_to_a_block(harness):
     await harness.start()
     await harness.admin.request("stop", block(permanent=True))
@@ -174,6 +175,7 @@ async def test_in_a_full_table_the_bypass_nearest_its_end_gives_way_to_a_block(h
         assert await ids(harness) == ["long", "stop"]
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_no_new_bypass_is_tried_while_a_block_waits_for_room(harness):
     await harness.start()
     await harness.admin.request("stop", block(permanent=True))

@@ -133,6 +133,7 @@ async def test_a_full_table_refuses_a_bypass_and_still_takes_a_block(harness):
     assert (await harness.admin.request("c", block())).status == "installed"
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_a_switchs_error_reaches_the_caller_and_no_half_stays_behind(harness):
     await harness.start()
     before = harness.flows()
@@ -145,6 +146,7 @@ async def test_a_switchs_error_reaches_the_caller_and_no_half_stays_behind(harne
     assert (await harness.zeek.request("a", bypass(flow(proto="udp")))).status == "installed"
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_shunts_that_share_a_barrier_each_meet_their_own_fate(harness, monkeypatch):
     await harness.start()
     limit = (

@@ -144,6 +144,7 @@ async def test_a_hold_ends_the_other_batches_after_one_has_failed(harness, monke
     assert (held.confirmed, harness.shunt_flows(), await unready()) == (False, [], {"tasks"})
 
 
+@pytest.mark.usefixtures("no_samples")
 async def test_a_degraded_switch_is_not_ready(harness):
     await harness.start()
     table = "--id=@t create Flow_Table flow_limit=1 overflow_policy=refuse"

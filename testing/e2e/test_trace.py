@@ -41,6 +41,7 @@ def ovs_trace(packet, in_port):
 
 
 @pytest.mark.parametrize("kind", SITES)
+@pytest.mark.usefixtures("no_samples")
 async def test_it_agrees_with_open_vswitch(harness, cables, kind):
     toml = with_standing(with_keys(SITES[kind], "switches.border", "port_masks = true"))
     if kind == "cluster":

@@ -1,12 +1,15 @@
 """The config of links, and where their default paths and shunts take a packet."""
 
+import re
 from dataclasses import replace
+from ipaddress import ip_address
 
 import pytest
 
 from spillway.api.settings import ConfigError
 from spillway.inspect.needs import load_site
 from spillway.inspect.trace import walk
+from spillway_lab.config import guide_config
 from support import sites
 from support.borders import (
     AGGREGATE,
@@ -50,6 +53,10 @@ BRIDGED_LINK = link("a", LAN, "wan_port = 3", firewall(more=""))
         (AGGREGATE.replace("[3, 9]", '[3, "9"]'), "wan_port[1]: expected a valid integer"),
         (AGGREGATE.replace("[3, 9]", "[]"), "wan_port: empty"),
         (sites.TOML.replace("port = 2,", "port = 2, vlan = 7,"), "firewall.lan_vlan: missing"),
+        (
+            sites.TOML.replace("port = 1,", "port = 1, vlan = 6,").replace("2,", "2, vlan = 7,"),
+            "VLANs 6 and 7 would be joined",
+        ),
         (sites.TOML.replace("port = 2,", "port = 1,"), "lan[1].port: another LAN has it"),
         (sites.with_keys(sites.PASSIVE, "domains.campus", "wan_vlan = 3"), "wan_vlan: mode"),
         (sites.CLUSTER.replace("wan_port = 3\n", "wan_port = [3, 9]\n"), "a cluster bridges one"),
@@ -117,6 +124,17 @@ def test_a_shunts_vlan_chooses_among_links():
     toml, request = border(on(10), on(20)), bypass(flow(vlan=20))
     assert journey(toml, replace(OUT, vlan=20), request) == [{(3, 20)}]
     assert journey(toml, replace(OUT, vlan=10), request) == [{(4, 10)}, {(3, 10)}]
+
+
+def test_the_guides_inline_domain_carries_another_vlan_to_the_firewall_and_to_nothing_else():
+    guide = (sites.REPOSITORY / "docs/how-to/describe-your-border.md").read_text()
+    staff = re.search(r"(?s)```toml\n(\[domains.staff\].*?)```", guide)[1]
+    config = sites.config(f"{guide_config('one-armed')}\n{staff}")
+    table = [entry for name in config.domains for entry in table_of(config, (), name)]
+    packet = replace(OUT, src=ip_address("203.0.113.5"), dst=OUT.src, vlan=11)
+    for came, went in (2, 4), (4, 2):
+        [step] = walk(table, {}, config.domains["staff"], replace(packet, in_port=came))
+        assert step.leaves == ((went, 11),)
 
 
 def test_each_uplink_has_its_own_way_through_the_firewall():

@@ -171,7 +171,7 @@ class MismatchCode(StrEnum):
     NEXT_HOP = "next_hop"
     """The firewall uses other MAC addresses than the config gives. Bypasses follow the firewall."""
     VLAN = "vlan"
-    """A port has had frames, but none on the config's VLANs. The switch drops them."""
+    """A port has had frames of other VLANs, and none of one that the config names for it."""
 
 
 class Mismatch(Outbound):

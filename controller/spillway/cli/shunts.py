@@ -72,7 +72,11 @@ async def list_(client: Client, action: str | None, domain: str, owner: str, as_
     type=click.Choice(["tcp", "udp"]),
     help="The protocol. Default: tcp, or all for a block with no port.",
 )
-@click.option("--vlan", type=VLAN, help="Only this VLAN, or with 0 only untagged.  [default: any]")
+@click.option(
+    "--vlan",
+    type=VLAN,
+    help="Only traffic that has this VLAN on its LAN or the WAN. 0 is untagged.  [default: any]",
+)
 @click.option("--for", "lifetime", type=_DURATION, help="How long the shunt lasts.  [default: 1h]")
 @click.option("--permanent", is_flag=True, help="Make a block that never ends.")
 @click.option("--wide", is_flag=True, help="Confirm that a block may cut off many addresses.")

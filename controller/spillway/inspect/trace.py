@@ -122,6 +122,12 @@ async def _path(
         here = (active for active in known if active.shunt.domain == name)
         return [controller.shunts.view(active) for active in islice(here, MAX_SHUNTS_SHOWN)]
 
+    warnings = list(_warnings(switch, [port for each in passes for port, _ in each.leaves]))
+    active = filter(None, map(controller.shunts.active.get, deciding))
+    if any(each.shunt.rechecking for each in active):
+        warnings.append("the bypass is being rechecked: only its next packets take the firewall")
+    elif domain.is_routed and len(domain.cabling) > 1 and not uplinks and len(passes) > 1:
+        warnings += ["the firewall may choose another link"] * domain.is_local(query.src)
     return Path(
         domain=name,
         switch=switch.name,
@@ -136,7 +142,7 @@ async def _path(
         shunts=shown(deciding),
         standing_bypass=steering.standing_with(taken[0].cookie) if taken else None,
         other_shunts=shown(others),
-        warnings=list(_warnings(switch, [port for each in passes for port, _ in each.leaves])),
+        warnings=warnings,
     )
 
 

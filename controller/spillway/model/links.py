@@ -63,7 +63,8 @@ class Lan(Section):
     """The switch port, or a list of up to 16 for a link aggregate. Each LAN must be a separate
     layer 2 segment."""
     vlan: VlanId | None = None
-    """The LAN's VLAN on that port, or 0 for untagged frames."""
+    """The LAN's VLAN on that port, or 0 for untagged frames. The tagged LANs of one link must
+    have the same VLAN, since the switch joins them."""
     prefixes: Annotated[Networks, Field(min_length=1, max_length=1024)]
     """The local prefixes behind the port. They may not overlap."""
 
@@ -155,10 +156,12 @@ class Link:
 
     def carries(self, vlan: int | None, host: IPAddress | None = None) -> bool:
         """Return whether a match on this VLAN covers the link, for any local host or for one."""
-        if vlan is None or self.is_transparent:
-            return True
+        return vlan is None or self.is_transparent or vlan in self.vlans(host)
+
+    def vlans(self, host: IPAddress | None) -> set[int | None]:
+        """Return the VLANs of the WAN, and of every LAN or of one local host's."""
         own = None if host is None else self.lan_of(host)
-        return any(side.vlan == vlan for side in (self.wan, *([own] if own else self.lans)))
+        return {side.vlan for side in (self.wan, *([own] if own else self.lans))}
 
     def sides(self) -> Iterator[tuple[str, Side]]:
         """Yield each side, with the key below the link's config that names its port."""
@@ -188,6 +191,12 @@ def cable(name: str, config: LinkConfig, switch: str) -> Link:
         if (each := side(lan.port, lan.vlan)) in lans:
             raise BadKey(f"lan[{index}].port", "another LAN has it; list all its prefixes there")
         lans[each] = lan.prefixes
+    if len(tags := sorted({each.vlan for each in lans if each.vlan})) > 1:
+        raise BadKey(
+            "lan",
+            f"traffic between a link's LANs skips the firewall, so VLANs {tags[0]} and {tags[1]} "
+            "would be joined; keep one here, and carry the other in an inline domain",
+        )
     inside = outside = None
     if firewall:
         if firewall.lan_vlan is None and len({each.vlan for each in lans}) > 1:
@@ -200,10 +209,14 @@ def cable(name: str, config: LinkConfig, switch: str) -> Link:
     return Link(name, config.switch or switch, lans, wan, inside, outside, router)
 
 
+def frames_of(vlan: int | None) -> str:
+    return f"frames of VLAN {vlan}" if vlan else "untagged frames"
+
+
 def why_not_both(one: Side, other: Side) -> str | None:
     """Return why two sides that have a port in common cannot both be used, if they cannot."""
     if one.vlan is None or other.vlan is None:
         return "a port has one use, unless each use names its own VLAN"
     if one.vlan == other.vlan:
-        return "each use of a port needs its own VLAN"
+        return f"both would take its {frames_of(one.vlan)}, and each use needs its own VLAN"
     return None if one.ports == other.ports else "list the same members of an aggregate each time"

@@ -6,6 +6,7 @@ from spillway.api.messages import Action, Code, Flow, Prefix, Refusal, ShuntRequ
 from spillway.api.values import IPNetwork, format_duration
 from spillway.config.clients import ClientConfig, Role
 from spillway.config.schema import Config
+from spillway.model.links import frames_of
 from spillway.model.shunt import Shunt, action_in, ends_of
 from spillway.model.topology import NOT_ROUTED, DomainConfig
 from spillway.util.prefix_map import PrefixMap, host_prefix
@@ -209,9 +210,11 @@ def _check_vlan(domain: DomainConfig, match: Flow | Prefix) -> None:
         else ends_of(match, domain)[0].host
     )
     if not any(link.carries(match.vlan, host) for link in domain.cabling):
-        frames = f"VLAN {match.vlan}" if match.vlan else "untagged frames"
+        usable = {vlan for link in domain.cabling for vlan in link.vlans(host)}
         raise Refusal(
-            Code.FORBIDDEN, f"the config has no link for these hosts that carries {frames}"
+            Code.FORBIDDEN,
+            f"the LAN and the WAN of these hosts have no {frames_of(match.vlan)}, but only "
+            + " and ".join(map(frames_of, sorted(usable, key=lambda vlan: vlan or 0))),
         )
 
 

@@ -187,8 +187,11 @@ def outside_entries(domain: DomainConfig, default_group: str) -> list[Entry]:
 def other_vlans(domain: DomainConfig) -> Iterator[Entry]:
     """Yield the entries that drop, and count, the VLANs of a port that the config does not name."""
     for _, _, side in domain.sides():
-        for port in side.ports if side.vlan is not None else ():
-            yield Entry(Band.OTHER_VLANS, Match(port), ())
+        yield from map(other_vlans_of, side.ports if side.vlan is not None else ())
+
+
+def other_vlans_of(port: int) -> Entry:
+    return Entry(Band.OTHER_VLANS, Match(port), ())
 
 
 def _entrances(domain: DomainConfig) -> list[IngressPath]:

@@ -12,6 +12,7 @@ from time import monotonic
 
 from spillway.backends.openflow.codec import SwitchError
 from spillway.backends.openflow.connection import Connection
+from spillway.backends.openflow.entries import is_sample
 from spillway.backends.openflow.table import Table
 from spillway.backends.openflow.table_diff import (
     TableDiff,
@@ -89,8 +90,10 @@ class Reconciler:
             _describe(errors, self._name, refused_every_path) or await self._fix_fragment_mode()
         )
         added = len(paths) + len(missing) + len(blocks) + len(others)
-        if not errors and (added or deletions or not self._passes):
-            log.info("switch %s: added %d entries, deleted %d", self._name, added, len(deletions))
+        # The samples that an earlier controller has left were never part of the table.
+        deleted = sum(not is_sample(cookie) for cookie in deletions)
+        if not errors and (added or deleted or not self._passes):
+            log.info("switch %s: added %d entries, deleted %d", self._name, added, deleted)
         self._passes += 1
         return dict.fromkeys(giving_way, _GIVES_WAY) | errors
 

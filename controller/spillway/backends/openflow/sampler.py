@@ -32,8 +32,6 @@ MAX_SAMPLED = 16
 MAX_COPIES = 500
 RENEWAL = 5
 _TIMEOUT = 2 * RENEWAL
-# While there is no traffic to sample, it is looked for at this interval.
-_RETRY = 1
 
 
 class Sampler:
@@ -56,8 +54,7 @@ class Sampler:
         if not switch.ready or table.crowded or len(table) + len(samples) >= room:
             samples = {}
         self._replace(samples)
-        self._links, self._copies = links, 0
-        self._renew_at = monotonic() + (RENEWAL if samples else _RETRY)
+        self._links, self._copies, self._renew_at = links, 0, monotonic() + RENEWAL
 
     def withdraw(self) -> None:
         """Delete the samples, since the default entries beneath them are about to change."""
@@ -81,9 +78,7 @@ class Sampler:
                 cookie = Entry(
                     Band.ASSIGNMENT + prefix.prefixlen, path.match_local(prefix), ()
                 ).cookie
-                is_used = table.rates.count(cookie) or not self._switch.counts_bytes
-                wanted = table.wanted(cookie)
-                if is_used and wanted and path.link and path.link.name in links:
+                if path.link and path.link.name in links and (wanted := table.wanted(cookie)):
                     found.append((prefix, path, wanted.entry))
         found.sort(key=lambda each: table.rates.count(each[2].cookie), reverse=True)
         for prefix, path, entry in found[:MAX_SAMPLED]:

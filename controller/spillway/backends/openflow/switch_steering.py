@@ -8,7 +8,7 @@ from spillway.backends.openflow import default_paths as paths
 from spillway.backends.openflow import groups
 from spillway.backends.openflow.connection import Pending
 from spillway.backends.openflow.domain_rates import SensorRates, path_rates
-from spillway.backends.openflow.entries import Band, Entry, Match
+from spillway.backends.openflow.entries import Entry
 from spillway.backends.openflow.sampler import Sampler
 from spillway.backends.openflow.shunt_entries import (
     exception_entries,
@@ -20,7 +20,7 @@ from spillway.backends.openflow.writer import BLOCKS_FIRST
 from spillway.interfaces.steering import DeviceLost, StandingPlan
 from spillway.model.assignment import Coverage, Step
 from spillway.model.crossings import Crossing
-from spillway.model.links import Direction
+from spillway.model.links import Direction, frames_of
 from spillway.model.slots import SlotAssignment
 from spillway.model.topology import DomainConfig
 from spillway.util.tasks import Tasks
@@ -135,22 +135,27 @@ class SwitchSteering:
                 state.rate = rate
 
     def unused_vlans(self) -> Iterator[Mismatch]:
-        table, stray = self._table, {}
-        for link in self.domain.cabling:
-            for key, side in link.sides() if not link.is_transparent else ():
-                for port in side.ports:
-                    if table.rates.count(Entry(Band.OTHER_VLANS, Match(port), ()).cookie):
-                        stray[port] = link.name, key
-        for cookie in table.default_cookies() if stray else ():
-            wanted = table.wanted(cookie) if table.rates.count(cookie) else None
-            if wanted and wanted.entry.band is not Band.OTHER_VLANS:
-                stray.pop(wanted.entry.match.in_port or 0, None)
-        for port, (name, key) in stray.items():
-            text = (
-                f"port {port} ({key}) of switch {self._switch.name} has had frames, but none with "
-                "the VLAN or the lack of a tag that the config says; they are dropped"
-            )
-            yield Mismatch(link=name, code=MismatchCode.VLAN, text=text)
+        """Yield each side that has had no frame, although its port has had some of other VLANs."""
+        table = self._table
+        suspects = {
+            side: (link.name, key)
+            for link in self.domain.cabling
+            for key, side in link.sides()
+            if not link.is_transparent
+            and any(table.rates.count(paths.other_vlans_of(port).cookie) for port in side.ports)
+        }
+        used = {
+            (wanted.entry.match.in_port, wanted.entry.match.vlan)
+            for cookie in (table.default_cookies() if suspects else ())
+            if table.rates.count(cookie) and (wanted := table.wanted(cookie))
+        }
+        for side, (name, key) in suspects.items():
+            if used.isdisjoint((port, side.vlan) for port in side.ports):
+                text = (
+                    f"port {side.ports[0]} ({key}) of switch {self._switch.name} has had no "
+                    f"{frames_of(side.vlan)}, as the config expects, but others; those are dropped"
+                )
+                yield Mismatch(link=name, code=MismatchCode.VLAN, text=text)
 
     def member_rates(self) -> dict[str, float]:
         rates = {
