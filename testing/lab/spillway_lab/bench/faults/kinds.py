@@ -135,6 +135,9 @@ def late_delivery(context: FaultContext) -> Fault:
 def refused_deletes(context: FaultContext) -> Fault:
     relay = context.switch.relay
     context.observer.deletes_refused = True
+    if context.observer.env.neighbours:
+        # A recheck writes a bypass again, and the bypass may end if its guard cannot be deleted.
+        context.observer.allow_early_ends()
     relay.refuses_deletes, before = True, relay.refused_deletes
     context.revoke_and_hold()
     context.wait_for_effect("a delete to be refused", lambda: relay.refused_deletes > before)

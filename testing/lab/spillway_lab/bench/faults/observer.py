@@ -238,9 +238,8 @@ class Observer:
             *checks.wrong_downloads(evidence, log, self.env.lab.log()),
             *checks.wrong_defaults(evidence, self._possible_defaults()),
         ]
-        # A bypass is added again if its entries were lost, and for each recheck of its next hops.
-        added_again = self.exemptions.removal > self._round_began or self.env.neighbours
-        if self.exemptions.early_ends == math.inf or (self.deletes_refused and added_again):
+        lost_entries = self.exemptions.removal > self._round_began
+        if self.exemptions.early_ends == math.inf or (self.deletes_refused and lost_entries):
             kept = (evidence.kept.get(each.subject) for each in found)
             ids = [
                 expected.id for expected in kept if expected and expected.action is Action.BYPASS
