@@ -11,6 +11,6 @@ DEVICES = {
 
 
 @pytest.fixture(params=DEVICES)
-async def device(request, tmp_path):
+async def device(request, tmp_path, no_samples):
     async with DEVICES[request.param](tmp_path) as made:
         yield made

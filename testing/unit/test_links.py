@@ -129,7 +129,10 @@ def test_a_shunts_vlan_chooses_among_links():
 def test_the_guides_inline_domain_carries_another_vlan_to_the_firewall_and_to_nothing_else():
     guide = (sites.REPOSITORY / "docs/how-to/describe-your-border.md").read_text()
     staff = re.search(r"(?s)```toml\n(\[domains.staff\].*?)```", guide)[1]
-    config = sites.config(f"{guide_config('one-armed')}\n{staff}")
+    one_armed = sites.with_keys(
+        guide_config("one-armed"), "clients.firewall", 'domains = ["campus"]'
+    )
+    config = sites.config(f"{one_armed}\n{staff}")
     table = [entry for name in config.domains for entry in table_of(config, (), name)]
     packet = replace(OUT, src=ip_address("203.0.113.5"), dst=OUT.src, vlan=11)
     for came, went in (2, 4), (4, 2):
