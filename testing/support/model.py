@@ -10,7 +10,7 @@ from spillway.backends.openflow.shunt_entries import (
     standing_entries,
 )
 from spillway.inspect import matching
-from spillway.model.assignment import Coverage, even_split
+from spillway.model.assignment import NO_GROUP, Coverage, even_split
 from spillway.model.capabilities import Capabilities
 from spillway.model.shunt import Key, Shunt, action_in, ends_of
 
@@ -86,7 +86,9 @@ def fate(entries, domain, packet):
 
 
 def first_coverage(domain):
-    return Coverage(even_split(domain), domain.default_group or min(domain.sensor_groups))
+    return Coverage(
+        even_split(domain), domain.default_group or min(domain.sensor_groups, default=NO_GROUP)
+    )
 
 
 def table_of(config, requests=(), domain_name="campus"):

@@ -133,7 +133,7 @@ def test_the_guides_inline_domain_carries_another_vlan_to_the_firewall_and_to_no
         guide_config("one-armed"), "clients.firewall", 'domains = ["campus"]'
     )
     config = sites.config(f"{one_armed}\n{staff}")
-    table = [entry for name in config.domains for entry in table_of(config, (), name)]
+    table = table_of(config)
     packet = replace(OUT, src=ip_address("203.0.113.5"), dst=OUT.src, vlan=11)
     for came, went in (2, 4), (4, 2):
         [step] = walk(table, {}, config.domains["staff"], replace(packet, in_port=came))
