@@ -25,6 +25,8 @@ DATAGRAM_INTERVAL = 0.001
 BULK_MBPS = 100
 
 _PORT = 50950
+# The kernel might choose one of the firewall's open ports, on which a flow needs no state.
+_udp_ports = cycle(range(20_000, 30_000))
 _SO_TIMESTAMP, _SO_RCVBUFFORCE = 29, 33
 _BULK_BLOCK = 64 * 1024
 
@@ -105,7 +107,7 @@ class UdpStream:
         """Send while the block runs, and then set `gap_ms` to the longest gap between arrivals."""
         with ExitStack() as stack:
             near, far = (
-                stack.enter_context(make_socket(h, h.ipv4, 0, socket.SOCK_DGRAM))
+                stack.enter_context(make_socket(h, h.ipv4, next(_udp_ports), socket.SOCK_DGRAM))
                 for h in (DTN, REMOTE)
             )
             near.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
