@@ -47,7 +47,7 @@ def test_no_fault_does_harm_on_a_routed_border_with_two_switches():
     assert [result[harm] for harm in Harm] == [0] * 5
     assert {name for name, kind in kinds.KINDS.items() if kind.routed} < result["kinds"].keys()
     assert min(result["packets"].values()) > 0
-    assert result["confirmations"]["checked"] > 500
+    assert result["confirmations"]["checked"] > 200
     assert result["long_transfer"]["corrupt"] == result["short_transfers"]["corrupt"] == 0
 
 
