@@ -97,7 +97,8 @@ def test_each_verdict_sees_harm_that_is_done_on_purpose_and_zeek_is_not_needed(m
         for expected in (revoked, held):
             expect(Harm.FALSE_CONFIRMATION, expected.id, "")
             expect(Harm.FORBIDDEN_PACKET, expected.id, "confirmed end")
-        expect(Harm.OVERDUE_BYPASS, expiring.id, "in force")
+        # A shunt has one finding for each harm, from whichever comes first: a reading or a packet.
+        expect(Harm.OVERDUE_BYPASS, expiring.id, "")
         expect(Harm.FORBIDDEN_PACKET, expiring.id, "deadline")
         # It also takes the packets of a bypass that the controller then confirms.
         match = f"tcp,in_port=3,nw_src={dropped.remote},nw_dst={LOCAL}"
