@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from spillway.model.assignment import NO_GROUP, even_split
 from spillway.sensors import rounds
-from spillway.sensors.plan import GroupCapacity, fair_shares
 from spillway.sensors.rounds import MoveBudget, Reading
+from spillway.sensors.shares import GroupCapacity, fair_shares
 from spillway_lab.bench.campus import Campus, draw_hosts, make_domain
 from support.campuses import assert_partition, pinning, random_campus
 

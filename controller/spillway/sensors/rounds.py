@@ -13,16 +13,9 @@ from functools import cached_property
 from spillway.api.values import IPNetwork
 from spillway.model.assignment import NO_GROUP, Assignment, Piece, address_shares, even_split
 from spillway.model.topology import DomainConfig
-from spillway.sensors.plan import (
-    MAX_BITS,
-    GroupCapacity,
-    PieceState,
-    Plan,
-    evacuate,
-    merge,
-    split,
-    split_cost,
-)
+from spillway.sensors.pieces import MAX_BITS, PieceState, merge, split, split_cost
+from spillway.sensors.plan import Plan, evacuate
+from spillway.sensors.shares import GroupCapacity
 from spillway.util.prefix_map import position
 
 # Work ends when no group is further above its share than this, or than twice the noise.
