@@ -23,6 +23,7 @@ from support.borders import (
     ROUTER,
     SECOND_SWITCH,
     TRUNKS,
+    TWO_UPLINKS,
     data,
     handshake,
     two_switches,
@@ -108,6 +109,15 @@ async def test_a_connection_that_the_firewall_changes_stays_on_it(harness, cable
     assert refusal.startswith("forbidden")
     assert reason in refusal
     assert (await harness.zeek.request("w", whitelist(flow(40001)))).status == "installed"
+
+
+async def test_a_trace_says_when_the_firewalls_choice_of_link_is_unknown(harness, cables):
+    await start_routed(harness, cables, TWO_UPLINKS)
+    trace = "trace 192.0.2.10 198.51.100.20"
+    assert "may choose another link" in await spillway(trace)
+    await cross(cables, handshake())
+    await eventually(lambda: status(harness).next_hops)
+    assert "may choose another link" not in await spillway(trace)
 
 
 async def test_only_a_transfer_node_gets_a_routed_bypass(harness):

@@ -124,10 +124,11 @@ async def _path(
 
     warnings = list(_warnings(switch, [port for each in passes for port, _ in each.leaves]))
     active = filter(None, map(controller.shunts.active.get, deciding))
+    has_choice = domain.is_routed and len(domain.cabling) > 1 and domain.is_local(query.src)
     if any(each.shunt.rechecking for each in active):
         warnings.append("the bypass is being rechecked: only its next packets take the firewall")
-    elif domain.is_routed and len(domain.cabling) > 1 and not uplinks and len(passes) > 1:
-        warnings += ["the firewall may choose another link"] * domain.is_local(query.src)
+    elif has_choice and not uplinks and len(passes) > 1:
+        warnings.append("the firewall may choose another link")
     return Path(
         domain=name,
         switch=switch.name,

@@ -153,7 +153,7 @@ class SwitchSteering:
             if used.isdisjoint((port, side.vlan) for port in side.ports):
                 text = (
                     f"port {side.ports[0]} ({key}) of switch {self._switch.name} has had no "
-                    f"{frames_of(side.vlan)}, as the config expects, but others; those are dropped"
+                    f"{frames_of(side.vlan)}, and drops the others that it gets; check its VLAN"
                 )
                 yield Mismatch(link=name, code=MismatchCode.VLAN, text=text)
 
