@@ -6,6 +6,7 @@ import time
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
+from spillway.backends.openflow.entries import is_sample
 from support.waiting import eventually
 
 PORT = 6655
@@ -59,7 +60,8 @@ class Proxy:
             waiting = asyncio.Queue()
             self.tasks.add(asyncio.create_task(self._collect(controller, waiting)))
             while message := await waiting.get():
-                if mod := flow_mod(message):
+                # Samples come and go by their own clock, so they would fail a test at random.
+                if (mod := flow_mod(message)) and not is_sample(mod.cookie):
                     self.flow_mods.append(mod)
                 message = self.to_switch(message), message
                 await self.flowing.wait()
