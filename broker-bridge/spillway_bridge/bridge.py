@@ -30,13 +30,18 @@ STALE_AFTER = 2.0
 PING_INTERVAL = 1.0
 SILENCE_LIMIT = 5.0
 RETRY_INTERVAL = 0.25
+# Zeek asks for its live shunts a page at a time, because some cluster backends drop a larger burst.
+PAGE_SIZE = 100
 
 
 class Session:
     """Forwards messages between one connection to Zeek and one stream to the controller."""
 
-    def __init__(self, zeek: Transport, controller: Stream, welcome: m.Welcome) -> None:
+    def __init__(
+        self, zeek: Transport, controller: Stream, welcome: m.Welcome, client: Client
+    ) -> None:
         self.synced = False
+        self._client = client
         self._zeek = zeek
         self._controller = controller
         self._welcome = welcome
@@ -62,6 +67,8 @@ class Session:
                 await self._controller.send_json(event.content.json)
             elif isinstance(event.content, m.Refused):
                 await self._zeek.send(events.refusal(event.content))
+            elif isinstance(event.content, events.ListShunts):
+                await self._list_shunts(event.content.after)
             elif event.content is not None:
                 await self._forward(event.content, event.sent)
 
@@ -76,6 +83,11 @@ class Session:
                 "the spillway package, or talks to another bridge"
             ) from None
         return event
+
+    async def _list_shunts(self, after: str) -> None:
+        page = await self._client.shunts_after(after, PAGE_SIZE, client=self._welcome.client)
+        for event in events.listing(self._id, page, time.time()):
+            await self._zeek.send(event)
 
     async def _forward(self, op: m.Op, sent: float) -> None:
         if isinstance(op, m.LoadOp):
@@ -169,7 +181,7 @@ class Bridge:
                 # shunts now, instead of after their grace period.
                 await controller.send(m.SyncOp(last=True))
                 return False
-            session = Session(zeek, controller, welcome)
+            session = Session(zeek, controller, welcome, self._client)
             try:
                 await session.run()
             finally:

@@ -41,7 +41,9 @@ _FIELDS: dict[str, dict[str, type[Value]]] = {
         "note": str,
         "has_vlan": bool,
         "vlan": int,
+        "facts": str,
     },
+    "list_v1": {"after": str},
     "renew_v1": {"id": str, "lifetime": float},
     "revoke_v1": {"id": str, "reason": str},
     "load_v1": {"id": str, "load": float, "dropped": float},
@@ -64,6 +66,15 @@ class Request(NamedTuple):
     json: bytes
 
 
+class ListShunts(NamedTuple):
+    """Zeek asks for a page of its live shunts, which an earlier Zeek may have requested."""
+
+    after: str
+
+
+Content = Request | ListShunts | m.Op | m.Refused | None
+
+
 class FromZeek(NamedTuple):
     """A decoded event from Zeek."""
 
@@ -72,7 +83,7 @@ class FromZeek(NamedTuple):
     sent: float
     # This is the operation to forward. It is a refusal if the event is not a valid operation, and
     # None if the event is a pong.
-    content: Request | m.Op | m.Refused | None
+    content: Content
 
 
 def from_zeek(event: ZeekEvent) -> FromZeek:
@@ -101,9 +112,11 @@ def _request(fields: dict[str, Value]) -> Request:
     return Request(shunt_id, to_json({"op": "request", "id": shunt_id, "shunt": shunt}))
 
 
-def _operation(op: str, fields: dict[str, Value]) -> Request | m.Op | m.Refused | None:
+def _operation(op: str, fields: dict[str, Value]) -> Content:
     if op == "request":
         return _request(fields)
+    if op == "list":
+        return ListShunts(str(fields["after"]))
     if op == "pong":
         return None
     try:
@@ -138,6 +151,23 @@ def outcome(event: m.Outcome) -> list[ZeekEvent]:
     # Zeek logs its own note in place of the reason, which must not hide a caveat.
     note = event.end_note if event.confirmed and not event.warning else ""
     return [ZeekEvent(f"{_MODULE}end_code_v1", (event.id, str(event.end_code), quote(note))), state]
+
+
+def listing(session: str, page: m.ShuntPage, now: float) -> list[ZeekEvent]:
+    """Return `live_v1` for each shunt that Zeek can judge again, and then `listed_v1`."""
+    live = []
+    for shunt in page.shunts:
+        # The controller ends a watched shunt by itself, and one with no policy is NetControl's.
+        flow, deadline = shunt.match, shunt.deadline
+        if shunt.watched or not shunt.policy or isinstance(flow, m.Prefix) or deadline is None:
+            continue
+        ends = str(flow.orig_h), flow.orig_p or 0, str(flow.resp_h), flow.resp_p or 0
+        labels = map(quote, (shunt.policy, shunt.user, shunt.path, shunt.facts))
+        match = flow.proto or "", *ends, flow.vlan is not None, flow.vlan or 0
+        times = now - shunt.installed_at, deadline - now
+        args = shunt.id, str(shunt.action), shunt.mirror, *match, *times, *labels
+        live.append(ZeekEvent(f"{_MODULE}live_v1", args))
+    return [*live, ZeekEvent(f"{_MODULE}listed_v1", (session, len(live), page.next or ""))]
 
 
 def refusal(event: m.Refused) -> ZeekEvent:

@@ -48,10 +48,11 @@ def test_only_the_cluster_files_know_of_a_cluster():
     assert files_with(r"Cluster::is_enabled") == {"__load__.zeek", "netcontrol/__load__.zeek"}
     assert files_with(r"Cluster::(local_node_type|node|manager_topic|worker_topic)") == {
         "cluster.zeek",
+        "lists/cluster.zeek",
         "netcontrol/cluster.zeek",
     }
 
 
 def test_only_the_lifecycle_sends_to_the_bridge():
-    senders = files_with(r"Bridge::(request|renew|revoke|load|sync|pong)(_v1)?\b|to_bridge")
+    senders = files_with(r"Bridge::(request|renew|revoke|load|sync|list|pong)(_v1)?\b|to_bridge")
     assert {Path(name).parts[0] for name in senders} == {"lifecycle"}

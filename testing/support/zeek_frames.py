@@ -10,7 +10,7 @@ from support.sites import REPOSITORY
 
 RECORDING = REPOSITORY / "testing/btest/Baseline/bridge.frames/frames"
 FRAMES = [line for line in RECORDING.read_text().splitlines() if not line.startswith("###")]
-SYNC, REQUEST, _, RENEW, REVOKE, BLOCK, *_, PONG, LOAD = FRAMES
+SYNC, LIST, REQUEST, _, RENEW, REVOKE, BLOCK, *_, PONG, LOAD = FRAMES
 WELCOME = m.Welcome(client="zeek", early_bypass=True, max_lifetime=7200)
 
 

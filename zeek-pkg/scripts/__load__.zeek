@@ -6,10 +6,11 @@
 ##!   policy/      judges the Transfer, in the function judge of policy/judge.zeek
 ##!   lifecycle/   requests, revokes and logs its shunt; nothing else sends to the bridge
 ##!
+##! lists/ keeps the policies' sets equal to their options and files.
 ##! sensor/ adapts a process that reads packets to shunts, and log.zeek defines
 ##! spillway.log. cluster.zeek or non-cluster.zeek delivers the messages, so that
-##! no other part asks whether it runs in a cluster. netcontrol/ and check.zeek
-##! are optional, and a site loads them by name.
+##! no other part asks whether it runs in a cluster. netcontrol/, check.zeek and
+##! testing.zeek are optional, and a site loads them by name.
 ##!
 ##! To add a policy condition, add a field to Policy in policy/main.zeek, evaluate
 ##! it in eval_conditions in policy/conditions.zeek, and validate it in fault_in
@@ -36,6 +37,8 @@
 @load ./policy/main
 @load ./policy/check
 @load ./policy/judge
+@load ./policy/ready
+@load ./policy/what-if
 
 @load ./detectors/connections
 @load ./detectors/ftp/wire
@@ -43,7 +46,7 @@
 @load ./detectors/fingerprints
 @load ./detectors/threshold
 
-@load ./manager/tracker
+@load ./manager/changes
 @load ./manager/workers
 
 @if ( Cluster::is_enabled() )

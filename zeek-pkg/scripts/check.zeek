@@ -4,4 +4,6 @@
 
 @load ./policy/check
 
+redef Spillway::only_checking = T;
+
 const spillway_checked = Spillway::check_policies();

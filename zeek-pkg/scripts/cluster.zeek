@@ -2,6 +2,7 @@
 ##! has what only a cluster needs: workers' heartbeats and their answers to polls.
 
 @load base/frameworks/cluster
+@load ./lists/cluster
 @load ./manager/workers
 @load ./reports
 
@@ -46,6 +47,11 @@ function send_search_failed(listener: Endpoint)
 function send_load_measured(sensor: string, asked: time, load: Load)
 	{
 	Cluster::publish(Cluster::manager_topic, load_measured, sensor, asked, load);
+	}
+
+function send_host_distrusted(host: addr, reason: string, span: interval)
+	{
+	Cluster::publish(Cluster::manager_topic, host_distrusted, host, reason, span);
 	}
 
 function send_listener_opened(manager_started: time, listener: Endpoint, peers: set[addr], poll: string)

@@ -27,7 +27,7 @@ export {
 		status: string &log;
 		## The shunt's action: bypass, whitelist or block.
 		action: string &log &optional;
-		## The policy that decided. A declined row names the one that came closest
+		## The policy that decided. A declined row names the one that came nearest
 		## to granting.
 		policy: string &log &optional;
 		## How the transfer was recognised.
@@ -53,6 +53,8 @@ export {
 		bytes: count &log &optional;
 		## The VLAN, or 0 for untagged frames. It is unset if the row covers any.
 		vlan: count &log &optional;
+		## The reason as a code for programs, in a row that says no or ends a shunt.
+		code: string &log &optional;
 	};
 
 	## Raised for each row as it is logged.
@@ -93,7 +95,7 @@ function row_for(t: Transfer): Info
 	return row;
 	}
 
-function write_row(about: Info, status: string, reason: string &default="")
+function write_row(about: Info, status: string, reason: string &default="", code: string &default="")
 	{
 	local row = copy(about);
 	row$ts = network_time();
@@ -101,6 +103,9 @@ function write_row(about: Info, status: string, reason: string &default="")
 
 	if ( reason != "" )
 		row$reason = reason;
+
+	if ( code != "" )
+		row$code = code;
 
 	Log::write(LOG, row);
 	}

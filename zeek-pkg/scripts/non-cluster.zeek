@@ -40,6 +40,11 @@ function send_load_measured(sensor: string, asked: time, load: Load)
 	event Spillway::load_measured(sensor, asked, load);
 	}
 
+function send_host_distrusted(host: addr, reason: string, span: interval)
+	{
+	event Spillway::host_distrusted(host, reason, span);
+	}
+
 function send_listener_opened(manager_started: time, listener: Endpoint, peers: set[addr], poll: string)
 	{
 	event Spillway::listener_opened(manager_started, listener, peers, poll);

@@ -119,6 +119,8 @@ export {
 		tls: TLS &default=TLS();
 		## The encapsulation of the connection's frames.
 		framing: Framing &default=Framing();
+		## This is the connection's first report.
+		first: bool &default=F;
 		## The connection has ended.
 		closed: bool &default=F;
 	};
@@ -152,6 +154,9 @@ global search_failed: event(node: string, seq: count, listener: Endpoint);
 # The worker answers load_wanted, and quotes the time of that request.
 global load_measured: event(sensor: string, asked: time, load: Load);
 
+# This event goes from any node to the manager.
+global host_distrusted: event(host: addr, reason: string, span: interval);
+
 # These events go from the manager to every worker.
 # A port has been announced. Each worker reports its connections on that port,
 # and then answers the poll, unless *poll* is "".
@@ -174,6 +179,7 @@ global send_channel_reported: function(channel: ChannelReport);
 global send_connection_reported: function(report: ConnectionReport);
 global send_search_failed: function(listener: Endpoint);
 global send_load_measured: function(sensor: string, asked: time, load: Load);
+global send_host_distrusted: function(host: addr, reason: string, span: interval);
 global send_listener_opened: function(manager_started: time, listener: Endpoint, peers: set[addr], poll: string);
 global send_listener_closed: function(listener: Endpoint);
 global send_load_wanted: function(asked: time);

@@ -185,6 +185,11 @@ class Client:
         pages = self._pages(m.ShuntPage, "shunts", filters)
         return [shunt async for page in pages for shunt in page.shunts]
 
+    async def shunts_after(self, after: str, limit: int, *, client: str) -> m.ShuntPage:
+        """Return one page of a client's live shunts. `after` is "" or the last page's `next`."""
+        query = {"client": client, "after": after, "limit": str(limit)}
+        return await self._call(m.ShuntPage, "GET", "shunts", query=query)
+
     async def get(self, shunt_id: str, *, client: str = "") -> m.Outcome:
         return await self._call(m.Outcome, "GET", _route(shunt_id), query={"client": client})
 

@@ -167,6 +167,8 @@ class ShuntRequest(Inbound):
     """A label: the file that is transferred."""
     note: Text = ""
     """A label: an owner, a ticket or a reason."""
+    facts: Annotated[Text, Field(exclude_if=lambda facts: not facts)] = ""
+    """A label: what the client needs to judge the shunt again after it has restarted."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -267,6 +269,8 @@ class ShuntView(Outbound):
     """Bits a second in both directions. Null if it is unknown, or the shunt has ended."""
     observed: bool = False
     """True if the shunt was never installed, because its domain was observe-only."""
+    facts: str = ""
+    """The request's `facts` label. For a live shunt it is that of the latest request."""
 
 
 class Outcome(Outbound):

@@ -97,8 +97,8 @@ class ActiveShunt:
     counters: ByteCounters
     # When it was last stored. It is stored again once it has been active after that.
     checkpointed_at: float
-    # The policy that its client last named, if that is no longer the one that it began under.
-    later_policy: str | None = None
+    # The policy and the facts that its client last named, if they have changed since it began.
+    later_labels: dict[str, str] | None = None
 
     @property
     def key(self) -> Key:
@@ -115,9 +115,9 @@ class ActiveShunt:
 
     @property
     def as_last_requested(self) -> Shunt:
-        if self.later_policy is None:
+        if self.later_labels is None:
             return self.shunt
-        request = self.shunt.request.model_copy(update={"policy": self.later_policy})
+        request = self.shunt.request.model_copy(update=self.later_labels)
         return replace(self.shunt, request=request)
 
 

@@ -60,8 +60,9 @@ class ShuntService:
             if active := await self._unless_overdue(key):
                 if _effect(active.shunt.request) != _effect(request):
                     raise Refusal(Code.CONFLICT, f"{key} is another shunt; choose a new id")
-                if request.policy != active.as_last_requested.request.policy:
-                    active.later_policy = request.policy
+                last = active.as_last_requested.request
+                if (request.policy, request.facts) != (last.policy, last.facts):
+                    active.later_labels = {"policy": request.policy, "facts": request.facts}
                     if reason := self.holds.why_held(active.as_last_requested):
                         return await self._end(active, Ending(EndCode.HELD, reason), stream)
             elif record := await self._store.find_ended(key):
@@ -117,7 +118,9 @@ class ShuntService:
         return domain.enforcer.rate(active.key) if domain else None
 
     def view(self, active: ActiveShunt) -> ShuntView:
-        return views.view(active.record, self.rate(active))
+        view = views.view(active.record, self.rate(active))
+        later = active.later_labels
+        return view.model_copy(update={"facts": later["facts"]}) if later else view
 
     async def restore(self, records: Collection[ShuntRecord]) -> None:
         """Take up the stored holds and shunts, and end the shunts that cannot go on."""

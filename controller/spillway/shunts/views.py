@@ -34,6 +34,7 @@ def view(record: ShuntRecord, rate: float | None = None) -> ShuntView:
         end_code=ending.code if ending else None,
         rate=rate,
         observed=shunt.observed,
+        facts=request.facts,
     )
 
 

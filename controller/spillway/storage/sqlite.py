@@ -36,6 +36,7 @@ from spillway.storage.history import read_audit, read_shunts
 from spillway.storage.writer import Writer
 from spillway.util import clock
 from spillway.util.rate_limit import RateLimit
+from spillway.util.recent import Recent
 
 log = logging.getLogger(__name__)
 audit_log = logging.getLogger("spillway.audit")
@@ -46,6 +47,7 @@ T = TypeVar("T")
 REFUSALS_AT_ONCE = 100
 REFUSALS_A_SECOND = 1.0
 # How many such rows may wait while the store fails. Further refusals share a row too.
+REMEMBERED_REFUSALS = 20_000
 MAX_WAITING_REFUSALS = 10_000
 MAX_REFUSAL_DETAIL = 600
 
@@ -304,8 +306,15 @@ class _Refusals:
             lambda: RateLimit(REFUSALS_A_SECOND, REFUSALS_AT_ONCE)
         )
         self._floods: dict[tuple[str | None, str], _Flood] = {}
+        self._last_of_shunt = Recent[Key, int](REMEMBERED_REFUSALS)
 
     def add(self, code: str, audit: Audit) -> None:
+        if audit.key is not None:
+            # Zeek repeats a refused request every few seconds, for as long as its transfer runs.
+            repeated = self._last_of_shunt.get(audit.key) == hash(audit.detail)
+            self._last_of_shunt.put(audit.key, hash(audit.detail))
+            if repeated:
+                return
         kind = audit.actor, code
         if self._limits[kind].allow(time.monotonic()) and len(self.waiting) < MAX_WAITING_REFUSALS:
             self._add_row(audit)

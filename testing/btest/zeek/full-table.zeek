@@ -1,4 +1,4 @@
-# @TEST-DOC: A block that finds the table full is asked for again. A bypass is given up.
+# @TEST-DOC: A block that finds the table full is asked for again. A bypass leaves Zeek's table meanwhile.
 # @TEST-EXEC: decide one-of-each %INPUT >>decisions
 # @TEST-EXEC: btest-diff decisions
 

@@ -4,6 +4,7 @@
 @load base/protocols/conn
 @load base/protocols/ftp
 @load base/protocols/ssl
+@load ../policy/judge
 @load ../policy/scope
 @load ../reports
 @load ./encapsulation
@@ -48,6 +49,9 @@ global service_ports: set[port];
 global indexed = 0;
 # The number of open connections for which the index had no room.
 global unindexed = 0;
+# The open transfers that were out of scope when they were recognised, by uid. A list may yet gain
+# their hosts.
+global out_of_scope_transfers: table[string] of connection;
 
 function report_of(c: connection): ConnectionReport
 	{
@@ -117,7 +121,8 @@ hook report_close(c: connection)
 
 function send_report(c: connection)
 	{
-	report_connection(refresh(c));
+	refresh(c)$first = ! c$spillway_reported;
+	report_connection(c$spillway);
 
 	if ( c$spillway_reported )
 		return;
@@ -152,6 +157,30 @@ hook framing_changed(c: connection)
 	report_again(c);
 	}
 
+hook forget_out_of_scope(c: connection)
+	{
+	delete out_of_scope_transfers[c$uid];
+	}
+
+# Logs why a transfer that is out of scope gets no shunt. The worker does this itself, so that the
+# manager spends no memory on the connection.
+function decline_out_of_scope(c: connection)
+	{
+	if ( ! Conn::register_removal_hook(c, forget_out_of_scope) )
+		return;
+
+	out_of_scope_transfers[c$uid] = c;
+	write_declined(judge(Transfer($uid=c$uid, $orig_h=c$id$orig_h, $orig_p=c$id$orig_p,
+	                              $resp_h=c$id$resp_h, $resp_p=c$id$resp_p, $triggers=c$spillway$triggers)));
+	}
+
+hook nets_added()
+	{
+	for ( _, c in out_of_scope_transfers )
+		if ( ! c$spillway_reported && is_in_scope(c$id) && connection_exists(c$id) )
+			send_report(c);
+	}
+
 function recognise(c: connection, trigger: Trigger)
 	{
 	local s = refresh(c);
@@ -160,14 +189,12 @@ function recognise(c: connection, trigger: Trigger)
 		return;
 
 	add s$triggers[trigger];
+	examine_frames(c);
 
 	if ( c$spillway_reported || is_in_scope(c$id) )
-		{
-		examine_frames(c);
 		send_report(c);
-		}
 	else
-		decline_out_of_scope(c, s$triggers);
+		decline_out_of_scope(c);
 	}
 
 function note_control_channel(c: connection)

@@ -1,5 +1,8 @@
 ##! Recognises any TCP or UDP flow by its volume. This covers HTTPS copies, SSH, UDT and
 ##! anything else that has no fingerprint.
+##!
+##! Every flow between the policies' hosts is measured, even if no policy accepts this trigger,
+##! so that a large transfer without a shunt has a row in the log.
 
 @load ./connections
 
@@ -31,20 +34,9 @@ const first_measured_packet = 16;
 
 redef ConnThreshold::generic_packet_thresholds += { first_measured_packet };
 
-# Only flows between these two sets of networks are measured.
-global measured_local: set[subnet];
-global measured_remote: set[subnet];
-
 event zeek_init()
 	{
-	for ( _, p in policies )
-		if ( p$action != INSPECT && THRESHOLD in triggers_of(p) )
-			{
-			measured_local += p$local_nets;
-			measured_remote += p$remote_nets;
-			}
-
-	if ( |measured_local| == 0 )
+	if ( |policies| == 0 )
 		disable_event_group("spillway-threshold");
 	}
 
@@ -56,7 +48,7 @@ function start_rate_window(c: connection, is_orig: bool, from: count, since: tim
 
 event conn_generic_packet_threshold_crossed(c: connection, threshold: count) &group="spillway-threshold"
 	{
-	if ( threshold != first_measured_packet || ! is_between(c$id, measured_local, measured_remote) ||
+	if ( threshold != first_measured_packet || ! is_in_scope(c$id) ||
 	     ! ( is_tcp_port(c$id$resp_p) || is_udp_port(c$id$resp_p) ) || ! connection_exists(c$id) )
 		return;
 

@@ -30,7 +30,8 @@ export {
 	                         resp_h: string, resp_p: count, lifetime: double, idle_timeout: double,
 	                         permanent: bool, mirror: bool, watched: bool, watched_client: string,
 	                         watched_server: string, watched_for: double, feed: string, policy: string,
-	                         user: string, path: string, note: string, has_vlan: bool, vlan: count);
+	                         user: string, path: string, note: string, has_vlan: bool, vlan: count,
+	                         facts: string);
 	## Asks the controller to move a shunt's deadline to *lifetime* seconds from now.
 	global renew_v1: event(session: string, seq: count, sent: double, id: string, lifetime: double);
 	## Asks the controller to end a shunt.
@@ -41,6 +42,8 @@ export {
 	                      dropped: double);
 	## Ends one batch of a resynchronisation. *last* says that no batch follows.
 	global sync_v1: event(session: string, seq: count, sent: double, last: bool);
+	## Asks for a page of this client's live shunts. *after* is "" or comes from the last page.
+	global list_v1: event(session: string, seq: count, sent: double, after: string);
 	## Answers the bridge's ping.
 	global pong_v1: event(session: string, seq: count, sent: double);
 
@@ -58,6 +61,14 @@ export {
 	## has ended. *code* says why, such as "deadline" or "held". *note* is the revoking
 	## client's own reason. It is "" if the outcome's reason has a caveat to add.
 	global end_code_v1: event(id: string, code: string, note: string);
+	## Raised for each shunt of a page that has a policy and is not watched. *age* and
+	## *lifetime* are the seconds since it was installed and until its deadline.
+	global live_v1: event(id: string, action: string, mirror: bool, proto: string, orig_h: string,
+	                      orig_p: count, resp_h: string, resp_p: count, has_vlan: bool, vlan: count,
+	                      age: double, lifetime: double, policy: string, user: string, path: string,
+	                      facts: string);
+	## Raised after the page's *sent* shunts. *after* is "" if this was the last page.
+	global listed_v1: event(session: string, sent: count, after: string);
 	## Raised when the controller has refused the operation *op*.
 	global refusal_v1: event(id: string, op: string, code: string, reason: string);
 
@@ -95,6 +106,8 @@ export {
 	global revoke: function(id: string, reason: string);
 	## Sends :zeek:see:`Spillway::Bridge::load_v1`.
 	global load: function(sensor: string, cpu: double, dropped: double);
+	## Sends :zeek:see:`Spillway::Bridge::list_v1`.
+	global list: function(after: string);
 	## Sends :zeek:see:`Spillway::Bridge::sync_v1`.
 	global sync: function(last: bool);
 
@@ -111,7 +124,7 @@ export {
 const to_bridge = "spillway/to-bridge";
 const to_zeek = "spillway/to-zeek";
 const max_text = 4096;
-const plain = /[A-Za-z0-9 \/._:\-]*/;
+const plain = /[A-Za-z0-9 \/._:,\"{}\[\]\-]*/;
 
 global current_session = "";
 global seq = 0;
@@ -142,7 +155,7 @@ function encode(text: string): string
 
 	local result = "";
 
-	for ( i, part in split_string_all(text[:max_text], /[^A-Za-z0-9 \/._:\-]/) )
+	for ( i, part in split_string_all(text[:max_text], /[^A-Za-z0-9 \/._:,\"{}\[\]\-]/) )
 		result += i % 2 == 0 ? part : "%" + bytestring_to_hexstr(part);
 
 	return result;
@@ -161,7 +174,7 @@ function request(id: string, r: Spillway::ShuntRequest, lifetime: interval)
 	                 r?$watch ? cat(r$watch$client) : "", r?$watch ? cat(r$watch$server) : "",
 	                 r?$watch ? interval_to_double(network_time() - r$watch$since) : 0.0,
 	                 r?$watch ? r$watch$feed : "", encode(r$policy), encode(r$user), encode(r$path), encode(r$note),
-	                 m?$vlan, m?$vlan ? m$vlan : 0);
+	                 m?$vlan, m?$vlan ? m$vlan : 0, encode(r$facts));
 	}
 
 function renew(id: string, lifetime: interval)
@@ -177,6 +190,11 @@ function revoke(id: string, reason: string)
 function load(sensor: string, cpu: double, dropped: double)
 	{
 	Cluster::publish(to_bridge, load_v1, current_session, ++seq, now(), encode(sensor), cpu, dropped);
+	}
+
+function list(after: string)
+	{
+	Cluster::publish(to_bridge, list_v1, current_session, ++seq, now(), encode(after));
 	}
 
 function sync(last: bool)

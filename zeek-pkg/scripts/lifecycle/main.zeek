@@ -55,10 +55,11 @@ type Shunt: record {
 	# Zeek's reason for ending the shunt. It is set from the moment at which Zeek decides to.
 	ending: string &optional;
 	ended: bool &default=F;
-	# The shunt reached its old deadline before its renewal reached the controller.
-	missed_renewal: bool &default=F;
-	# The controller's code for the shunt's end, and the revoking client's own reason.
-	end_code: string &default="";
+	# The shunt repeats a request that was turned down with this code. It has no rows in the log
+	# until the answer is another.
+	repeats: string &optional;
+	# The code for the shunt's end or refusal, and the revoking client's own reason.
+	code: string &default="";
 	end_note: string &default="";
 	# The reason why the shunt ended or was refused. It is for people, and no logic reads it.
 	reason: string &default="";
@@ -108,6 +109,15 @@ function remove_shunt(s: Shunt, reason: string)
 	hook shunt_updated(s);
 	}
 
+# Logs the request of a shunt that has had no row so far.
+function log_request(s: Shunt)
+	{
+	if ( s?$repeats )
+		write_row(s$about, "requested", s$request$note);
+
+	delete s$repeats;
+	}
+
 function end_shunt(s: Shunt, reason: string)
 	{
 	local row = copy(s$about);
@@ -115,15 +125,23 @@ function end_shunt(s: Shunt, reason: string)
 	if ( s?$bytes )
 		row$bytes = s$bytes;
 
-	write_row(row, "ended", reason);
+	if ( ! s?$repeats )
+		write_row(row, "ended", reason, s$code);
+
 	remove_shunt(s, reason);
+	}
+
+# Returns the deadline, or the earlier one that the controller allows.
+function allowed_deadline(s: Shunt, deadline: time): time
+	{
+	# One second is left spare, since the controller starts counting a little later than Zeek.
+	local longest = s$requested + Spillway::Bridge::longest_lifetime - 1sec;
+	return deadline < longest ? deadline : longest;
 	}
 
 function time_left(s: Shunt): interval
 	{
-	# One second is left spare, since the controller starts counting a little later than Zeek.
-	local longest = s$requested + Spillway::Bridge::longest_lifetime - 1sec;
-	return ( s$deadline < longest ? s$deadline : longest ) - network_time();
+	return allowed_deadline(s, s$deadline) - network_time();
 	}
 
 # Sends the operations that bring the controller to the shunt's wanted state. Repeating them is
@@ -162,7 +180,10 @@ event sweep_shunts()
 			overdue += s;
 
 	for ( _, s in overdue )
+		{
+		s$code = "deadline";
 		end_shunt(s, "reached its deadline");
+		}
 
 	sweeping = |shunts| > 0;
 
@@ -170,39 +191,80 @@ event sweep_shunts()
 		schedule sweep_interval { sweep_shunts() };
 	}
 
-# Requests a shunt and logs that. At the limit of max_shunts, the result has already ended.
-function request_shunt(r: ShuntRequest, deadline: time, about: Info): Shunt
+function track_shunt(s: Shunt)
 	{
-	local s = Shunt($id=unique_id("S"), $request=r, $about=about, $requested=network_time(),
-	                $deadline=deadline);
-	about$action = word(r$action);
-
-	if ( |shunts| >= max_shunts )
-		{
-		s$reason = "Spillway::max_shunts is reached";
-		write_row(about, "declined", s$reason);
-		Reporter::net_weird("spillway_too_many_shunts");
-		s$ended = s$refused = T;
-		return s;
-		}
-
-	about$shunt_id = s$id;
 	shunts[s$id] = s;
-	send_state(s);
-	write_row(about, "requested", r$note);
 
 	if ( ! sweeping )
 		schedule sweep_interval { sweep_shunts() };
 
 	sweeping = T;
+	}
+
+function new_shunt(r: ShuntRequest, deadline: time, about: Info): Shunt
+	{
+	about$action = word(r$action);
+	return Shunt($id=unique_id("S"), $request=r, $about=about, $requested=network_time(), $deadline=deadline);
+	}
+
+# Requests the shunt and logs that. At the limit of max_shunts, it ends at once instead.
+function submit(s: Shunt): Shunt
+	{
+	if ( |shunts| >= max_shunts )
+		{
+		s$code = "limit";
+		s$refused = T;
+
+		if ( ! s?$repeats )
+			{
+			write_row(s$about, "declined", "Spillway::max_shunts is reached", s$code);
+			Reporter::net_weird("spillway_too_many_shunts");
+			}
+
+		remove_shunt(s, "Spillway::max_shunts is reached");
+		return s;
+		}
+
+	s$about$shunt_id = s$id;
+	track_shunt(s);
+	send_state(s);
+
+	if ( ! s?$repeats )
+		write_row(s$about, "requested", s$request$note);
+
 	return s;
+	}
+
+function request_shunt(r: ShuntRequest, deadline: time, about: Info): Shunt
+	{
+	return submit(new_shunt(r, deadline, about));
+	}
+
+# Requests a shunt in place of one that was turned down. A refusal does not use up an id, and the
+# controller audits it only once if the id is the same.
+function repeat_request(last: Shunt, r: ShuntRequest, deadline: time, about: Info): Shunt
+	{
+	local s = new_shunt(r, deadline, about);
+
+	# An operator's revoke stays in force as a hold.
+	if ( last$refused || last$operator_denied )
+		s$repeats = last$code == "revoked" ? "held" : last$code;
+
+	if ( ! last?$bytes )
+		s$id = last$id;
+
+	return submit(s);
+	}
+
+# Returns T if the switch would notice the new deadline. The times of a shunt from an earlier Zeek are
+# not exact, and a renewal would rewrite its entries for nothing.
+function moves_deadline(s: Shunt, deadline: time): bool
+	{
+	return |allowed_deadline(s, deadline) - allowed_deadline(s, s$deadline)| > 0.5;
 	}
 
 function move_deadline(s: Shunt, deadline: time)
 	{
-	if ( deadline == s$deadline )
-		return;
-
 	s$deadline = deadline;
 	s$renewed = T;
 	send_state(s);
@@ -288,7 +350,7 @@ event Spillway::Bridge::end_code_v1(id: string, code: string, note: string)
 	if ( id !in shunts )
 		return;
 
-	shunts[id]$end_code = code;
+	shunts[id]$code = code;
 	shunts[id]$end_note = unescape_URI(note);
 	}
 
@@ -315,8 +377,7 @@ event Spillway::Bridge::outcome_v1(id: string, status: string, action: string, r
 
 	if ( status == "ended" )
 		{
-		s$operator_denied = ! s?$ending && ( s$end_code == "held" || s$end_code == "revoked" );
-		s$missed_renewal = s$renewed && s$end_code == "deadline" && time_left(s) > retry_after;
+		s$operator_denied = ! s?$ending && ( s$code == "held" || s$code == "revoked" );
 
 		# If Zeek's own revoke ended the shunt, the log shows Zeek's reason alone.
 		end_shunt(s, s?$ending && s$end_note == s$ending ? s$ending : reason);
@@ -327,6 +388,8 @@ event Spillway::Bridge::outcome_v1(id: string, status: string, action: string, r
 		{
 		s$installed = T;
 		s$refused = F;
+		s$code = "";
+		log_request(s);
 		write_row(s$about, "installed", reason);
 		}
 
@@ -349,20 +412,30 @@ event Spillway::Bridge::refusal_v1(id: string, op: string, code: string, reason:
 	if ( op == "renew" && code == "not_found" )
 		return;
 
+	local repeated = s?$repeats && s$repeats == code;
+
+	if ( ! repeated )
+		log_request(s);
+
+	if ( op == "request" )
+		s$code = code;
+
 	# A hold or observe-only mode is the operator's choice, so it raises no notice. Unlike
 	# other refusals, it also applies to any narrower shunt.
 	if ( op == "request" && ( code == "held" || code == "observed" ) )
 		{
-		write_row(s$about, code == "held" ? "refused" : "observed", reason);
+		if ( ! repeated )
+			write_row(s$about, code == "held" ? "refused" : "observed", reason, code);
+
 		s$refused = F;
 		s$operator_denied = T;
 		remove_shunt(s, reason);
 		return;
 		}
 
-	if ( ! s$refused )
+	if ( ! s$refused && ! repeated )
 		{
-		write_row(s$about, "refused", op == "request" ? reason : fmt("%s: %s", op, reason));
+		write_row(s$about, "refused", op == "request" ? reason : fmt("%s: %s", op, reason), code);
 		NOTICE(Notice::Info($note=Shunt_Refused, $identifier=code + s$request$policy, $sub=code,
 		                    $msg=fmt("The controller refused a %s: %s", s$about$action, reason)));
 		}

@@ -61,5 +61,7 @@ export {
 		path: string &default="";
 		## Free text for the operator.
 		note: string &default="";
+		## The facts by which a later Zeek can judge the shunt again.
+		facts: string &default="";
 	};
 }

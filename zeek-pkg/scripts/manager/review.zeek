@@ -5,8 +5,8 @@
 ##! it. Otherwise each connection that qualifies gets an exact shunt of its own.
 
 @load ./active-shunts
+@load ./declines
 @load ./polls
-@load ./verdicts
 
 module Spillway;
 
@@ -30,62 +30,19 @@ function recheck_at(t: time)
 	schedule t - network_time() { recheck_due(t) };
 	}
 
-# Marks the file as having a declined row. Returns T if the caller should log that row, which is
-# so if the file had none and is not a listing.
-function mark_explained(t: Transfer, ch: DataChannel): bool
-	{
-	if ( t$serial == 0 || ( [t$orig_h, t$resp_h] in ch$explained && ch$explained[t$orig_h, t$resp_h] >= t$serial ) )
-		return F;
-
-	if ( |ch$explained| >= max_per_listener )
-		clear_table(ch$explained);
-
-	ch$explained[t$orig_h, t$resp_h] = t$serial;
-	return ! t$listing;
-	}
-
-# Logs a declined row for each file that is queued with one that gets no shunt.
-function explain_queue(verdicts: vector of Verdict, ch: DataChannel)
-	{
-	for ( _, other in verdicts )
-		if ( other$transfer$control == ch$report$uid && ! other$waiting && mark_explained(other$transfer, ch) )
-			write_declined(other$action == INSPECT ? other : decline(other, "it is queued with a file that gets no shunt"));
-	}
-
-# Revokes the connection's exact shunt, or else logs once why it gets none.
-function decline_flow(f: Flow, v: Verdict, verdicts: vector of Verdict, channels: vector of DataChannel)
-	{
-	local revoked = revoke_target(f$target, v);
-
-	if ( v$waiting && ! revoked )
-		{
-		f$undecided = v;
-		return;
-		}
-
-	delete f$undecided;
-	local unlogged = |channels| > 0 ? mark_explained(v$transfer, channels[0]) :
-	    |f$report$triggers| > 0 && v$reason != f$explained;
-	f$explained = v$reason;
-
-	if ( unlogged && ! revoked && ! has_shunt(f$target) )
-		write_declined(v);
-
-	if ( |channels| > 0 && ! has_shunt(f$target) && ! f?$active_shunt )
-		explain_queue(verdicts, channels[0]);
-	}
-
 # Requests, keeps or revokes the connection's exact shunt. *covered* says that an early shunt has
 # been requested for the connection, or is about to be.
 function apply_flow_verdict(f: Flow, v: Verdict, verdicts: vector of Verdict, channels: vector of DataChannel,
                             covered: bool)
 	{
 	recheck_at(v$recheck);
+	log_passed_file(f, verdicts);
 
-	if ( grants(v$action) && ! covered && ! f$report$established &&
+	# Without its first packets, a connection cannot show the fingerprint that a policy wants.
+	if ( ( grants(v$action) || v$code == "triggers" ) && ! covered && ! f$report$established &&
 	     ! ( f?$active_shunt && f$active_shunt$installed ) )
 		{
-		v = decline(v, "its handshake was not seen to complete");
+		v = decline(v, "handshake", "its handshake was not seen to complete");
 		v$waiting = T;
 		}
 
@@ -96,7 +53,7 @@ function apply_flow_verdict(f: Flow, v: Verdict, verdicts: vector of Verdict, ch
 		}
 
 	delete f$undecided;
-	f$explained = "";
+	f$explained = F;
 
 	if ( has_shunt(f$target) || ! ( covered || ( only_lists(verdicts) && ! f?$active_shunt ) ) )
 		{
@@ -173,13 +130,22 @@ function why_no_early_shunt(l: Listener, peer: addr, v: Verdict, judged: vector 
 	return "";
 	}
 
+function has_only_listings(channel: ChannelReport): bool
+	{
+	for ( _, c in channel$commands )
+		if ( ! c$listing )
+			return F;
+
+	return |channel$commands| > 0;
+	}
+
 # Returns T if it is time to request an early shunt that the policies grant.
-function is_due(early: Target, channel: ChannelReport, v: Verdict, verdicts: vector of Verdict, connected: bool): bool
+function is_due(early: Target, channel: ChannelReport, v: Verdict, connected: bool): bool
 	{
 	if ( grants(v$action) && ! early_bypass_allowed() )
 		return F;
 
-	if ( channel?$retired || only_lists(verdicts) || ( early?$shunt && early$shunt$refused ) )
+	if ( channel?$retired || has_only_listings(channel) || ( early?$shunt && early$shunt$refused ) )
 		return F;
 
 	if ( is_idle(channel) && ! connected )
@@ -206,8 +172,8 @@ function review_early(l: Listener, peer: addr, channels: vector of DataChannel, 
 		# No declined row is needed if a revoked row follows, or if a connection will log
 		# its own. A passive port waits for a connection.
 		if ( has_shunt(early) )
-			mark_explained(v$transfer, channels[0]);
-		else if ( |judged| == 0 && ! channel$passive && ! v$waiting && mark_explained(v$transfer, channels[0]) )
+			mark_explained(v, channels);
+		else if ( |judged| == 0 && ! channel$passive && ! v$waiting && v$transfer$serial > 0 && mark_explained(v, channels) )
 			write_declined(v);
 
 		return v;
@@ -215,23 +181,24 @@ function review_early(l: Listener, peer: addr, channels: vector of DataChannel, 
 
 	# A block needs a connection, or a client could get any port blocked by announcing it.
 	if ( v$action == BLOCK && ( |judged| == 0 || channel?$ineligible ) )
-		return decline(v, "the policy blocks it");
+		return decline(v, "block", "the policy blocks it");
 
 	local why_not = why_no_early_shunt(l, peer, v, judged);
 
 	# An operator has ruled out the early shunt, so an exact shunt for each connection would
 	# be refused too.
-	if ( why_not == "" && grants(v$action) && channel?$retired && early?$shunt && early$shunt$operator_denied )
+	if ( why_not == "" && grants(v$action) && channel?$retired && early?$shunt && early$shunt$operator_denied &&
+	     ! may_retry(early$shunt) )
 		return v;
 
-	if ( why_not != "" || ! ( has_shunt(early) || is_due(early, channel, v, verdicts, |judged| > 0) ) )
-		return decline(v, why_not);
+	if ( why_not != "" || ! ( has_shunt(early) || is_due(early, channel, v, |judged| > 0) ) )
+		return decline(v, "shared_port", why_not);
 
 	# Any worker may have a connection or a session on this port that it has yet to report.
 	if ( ! has_shunt(early) && |worker_names| > 0 && ! l$all_answered )
 		{
 		if ( |live_workers()| < |worker_names| )
-			return decline(v, "");
+			return decline(v, "", "");
 
 		if ( ! l?$poll )
 			poll_workers(l);
@@ -241,7 +208,7 @@ function review_early(l: Listener, peer: addr, channels: vector of DataChannel, 
 
 	grant_target(early, v, verdicts);
 	early$shunt$listener = l$at;
-	return early$shunt$refused && early$shunt$ended ? decline(v, "") : v;
+	return early$shunt$refused && early$shunt$ended ? decline(v, "", "") : v;
 	}
 
 # Reviews the early shunt and the connections of one host that connects to the port.
@@ -258,7 +225,7 @@ function review_peer(l: Listener, peer: addr, its_flows: vector of Flow)
 		local v = combine(verdicts);
 
 		if ( l$over_limit && grants(v$action) )
-			v = decline(v, over_limit_reason);
+			v = decline(v, "limit", over_limit_reason);
 
 		judged += JudgedFlow($flow=f, $channels=own, $verdicts=verdicts, $verdict=v);
 		}

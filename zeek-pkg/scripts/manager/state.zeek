@@ -38,6 +38,13 @@ type DataChannel: record {
 	explained: table[addr, addr] of count &default=table();
 };
 
+# A verdict that waits for a missing fact.
+type Undecided: record {
+	verdict: Verdict;
+	channels: vector of DataChannel;
+	since: time;
+};
+
 # A connection that the manager follows.
 type Flow: record {
 	report: ConnectionReport;
@@ -46,11 +53,9 @@ type Flow: record {
 	target: Target &default=Target();
 	# The ids of the channels that were idle when the connection began, and so do not own it.
 	idle_channels: set[string] &default=set();
-	# The reason in the connection's last declined row.
-	explained: string &default="";
-	# A verdict that waits for a missing fact. It is logged only if the connection closes
-	# without a newer one.
-	undecided: Verdict &optional;
+	# The log shows why the connection has no shunt.
+	explained: bool &default=F;
+	undecided: Undecided &optional;
 	# The shunt that the worker has been told carries the connection.
 	active_shunt: Shunt &optional;
 	# The shunts that have carried the connection, and whose counts are not yet in *bytes*.

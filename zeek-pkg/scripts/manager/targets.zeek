@@ -2,7 +2,8 @@
 ##! the traffic that one shunt would cover: one connection, or all connections from one host
 ##! to an announced port.
 
-@load ../lifecycle/main
+@load ../lifecycle/adoption
+@load ../lifecycle/retries
 @load ../policy/judge
 @load ../policy/scope
 
@@ -11,6 +12,13 @@ module Spillway;
 redef record Verdict += {
 	# The control channel that the verdict depends on, if it is watched.
 	watch: Watch &optional;
+	# The server has given its final reply for the file.
+	finished: bool &default=F;
+};
+
+redef record Shunt += {
+	# The transfer as the policy saw it when it last called for this shunt.
+	basis: Transfer &optional;
 };
 
 type Target: record {
@@ -20,7 +28,7 @@ type Target: record {
 	# The verdict and the file for which that shunt was requested. If the controller ends or
 	# refuses the shunt, Zeek asks again only when these have changed.
 	request_key: string &default="";
-	# The running transfers that the log already shows on the shunt.
+	# The files of the target's channels that the log already shows on the shunt.
 	logged: set[string] &default=set();
 	# A cache of the last review's verdicts, by their facts. Without it, each reply in a
 	# pipelined session would have every queued file judged again for every stream.
@@ -71,6 +79,7 @@ function request_for(v: Verdict, verdicts: vector of Verdict): ShuntRequest
 	{
 	local t = v$transfer;
 	local r = ShuntRequest($action=v$action, $mirror=v$mirror,
+	                       $facts=v$watched ? "" : encode_facts(v$basis, v$policy, v$action),
 	                       $policy=v$policy, $note=policies[v$policy]$note,
 	                       $idle_timeout=grants(v$action) ? idle_timeout : 0sec,
 	                       $user=t?$user ? t$user : "", $path=t?$path ? t$path$literal : "",
@@ -104,7 +113,7 @@ function satisfies(s: Shunt, v: Verdict, verdicts: vector of Verdict): bool
 function would_be_refused(target: Target, v: Verdict, verdicts: vector of Verdict): bool
 	{
 	return target?$shunt && target$shunt$lasting_refusal && target$shunt$request$policy == v$policy &&
-	    satisfies(target$shunt, v, verdicts);
+	    ! may_retry(target$shunt) && satisfies(target$shunt, v, verdicts);
 	}
 
 function file_id(t: Transfer): string
@@ -122,7 +131,9 @@ function log_kept(target: Target, verdicts: vector of Verdict)
 		local id = file_id(v$transfer);
 		add logged[id];
 
-		if ( id in target$logged || v$transfer$serial == 0 || v$transfer$listing )
+		# A file that is over may be among the verdicts again, once a newer channel on its
+		# port has closed.
+		if ( id in target$logged || v$transfer$serial == 0 || v$transfer$listing || v$finished )
 			next;
 
 		local row = row_for_verdict(v);
@@ -135,16 +146,18 @@ function log_kept(target: Target, verdicts: vector of Verdict)
 	}
 
 # Keeps a shunt under the verdict's policy and deadline. The controller is told of a new policy,
-# because a hold on that policy would otherwise miss the shunt.
+# because a hold on that policy would otherwise miss the shunt, and of new facts for the next Zeek.
 function keep_shunt(s: Shunt, v: Verdict)
 	{
 	local deadline = deadline_for(v, s$requested);
-	local same_policy = s$request$policy == v$policy;
+	local facts = s$request?$watch ? "" : encode_facts(v$basis, v$policy, v$action);
+	local same_labels = s$request$policy == v$policy && s$request$facts == facts;
 	s$request$policy = v$policy;
+	s$request$facts = facts;
 
-	if ( deadline != s$deadline )
+	if ( moves_deadline(s, deadline) )
 		move_deadline(s, deadline);
-	else if ( ! same_policy )
+	else if ( ! same_labels )
 		send_state(s, T);
 	}
 
@@ -159,14 +172,21 @@ function grant_target(target: Target, v: Verdict, verdicts: vector of Verdict)
 		return;
 	else if ( would_be_refused(target, v, verdicts) )
 		return;
-	else if ( has_shunt(target) || request_key != target$request_key || target$shunt$missed_renewal )
+	else if ( ! has_shunt(target) && request_key == target$request_key )
+		{
+		if ( may_retry(target$shunt) )
+			target$shunt = repeat_request(target$shunt, request_for(v, verdicts), deadline_for(v, network_time()),
+			                              row_for_verdict(v));
+		}
+	else
 		{
 		# The new shunt is requested before the old one is revoked, so that no packet
 		# falls between the two.
 		local fresh = request_shunt(request_for(v, verdicts), deadline_for(v, network_time()), row_for_verdict(v));
 
 		if ( has_shunt(target) )
-			revoke(target$shunt, fmt("a %s takes its place", word(v$action)), row_for_verdict(v));
+			revoke(target$shunt, fmt("a %s takes its place", word(v$action)),
+			       row_for_verdict(decline(v, "replaced", "")));
 
 		target$shunt = fresh;
 		target$logged = set(file_id(v$transfer));
@@ -178,8 +198,9 @@ function grant_target(target: Target, v: Verdict, verdicts: vector of Verdict)
 		return;
 
 	target$prior = PriorGrant($policy=v$policy, $until=v$until);
+	target$shunt$basis = v$basis;
 
-	if ( grants(v$action) )
+	if ( grants(v$action) && ! target$shunt?$repeats )
 		log_kept(target, verdicts);
 	}
 

@@ -198,7 +198,9 @@ function close_flow(f: Flow)
 	{
 	local id = f$report$id;
 	local touched = listeners_of(id);
-	local unexplained = f?$undecided && ! f$target?$shunt;
+
+	if ( ! f$target?$shunt )
+		log_undecided(f);
 
 	delete flows[f$report$uid];
 	release_target(f$target, "its connection has closed");
@@ -208,15 +210,9 @@ function close_flow(f: Flow)
 		local channels = channels_of(f, l);
 		delete l$flows[f$report$uid];
 
-		if ( unexplained && |channels| > 0 )
-			unexplained = mark_explained(f$undecided$transfer, channels[0]);
-
 		if ( |channels| > 0 && id$orig_h in l$early && ! is_busy(l, id$orig_h) )
 			release_target(l$early[id$orig_h], "its connections have closed");
 		}
-
-	if ( unexplained )
-		write_declined(f$undecided);
 
 	request_byte_count(f);
 
@@ -257,6 +253,8 @@ event connection_reported(node: string, seq: count, report: ConnectionReport)
 
 	if ( followed )
 		update_flow(flows[uid]);
+	else if ( report$first )
+		write_row(row_for(transfer_of(report)), "declined", "there are more connections than the manager follows", "limit");
 	}
 
 event update_flow_soon(uid: string)
@@ -265,11 +263,8 @@ event update_flow_soon(uid: string)
 		update_flow(flows[uid]);
 	}
 
-hook shunt_updated(s: Shunt)
+function review_target_soon(s: Shunt)
 	{
-	if ( ! s$ended || s?$ending )
-		return;
-
 	if ( s?$listener )
 		event update_listener_soon(s$listener);
 
@@ -277,50 +272,13 @@ hook shunt_updated(s: Shunt)
 		event update_flow_soon(s$flow);
 	}
 
-function review_everything()
+hook shunt_updated(s: Shunt)
 	{
-	++verdict_generation;
-
-	for ( _, l in listeners )
-		review_listener(l);
-
-	for ( uid, f in flows )
-		if ( [f$report$id$resp_h, f$report$id$resp_p] !in listeners )
-			review_flow(f);
+	if ( s$ended && ! s?$ending )
+		review_target_soon(s);
 	}
 
-event recheck_due(t: time)
+hook retry_wanted(s: Shunt)
 	{
-	delete rechecks[t];
-
-	if ( ! zeek_is_terminating() )
-		review_everything();
-	}
-
-event policies_switched()
-	{
-	review_everything();
-
-	# The review does not revoke blocks, or shunts whose connections are no longer followed.
-	local left: vector of Shunt;
-
-	for ( _, s in shunts )
-		if ( is_live(s) && s$request$policy in disabled_policies && s$request$policy in policies )
-			left += s;
-
-	for ( _, s in left )
-		revoke(s, "the policy is switched off", copy(s$about));
-	}
-
-# Zeek calls this before the option changes, so the review has to wait for an event.
-function on_policies_switched(id: string, names: set[string]): set[string]
-	{
-	event policies_switched();
-	return names;
-	}
-
-event zeek_init()
-	{
-	if ( is_manager() )
-		Option::set_change_handler("Spillway::disabled_policies", on_policies_switched);
+	review_target_soon(s);
 	}

@@ -9,17 +9,6 @@ module Spillway;
 # different verdict.
 global verdict_generation = 0;
 
-# Returns a verdict that gives the same transfer no shunt, for this reason.
-function decline(v: Verdict, reason: string): Verdict
-	{
-	local result = Verdict($transfer=v$transfer, $reason=reason, $recheck=v$recheck);
-
-	if ( v?$policy )
-		result$policy = v$policy;
-
-	return result;
-	}
-
 function transfer_of(s: ConnectionReport): Transfer
 	{
 	local t = Transfer($uid=s$uid, $orig_h=s$id$orig_h, $orig_p=s$id$orig_p, $resp_h=s$id$resp_h,
@@ -64,7 +53,7 @@ function judge_without_reporter(t: Transfer, seen: Transfer, prior: PriorGrant, 
 	if ( v$action == BLOCK || ( grants(v$action) && caution(if_reported) == caution(v) && ! if_reported$watched ) )
 		return v;
 
-	return decline(v, why);
+	return decline(v, "reporter", why);
 	}
 
 # Judges the channel's command number *i*, or the channel alone if it has no command yet.
@@ -114,9 +103,9 @@ function judge_command(connections: Transfer, ch: DataChannel, i: count, prior: 
 		                $feed=channel?$source ? channel$source$feed : "");
 
 	if ( v$action == BLOCK && t$listing )
-		return decline(v, "a listing is never blocked");
+		return decline(v, "listing", "a listing is never blocked");
 
-	return v$action != BLOCK && channel?$ineligible ? decline(v, channel$ineligible) : v;
+	return v$action != BLOCK && channel?$ineligible ? decline(v, "control_channel", channel$ineligible) : v;
 	}
 
 # Declines if the control channel is encapsulated. The addresses inside an encapsulation need not
@@ -124,7 +113,7 @@ function judge_command(connections: Transfer, ch: DataChannel, i: count, prior: 
 function apply_control_framing(v: Verdict, channel: ChannelReport): Verdict
 	{
 	return rules_out(channel$framing, v$action) ?
-	    decline(v, "its control channel is inside " + channel$framing$encapsulation) : v;
+	    decline(v, "encapsulation", "its control channel is inside " + channel$framing$encapsulation) : v;
 	}
 
 # Returns a verdict for each transfer that these channels would send over *connections*. A channel
@@ -153,6 +142,8 @@ function judge_channels(connections: Transfer, channels: vector of DataChannel, 
 
 			local fresh = facts in known && network_time() < known[facts]$recheck;
 			target$verdicts[facts] = fresh ? known[facts] : judge_command(connections, ch, i, prior);
+			target$verdicts[facts]$channel = channel$id;
+			target$verdicts[facts]$finished = |channel$commands| > 0 && channel$commands[i]?$finished;
 			verdicts += apply_control_framing(target$verdicts[facts], channel);
 			++i;
 			}
@@ -168,14 +159,14 @@ function judge_flow(f: Flow, channels: vector of DataChannel, prior: PriorGrant)
 	local t = transfer_of(f$report);
 
 	if ( f$report$control )
-		return vector(Verdict($transfer=t, $reason="a control channel is never shunted"));
+		return vector(Verdict($transfer=t, $code="control_channel", $reason="a control channel is never shunted"));
 
 	local verdicts = |channels| > 0 ? judge_channels(t, channels, f$target, prior) :
-	    vector(|t$triggers| > 0 ? judge(t, prior) : Verdict($transfer=t, $reason="it is no transfer"));
+	    vector(|t$triggers| > 0 ? judge(t, prior) : Verdict($transfer=t, $code="triggers", $reason="it is no transfer"));
 
 	for ( i, v in verdicts )
 		if ( rules_out(f$report$framing, v$action) )
-			verdicts[i] = decline(v, unmatchable(f$report$framing));
+			verdicts[i] = decline(v, "encapsulation", unmatchable(f$report$framing));
 
 	return verdicts;
 	}

@@ -2,7 +2,7 @@
 ##! whose reports are no longer reliable. cluster.zeek also uses this when a worker is down
 ##! or silent.
 
-@load ./tracker
+@load ./changes
 
 module Spillway;
 
@@ -12,12 +12,14 @@ export {
 	const worker_silence_limit = 10sec &redef;
 }
 
-# Stops following the target's shunt. A watched shunt is revoked, and any other runs until it ends
-# by itself.
+# Stops following the target's connections. A watched shunt is revoked, and any other stays for as
+# long as the policies approve its last facts.
 function drop_target(target: Target, why: string)
 	{
 	if ( has_shunt(target) && target$shunt$request?$watch )
-		revoke(target$shunt, why, copy(target$shunt$about));
+		revoke_unfollowed(target$shunt, Verdict($transfer=target$shunt$basis, $code="control_channel", $reason=why));
+	else if ( has_shunt(target) && grants(target$shunt$request$action) )
+		keep_unfollowed(target$shunt, target$shunt$basis);
 
 	delete target$shunt;
 	target$request_key = "";
@@ -64,7 +66,10 @@ function lose_worker(node: string, why: string)
 			lost_flows += uid;
 
 	for ( _, uid in lost_flows )
+		{
+		drop_target(flows[uid]$target, why);
 		delete flows[uid];
+		}
 	}
 
 # Records a report from the node. If the one before it is missing, the node counts as lost.

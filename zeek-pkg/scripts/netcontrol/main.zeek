@@ -144,7 +144,7 @@ function request_for_rule(plugin: NetControl::PluginState, r: NetControl::Rule, 
 
 	if ( why_not != "" )
 		{
-		write_row(row_for_match(m), "declined", why_not);
+		write_row(row_for_match(m), "declined", why_not, facts$control ? "control_channel" : "encapsulation");
 		return why_not;
 		}
 

@@ -3,9 +3,9 @@
 ##! The check runs while the scripts are parsed, because ``zeekctl deploy`` only parses them
 ##! before it stops the running cluster.
 
-@load ./main
-@load ./paths
-@load ./windows
+@load ../lists/files
+@load ../lists/options
+@load ./entries
 
 module Spillway;
 
@@ -13,12 +13,21 @@ export {
 	## Stops Zeek if a policy is faulty, or was written and then replaced by another.
 	## Call this after all scripts have been parsed.
 	global check_policies: function(): bool;
+
+	## Whether Zeek only checks its scripts. ``zeekctl check`` and spillway/check set this.
+	const only_checking = getenv("ZEEKCTL_CHECK_CONFIG") != "" &redef;
 }
+
+const live_spelling = "A set that is filled later must be an option, or come from Spillway::nets_from, users_from or paths_from";
 
 function fault_in_nets(p: Policy): string
 	{
-	if ( |p$local_nets| == 0 || |p$remote_nets| == 0 )
-		return "local_nets and remote_nets are both required; any peer is set(0.0.0.0/0, [::]/0)";
+	for ( _, nets in vector(p$local_nets, p$remote_nets) )
+		if ( |nets| == 0 && ! is_list(nets) )
+			return "local_nets and remote_nets are both required; any peer is set(0.0.0.0/0, [::]/0). " + live_spelling;
+
+	if ( is_list(p$local_nets) || is_list(p$remote_nets) )
+		return "";
 
 	for ( local_net in p$local_nets )
 		for ( remote_net in p$remote_nets )
@@ -34,40 +43,8 @@ function fault_in_nets(p: Policy): string
 	return "no address in remote_nets is of the same IP version as local_nets and outside them";
 	}
 
-function fault_in_paths(p: Policy): string
-	{
-	for ( path in p$paths )
-		{
-		if ( path[0] != "/" || /\/~|[*?]/ in path )
-			return fmt("paths: \"%s\" must be an absolute directory, without ~ or wildcards", path);
-
-		if ( Spillway::Paths::resolve(Path($literal="/"), path + "/")?$doubt )
-			return fmt("paths: \"%s\" has dots or control bytes that servers read differently", path);
-
-		if ( grants(p$action) && /[\x80-\xff]/ in path )
-			return fmt("paths: \"%s\" is not ASCII, and Globus would read it as another directory", path);
-		}
-
-	return "";
-	}
-
-function fault_in_ports(field: string, ranges: set[string]): string
-	{
-	for ( range in ranges )
-		if ( |parse_ports(range)| == 0 )
-			return fmt("%s: \"%s\" is not a port or a range such as \"50000-51000\"", field, range);
-
-	return "";
-	}
-
 function fault_in_times(p: Policy): string
 	{
-	if ( p?$windows )
-		for ( window in p$windows )
-			if ( |Spillway::Windows::parse(window)| == 0 )
-				return fmt("windows: cannot read \"%s\"; write days, hours or both, as in %s", window,
-				           "\"Mon-Fri 22:00-06:00\" or \"sat,sun\"");
-
 	if ( p?$expires && Spillway::Windows::end_of_day(p$expires) == double_to_time(0) )
 		return fmt("expires: \"%s\" is not a date such as \"2030-12-31\"", p$expires);
 
@@ -94,6 +71,9 @@ function fault_in_triggers(p: Policy): string
 	{
 	local triggers = triggers_of(p);
 
+	if ( |triggers| == 0 )
+		return is_list(triggers) ? "" : "triggers is empty, so nothing can match; leave it out for the default";
+
 	if ( ( p?$paths || p?$users ) && FTP !in triggers && DTN !in triggers &&
 	     ( grants(p$action) || triggers == set(IPERF3) ) )
 		return "paths and users come from a control channel, so triggers must include Spillway::FTP or Spillway::DTN";
@@ -102,8 +82,66 @@ function fault_in_triggers(p: Policy): string
 		return "iperf3 has no TLS, so server_names and subjects can never match";
 
 	if ( grants(p$action) && triggers <= ( granting_triggers | set(DTN) ) && p?$local_ports && p?$remote_ports &&
-	     ! has_open_port(p$local_ports | p$remote_ports) )
+	     ! is_list(p$local_ports) && ! is_list(p$remote_ports) && ! has_open_port(p$local_ports | p$remote_ports) )
 		return "a data channel below port 1024 earns nothing, and the ports allow no other";
+
+	return "";
+	}
+
+# Returns the values of the fields that are set.
+function values_of(p: Policy): table[string] of any
+	{
+	# Listing the fields evaluates their defaults, which would count as building a policy.
+	local built = policies_built;
+	local fields = record_fields(p);
+	local values: table[string] of any;
+	policies_built = built;
+
+	for ( field, about in fields )
+		if ( about?$value )
+			values[field] = about$value;
+
+	return values;
+	}
+
+# Records which of a new policy's sets are live lists. Returns the first fault in them, or "".
+function find_lists(p: Policy): string
+	{
+	for ( field, value in values_of(p) )
+		{
+		local fault = fault_in_file_use(field, value);
+
+		if ( fault == "" && is_set(value) && ! is_list(value) )
+			fault = follow_option(field, value);
+
+		if ( fault == "" && ! is_list(value) )
+			fault = fault_if_copied(field, value);
+
+		if ( fault != "" )
+			return fault;
+
+		if ( is_list(value) )
+			lists[find_list(value)]$uses += ListUse($policy=p, $field=field);
+		}
+
+	return "";
+	}
+
+function fault_in_sets(p: Policy): string
+	{
+	for ( field, value in values_of(p) )
+		{
+		if ( ! ( value is set[string] ) )
+			next;
+
+		if ( |value as set[string]| == 0 && ! is_list(value) )
+			return fmt("%s is empty, so nothing can match; leave it out to allow any. %s", field, live_spelling);
+
+		local fault = fault_in_entries(p, field, value as set[string]);
+
+		if ( fault != "" )
+			return fault;
+		}
 
 	return "";
 	}
@@ -111,25 +149,10 @@ function fault_in_triggers(p: Policy): string
 # Returns the first fault in the policy, or "" if it has none.
 function fault_in(p: Policy): string
 	{
-	# Listing the fields evaluates their defaults, which would count as building a policy.
-	local built = policies_built;
-	local fields = record_fields(p);
-	policies_built = built;
-
-	for ( field, about in fields )
-		if ( about?$value && about$value is set[string] && |about$value as set[string]| == 0 )
-			return fmt("%s is empty, so nothing can match; leave it out to allow any", field);
-
-	if ( |triggers_of(p)| == 0 )
-		return "triggers is empty, so nothing can match; leave it out for the default";
-
 	if ( p$mirror && p$action != BYPASS )
 		return "only a BYPASS can be mirrored";
 
-	for ( _, fault in vector(fault_in_nets(p), fault_in_times(p),
-	                         p?$paths ? fault_in_paths(p) : "",
-	                         p?$local_ports ? fault_in_ports("local_ports", p$local_ports) : "",
-	                         p?$remote_ports ? fault_in_ports("remote_ports", p$remote_ports) : "") )
+	for ( _, fault in vector(fault_in_sets(p), fault_in_nets(p), fault_in_times(p)) )
 		if ( fault != "" )
 			return fault;
 
@@ -147,7 +170,10 @@ function refuse_policy(name: string, fault: string)
 hook policy_defined(name: string, p: Policy, redefined: bool)
 	{
 	local replaces = redefined || ( name in serials && serials[name] != p$serial );
-	local fault = replaces ? "this name is used twice" : fault_in(p);
+	local fault = replaces ? "this name is used twice" : name in serials ? "" : find_lists(p);
+
+	if ( fault == "" )
+		fault = fault_in(p);
 
 	if ( fault != "" )
 		refuse_policy(name, fault);
@@ -161,6 +187,7 @@ hook policy_defined(name: string, p: Policy, redefined: bool)
 function check_policies(): bool
 	{
 	local names: table[count] of string;
+	catch_up_with_options();
 
 	for ( name, p in policies )
 		{
@@ -171,6 +198,13 @@ function check_policies(): bool
 	for ( name in serials )
 		if ( name !in policies )
 			refuse_policy(name, "a later redef drops it; add to Spillway::policies with += only");
+
+	# Only a check fails for a missing file. A Zeek that cron restarts must still start.
+	if ( only_checking )
+		for ( _, f in list_files )
+			if ( file_size(f$list$source) < 0 )
+				Reporter::fatal(fmt("Spillway's list %s does not exist; give the absolute path of a file on the manager",
+				                    f$list$source));
 
 	local serial = 0;
 
@@ -200,6 +234,7 @@ event zeek_init()
 	{
 	warn_of_unknown_names("Spillway::disabled_policies", disabled_policies);
 	Option::set_change_handler("Spillway::disabled_policies", warn_of_unknown_names);
+	Option::set_change_handler("Spillway::disabled_policies", note_option_change);
 
 	# An expired policy causes only a warning, so that Zeek still starts on the day after.
 	for ( name, p in policies )

@@ -2,8 +2,9 @@
 ##! fact that is hidden or not known yet makes the answer maybe, and a fact that cannot
 ##! exist makes it no.
 ##!
-##! eval_conditions lists the conditions, and a new one goes there.
+##! eval_conditions lists the conditions. A new one goes there, and into condition_names.
 
+@load ../lists/main
 @load ./main
 @load ./paths
 
@@ -16,10 +17,15 @@ type Result: record {
 	answer: Answer;
 	# The condition that was not met, and why.
 	reason: string &default="";
+	# The log's code for that reason.
+	code: string &default="";
 	# The missing fact may still become known.
 	waiting: bool &default=F;
 	# The position of that condition in eval_conditions. A higher number is a closer match.
 	progress: count &default=0;
+	# How many of the two hosts are the policy's, and how many conditions are not met.
+	hosts: count &default=0;
+	unmet: count &default=0;
 };
 
 # A transfer's two ends, as one policy sees them.
@@ -129,12 +135,15 @@ function unknown_port(): Result
 	return maybe("the source port is not known", T);
 	}
 
-# Evaluates every condition except local_nets, which eval_policy uses to find the local side, and
-# the times, which judge.zeek applies. The log names the first condition that fails, so the most
-# basic ones come first.
+const condition_names = vector("local_nets", "remote_nets", "triggers", "local_ports", "remote_ports", "direction",
+                               "users", "paths", "server_names", "subjects", "min_size");
+
+# Evaluates every condition except the times, which judge.zeek applies. The log names the first
+# condition that fails, so the most basic ones come first.
 function eval_conditions(p: Policy, t: Transfer, sides: Sides): vector of Result
 	{
 	return vector(
+	    sides$local_h in p$local_nets ? yes : no("local_nets: neither host is in them"),
 	    sides$remote_h in p$remote_nets ? yes : no(fmt("remote_nets: %s is not in them", sides$remote_h)),
 	    yes_if(|triggers_of(p) & t$triggers| > 0, "triggers: this one is not accepted"),
 	    ! p?$local_ports ? yes :
@@ -157,35 +166,52 @@ function eval_sides(p: Policy, t: Transfer, sides: Sides): Result
 	{
 	local results = eval_conditions(p, t, sides);
 	local result = Result($answer=YES, $progress=|results| + 1);
+	local hosts = 2;
+	local unmet = 0;
 
 	for ( i, r in results )
 		{
 		if ( r$answer == YES )
 			next;
 
+		local name = condition_names[i];
+		r$code = r$answer == NO || name == "min_size" ? name : name + "_unknown";
+
+		if ( [p$serial, name] in unread_lists )
+			r = Result($answer=MAYBE, $code="list", $waiting=T,
+			           $reason=fmt("%s: the list %s has not been read", name, unread_lists[p$serial, name]));
+		else if ( i < 2 )
+			--hosts;
+
 		r$progress = i + 1;
+		++unmet;
 
-		if ( r$answer == NO )
-			return r;
-
-		if ( result$answer == YES || ( result$waiting && ! r$waiting ) )
+		if ( result$answer == YES ||
+		     ( result$answer == MAYBE && ( r$answer == NO || ( result$waiting && ! r$waiting ) ) ) )
 			result = r;
 		}
 
+	result$hosts = hosts;
+	result$unmet = unmet;
 	return result;
 	}
 
 # Returns T if *a* comes closer to a yes than *b*.
 function is_closer(a: Result, b: Result): bool
 	{
-	if ( a$answer != b$answer )
-		return enum_to_int(a$answer) > enum_to_int(b$answer);
+	if ( a$hosts != b$hosts )
+		return a$hosts > b$hosts;
 
-	return a$progress > b$progress;
+	return a$unmet != b$unmet ? a$unmet < b$unmet : a$progress > b$progress;
 	}
 
-# Evaluates the policy for the transfer. If both hosts are local, the closer of the two possible
-# results counts.
+function may_be_local(p: Policy, host: addr): bool
+	{
+	return host in p$local_nets || [p$serial, "local_nets"] in unread_lists;
+	}
+
+# Evaluates the policy for the transfer. If both hosts are local or neither is, the better of the
+# two possible results counts.
 function eval_policy(p: Policy, t: Transfer): Result
 	{
 	local opens = Sides($local_h=t$orig_h, $remote_h=t$resp_h, $remote_p=t$resp_p);
@@ -194,15 +220,16 @@ function eval_policy(p: Policy, t: Transfer): Result
 	if ( t?$orig_p )
 		opens$local_p = accepts$remote_p = t$orig_p;
 
-	if ( t$orig_h !in p$local_nets )
-		return t$resp_h in p$local_nets ? eval_sides(p, t, accepts) :
-		    no("local_nets: neither host is in them");
+	local orig_is_local = may_be_local(p, t$orig_h);
+
+	if ( orig_is_local != may_be_local(p, t$resp_h) )
+		return eval_sides(p, t, orig_is_local ? opens : accepts);
 
 	local one = eval_sides(p, t, opens);
-
-	if ( t$resp_h !in p$local_nets )
-		return one;
-
 	local other = eval_sides(p, t, accepts);
+
+	if ( one$answer != other$answer )
+		return enum_to_int(other$answer) > enum_to_int(one$answer) ? other : one;
+
 	return is_closer(other, one) ? other : one;
 	}

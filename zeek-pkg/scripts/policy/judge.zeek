@@ -3,6 +3,8 @@
 
 @load ../log
 @load ./conditions
+@load ./distrust
+@load ./nearest
 @load ./windows
 
 module Spillway;
@@ -15,8 +17,13 @@ type Verdict: record {
 	action: Action &default=INSPECT;
 	# The policy that decided, or the one that came closest to granting.
 	policy: string &optional;
-	# The reason why the transfer gets no shunt.
+	# The reason why the transfer gets no shunt, and the log's code for it.
 	reason: string &default="";
+	code: string &default="";
+	# The id of the data channel whose file this is, or "".
+	channel: string &default="";
+	# The transfer as the deciding policy saw it, which may be without a reporter's facts.
+	basis: Transfer &optional;
 	# A fact that may still become known could change the verdict.
 	waiting: bool &default=F;
 	mirror: bool &default=F;
@@ -44,6 +51,11 @@ type Timing: record {
 };
 
 global timings: table[string] of Timing;
+
+hook policy_changed()
+	{
+	clear_table(timings);
+	}
 
 function earlier(a: time, b: time): time
 	{
@@ -127,14 +139,81 @@ function verdict_of(name: string, p: Policy, t: Transfer, r: Result, until: time
 		v$watched = grants(p$action) && reads_control_channel(p, t);
 		}
 	else if ( r$answer == YES )
+		{
 		v$reason = "the policy keeps it under inspection";
+		v$code = "inspect";
+		}
 	else
 		{
+		v$code = "may_withhold";
 		v$reason = fmt("the policy may apply (%s)", r$reason);
 		v$waiting = r$waiting;
 		}
 
 	return v;
+	}
+
+# Returns a verdict that gives the same transfer no shunt, for this reason.
+function decline(v: Verdict, code: string, reason: string): Verdict
+	{
+	local result = Verdict($transfer=v$transfer, $code=code, $reason=reason, $recheck=v$recheck,
+	                       $channel=v$channel);
+
+	if ( v?$policy )
+		result$policy = v$policy;
+
+	return result;
+	}
+
+# Returns the result with one more unmet condition. A condition that has already failed stays the
+# reason.
+function also_unmet(r: Result, code: string, reason: string): Result
+	{
+	local failed = r$answer == NO;
+	return Result($answer=NO, $code=failed ? r$code : code, $reason=failed ? r$reason : reason,
+	              $progress=r$progress, $hosts=r$hosts, $unmet=r$unmet + 1);
+	}
+
+# Returns the verdict on a transfer to which no policy applies.
+function verdict_of_misses(t: Transfer, misses: vector of Miss): Verdict
+	{
+	if ( |misses| == 0 )
+		return Verdict($transfer=t, $code="no_policy",
+		               $reason=|policies| > 0 ? "no policy grants a shunt" : "there is no policy");
+
+	local best = nearest(misses, t);
+	local v = Verdict($transfer=t, $policy=best$name, $code=best$result$code, $reason=best$result$reason);
+
+	for ( _, miss in misses )
+		v$waiting = v$waiting || miss$result$waiting;
+
+	return v;
+	}
+
+# Returns the verdict of the policies that apply, or else that of the nearest miss.
+function choose(t: Transfer, applying: vector of Verdict, misses: vector of Miss): Verdict
+	{
+	if ( |applying| == 0 )
+		return verdict_of_misses(t, misses);
+
+	local v = applying[0];
+	local certain = F;
+
+	for ( _, candidate in applying )
+		{
+		certain = certain || candidate$code != "may_withhold";
+
+		if ( takes_precedence(candidate, v) )
+			v = candidate;
+		}
+
+	if ( certain || |misses| == 0 )
+		return v;
+
+	# A policy that might withhold a shunt is not the reason when none would be granted.
+	local missed = verdict_of_misses(t, misses);
+	missed$waiting = missed$waiting || ( v$waiting && policies[v$policy]$action == BLOCK );
+	return missed;
 	}
 
 # Judges the transfer by all the policies. A policy that trusts reporters sees *t*. Any
@@ -143,72 +222,73 @@ function judge_by_trust(t: Transfer, unreported: Transfer, prior: PriorGrant): V
 	{
 	local now = network_time();
 	local applying: vector of Verdict;
-	local closest = Result($answer=NO, $reason="there is no policy");
-	local closest_name = "";
+	local misses: vector of Miss;
 	local recheck = Spillway::Windows::never;
 	local withheld_from = Spillway::Windows::never;
 	local watched = F;
 
 	for ( name, p in policies )
 		{
-		local r = eval_policy(p, trusts_reports(p) ? t : unreported);
+		local seen = trusts_reports(p) ? t : unreported;
+		local r = eval_policy(p, seen);
 		local withholds = ! grants(p$action);
+		local timing = timing_of(name, p);
 
-		if ( r$answer != NO && name in disabled_policies )
-			r = Result($answer=NO, $reason="the policy is switched off", $progress=r$progress);
-		else if ( r$answer != NO )
+		if ( name in disabled_policies )
+			r = also_unmet(r, "disabled", "the policy is switched off");
+		else
 			{
-			local timing = timing_of(name, p);
-			local during_grace = ! timing$open && prior$policy == name && now < prior$until;
+			# The shunt's end may come from windows that the policy no longer has, so it
+			# counts only if it is within the grace.
+			local during_grace = ! timing$open && prior$policy == name && now < earlier(prior$until, timing$expiry) &&
+			    prior$until <= now + p$grace;
 			local until = during_grace ? prior$until : earlier(timing$expiry, timing$changes + p$grace);
-			recheck = earlier(recheck, during_grace ? earlier(until, timing$changes) : timing$changes);
+
+			if ( r$answer != NO )
+				recheck = earlier(recheck, during_grace ? earlier(until, timing$changes) : timing$changes);
 
 			if ( ! timing$open && ! during_grace )
 				{
-				if ( withholds && timing$changes < timing$expiry )
+				if ( r$answer != NO && withholds && timing$changes < timing$expiry )
 					withheld_from = earlier(withheld_from, timing$changes);
 
-				r = Result($answer=NO, $progress=r$progress,
-				        $reason=now < timing$expiry ? "windows: closed" : "expires: the day has passed");
+				r = now < timing$expiry ? also_unmet(r, "windows", "windows: closed") :
+				    also_unmet(r, "expires", "expires: the day has passed");
 				}
 			else if ( r$answer == YES && ! withholds && ! hook approve(t, name) )
-				r = Result($answer=NO, $reason="the site's hook vetoed it", $progress=r$progress);
-			else if ( r$answer == YES || withholds )
+				r = also_unmet(r, "hook", "the site's hook vetoed it");
+			else if ( r$answer == YES || ( r$answer == MAYBE && withholds ) )
+				{
 				applying += verdict_of(name, p, t, r, until);
+				applying[-1]$basis = seen;
+				}
+
+			# The shunt must be watched, because the next file on the channel may be one
+			# that this policy withholds.
+			if ( withholds && r$hosts == 2 && reads_control_channel(p, t) )
+				watched = T;
 			}
 
-		# The shunt must be watched, because the next file on the channel may be one that
-		# this policy withholds.
-		if ( withholds && r$progress > 1 && name !in disabled_policies && reads_control_channel(p, t) )
-			watched = T;
-
-		if ( ! withholds && ( closest_name == "" || is_closer(r, closest) ||
-		                      ( ! is_closer(closest, r) && name < closest_name ) ) )
-			{
-			closest = r;
-			closest_name = name;
-			}
+		if ( ! withholds && r$answer != YES )
+			misses += Miss($name=name, $result=r);
 		}
 
-	local v = Verdict($transfer=t, $reason=closest$reason, $waiting=closest$waiting);
-
-	if ( closest_name != "" )
-		v$policy = closest_name;
-	else if ( |policies| > 0 )
-		v$reason = "no policy grants a shunt";
-
-	for ( i, candidate in applying )
-		if ( i == 0 || takes_precedence(candidate, v) )
-			v = candidate;
-
+	local v = choose(t, applying, misses);
 	v$recheck = recheck;
 
-	if ( grants(v$action) )
+	if ( ! grants(v$action) )
+		return v;
+
+	local d = distrust_of(t);
+
+	if ( d$code != "" )
 		{
-		v$watched = v$watched || watched;
-		v$until = earlier(v$until, withheld_from);
+		v$recheck = earlier(recheck, d$until);
+		return decline(v, d$code, d$reason);
 		}
 
+	v$watched = v$watched || watched;
+	v$until = earlier(v$until, withheld_from);
 	return v;
 	}
 
@@ -260,6 +340,9 @@ function row_for_verdict(v: Verdict): Info
 
 	if ( v?$policy )
 		row$policy = v$policy;
+
+	if ( v$code != "" )
+		row$code = v$code;
 
 	if ( v$action == BLOCK )
 		delete row$vlan;

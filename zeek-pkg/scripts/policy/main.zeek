@@ -92,6 +92,15 @@ export {
 		};
 }
 
+# Runs whenever the same transfer may get another verdict than before, as when a list has changed.
+global policy_changed: hook();
+
+function note_option_change(name: string, value: any): any
+	{
+	hook policy_changed();
+	return value;
+	}
+
 function grants(action: Action): bool
 	{
 	return action == BYPASS || action == WHITELIST;

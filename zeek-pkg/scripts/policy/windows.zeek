@@ -26,6 +26,10 @@ export {
 	## there is no such day.
 	global end_of_day: function(date: string): time;
 
+	## Returns the time that "2031-03-14 03:00" names, or the first from *now* on that
+	## "Fri 03:00" or "03:00" names. Returns 0 if the text is malformed.
+	global moment: function(text: string, now: time): time;
+
 	## A time that is later than any deadline.
 	const never = double_to_time(1e11);
 }
@@ -215,4 +219,32 @@ function end_of_day(date: string): time
 
 	local clock = wall_clock(whole_seconds(t));
 	return next_change(vector(Span($start=clock - clock % day, $length=day)), t);
+	}
+
+function moment(text: string, now: time): time
+	{
+	local words = split_string(strip(text), /[ \t]+/);
+	local invalid = double_to_time(0);
+
+	if ( |words| == 0 || |words| > 2 || words[-1] != /[0-9]{1,2}:[0-9]{2}/ || parse_clock(words[-1]) < 0 )
+		return invalid;
+
+	local days = parse_days(|words| == 2 ? to_lower(words[0]) : "");
+	local end = end_of_day(words[0]);
+
+	if ( end != invalid )
+		{
+		days = set(wall_clock(whole_seconds(end) - 1) / day);
+		now = end - 2days;
+		}
+
+	local spans: vector of Span;
+
+	for ( d in days )
+		spans += Span($start=d * day + parse_clock(words[-1]), $length=60);
+
+	if ( |spans| == 0 || is_open(spans, now) )
+		return |spans| == 0 ? invalid : now;
+
+	return next_change(spans, now);
 	}

@@ -10,6 +10,10 @@ export {
 	## then gets no bypass or whitelist.
 	global stop_following: function(s: Session, why: string);
 
+	## Notes that part of a session was missed. Its data channel then gets no bypass or
+	## whitelist, but later ones can under a policy that needs no user or path.
+	global miss_part: function(s: Session, why: string);
+
 	## Ends a session. If *doubt* is given, it says why the session may only seem to
 	## have ended, and the user and the paths become unknown.
 	global close: function(s: Session, doubt: string &default="");
@@ -99,12 +103,8 @@ function retire_channel(s: Session)
 	delete s$last;
 	}
 
-function stop_following(s: Session, why: string)
+function give_up_channel(s: Session, why: string)
 	{
-	if ( s?$unreadable )
-		return;
-
-	s$unreadable = why;
 	s$pending = vector();
 
 	if ( s?$channel )
@@ -112,6 +112,28 @@ function stop_following(s: Session, why: string)
 		s$channel$ineligible = "the control channel cannot be followed: " + why;
 		Spillway::report_channel(s$channel);
 		}
+	}
+
+function stop_following(s: Session, why: string)
+	{
+	if ( s?$unreadable )
+		return;
+
+	s$unreadable = why;
+	give_up_channel(s, why);
+	}
+
+function miss_part(s: Session, why: string)
+	{
+	if ( s?$unreadable )
+		return;
+
+	# The missed part may have had another login, a rename or a link.
+	s$missed = why;
+	s$taint = "part of the control channel was missed: " + why;
+	s$greeted = T;
+	delete s$user;
+	give_up_channel(s, why);
 	}
 
 function stop_for_flood(s: Session, why: string)
@@ -148,7 +170,7 @@ function announce(s: Session, listeners: Endpoints, passive: bool, since: time, 
 	retire_channel(s);
 	s$delayed = F;
 
-	if ( |listeners| == 0 || ! s$logged_in )
+	if ( |listeners| == 0 || ! ( s$logged_in || s?$missed ) )
 		return;
 
 	local channel = Spillway::ChannelReport($id=fmt("%s-%d", s$uid, ++s$announcements), $uid=s$uid,

@@ -74,7 +74,7 @@ function on_login(s: Session, p: Pending, code: count)
 
 		delete s$user;
 
-		if ( code < 400 && p$arg == /[\x20-\x7e]{1,256}/ )
+		if ( code < 400 && ! s?$missed && p$arg == /[\x20-\x7e]{1,256}/ )
 			s$user = strip(p$arg);
 		}
 
@@ -169,6 +169,16 @@ function answered(s: Session, code: count): int
 	return -1;
 	}
 
+# Handles a reply that fits no pending command. If part of the session was missed, the reply may
+# answer a command in that part, but an announcement since then may have been paired wrongly.
+function on_stray_reply(s: Session, why: string)
+	{
+	if ( ! s?$missed )
+		stop_following(s, why);
+	else if ( s?$channel && ! s$channel?$ineligible )
+		give_up_channel(s, why);
+	}
+
 function reply(s: Session, code: count, text: string)
 	{
 	if ( s?$unreadable )
@@ -192,7 +202,7 @@ function reply(s: Session, code: count, text: string)
 
 	if ( |s$pending| == 0 )
 		{
-		stop_following(s, "a reply answers no command");
+		on_stray_reply(s, "a reply answers no command");
 		return;
 		}
 
@@ -200,7 +210,7 @@ function reply(s: Session, code: count, text: string)
 		{
 		if ( s$pending[0]$serial == 0 )
 			{
-			stop_following(s, "an unknown command starts a transfer");
+			on_stray_reply(s, "an unknown command starts a transfer");
 			return;
 			}
 
@@ -212,7 +222,7 @@ function reply(s: Session, code: count, text: string)
 
 	if ( i < 0 )
 		{
-		stop_following(s, "replies come out of order");
+		on_stray_reply(s, "replies come out of order");
 		return;
 		}
 

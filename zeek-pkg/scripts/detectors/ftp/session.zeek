@@ -55,6 +55,9 @@ export {
 		unreadable: string &optional;
 		## The session is no longer followed because it passed a limit.
 		flooded: bool &default=F;
+		## The reason why part of the session was missed, if it was. Its user and its
+		## paths are then unknown, and a reply may answer a command that was not seen.
+		missed: string &optional;
 		## The server has sent its greeting.
 		greeted: bool &default=F;
 		## The server has accepted a login.

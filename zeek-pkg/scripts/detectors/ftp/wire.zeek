@@ -18,14 +18,28 @@ export {
 
 	## Raised by a signature when a server greets as an FTP server does, on any port.
 	global greeting_seen: event(state: signature_state, data: string);
+
+	## Raised by a signature when a connection that is older than Zeek shows a command.
+	global command_seen: event(state: signature_state, data: string);
+
+	## Raised by a signature when a connection that is older than Zeek shows a reply.
+	global reply_seen: event(state: signature_state, data: string);
+
+	## Returns T if the connection's handshake was not seen. Those signatures call this.
+	global is_midstream: function(state: signature_state, data: string): bool;
 }
 
 @load-sigs ./wire.sig
 
 const idle_timeout = 1hr;
+const max_skipped_lines = 64;
 
 type Wire: record {
 	session: Session;
+	# Zeek may take the server for the originator if it has not seen the handshake.
+	client_is_orig: bool;
+	# How many more lines may be the rest of a reply whose start was missed.
+	skippable: count &default=0;
 	# The incomplete last line in each direction.
 	from_client: string &default="";
 	from_server: string &default="";
@@ -56,14 +70,28 @@ hook finalize(c: connection)
 	close(c$spillway_ftp$session, zeek_is_terminating() ? "" : "the control channel timed out");
 	}
 
-event greeting_seen(state: signature_state, data: string)
+function is_midstream(state: signature_state, data: string): bool
+	{
+	return /^S.*h/ !in state$conn$history;
+	}
+
+function resume(w: Wire, why: string)
+	{
+	w$from_client = w$from_server = w$code = w$text = "";
+	w$skippable = max_skipped_lines;
+	miss_part(w$session, why);
+	}
+
+function start_session(state: signature_state, client_is_orig: bool)
 	{
 	local c = state$conn;
 
 	if ( c?$spillway_ftp )
 		return;
 
-	c$spillway_ftp = Wire($session=Session($uid=c$uid, $client=c$id$orig_h, $server=c$id$resp_h));
+	c$spillway_ftp = Wire($client_is_orig=client_is_orig,
+	                      $session=Session($uid=c$uid, $client=client_is_orig ? c$id$orig_h : c$id$resp_h,
+	                                       $server=client_is_orig ? c$id$resp_h : c$id$orig_h));
 	Conn::register_removal_hook(c, finalize);
 	Spillway::examine_frames(c);
 
@@ -73,8 +101,23 @@ event greeting_seen(state: signature_state, data: string)
 	if ( ++sessions == 1 )
 		enable_event_group("spillway-ftp-close");
 
-	if ( /^S.*h/ !in c$history )
-		stop_following(c$spillway_ftp$session, "its start was not seen");
+	if ( is_midstream(state, "") )
+		resume(c$spillway_ftp, "its start was not seen");
+	}
+
+event greeting_seen(state: signature_state, data: string)
+	{
+	start_session(state, T);
+	}
+
+event command_seen(state: signature_state, data: string)
+	{
+	start_session(state, state$is_orig);
+	}
+
+event reply_seen(state: signature_state, data: string)
+	{
+	start_session(state, ! state$is_orig);
 	}
 
 hook Spillway::framing_changed(c: connection)
@@ -109,7 +152,11 @@ function server_line(w: Wire, line: string)
 
 	if ( w$code == "" && /^[1-6][0-9][0-9]([ \-]|$)/ !in line )
 		{
-		stop_following(w$session, "a reply is invalid");
+		if ( w$skippable == 0 )
+			stop_following(w$session, "a reply is invalid");
+		else
+			--w$skippable;
+
 		return;
 		}
 
@@ -151,9 +198,10 @@ event stream_deliver(c: connection, is_orig: bool, data: string)
 
 	local w = c$spillway_ftp;
 	local s = w$session;
-	local lines = split_string(( is_orig ? w$from_client : w$from_server ) + data, /\n/);
+	local from_client = is_orig == w$client_is_orig;
+	local lines = split_string(( from_client ? w$from_client : w$from_server ) + data, /\n/);
 
-	if ( is_orig )
+	if ( from_client )
 		w$from_client = lines[-1];
 	else
 		w$from_server = lines[-1];
@@ -161,7 +209,7 @@ event stream_deliver(c: connection, is_orig: bool, data: string)
 	for ( _, line in lines[:-1] )
 		if ( s?$unreadable )
 			break;
-		else if ( is_orig )
+		else if ( from_client )
 			client_line(c, w, line);
 		else
 			server_line(w, line);
@@ -186,11 +234,8 @@ event stream_deliver(c: connection, is_orig: bool, data: string)
 
 event stream_undelivered(c: connection, is_orig: bool, seq: count, len: count)
 	{
-	if ( c?$spillway_ftp && ! c$spillway_ftp$session?$unreadable )
-		{
-		stop_following(c$spillway_ftp$session, "there is a gap in it");
-		stop_reading(c, c$spillway_ftp);
-		}
+	if ( c?$spillway_ftp )
+		resume(c$spillway_ftp, "there is a gap in it");
 	}
 
 event connection_finished(c: connection) &group="spillway-ftp-close"
