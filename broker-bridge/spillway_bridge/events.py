@@ -165,8 +165,8 @@ def listing(session: str, page: m.ShuntPage, now: float) -> list[ZeekEvent]:
         labels = map(quote, (shunt.policy, shunt.user, shunt.path, shunt.facts))
         match = flow.proto or "", *ends, flow.vlan is not None, flow.vlan or 0
         times = now - shunt.installed_at, deadline - now
-        args = shunt.id, str(shunt.action), shunt.mirror, *match, *times, *labels
-        live.append(ZeekEvent(f"{_MODULE}live_v1", args))
+        head = shunt.id, str(shunt.action), shunt.mirror
+        live.append(ZeekEvent(f"{_MODULE}live_v1", (*head, *match, *times, *labels)))
     return [*live, ZeekEvent(f"{_MODULE}listed_v1", (session, len(live), page.next or ""))]
 
 

@@ -93,6 +93,16 @@ def test_a_hold_ends_a_transfers_bypass_and_the_transfer_goes_on(lab):
     assert statuses(lab, other) == ["requested", "refused"]
 
 
+def test_a_running_transfer_is_bypassed_again_after_a_hold(lab):
+    lab.api(lambda api: api.hold("h", HoldRequest(target="all", duration=600)))
+    with slow_download(ALLOWED / "waiting") as download:
+        wait_for_row(lab.log, "refused", resp_p=download.port, code="held")
+        lab.api(lambda api: api.release_hold("h"))
+        wait_for_row(lab.log, "installed", resp_p=download.port)
+        assert download.finish()
+    assert statuses(lab, download)[:4] == ["requested", "refused", "requested", "installed"]
+
+
 def test_the_agent_waits_out_a_hold(lab):
     def shunted():
         return flow_of(client) in [shunt.match for shunt in lab.api(lambda api: api.shunts())]

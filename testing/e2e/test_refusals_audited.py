@@ -82,6 +82,16 @@ async def test_a_flood_is_counted_in_full_and_hides_no_other_refusal(harness, mo
     assert [e.id for e in found if e.id] == ["n0", "n1", "n2", "n3", "n4", "nothing", "a"]
 
 
+async def test_a_request_that_is_repeated_has_a_new_row_only_for_another_refusal(harness):
+    await harness.start()
+    async with harness.zeek.stream() as stream:
+        await stream.receive()
+        for match in ("198.51.100.66", "198.51.100.66", "198.51.100.66", "198.51.100.67"):
+            await stream.send(m.RequestOp(id="again", shunt=block(match)))
+            await stream.receive()
+    assert [re.search(r"100\.(\d+)", e.detail)[1] for e in await rows(harness)] == ["66", "67"]
+
+
 async def test_refusals_wait_for_a_store_that_fails(harness):
     await harness.start()
     with closing(sqlite3.connect(harness.folder / "spillway.db")) as rival:

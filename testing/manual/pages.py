@@ -37,7 +37,7 @@ _SECTIONS = (
     "scipass.",
 )
 # These Zeek types are described on the page of the policy language.
-_POLICY_TYPES = ("Spillway::Policy", "Spillway::Info")
+_POLICY_TYPES = ("Spillway::Policy", "Spillway::Info", "Spillway::Status")
 
 
 def _config_of(topology: str) -> str:

@@ -1,13 +1,14 @@
 """Makes slow GridFTP downloads in the lab, and waits for Zeek to log them."""
 
 import ftplib
+import re
 import socket
 import threading
 from contextlib import contextmanager, suppress
 
 from spillway_lab import gridftp
-from spillway_lab.network import DTN, REMOTE
-from spillway_lab.processes import wait_for
+from spillway_lab.network import BRIDGE, DTN, REMOTE
+from spillway_lab.processes import run, wait_for
 from support.hosts import fresh_port, make_socket, on_host
 
 
@@ -22,20 +23,21 @@ def wait_for_row(rows, status, **columns):
 class Download:
     """Fetches one file in active mode. It reads slowly, so that the transfer lasts."""
 
-    def __init__(self, source):
+    def __init__(self, source, ipv6=False):
+        node, peer = (DTN.ipv6, REMOTE.ipv6) if ipv6 else (DTN.ipv4, REMOTE.ipv4)
         self.source = source
         self.received = bytearray()
         self._hurry, self._hurry_until = threading.Event(), 0
         with on_host(REMOTE.name):
             self.control = ftplib.FTP(timeout=20)
-            self.control.connect(DTN.ipv4, gridftp.PORT)
+            self.control.connect(node, gridftp.PORT)
         self.control.login()
         self.control.voidcmd("TYPE I")
         self.port = fresh_port()
-        self._listener = make_socket(REMOTE, REMOTE.ipv4, self.port)
+        self._listener = make_socket(REMOTE, peer, self.port)
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
         self._listener.listen()
-        self.control.sendport(REMOTE.ipv4, self.port)
+        (self.control.sendeprt if ipv6 else self.control.sendport)(peer, self.port)
         self.control.sendcmd(f"RETR {source}")
         self._data, _ = self._listener.accept()
         self._reader = threading.Thread(target=self._read)
@@ -75,9 +77,18 @@ class Download:
 
 
 @contextmanager
-def slow_download(source, size=20_000_000):
-    download = Download(gridftp.make_file(source, size))
+def slow_download(source, size=20_000_000, ipv6=False):
+    download = Download(gridftp.make_file(source, size), ipv6)
     try:
         yield download
     finally:
         download.close()
+
+
+def entries_of(download):
+    """Return the age in seconds of each switch entry for the download's port, by its cookie."""
+    flows = run("ovs-ofctl", "-O", "OpenFlow13", "dump-flows", BRIDGE)
+    found = re.findall(
+        rf"cookie=(\w+), duration=([\d.]+)s.*tp_(?:src|dst)={download.port}\b", flows
+    )
+    return {cookie: float(age) for cookie, age in found}

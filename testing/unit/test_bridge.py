@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from contextlib import asynccontextmanager
 from ipaddress import ip_address
 
@@ -14,9 +15,11 @@ from spillway.api import messages as m
 from spillway.api.client import Unreachable
 from spillway_bridge import bridge, cli, events, websocket
 from spillway_bridge.transport import ZeekLost
+from support.log_files import shunt_view
 from support.waiting import eventually
 from support.zeek_frames import (
     BLOCK,
+    LIST,
     LOAD,
     PONG,
     RENEW,
@@ -78,10 +81,24 @@ def test_a_frame_that_cannot_be_read_ends_the_session(frame):
         content(frame)
 
 
+class Lister:
+    """Stands for the controller's list of Zeek's live shunts."""
+
+    async def shunts_after(self, after, limit, *, client):
+        assert (after, limit, client) == ("", bridge.PAGE_SIZE, "zeek")
+        live = {"installed_at": time.time() - 60, "deadline": time.time() + 600, "policy": "one"}
+        shunts = [
+            shunt_view("Skept", facts='{"size":1}', path="/a b", **live),
+            shunt_view("Swatched", watched=True, **live),
+            shunt_view("Snetcontrol", **live | {"policy": ""}),
+        ]
+        return m.ShuntPage(shunts=shunts, next="zeek/Snetcontrol")
+
+
 @pytest.fixture
 async def joined():
     zeek, controller = Zeek(), End()
-    session = asyncio.create_task(bridge.Session(zeek, controller, WELCOME).run())
+    session = asyncio.create_task(bridge.Session(zeek, controller, WELCOME, Lister()).run())
     await zeek.greeted()
     yield zeek, controller, session
     session.cancel()
@@ -111,6 +128,22 @@ async def test_the_code_of_an_end_reaches_zeek_before_its_outcome(joined, caveat
     controller.to_bridge.put_nowait(ended)
     assert await zeek.next() == ("Spillway::Bridge::end_code_v1", ("S1", "revoked", note))
     assert (await zeek.next()).name == "Spillway::Bridge::outcome_v1"
+
+
+async def test_zeek_gets_the_live_shunts_that_it_can_judge_again(joined):
+    zeek, _, _ = joined
+    zeek.replay(LIST)
+    name, args = await zeek.next()
+    assert (name, args[:10]) == (
+        "Spillway::Bridge::live_v1",
+        ("Skept", "bypass", False, "tcp", "192.0.2.10", 41000, "198.51.100.20", 50000, False, 0),
+    )
+    assert args[10] + args[11] == pytest.approx(660, abs=1)
+    assert args[12:] == ("one", "", "/a%20b", "%7B%22size%22%3A1%7D")
+    assert await zeek.next() == (
+        "Spillway::Bridge::listed_v1",
+        (zeek.session, 1, "zeek/Snetcontrol"),
+    )
 
 
 async def test_a_resynchronisation_goes_batch_by_batch(joined):
@@ -163,7 +196,7 @@ async def test_a_slow_controller_makes_the_bridge_stop_reading(joined):
 async def test_a_silent_zeek_ends_the_session(monkeypatch):
     monkeypatch.setattr(bridge, "SILENCE_LIMIT", 0.01)
     with pytest.raises(ZeekLost, match="has not answered"):
-        await bridge.Session(Zeek(), End(), WELCOME).run()
+        await bridge.Session(Zeek(), End(), WELCOME, Lister()).run()
 
 
 async def test_start_order_does_not_matter_and_either_side_may_restart(monkeypatch, caplog):

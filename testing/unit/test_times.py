@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from spillway.cli.history import parse_span
+from spillway.cli.times import parse_coming, parse_span
 
 # Five days after the clocks went forward.
 FRIDAY_NOON = "2031-03-14T12:00-05:00"
@@ -55,3 +55,20 @@ def test_what_is_meant(text, start, hours):
 def test_what_is_unclear_is_refused(text):
     with pytest.raises(ValueError, match=r"expected a time|duration"):
         parse_span(text, at(FRIDAY_NOON))
+
+
+@pytest.mark.parametrize(
+    ("text", "moment"),
+    [
+        ("Friday at 03:00", "2031-03-21T03:00-05:00"),
+        ("next fri 13:00", "2031-03-14T13:00-05:00"),
+        ("monday 3:00", "2031-03-17T03:00-05:00"),
+        ("03:00", "2031-03-15T03:00-05:00"),
+        ("tomorrow 03:00", "2031-03-15T03:00-05:00"),
+        ("last friday 03:00", "2031-03-07T03:00-06:00"),
+        ("2031-01-01 03:00", "2031-01-01T03:00-06:00"),
+        ("now", FRIDAY_NOON),
+    ],
+)
+def test_a_weekday_is_the_next_one_for_a_transfer_to_come(text, moment):
+    assert parse_coming(text, at(FRIDAY_NOON)) == at(moment)

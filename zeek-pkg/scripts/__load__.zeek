@@ -7,15 +7,16 @@
 ##!   lifecycle/   requests, revokes and logs its shunt; nothing else sends to the bridge
 ##!
 ##! lists/ keeps the policies' sets equal to their options and files.
-##! sensor/ adapts a process that reads packets to shunts, and log.zeek defines
-##! spillway.log. cluster.zeek or non-cluster.zeek delivers the messages, so that
-##! no other part asks whether it runs in a cluster. netcontrol/, check.zeek and
-##! testing.zeek are optional, and a site loads them by name.
+##! sensor/ adapts a process that reads packets to shunts. log.zeek and status.zeek
+##! define the two logs. cluster.zeek or non-cluster.zeek delivers the messages, so
+##! that no other part asks whether it runs in a cluster. netcontrol/, check.zeek
+##! and testing.zeek are optional, and a site loads them by name.
 ##!
 ##! To add a policy condition, add a field to Policy in policy/main.zeek, evaluate
 ##! it in eval_conditions in policy/conditions.zeek, and validate it in fault_in
 ##! in policy/check.zeek. If it needs a new fact, add that to Transfer, and fill
-##! it from a detector's report in manager/verdicts.zeek.
+##! it from a detector's report in manager/verdicts.zeek. Add it to Case in
+##! policy/what-if.zeek and to Facts in lifecycle/adoption.zeek too.
 ##!
 ##! To add a detector, add a Trigger to transfer.zeek, and call recognise from a
 ##! new file in detectors/. detectors/threshold.zeek is a short example.
@@ -25,6 +26,7 @@
 @load ./transfer
 @load ./reports
 @load ./log
+@load ./status
 
 @load ./lifecycle/main
 @load ./lifecycle/load

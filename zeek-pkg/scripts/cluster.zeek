@@ -5,6 +5,7 @@
 @load ./lists/cluster
 @load ./manager/workers
 @load ./reports
+@load ./status
 
 module Spillway;
 
@@ -175,4 +176,11 @@ event Cluster::node_up(name: string, id: string)
 	if ( name in worker_names )
 		for ( _, l in listeners )
 			announce_listener(l);
+	}
+
+# The rows that the manager wrote before it reached a logger are lost.
+event Cluster::node_up(name: string, id: string)
+	{
+	if ( name in Cluster::nodes && Cluster::nodes[name]$node_type == Cluster::LOGGER )
+		log_status();
 	}

@@ -1,6 +1,7 @@
 ##! Writes spillway.log, which has one row for each step in a shunt's life, and one for each
 ##! transfer that got no shunt.
 
+@load ./policy/scope
 @load ./transfer
 
 module Spillway;
@@ -53,13 +54,20 @@ export {
 		bytes: count &log &optional;
 		## The VLAN, or 0 for untagged frames. It is unset if the row covers any.
 		vlan: count &log &optional;
-		## The reason as a code for programs, in a row that says no or ends a shunt.
+		## The reason as a code for programs, in a row that says no. An ended row has one
+		## unless Zeek itself asked for the end.
 		code: string &log &optional;
+		## The one of the two hosts that is not in a policy's local_nets. It is unset if
+		## both are, or neither is.
+		peer: addr &log &optional;
 	};
 
 	## Raised for each row as it is logged.
 	global log_spillway: event(rec: Info);
 }
+
+# The rows that have been written since the last row of spillway_status.log.
+global rows_written = 0;
 
 event zeek_init() &priority=5
 	{
@@ -79,6 +87,9 @@ function row_for(t: Transfer): Info
 	for ( _, trigger in vector(THRESHOLD, IPERF3, XROOTD, GRIDFTP_DATA, DTN, FTP) )
 		if ( trigger in t$triggers )
 			row$trigger = word(trigger);
+
+	if ( ( t$orig_h in local_hosts ) != ( t$resp_h in local_hosts ) )
+		row$peer = t$orig_h in local_hosts ? t$resp_h : t$orig_h;
 
 	if ( t?$orig_p )
 		row$orig_p = t$orig_p;
@@ -107,5 +118,6 @@ function write_row(about: Info, status: string, reason: string &default="", code
 	if ( code != "" )
 		row$code = code;
 
+	++rows_written;
 	Log::write(LOG, row);
 	}

@@ -265,6 +265,8 @@ class ShuntView(Outbound):
     """Why it ended, as a code for programs."""
     end_reason: str = ""
     """Why the shunt ended, for people."""
+    ended_by: str | None = None
+    """The client whose revoke or hold ended it. Null if the controller acted by itself."""
     rate: float | None = None
     """Bits a second in both directions. Null if it is unknown, or the shunt has ended."""
     observed: bool = False

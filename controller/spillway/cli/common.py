@@ -3,7 +3,9 @@
 import asyncio
 import functools
 import json
+import os
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -48,7 +50,17 @@ class Parsed(click.ParamType[T]):
 
 def with_client(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
     """Add the options that reach the controller, and pass a `Client` to the async command."""
+    return _with_client(command, optional=False)
 
+
+def with_optional_client(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
+    """Do as `with_client` does, but pass None if the user has given no token."""
+    return _with_client(command, optional=True)
+
+
+def _with_client(
+    command: Callable[..., Coroutine[Any, Any, None]], *, optional: bool
+) -> Callable[..., None]:
     @click.option(
         "--url",
         envvar="SPILLWAY_URL",
@@ -67,11 +79,12 @@ def with_client(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[.
     @functools.wraps(command)
     def run(url: str, token_file: Path | None, ca_file: Path | None, **options: object) -> None:
         async def call() -> None:
-            async with access.client() as client:
+            async with access.client() if access else nullcontext() as client:
                 await command(client, **options)
 
+        has_token = token_file or {"SPILLWAY_TOKEN", "SPILLWAY_TOKEN_FILE"} & os.environ.keys()
         try:
-            access = Access(url, token_file, ca_file)
+            access = Access(url, token_file, ca_file) if has_token or not optional else None
         except ValueError as error:
             raise click.UsageError(str(error)) from None
         try:
@@ -112,6 +125,18 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     with console.capture() as captured:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def spreadsheet_cell(value: object) -> str:
+    """Format a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = printable("" if value is None else str(value))
+    # Where the locale's separator is a semicolon, each part is a cell of its own.
+    return ";".join(
+        f"'{part}" if part.lstrip(' "').startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) else part
+        for part in text.split(";")
+    )
 
 
 def match_cells(match: Flow | Prefix) -> tuple[str, str]:

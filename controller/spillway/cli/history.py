@@ -1,14 +1,13 @@
-"""The commands for the past, `spillway shunts history` and `spillway audit`, and their times."""
+"""The commands for the controller's records: `spillway shunts history` and `spillway audit`."""
 
 import csv
-import re
 import sys
 import textwrap
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
-from datetime import date, datetime, timedelta
-from typing import Any, NamedTuple, TypeVar
+from datetime import datetime
+from typing import Any, TypeVar
 
 import click
 from pydantic import BaseModel
@@ -17,7 +16,7 @@ from rich.filesize import decimal
 from spillway.api.client import Client
 from spillway.api.messages import MAX_PAGE, ShuntView
 from spillway.api.queries import AuditQuery, AuditView, HistoryQuery
-from spillway.api.values import format_duration, parse_duration, parse_network, printable
+from spillway.api.values import format_duration, parse_network
 from spillway.cli.common import (
     ACTION,
     VLAN,
@@ -26,66 +25,15 @@ from spillway.cli.common import (
     json_option,
     match_cells,
     print_table,
+    spreadsheet_cell,
     to_json,
     with_client,
 )
-
-_WEEKDAYS = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
-_FORMS = 'expected a time such as 24h, yesterday, "last friday", 2031-03-14 or "2031-03-14 09:30"'
-
-
-class Span(NamedTuple):
-    """A day, or a moment. A moment's two ends are the same."""
-
-    start: float
-    end: float
-
-
-def parse_span(text: str, now: float | None = None) -> Span:
-    """Parse a time as people type it, in the local time zone."""
-    now = time.time() if now is None else now
-    words = " ".join(text.lower().split())
-    if words == "now":
-        return Span(now, now)
-    # A bare number is refused, because it could be a year, a day or seconds.
-    if ago := re.fullmatch(r"(\d[\d. dhms]*[dhms])( ago)?", words):
-        moment = now - parse_duration(ago[1])
-        return Span(moment, moment)
-    try:
-        return _calendar(words, date.fromtimestamp(now))
-    except (ValueError, OverflowError):
-        raise ValueError(_FORMS) from None
-
-
-def _iso_time(at: float | None) -> str:
-    return "" if at is None else datetime.fromtimestamp(at).astimezone().isoformat("T", "seconds")
-
-
-def _calendar(words: str, today: date) -> Span:
-    if timed := re.fullmatch(r"(?:(.+)[ t])?(\d\d?)(:\d\d\S*)", words):
-        day = _day(timed[1] or "today", today)
-        moment = datetime.fromisoformat(f"{day}T{timed[2]:0>2}{timed[3].upper()}").timestamp()
-        return Span(moment, moment)
-    # Not every day has 24 hours.
-    midnight = datetime.combine(_day(words, today), datetime.min.time())
-    return Span(midnight.timestamp(), (midnight + timedelta(days=1)).timestamp())
-
-
-def _day(words: str, today: date) -> date:
-    if words in ("today", "yesterday"):
-        return today - timedelta(days=words == "yesterday")
-    name = words.removeprefix("last ")
-    for number, weekday in enumerate(_WEEKDAYS):
-        if len(name) >= 3 and weekday.startswith(name):
-            back = (today.weekday() - number) % 7
-            return today - timedelta(days=back or (7 if name != words else 0))
-    return date.fromisoformat(words)
-
+from spillway.cli.times import iso_time, span_of, span_options
 
 T = TypeVar("T", bound=BaseModel)
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_TIME = Parsed("time", parse_span)
 # The default limit for a table. CSV and JSON have none.
 _TABLE_ROWS = 200
 _SHUNT_COLUMNS = (
@@ -114,9 +62,7 @@ def _report_options(command: Command) -> Command:
         ),
         click.option("--id", metavar="[CLIENT/]ID", help="Only this shunt."),
         click.option("--client", "owner", help="Only this client's shunts."),
-        click.option("--until", type=_TIME, help="Up to this time, or to the end of this day."),
-        click.option("--since", type=_TIME, help="From this time on."),
-        click.option("--on", type=_TIME, help="On this day, or at this moment."),
+        span_options,
     ):
         command = option(command)
     return command
@@ -176,33 +122,13 @@ async def audit(
         await _print_events(found, limit or _TABLE_ROWS)
 
 
-def spreadsheet_cell(value: object) -> str:
-    """Format a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    text = printable("" if value is None else str(value))
-    # Where the locale's separator is a semicolon, each part is a cell of its own.
-    return ";".join(
-        f"'{part}" if part.lstrip(' "').startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) else part
-        for part in text.split(";")
-    )
-
-
 def _filters(options: dict[str, Any], as_csv: bool, as_json: bool) -> dict[str, Any]:
     if as_csv and as_json:
         raise click.UsageError("give --csv or --json, not both")
     for name in (name for name, value in options.items() if value == ""):
         # An unset variable in a script gives this. To ignore it would list everyone's shunts.
         raise click.UsageError(f"--{'client' if name == 'owner' else name} is empty")
-    on: Span | None = options.pop("on")
-    since, until = options.pop("since"), options.pop("until")
-    if on and (since or until):
-        raise click.UsageError("give --on, or --since and --until, not both")
-    since, until = on or since, on or until
-    if since and until and since.start > until.end:
-        raise click.UsageError(
-            f"--since is {format_time(since.start)}, after --until, {format_time(until.end)}"
-        )
+    since, until = span_of(*(options.pop(name) for name in ("on", "since", "until")))
     owner = options.pop("owner")
     if "/" in (options["id"] or ""):
         # The tables print an id as CLIENT/ID.
@@ -210,8 +136,7 @@ def _filters(options: dict[str, Any], as_csv: bool, as_json: bool) -> dict[str, 
         if owner not in (None, named):
             raise click.UsageError("--id names another client than --client does")
         owner = named
-    times = {"since": since and since.start, "until": until and until.end}
-    return options | times | {"client": owner, "limit": MAX_PAGE}
+    return options | {"since": since, "until": until, "client": owner, "limit": MAX_PAGE}
 
 
 async def _first(items: AsyncIterator[T], limit: int | None) -> AsyncIterator[T]:
@@ -242,12 +167,12 @@ async def _print_csv(
 
 def _shunt_cells(shunt: ShuntView) -> dict[str, Any]:
     cells = shunt.model_dump(mode="json")
-    times = {"start": _iso_time(shunt.installed_at), "end": _iso_time(shunt.ended_at)}
+    times = {"start": iso_time(shunt.installed_at), "end": iso_time(shunt.ended_at)}
     return {**cells, **cells["match"], **times, "installed": not shunt.observed}
 
 
 def _audit_cells(event: AuditView) -> dict[str, Any]:
-    return event.model_dump() | {"time": _iso_time(event.at)}
+    return event.model_dump() | {"time": iso_time(event.at)}
 
 
 async def _print_shunts(found: AsyncIterator[ShuntView], most: int, query: HistoryQuery) -> None:

@@ -12,8 +12,10 @@ import click
 from spillway.cli.config import check, controller, import_site, init, token
 from spillway.cli.history import audit
 from spillway.cli.hold import hold
+from spillway.cli.report import report
 from spillway.cli.shunts import shunts, trace
 from spillway.cli.status import adopt, firewalls, sensors, status
+from spillway.cli.why import why
 
 # Commands that people try, and what to do instead.
 _ELSEWHERE = {
@@ -47,6 +49,7 @@ class _Commands(click.Group):
     commands=[
         *(init, token, import_site, check, controller),
         *(status, trace, shunts, hold, audit, sensors, firewalls, adopt),
+        *(why, report),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -32,6 +32,7 @@ def view(record: ShuntRecord, rate: float | None = None) -> ShuntView:
         ended_at=record.ended_at,
         end_reason=ending.text if ending else "",
         end_code=ending.code if ending else None,
+        ended_by=ending.actor if ending else None,
         rate=rate,
         observed=shunt.observed,
         facts=request.facts,

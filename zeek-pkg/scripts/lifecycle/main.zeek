@@ -126,7 +126,7 @@ function end_shunt(s: Shunt, reason: string)
 		row$bytes = s$bytes;
 
 	if ( ! s?$repeats )
-		write_row(row, "ended", reason, s$code);
+		write_row(row, "ended", reason, s?$ending && s$code == "revoked" ? "" : s$code);
 
 	remove_shunt(s, reason);
 	}

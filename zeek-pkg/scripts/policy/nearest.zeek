@@ -24,6 +24,15 @@ function narrowness(p: Policy, t: Transfer): int
 	return opens > accepts ? opens : accepts;
 	}
 
+# Returns 1 if the policy has the file's directory, -1 if it has only others, and otherwise 0.
+function path_fit(p: Policy, t: Transfer): int
+	{
+	if ( ! p?$paths || ! t?$path || t$path?$doubt )
+		return 0;
+
+	return Spillway::Paths::within(t$path$literal, p$paths) ? 1 : -1;
+	}
+
 # Returns the length of the longest directory that holds both the file and one of the policy's.
 function shared_directory(p: Policy, t: Transfer): int
 	{
@@ -59,6 +68,9 @@ function is_nearer(a: Miss, b: Miss, t: Transfer): bool
 		return is_closer(a$result, b$result);
 
 	local lead = narrowness(policies[a$name], t) - narrowness(policies[b$name], t);
+
+	if ( lead == 0 )
+		lead = path_fit(policies[a$name], t) - path_fit(policies[b$name], t);
 
 	if ( lead == 0 && a$result$progress != b$result$progress )
 		return a$result$progress > b$result$progress;

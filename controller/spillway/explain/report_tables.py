@@ -1,0 +1,109 @@
+"""Lay a report out as tables, which its text and its page both show."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from rich.filesize import decimal
+
+from spillway.explain.coverage import Gap
+from spillway.explain.report import Report, Total
+from spillway.explain.transfers import Outcome
+
+_MOST_GAPS = 5
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    # What to say if there are no rows.
+    empty: str = "None."
+    # The size of each row's bar, in a table that is also a chart.
+    bars: Sequence[int] = ()
+
+
+def zoned(at: float) -> str:
+    return datetime.fromtimestamp(at).astimezone().strftime("%a %Y-%m-%d %H:%M:%S %Z")
+
+
+def describe_gaps(gaps: Sequence[Gap]) -> list[str]:
+    """Describe the longest gaps, in the order of their times."""
+    longest = sorted(gaps, key=lambda gap: gap.since - gap.until)[:_MOST_GAPS]
+    lines = [
+        f"Zeek's logs have no data from {zoned(gap.since)} to {zoned(gap.until)}."
+        if gap.missing_rows is None
+        else f"spillway.log lacks {gap.missing_rows} of its rows from {zoned(gap.since)} "
+        f"to {zoned(gap.until)}."
+        for gap in sorted(longest, key=lambda gap: gap.since)
+    ]
+    more = len(gaps) - len(longest)
+    return lines + [f"Shorter gaps, which --json lists: {more}."] * (more > 0)
+
+
+def summary(report: Report) -> list[str]:
+    counts = ", ".join(f"{report.transfers[o]:,} {o.replace('_', ' ')}" for o in Outcome)
+    around = f"{'' if report.bytes_complete else 'at least '}{decimal(report.bytes)}"
+    return [
+        f"From {zoned(report.since)} to {zoned(report.until)}",
+        f"Around the firewall: {around}",
+        f"Transfers: {counts}",
+    ]
+
+
+def tables(report: Report) -> list[Table]:
+    misses = report.largest_misses
+    return [
+        _totals("policy", report.by_policy),
+        _totals("peer", report.by_peer),
+        _totals("user", report.by_user),
+        Table(
+            "Largest transfers that missed",
+            ["time", "bytes", "connection", "user", "path", "policy", "reason"],
+            [
+                (
+                    _minute(m.at),
+                    "unknown" if m.bytes is None else decimal(m.bytes),
+                    m.connection,
+                    m.user,
+                    m.path + (f" and {m.files - 1} more" if m.files > 1 else ""),
+                    m.policy,
+                    m.reason,
+                )
+                for m in misses
+            ],
+            bars=[miss.bytes or 0 for miss in misses],
+        ),
+        Table(
+            "Revokes",
+            ["time", "by", "connection", "user", "path", "policy", "reason"],
+            [
+                (_minute(r.at), r.by, r.connection, r.user, r.path, r.policy, r.reason)
+                for r in report.revokes
+            ],
+        ),
+        Table(
+            "Holds",
+            ["time", "by", "event", "detail"],
+            [(_minute(h.at), h.by or "-", h.event, h.detail) for h in report.holds or ()],
+            empty="Unknown without the controller's audit trail."
+            if report.holds is None
+            else "None.",
+        ),
+        Table(
+            "Policies that never matched",
+            ["policy", "near misses"],
+            [(each.policy, each.near_misses) for each in report.never_matched],
+        ),
+    ]
+
+
+def _totals(kind: str, totals: Iterable[Total]) -> Table:
+    rows = [(each.name or "(unknown)", decimal(each.bytes), each.transfers) for each in totals]
+    bars = [each.bytes for each in totals]
+    return Table(f"Around the firewall, by {kind}", [kind, "bytes", "transfers"], rows, bars=bars)
+
+
+def _minute(at: float) -> str:
+    return datetime.fromtimestamp(at).strftime("%Y-%m-%d %H:%M")

@@ -1,0 +1,129 @@
+"""Ask a site's own policy about a transfer, by running its scripts in Zeek."""
+
+import json
+import os
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from spillway.api.values import IPAddress, parse_address
+from spillway.explain.zeekctl import ZeekError, find_installation
+
+TRIGGERS = ("ftp", "dtn", "gridftp-data", "xrootd", "iperf3", "threshold")
+TIMEOUT = 120.0
+_DRIVER = Path(__file__).with_name("what-if.zeek")
+_LAST_LINES = 5
+
+
+@dataclass(frozen=True)
+class Case:
+    """A transfer that has not happened. The defaults are those of `Spillway::Case`."""
+
+    at: float
+    # The sender and the receiver. If one is missing, each policy that grants supplies its own.
+    hosts: tuple[IPAddress, ...] = ()
+    user: str | None = None
+    path: str | None = None
+    from_port: int = 50001
+    to_port: int = 50000
+    size: int = 10**12
+    server_name: str | None = None
+    subject: str | None = None
+
+
+@dataclass(frozen=True)
+class Decision:
+    sender: IPAddress
+    receiver: IPAddress
+    trigger: str
+    # This is bypass, whitelist, block or inspect.
+    action: str
+    policy: str
+    reason: str
+    code: str
+    until: float | None
+    # The policy that supplied a host, or "".
+    hosts_of: str
+
+
+@dataclass(frozen=True)
+class Decisions:
+    # There is one for each trigger and pair of hosts.
+    decisions: list[Decision]
+    # The lists that could not be read, and the errors in the site's scripts.
+    problems: list[str]
+
+
+def ask_policy(case: Case, scripts: Sequence[Path] = ()) -> Decisions:
+    """Judge the case by these scripts or, with none, by those that zeekctl last deployed."""
+    site = find_installation()
+    folders, loads = [site.zeekpath], [str(path.absolute()) for path in scripts]
+    if not scripts:
+        if not site.deployed.is_dir():
+            raise ZeekError(f"zeekctl has deployed nothing to {site.deployed}; give --policy")
+        folders, loads = [str(site.deployed / "site"), *folders], list(site.site_scripts)
+    elif os.environ.get("ZEEKPATH"):
+        folders = [os.path.abspath(each) for each in os.environ["ZEEKPATH"].split(":")]  # noqa: PTH100
+    # zeekctl writes networks.cfg into this script, as Site::local_nets.
+    if (networks := site.deployed / "auto/local-networks.zeek").is_file():
+        loads.append(str(networks))
+    environment = {name: value for name, value in os.environ.items() if name != "CLUSTER_NODE"} | {
+        "ZEEKPATH": ":".join(folders),
+        "ZEEKCTL_DISABLE_LISTEN": "1",
+        "SPILLWAY_QUESTION": _question(case),
+    }
+    with TemporaryDirectory(prefix="spillway-") as folder:
+        found = _run([str(site.zeek), *loads, str(_DRIVER)], environment, Path(folder))
+    return Decisions([_decision(answer) for answer in found["answers"]], found["problems"])
+
+
+def _question(case: Case) -> str:
+    fields = {name: value for name, value in vars(case).items() if value is not None}
+    triggers = [f"Spillway::{name.upper().replace('-', '_')}" for name in TRIGGERS]
+    hosts = [str(host) for host in case.hosts]
+    return json.dumps(fields | {"hosts": hosts, "triggers": triggers}, ensure_ascii=False)
+
+
+def _run(command: list[str], environment: dict[str, str], folder: Path) -> Any:
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=TIMEOUT,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        why = error.strerror if isinstance(error, OSError) else f"no answer in {TIMEOUT:g} s"
+        raise ZeekError(f"cannot run {command[0]}: {why}") from None
+    if (answers := folder / "answers.json").exists():
+        return json.loads(answers.read_text(errors="backslashreplace"), strict=False)
+    if (errors := done.stderr.strip().splitlines()) and _DRIVER.name in errors[0]:
+        raise ZeekError("the site's scripts load no Spillway package, or an older one than this")
+    raise ZeekError(f"Zeek could not run the site's scripts: {'; '.join(errors[-_LAST_LINES:])}")
+
+
+def _decision(answer: dict[str, Any]) -> Decision:
+    decision = answer["decision"]
+    return Decision(
+        sender=parse_address(answer["sender"]),
+        receiver=parse_address(answer["receiver"]),
+        trigger=_word(answer["trigger"]),
+        action=_word(decision["action"]),
+        policy=decision["policy"],
+        reason=decision["reason"],
+        code=decision["code"],
+        until=decision.get("until"),
+        hosts_of=answer["hosts_of"],
+    )
+
+
+def _word(enum: str) -> str:
+    return enum.removeprefix("Spillway::").lower().replace("_", "-")

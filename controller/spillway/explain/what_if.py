@@ -1,0 +1,75 @@
+"""Answer what would become of a transfer that has not happened."""
+
+from collections.abc import Sequence
+
+from spillway.api.holds import HoldView, parse_target
+from spillway.api.status import Status
+from spillway.explain.answers import Answer, Explanation, answer_about
+from spillway.explain.rows import Ends
+from spillway.explain.site_policy import Case, Decision, Decisions
+from spillway.explain.transfers import Outcome
+
+_OUTCOMES = {
+    "bypass": Outcome.BYPASSED,
+    "whitelist": Outcome.WHITELISTED,
+    "block": Outcome.BLOCKED,
+}
+
+
+def explain_case(
+    case: Case, trigger: str, asked: Decisions, controller: Status | None, limit: int
+) -> Explanation:
+    """`asked` has the policy's decisions. The controller's holds in force may overrule them."""
+    decisions = [each for each in asked.decisions if each.trigger == trigger]
+    # Several policies may supply the same hosts.
+    decisions = list({(each.sender, each.receiver): each for each in decisions}.values())
+    decisions.sort(key=lambda each: (each.action not in _OUTCOMES, each.policy, each.hosts_of))
+    holds = controller.holds if controller else []
+    notes = [*asked.problems]
+    if not decisions:
+        notes.append("No policy grants a shunt to such hosts, so it would not be bypassed.")
+    elif len(case.hosts) < 2:
+        notes.append("The hosts that you left out are each policy's first. Give two to choose.")
+    if not any(each.action == "bypass" for each in decisions):
+        others = dict.fromkeys(each.trigger for each in asked.decisions if each.action == "bypass")
+        if others:
+            notes.append(f"It would be bypassed with --trigger {' or '.join(others)}.")
+    notes += [
+        f"The domain {domain.name} is observe-only, so the controller installs no shunt there."
+        for domain in (controller.domains if controller else [])
+        if domain.observe_only
+    ]
+    return Explanation(
+        what_if=True,
+        since=case.at,
+        until=case.at,
+        answers=[_answer(case, each, holds) for each in decisions[:limit]],
+        more=max(0, len(decisions) - limit),
+        notes=notes,
+    )
+
+
+def _answer(case: Case, decision: Decision, holds: Sequence[HoldView]) -> Answer:
+    ends = Ends(decision.sender, case.from_port, decision.receiver, case.to_port)
+    outcome = _OUTCOMES.get(decision.action, Outcome.NOT_BYPASSED)
+    facts: dict[str, object] = {"user": case.user or "", "path": case.path or ""}
+    facts |= {"trigger": decision.trigger, "policy": decision.policy}
+    hold = next((each for each in holds if _covers(each, case.at, ends, decision.policy)), None)
+    if outcome is Outcome.NOT_BYPASSED:
+        facts |= {"code": decision.code, "reason": decision.reason, "by": "Zeek"}
+    elif hold and outcome is not Outcome.BLOCKED:
+        reason = f"held by {hold.actor} (hold {hold.id}, of {hold.target}): {hold.reason}"
+        facts |= {"code": "held", "reason": reason.removesuffix(": "), "by": hold.actor}
+        outcome = Outcome.NOT_BYPASSED
+    else:
+        facts["shunted_until"] = decision.until
+    return answer_about(ends, case.at, outcome, facts)
+
+
+def _covers(hold: HoldView, at: float, ends: Ends, policy: str) -> bool:
+    target = parse_target(hold.target)
+    if not hold.since <= at < hold.until:
+        return False
+    if target.prefix is not None:
+        return any(host in target.prefix for host in ends.hosts)
+    return target.policy in (None, policy)
