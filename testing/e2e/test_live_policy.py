@@ -174,8 +174,10 @@ def test_why_gives_the_cause_of_each_no_and_the_report_sums_them_up(site, lab, p
         return run_on(None, *arguments, "--json", SPILLWAY_TOKEN=lab.token)
 
     def why(*arguments):
+        span = [] if "--what-if" in arguments else ["--since", started]
+
         def answered():
-            found = command("why", *arguments)["answers"]
+            found = command("why", *arguments, *span)["answers"]
             return found and found[0]["code"] not in ("", "no_answer") and found[0]
 
         answer = wait_for(f"the cause for {arguments}", answered)
@@ -220,6 +222,7 @@ def test_why_gives_the_cause_of_each_no_and_the_report_sums_them_up(site, lab, p
 
         reload(lab, lambda config: config["clients"]["zeek"].update(table_share=0.0005))
         assert why_not("fine/full") == "table_full"
+        reload(lab, lambda config: config["clients"]["zeek"].update(table_share=0.5))
         reload(lab, lambda config: config["domains"]["campus"].update(observe_only=True))
         assert why_not("fine/observed") == "observed"
 

@@ -25,7 +25,7 @@ def zeekpath(monkeypatch):
 def test_every_form_that_zeek_writes_gives_the_same_report(tmp_path):
     # Zeek 8.1 and later cut a logged list at 100 entries, unless the stream says otherwise.
     names = [f'"p{n}, é"' for n in range(150)]
-    policy = "Spillway::Policy($local_nets=set(10.0.0.0/8), $remote_nets=set(10.0.0.0/8))"
+    policy = "Spillway::Policy($local_nets=set(10.0.0.0/8), $remote_nets=set(172.16.0.0/12))"
     (tmp_path / "many.zeek").write_text(
         f"redef Spillway::policies += {{ {', '.join(f'[{n}] = {policy}' for n in names)} }};"
     )

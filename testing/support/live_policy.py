@@ -36,9 +36,14 @@ class LivePolicy:
 
     def set_options(self, **options):
         lines = (f"{name.replace('__', '::')} {value}\n" for name, value in options.items())
-        (self._folder / "options.cfg").write_text("".join(lines))
+        self._replace("options.cfg", "".join(lines))
 
     def set_intel(self, *hosts, removed=()):
         flags = dict.fromkeys(hosts, "F") | dict.fromkeys(removed, "T")
         rows = "".join(f"{host}\tIntel::ADDR\tthe-feed\t{flag}\n" for host, flag in flags.items())
-        (self._folder / "feed.intel").write_text(_FEED + rows)
+        self._replace("feed.intel", _FEED + rows)
+
+    def _replace(self, name, text):
+        """Zeek's own readers would miss a second change in one second, if it were made in place."""
+        (new := self._folder / "new").write_text(text)
+        new.replace(self._folder / name)

@@ -139,6 +139,9 @@ function take_text(f: ListFile, text: string): string
 	if ( /[^ \t\r\n]/ !in text )
 		return "it is empty, as if half-written; a list with no entries needs a comment line";
 
+	if ( /\x00/ in text )
+		return "it is not text; from a spreadsheet, save it as CSV";
+
 	if ( is_cut_short(text, f$lines) )
 		return "it stops in the middle of an entry, as if half-written; if it is whole, end it with a line break";
 

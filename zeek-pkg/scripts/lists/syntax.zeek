@@ -50,9 +50,6 @@ function cells_of(line: string): vector of string
 
 function is_heading(kind: ListKind, cell: string): bool
 	{
-	if ( /[\x00-\x1f]/ in cell )
-		return F;
-
 	if ( kind == NETS )
 		return /[G-Zg-z]/ in cell && /[.:]|[0-9]\/[0-9]/ !in cell;
 

@@ -175,13 +175,13 @@ function also_unmet(r: Result, code: string, reason: string): Result
 	}
 
 # Returns the verdict on a transfer to which no policy applies.
-function verdict_of_misses(t: Transfer, misses: vector of Miss): Verdict
+function verdict_of_misses(t: Transfer, misses: vector of Miss, prior: PriorGrant): Verdict
 	{
 	if ( |misses| == 0 )
 		return Verdict($transfer=t, $code="no_policy",
 		               $reason=|policies| > 0 ? "no policy grants a shunt" : "there is no policy");
 
-	local best = nearest(misses, t);
+	local best = nearest(misses, t, prior$policy);
 	local v = Verdict($transfer=t, $policy=best$name, $code=best$result$code, $reason=best$result$reason);
 
 	for ( _, miss in misses )
@@ -191,10 +191,10 @@ function verdict_of_misses(t: Transfer, misses: vector of Miss): Verdict
 	}
 
 # Returns the verdict of the policies that apply, or else that of the nearest miss.
-function choose(t: Transfer, applying: vector of Verdict, misses: vector of Miss): Verdict
+function choose(t: Transfer, applying: vector of Verdict, misses: vector of Miss, prior: PriorGrant): Verdict
 	{
 	if ( |applying| == 0 )
-		return verdict_of_misses(t, misses);
+		return verdict_of_misses(t, misses, prior);
 
 	local v = applying[0];
 	local certain = F;
@@ -211,7 +211,7 @@ function choose(t: Transfer, applying: vector of Verdict, misses: vector of Miss
 		return v;
 
 	# A policy that might withhold a shunt is not the reason when none would be granted.
-	local missed = verdict_of_misses(t, misses);
+	local missed = verdict_of_misses(t, misses, prior);
 	missed$waiting = missed$waiting || ( v$waiting && policies[v$policy]$action == BLOCK );
 	return missed;
 	}
@@ -273,7 +273,7 @@ function judge_by_trust(t: Transfer, unreported: Transfer, prior: PriorGrant): V
 			misses += Miss($name=name, $result=r);
 		}
 
-	local v = choose(t, applying, misses);
+	local v = choose(t, applying, misses, prior);
 	v$recheck = recheck;
 
 	if ( ! grants(v$action) )

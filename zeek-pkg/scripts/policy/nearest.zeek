@@ -24,13 +24,9 @@ function narrowness(p: Policy, t: Transfer): int
 	return opens > accepts ? opens : accepts;
 	}
 
-# Returns 1 if the policy has the file's directory, -1 if it has only others, and otherwise 0.
-function path_fit(p: Policy, t: Transfer): int
+function has_directory(p: Policy, t: Transfer): bool
 	{
-	if ( ! p?$paths || ! t?$path || t$path?$doubt )
-		return 0;
-
-	return Spillway::Paths::within(t$path$literal, p$paths) ? 1 : -1;
+	return p?$paths && t?$path && ! t$path?$doubt && Spillway::Paths::within(t$path$literal, p$paths);
 	}
 
 # Returns the length of the longest directory that holds both the file and one of the policy's.
@@ -69,8 +65,8 @@ function is_nearer(a: Miss, b: Miss, t: Transfer): bool
 
 	local lead = narrowness(policies[a$name], t) - narrowness(policies[b$name], t);
 
-	if ( lead == 0 )
-		lead = path_fit(policies[a$name], t) - path_fit(policies[b$name], t);
+	if ( lead == 0 && has_directory(policies[a$name], t) != has_directory(policies[b$name], t) )
+		return has_directory(policies[a$name], t);
 
 	if ( lead == 0 && a$result$progress != b$result$progress )
 		return a$result$progress > b$result$progress;
@@ -81,12 +77,15 @@ function is_nearer(a: Miss, b: Miss, t: Transfer): bool
 	return lead != 0 ? lead > 0 : a$name < b$name;
 	}
 
-function nearest(misses: vector of Miss, t: Transfer): Miss
+# *granted_by* is the policy of the transfer's live shunt, or "". Its miss is the one that ends that shunt.
+function nearest(misses: vector of Miss, t: Transfer, granted_by: string): Miss
 	{
 	local best = misses[0];
 
-	for ( _, miss in misses[1:] )
-		if ( is_nearer(miss, best, t) )
+	for ( _, miss in misses )
+		if ( miss$name == granted_by )
+			return miss;
+		else if ( is_nearer(miss, best, t) )
 			best = miss;
 
 	return best;
