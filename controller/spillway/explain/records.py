@@ -1,9 +1,9 @@
 """Gather what Zeek's logs and the controller have recorded of a span of time."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from spillway.api.client import Client, Unreachable
 from spillway.api.messages import MAX_PAGE, Refusal, ShuntView
@@ -82,20 +82,22 @@ async def gather(logs: ZeekLogs, client: Client | None, since: float, until: flo
 
 def _read_logs(records: Records) -> list[Step]:
     logs, since, until = records.logs, records.since - MARGIN, records.until + MARGIN
-    # A file may be there twice, as it is while zeekctl compresses it.
-    rows = Counter[Step | float]()
-    extents = []
+    rows: list[Step | float] = []
+    # The rows of each file, by the first and the last of their times.
+    extents: dict[tuple[float, float], list[Step | float]] = {}
     for path in logs.files("spillway", since, until):
-        found = Counter[Step | float]()
-        for row in logs.read(path, parse_step):
-            found[row] += 1
-            if len(rows) + len(found) > MAX_ROWS:
-                raise TooManyRows
-        if found:
-            extents.append((min(map(_time_of, found)), max(map(_time_of, found))))
-        for row, count in found.items():
-            if since <= _time_of(row) <= until:
-                rows[row] = max(count, rows[row])
+        wanted = (row for row in logs.read(path, parse_step) if since <= _time_of(row) <= until)
+        found = list(islice(wanted, MAX_ROWS - len(rows) + 1))
+        if len(rows) + len(found) > MAX_ROWS:
+            raise TooManyRows
+        if not found:
+            continue
+        first, last = min(map(_time_of, found)), max(map(_time_of, found))
+        # A file may be there twice, as it is while zeekctl compresses it.
+        if seen := {r for (a, b), old in extents.items() if a <= last and b >= first for r in old}:
+            found = [row for row in found if row not in seen]
+        extents.setdefault((first, last), []).extend(found)
+        rows += found
     files = logs.files("spillway_status", records.since, until)
     statuses = sorted(
         {s for path in files for s in logs.read(path, parse_status)}, key=lambda s: s.at
@@ -106,7 +108,7 @@ def _read_logs(records: Records) -> list[Step]:
         now=records.now,
         statuses=statuses,
         files=extents,
-        row_times=sorted(map(_time_of, rows.elements())),
+        row_times=sorted(map(_time_of, rows)),
     )
     inside = {s.policies for s in statuses if s.at >= records.since and s.since <= records.until}
     records.policies.update(*inside)

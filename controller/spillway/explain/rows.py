@@ -9,6 +9,9 @@ from spillway.api.values import IPAddress, parse_address
 from spillway.explain.zeek_logs import Row, parse_time
 
 _address = lru_cache(maxsize=100_000)(parse_address)
+# Most texts repeat from row to row, so each is kept once. This also refuses what is not text.
+_text = sys.intern
+_TEXTS = ("uid", "shunt_id", "action", "policy", "trigger", "user", "path", "reason", "code")
 _MOST_BYTES = 2**64
 
 
@@ -82,15 +85,13 @@ def parse_step(row: Row) -> Step | float:
     at = parse_time(row["ts"])
     if "resp_h" not in row and row.get("trigger") == "netcontrol":
         return at
-    names = ("uid", "shunt_id", "action", "policy", "trigger", "user", "path", "reason", "code")
-    uid, shunt_id, action, policy, trigger, user, path, reason, code = (
-        _text(row.get(name, "")) for name in names
-    )
     return Step(
-        *(at, _text(row["status"]), _ends(row, "")),
-        *(uid, shunt_id, action, policy, trigger, user, path, reason, code),
+        at=at,
+        status=_text(row["status"]),
+        ends=_ends(row["orig_h"], row.get("orig_p"), row["resp_h"], row.get("resp_p")),
         bytes=_count(row["bytes"]) if "bytes" in row else None,
         peer=_address(row["peer"]) if "peer" in row else None,
+        **{name: _text(row[name]) for name in _TEXTS if name in row},
     )
 
 
@@ -107,7 +108,7 @@ def parse_connection(row: Row) -> Connection:
     return Connection(
         at=at,
         until=at + duration,
-        ends=_ends(row, "id_"),
+        ends=_ends(row["id_orig_h"], row["id_orig_p"], row["id_resp_h"], row["id_resp_p"]),
         uid=_text(row["uid"]),
         bytes=sum(map(_count, sides)),
         service=_text(row.get("service", "")),
@@ -115,25 +116,16 @@ def parse_connection(row: Row) -> Connection:
     )
 
 
-def _ends(row: Row, prefix: str) -> Ends:
-    orig_p, resp_p = (row.get(f"{prefix}{side}_p") for side in ("orig", "resp"))
-    return Ends(
-        _address(row[f"{prefix}orig_h"]),
-        None if orig_p is None else _count(orig_p),
-        _address(row[f"{prefix}resp_h"]),
-        None if resp_p is None else _count(resp_p),
-    )
+@lru_cache(maxsize=10_000)
+def _ends(orig_h: str, orig_p: str | None, resp_h: str, resp_p: str | None) -> Ends:
+    first, second = (None if port is None else _count(port) for port in (orig_p, resp_p))
+    return Ends(_address(orig_h), first, _address(resp_h), second)
 
 
 def _count(value: str | float) -> int:
     if not 0 <= float(value) <= _MOST_BYTES:
         raise ValueError(f"{value} is not a count")
     return int(value)
-
-
-def _text(value: str) -> str:
-    """Most texts repeat from row to row, so each is kept once."""
-    return sys.intern(value)
 
 
 @lru_cache(maxsize=100)

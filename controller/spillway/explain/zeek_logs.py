@@ -24,6 +24,8 @@ _MOST_PROBLEMS = 10
 _NAME = re.compile(r"(spillway|spillway_status|conn)(?:[._-]+\d.*)?\.(?:log|json)(\.\w+)?")
 _ESCAPE = re.compile(rb"\\(\\|x[0-9a-fA-F]{2})")
 _YEAR_5000 = 1e11
+# The one column that is read as a list.
+_LIST = "policies"
 
 
 class Only(NamedTuple):
@@ -190,13 +192,13 @@ class _Decoder:
         if self._only and cells[self._position] not in self._wanted:
             return None
         absent = (self._header[b"unset_field"], self._header[b"empty_field"])
-        return {
-            name: [_text(each) for each in cell.split(self._header[b"set_separator"])]
-            if name == "policies"
-            else _text(cell)
-            for name, cell in zip(self._columns, cells, strict=True)
-            if cell not in absent
-        }
+        text = _text if b"\\" in line or not line.isascii() else bytes.decode
+        pairs = zip(self._columns, cells, strict=True)
+        row: dict[str, Any] = {name: text(cell) for name, cell in pairs if cell not in absent}
+        if _LIST in row:
+            members = cells[self._columns.index(_LIST)].split(self._header[b"set_separator"])
+            row[_LIST] = [text(member) for member in members]
+        return row
 
 
 def _unescape(cell: bytes) -> bytes:
@@ -204,4 +206,4 @@ def _unescape(cell: bytes) -> bytes:
 
 
 def _text(cell: bytes) -> str:
-    return (_unescape(cell) if b"\\" in cell else cell).decode(errors="backslashreplace")
+    return _unescape(cell).decode(errors="backslashreplace")
