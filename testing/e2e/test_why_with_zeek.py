@@ -76,7 +76,7 @@ def what_if(folder, *arguments, policy=SUITE / "policies.zeek", status=0):
             "project-x",
             "direction",
         ),
-        (["203.0.113.5", "--user", "a", FILE], "not_bypassed", "project-x", "remote_nets"),
+        ([PEER, "--user", "a", FILE], "not_bypassed", "project-x", "direction"),
         (["2001:db8:2::1", "2001:db8:1::1"], "not_bypassed", "project-x", "local_nets"),
     ],
     ids=range(7),
@@ -99,6 +99,27 @@ def test_what_if_runs_the_sites_hook_and_names_a_trigger_that_would_do(tmp_path)
     assert "--trigger xrootd" in what_if(tmp_path, NODE, PEER, policy=site)["notes"][0]
     small = what_if(tmp_path, NODE, PEER, "--trigger", "xrootd", "--size", "5", policy=site)
     assert small["answers"][0]["code"] == "hook"
+
+
+def test_what_if_names_every_unmet_condition_and_passes_on_zeeks_warnings(tmp_path):
+    lines = ["Spillway::disabled_policies guests, project-x", "Site::local_nets 1.2.3.4", ""]
+    (tmp_path / "options").write_text("\n".join(lines))
+    (site := tmp_path / "site.zeek").write_text(
+        f'@load {SUITE}/policies\nredef Config::config_files += {{ "{tmp_path}/options" }};'
+    )
+    found = what_if(tmp_path, NODE, PEER, "/other", "--at", "fri 03:00", policy=site)
+    assert (found["answers"][0]["code"], found["answers"][0]["also_unmet"]) == (
+        "paths",
+        ["disabled"],
+    )
+    assert [note for note in found["notes"] if note.startswith("Zeek warned") and "1.2.3.4" in note]
+
+
+def test_a_dry_run_is_not_taken_for_an_outage(tmp_path):
+    trace = REPOSITORY / "testing/traces/gftp-modee-p4-get.pcap"
+    subprocess.run([find_zeek(), "-Cr", trace, "any-transfer"], cwd=tmp_path, check=True)
+    found = run_on(tmp_path, "report", "--json")
+    assert (found["transfers"]["approved_only"], found["largest_misses"]) == (1, [])
 
 
 @pytest.mark.parametrize(

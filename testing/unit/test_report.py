@@ -62,8 +62,8 @@ def test_the_sums(logs):
     def table(name, *columns):
         return [tuple(row[column] for column in columns or row) for row in found[name]]
 
-    assert (found["bytes"], found["bytes_complete"]) == (5050, True)
-    assert list(found["transfers"].values()) == [3, 1, 4, 1, 0]
+    assert (found["bytes"], found["bytes_complete"]) == (5050, False)
+    assert list(found["transfers"].values()) == [3, 1, 4, 0, 1, 0]
     assert table("by_policy") == [("two", 1, 4000), ("one", 3, 1050)]
     assert table("by_peer") == [("203.0.113.5", 1, 4000), (PEER, 3, 1050)]
     assert table("by_user") == [("", 1, 4000), ("alice", 2, 1000), (FORMULA, 1, 50)]
@@ -106,5 +106,5 @@ def test_the_page_has_charts_keeps_text_as_text_and_loads_nothing(logs):
 
 def test_text_says_how_many_rows_it_leaves_out(logs):
     text = run_on(logs, "report", "--limit", "1", *SPAN)
-    assert "Around the firewall: 5.0 kB" in text
+    assert "Around the firewall: at least 5.0 kB" in text
     assert "For 2 more, give --limit" in text

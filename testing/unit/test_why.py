@@ -58,6 +58,11 @@ def answers(rows, history=()):
             id="no bridge",
         ),
         pytest.param(
+            [step(1, "requested", code="dry_run", **SHUNT)],
+            [("", "approved_only", "dry_run")],
+            id="dry run",
+        ),
+        pytest.param(
             [
                 step(1, "requested", **SHUNT),
                 step(1, "refused", code="table_full", **SHUNT),
@@ -178,6 +183,8 @@ def logs(tmp_path):
     [
         (["Cno"], ["Cno"]),
         (["S1"], ["Cdata"]),
+        (["zeek/S1"], ["Cdata"]),
+        ([NODE + ":41000", PEER + ":50000"], ["Cdata"]),
         (["Cstream"], ["Cno"]),
         (["Ccontrol"], ["Cdata"]),
         (["Cssh"], ["Cssh"]),
@@ -213,6 +220,37 @@ def test_the_answer_is_a_few_lines_in_which_a_path_stays_text(logs):
     ]
 
 
+@pytest.mark.parametrize(
+    ("state", "code", "earlier"), [("SF", "remote_nets", []), ("S1", "intel", ["remote_nets"])]
+)
+def test_what_happens_after_the_close_is_no_cause(tmp_path, state, code, earlier):
+    rows = [
+        *bypass(1, 10, 1),
+        step(10, "revoked", code="remote_nets", **SHUNT),
+        *bypass(21, 23, 0, "S2"),
+        step(23, "revoked", code="intel", shunt_id="S2"),
+    ]
+    write_log(tmp_path / "spillway.log", rows)
+    write_log(tmp_path / "conn.log", [connection(0, 20, 5) | {"conn_state": state}])
+    [answer] = run_on(tmp_path, "why", "Cdata", "--json")["answers"]
+    assert (answer["code"], [each["code"] for each in answer["earlier_causes"]]) == (code, earlier)
+    assert run_on(tmp_path, "report", "--json")["largest_misses"][0]["code"] == code
+
+
+def test_a_shunt_without_rows_is_unknown(tmp_path):
+    write_log(tmp_path / "conn.log", [connection(0, 20, 5) | {"spillway_shunt": "S1"}])
+    [answer] = run_on(tmp_path, "why", "Cdata", "--json", "--since", "2026-03-01")["answers"]
+    assert (answer["outcome"], answer["bypassed"]) == ("unknown", False)
+
+
+def test_a_count_says_that_files_share_it_and_that_it_may_be_low(tmp_path):
+    write_log(
+        tmp_path / "spillway.log",
+        [*bypass(1, 9, 3000, path="/a"), step(4, "kept", path="/b", **SHUNT)],
+    )
+    assert "at least 3.0 kB for 2 files" in run_on(tmp_path, "why", "/a")
+
+
 def test_a_controller_that_is_away_is_named_and_the_logs_still_answer(logs):
     away = {"SPILLWAY_TOKEN": "0123456789abcdef", "SPILLWAY_URL": "http://127.0.0.1:1"}
     found = run_on(logs, "why", "Cdata", "--json", **away)
@@ -226,7 +264,7 @@ def test_a_controller_that_is_away_is_named_and_the_logs_still_answer(logs):
         ([], "give a connection's uid"),
         ([""], "an argument is empty"),
         (["192.0.2.300"], "expected an address"),
-        (["192.0.2.10:2811"], "expected an address"),
+        (["192.0.2.10:70000"], "port"),
         ([NODE, "2001:db8::1"], "same IP version"),
         (["gsiftp://dtn/data/a"], "not a URL"),
         (["/a", "--at", "teatime"], "expected a time"),

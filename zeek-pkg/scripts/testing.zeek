@@ -63,6 +63,12 @@ function expect(c: Spillway::Case, action: Spillway::Action, detail: string)
 		return;
 		}
 
+	if ( c?$path && c$path[0] != "/" )
+		{
+		record_result(F, fmt("the path \"%s\" must be absolute", c$path));
+		return;
+		}
+
 	local d = Spillway::decide(c, at);
 	local actual = d$action == Spillway::INSPECT ? fmt("%s (%s; policy %s; %s)", outcomes[d$action], d$code, d$policy, d$reason) :
 	    fmt("%s by %s", outcomes[d$action], d$policy);
@@ -101,6 +107,13 @@ hook Notice::policy(n: Notice::Info)
 event reporter_error(t: time, msg: string, location: string)
 	{
 	record_result(F, fmt("Zeek reported an error: %s %s", location, msg));
+	}
+
+# Zeek only warns of a line that it skips in a config file or a feed.
+event reporter_warning(t: time, msg: string, location: string)
+	{
+	if ( /Input::READER_|disabled_policies/ in msg )
+		record_result(F, "Zeek warned: " + msg);
 	}
 
 event sum_up()

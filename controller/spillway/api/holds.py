@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from spillway.api.messages import ShuntView
+from spillway.api.messages import ShuntRequest, ShuntView
 from spillway.api.values import Inbound, IPNetwork, Outbound, Seconds, Text, parse_network
 
 _ALL = "all"
@@ -81,6 +81,8 @@ class HoldView(Outbound):
     """The domains that the hold covers. Null for all."""
     confirmed: bool = True
     """False until the hold is stored and every shunt that it covers has left the switches."""
+    revoked: ShuntRequest | None = None
+    """For a revoke, the request that it took back. Only a token that sees all shunts gets it."""
 
 
 class HoldList(Outbound):

@@ -189,7 +189,7 @@ def _match(
         if vlan is not None:
             raise click.UsageError("--vlan needs two ends; an address is blocked on every VLAN")
         return Prefix(prefix=Parsed("prefix", parse_network)(first))
-    orig, resp = (Parsed("end", _parse_end)(text) for text in (first, second))
+    orig, resp = (Parsed("end", parse_end)(text) for text in (first, second))
     if action is not Action.BLOCK or orig.port is not None or resp.port is not None:
         proto = proto or "tcp"
     return Flow(
@@ -202,7 +202,7 @@ def _match(
     )
 
 
-def _parse_end(text: str) -> End:
+def parse_end(text: str) -> End:
     parts = re.fullmatch(r"(?:\[(.+)\]|([0-9.]+))(?::([0-9]+|\*))?", text)
     if parts is None:
         return End(parse_address(text), None)
@@ -251,8 +251,8 @@ def _parse_proto(text: str) -> int:
 
 
 @click.command()
-@click.argument("source", type=Parsed("source", _parse_end))
-@click.argument("destination", type=Parsed("destination", _parse_end))
+@click.argument("source", type=Parsed("source", parse_end))
+@click.argument("destination", type=Parsed("destination", parse_end))
 @click.option(
     "--proto",
     type=Parsed("proto", _parse_proto),

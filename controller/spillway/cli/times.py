@@ -80,9 +80,9 @@ def span_of(
     if on and (since or until):
         raise click.UsageError("give --on, or --since and --until, not both")
     since, until = on or since, on or until
-    if since and until and since.start > until.end:
+    if since and until and since.start > until.start and since.start >= until.end:
         raise click.UsageError(
-            f"--since is {format_time(since.start)}, after --until, {format_time(until.end)}"
+            f"--since is {format_time(since.start)}, after --until, {format_time(until.start)}"
         )
     return since.start if since else None, until.end if until else None
 

@@ -15,6 +15,7 @@ from spillway.api.messages import Refusal
 from spillway.api.values import IPAddress, parse_address, printable
 from spillway.cli.common import json_option, print_json, with_optional_client
 from spillway.cli.records import logs_option, read_records
+from spillway.cli.shunts import parse_end
 from spillway.cli.times import Span, parse_coming, parse_span, span_of, span_options
 from spillway.explain.answers import Answer, Explanation
 from spillway.explain.report_tables import describe_gaps, zoned
@@ -27,12 +28,16 @@ from spillway.explain.zeekctl import ZeekError
 
 # People remember a time roughly, so a moment stands for this many seconds on either side.
 _ROUGHLY = 300.0
-_LIKE_AN_ADDRESS = re.compile(r"\d+\.\d+\.\d+(\.\d+)?([:/]\d+)?|\[?[0-9a-fA-F]*:[0-9a-fA-F:.]*:.*")
+_LIKE_AN_ADDRESS = re.compile(
+    r"\d+\.\d+\.\d+(\.\d+)?([:/][\d*]+)?|\[?[0-9a-fA-F]*:[0-9a-fA-F:.]*:.*"
+)
 _PORT = click.IntRange(1, 65535)
 _HEADLINES = {
     Outcome.BYPASSED: ("Bypassed", "Would be bypassed"),
     Outcome.PARTLY_BYPASSED: ("Bypassed in part", ""),
     Outcome.NOT_BYPASSED: ("Not bypassed", "Would not be bypassed"),
+    Outcome.APPROVED_ONLY: ("Approved, but not installed", ""),
+    Outcome.UNKNOWN: ("Unknown", ""),
     Outcome.WHITELISTED: ("Whitelisted, not bypassed", "Would be whitelisted, not bypassed"),
     Outcome.BLOCKED: ("Blocked", "Would be blocked"),
 }
@@ -123,7 +128,7 @@ def _question(words: Sequence[str], user: str | None) -> Question:
     if "" in (user, *words):
         raise click.UsageError("an argument is empty")
     hosts: list[IPAddress] = []
-    paths, names = list[str](), list[str]()
+    paths, names, ports = list[str](), list[str](), list[int | None]()
     for word in words:
         if "://" in word:
             raise click.UsageError(
@@ -131,16 +136,20 @@ def _question(words: Sequence[str], user: str | None) -> Question:
             )
         if _LIKE_AN_ADDRESS.fullmatch(word):
             try:
-                hosts.append(parse_address(word))
+                host, port = parse_end(word)
             except ValueError as error:
                 raise click.UsageError(printable(f"{word}: {error}")) from None
+            hosts.append(host)
+            ports.append(port)
         else:
             (paths if word.startswith("/") else names).append(word)
     if len(hosts) > 2 or len(paths) > 1 or len(names) > 1:
         raise click.UsageError("give two addresses at most, one path, and one uid or file name")
     if len({host.version for host in hosts}) > 1 or len(set(hosts)) < len(hosts):
         raise click.UsageError("the two addresses must differ, and have the same IP version")
-    return Question(tuple(hosts), next(iter(paths), None), next(iter(names), None), user)
+    return Question(
+        tuple(hosts), tuple(ports), next(iter(paths), None), next(iter(names), None), user
+    )
 
 
 def _span(
@@ -175,17 +184,21 @@ async def _what_if(
     except ValueError as error:
         raise click.BadParameter(printable(f"{at}: {error}"), param_hint="--at") from None
     trigger = supposed.pop("trigger", TRIGGERS[0])
+    named = zip(("from_port", "to_port"), question.ports, strict=False)
+    supposed |= {name: port for name, port in named if port}
     case = Case(moment, question.hosts, question.user, question.path, **supposed)
     try:
         asked = ask_policy(case, scripts)
     except ZeekError as error:
         raise click.ClickException(printable(str(error))) from None
-    status, why_not = None, "there is no token"
+    status, holds, why_not = None, [], "there is no token"
     try:
-        status = await client.status() if client else None
+        if client:
+            listed, status = await client.holds(), await client.status()
+            holds = listed.holds + [each for each in listed.revokes if each.revoked]
     except (Refusal, Unreachable) as error:
         why_not = str(error)
-    found = explain_case(case, trigger, asked, status, limit)
+    found = explain_case(case, trigger, asked, status, holds, limit)
     if status is None:
         found.notes.append(f"This is the policy's answer. Holds were not read: {why_not}.")
     return found
@@ -215,7 +228,10 @@ def _headline(answer: Answer, what_if: bool) -> str:
 def _details(answer: Answer, what_if: bool) -> Iterator[tuple[str, str]]:
     orig, resp = parse_address(answer.orig_h), parse_address(answer.resp_h)
     ends = str(Ends(orig, answer.orig_p, resp, answer.resp_p))
-    size = "" if answer.bytes is None else decimal(answer.bytes)
+    size = ""
+    if answer.bytes is not None:
+        size = "at least " * (not answer.bytes_complete) + decimal(answer.bytes)
+        size += f" for {answer.files} files" * (answer.files > 1)
     more = (answer.trigger, answer.path and answer.uid, "" if answer.shunted_at else size)
     yield "Between", ", ".join(filter(None, (ends, *more)))
     yield "Policy", answer.policy
@@ -226,6 +242,9 @@ def _details(answer: Answer, what_if: bool) -> Iterator[tuple[str, str]]:
         yield "Ended", "" if answer.end_reason == answer.reason else answer.end_reason
     elif what_if and answer.shunted_until:
         yield "Until", zoned(answer.shunted_until)
+    for cause in answer.earlier_causes:
+        yield "Earlier", f"{cause.reason}, at {zoned(cause.at)}"
     yield "Why", answer.reason
+    yield "Also", ", ".join(answer.also_unmet) + " not met" * bool(answer.also_unmet)
     yield "Decided", answer.reason and answer.by and f"by {answer.by}"
     yield "Change", answer.advice

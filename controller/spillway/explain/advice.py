@@ -56,13 +56,15 @@ _ZEEK = {
     "restart": "Start the transfer again. An earlier version of Spillway asked for its shunt.",
     "unrecognised": "Zeek recognises FTP, GridFTP, XRootD and iperf3, and any other flow once it "
     "passes Spillway::threshold_bytes within Spillway::threshold_time.",
+    "dry_run": "This Zeek has no controller. On live traffic, set spillway.url in zeekctl.cfg.",
     "no_answer": "Check the bridge with `zeekctl status`, and then `spillway status`.",
 }
 
 # The codes with which the controller refuses or ends a shunt.
 _CONTROLLER = {
-    "held": "Wait for the hold to end, or release it: see `spillway hold list`. " + _ASKS_AGAIN,
-    "revoked": "Release the revoke, which `spillway hold list` shows. " + _ASKS_AGAIN,
+    "held": "If `spillway hold list` still shows the hold, wait for it or release it. "
+    + _ASKS_AGAIN,
+    "revoked": "If `spillway hold list` still shows the revoke, release it. " + _ASKS_AGAIN,
     "observed": "Set observe_only to false for the domain, in the controller's config.",
     "table_full": "Wait for other shunts to end, or raise the switch's max_entries or the client's "
     "table_share in the controller's config. " + _ASKS_AGAIN,

@@ -56,7 +56,14 @@ class Answer(Outbound):
     """When its last shunt ended, or would end. Null if that is live, or would have no end."""
     end_reason: str = ""
     bytes: int | None = None
-    """The count of its shunts, which other files may share, or of a connection that had none."""
+    """The count of its shunts, or of a connection that had none."""
+    bytes_complete: bool = True
+    """False if the switch may have carried more."""
+    files: int = 1
+    """How many files its shunts carried. `bytes` is their total."""
+    earlier_causes: list[Event] = []  # noqa: RUF012
+    also_unmet: list[str] = []  # noqa: RUF012
+    """The policy's other conditions that a transfer to come does not meet."""
     steps: list[Event] = []  # noqa: RUF012
 
 
@@ -94,11 +101,20 @@ def answer_for(transfer: Transfer) -> Answer:
     facts["steps"] = [Event.model_validate(step._asdict()) for step in transfer.steps]
     if cause:
         facts |= {"code": cause.code, "reason": cause.reason, "by": decided_by(cause)}
+        distinct = {(step.code, step.reason): step for step in transfer.causes}
+        earlier = (step for step in distinct.values() if step != cause)
+        facts["earlier_causes"] = [Event.model_validate(step._asdict()) for step in earlier]
     if shunts := transfer.installed:
+        facts["files"] = len({each for shunt in shunts for each in shunt.transfers})
+        facts["bytes_complete"] = all(shunt.bytes_complete for shunt in shunts)
         starts = (step.at for shunt in shunts if (step := shunt.installed))
         facts["shunted_at"] = max(first.at, min(starts))
-        if ended := max(shunts, key=lambda shunt: shunt.end).last.get("ended"):
-            facts |= {"shunted_until": ended.at, "end_reason": ended.reason}
+        last = max(shunts, key=lambda shunt: shunt.end)
+        if ended := last.last.get("ended"):
+            facts["shunted_until"] = ended.at
+            # The end of a shunt says nothing about a transfer that was over by then.
+            if last.transfers[-1] is transfer and ended.at <= last.closed_at:
+                facts["end_reason"] = ended.reason
         counts = [count for shunt in shunts if (count := shunt.bytes) is not None]
         facts["bytes"] = sum(counts) if counts else None
     return answer_about(first.ends, first.at, outcome, facts)

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 from spillway.api.values import Outbound
 from spillway.explain.answers import decided_by
-from spillway.explain.records import Records
+from spillway.explain.records import SLACK, Records
 from spillway.explain.rows import Connection, Ends
 from spillway.explain.transfers import Outcome, Transfer
-from spillway.explain.why import SLACK
 from spillway.explain.zeek_logs import Only
 
 

@@ -17,6 +17,8 @@ from spillway.explain.zeek_logs import Only, ZeekLogs
 MAX_ROWS = 5_000_000
 # By default a shunt lasts a day at most, so its other rows are within this of the span.
 MARGIN = 25 * 3600.0
+# Zeek may log a verdict this many seconds before a connection opens, or after it has closed.
+SLACK = 15.0
 _DEFAULT_SPAN = 7 * 86400.0
 
 

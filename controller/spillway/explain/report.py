@@ -12,6 +12,7 @@ from spillway.api.messages import MAX_PAGE, Refusal
 from spillway.api.queries import AuditQuery
 from spillway.api.values import Outbound, parse_network
 from spillway.explain.answers import decided_by
+from spillway.explain.closes import note_closes
 from spillway.explain.coverage import Gap
 from spillway.explain.misses import Miss, largest_misses
 from spillway.explain.records import Records
@@ -112,6 +113,7 @@ async def read_holds(records: Records, client: Client | None) -> list[HoldEvent]
 
 def make_report(records: Records, holds: list[HoldEvent] | None, misses: int) -> Report:
     transfers = [each for each in records.in_span() if not _is_unused(each)]
+    note_closes(records, transfers)
     bypassed = [each for each in transfers if each.action == "bypass"]
     shares = {
         shunt: share
@@ -125,6 +127,8 @@ def make_report(records: Records, holds: list[HoldEvent] | None, misses: int) ->
         notes.append(f"Shunts that reach beyond the span, and count pro rata by time: {partial}.")
     if uncounted := sum(not shunt.bytes_complete for shunt in shares):
         notes.append(f"Shunts whose byte count is missing or may be too low: {uncounted}.")
+    if any(gap.missing_rows for gap in records.gaps):
+        notes.append("The totals are too low, and any policy may have matched in the missing rows.")
     if not records.policies:
         notes.append("Without spillway_status.log, only the policies that have rows are known.")
     if not records.logs.has("conn"):
@@ -136,7 +140,9 @@ def make_report(records: Records, holds: list[HoldEvent] | None, misses: int) ->
         until=records.until,
         bytes=sum(octets.values()),
         bytes_complete=not uncounted,
-        transfers={outcome: counts[outcome] for outcome in Outcome},
+        transfers={
+            outcome: counts[outcome] for outcome in Outcome if outcome is not Outcome.UNKNOWN
+        },
         by_policy=_totals(bypassed, octets, lambda step: step.policy),
         by_peer=_totals(bypassed, octets, _peer_namer(records)),
         by_user=_totals(bypassed, octets, lambda step: step.user),
@@ -213,8 +219,9 @@ def _over_time(records: Records, shunts: Iterable[Shunt]) -> list[Period]:
 
 
 def _revokes(records: Records) -> list[Revoke]:
-    found = [
-        Revoke(
+    # The parallel streams of a file share one row.
+    found = {
+        (shunt.transfers[-1], step.code, step.at // 60): Revoke(
             **{name: getattr(step, name) for name in ("at", "shunt_id", "user", "path", "code")},
             by=decided_by(step),
             connection=str(step.ends),
@@ -226,8 +233,8 @@ def _revokes(records: Records) -> list[Revoke]:
         and (step := shunt.early_end)
         and step.code not in ("deadline", "replaced")
         if records.since <= step.at < records.until
-    ]
-    return sorted(found, key=lambda revoke: -revoke.at)
+    }
+    return sorted(found.values(), key=lambda revoke: -revoke.at)
 
 
 def _never_matched(records: Records, transfers: Sequence[Transfer]) -> list[Unmatched]:

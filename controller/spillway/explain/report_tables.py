@@ -8,7 +8,6 @@ from rich.filesize import decimal
 
 from spillway.explain.coverage import Gap
 from spillway.explain.report import Report, Total
-from spillway.explain.transfers import Outcome
 
 _MOST_GAPS = 5
 
@@ -43,7 +42,7 @@ def describe_gaps(gaps: Sequence[Gap]) -> list[str]:
 
 
 def summary(report: Report) -> list[str]:
-    counts = ", ".join(f"{report.transfers[o]:,} {o.replace('_', ' ')}" for o in Outcome)
+    counts = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in report.transfers.items())
     around = f"{'' if report.bytes_complete else 'at least '}{decimal(report.bytes)}"
     return [
         f"From {zoned(report.since)} to {zoned(report.until)}",
@@ -92,7 +91,7 @@ def tables(report: Report) -> list[Table]:
             else "None.",
         ),
         Table(
-            "Policies that never matched",
+            "Policies that never matched" + ", as far as there is data" * bool(report.gaps),
             ["policy", "near misses"],
             [(each.policy, each.near_misses) for each in report.never_matched],
         ),

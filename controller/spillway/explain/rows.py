@@ -77,6 +77,8 @@ class Connection(NamedTuple):
     # The bytes that Zeek saw, which leaves out those that a shunt kept from it.
     bytes: int
     service: str
+    # Zeek saw it close, and did not merely lose sight of it.
+    closed: bool
     shunt_id: str
 
 
@@ -111,6 +113,7 @@ def parse_connection(row: Row) -> Connection:
         ends=_ends(row["id_orig_h"], row["id_orig_p"], row["id_resp_h"], row["id_resp_p"]),
         uid=_text(row["uid"]),
         bytes=sum(map(_count, sides)),
+        closed=row.get("conn_state") in ("SF", "RSTO", "RSTR"),
         service=_text(row.get("service", "")),
         shunt_id=_text(row.get("spillway_shunt", "")),
     )

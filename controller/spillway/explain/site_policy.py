@@ -23,7 +23,7 @@ class Case:
     """A transfer that has not happened. The defaults are those of `Spillway::Case`."""
 
     at: float
-    # The sender and the receiver. If one is missing, each policy that grants supplies its own.
+    # The sender, and then the receiver. Each policy that grants supplies those that are missing.
     hosts: tuple[IPAddress, ...] = ()
     user: str | None = None
     path: str | None = None
@@ -44,6 +44,7 @@ class Decision:
     policy: str
     reason: str
     code: str
+    unmet: list[str]
     until: float | None
     # The policy that supplied a host, or "".
     hosts_of: str
@@ -53,7 +54,7 @@ class Decision:
 class Decisions:
     # There is one for each trigger and pair of hosts.
     decisions: list[Decision]
-    # The lists that could not be read, and the errors in the site's scripts.
+    # The lists that could not be read, and Zeek's warnings and errors.
     problems: list[str]
 
 
@@ -120,6 +121,7 @@ def _decision(answer: dict[str, Any]) -> Decision:
         policy=decision["policy"],
         reason=decision["reason"],
         code=decision["code"],
+        unmet=decision["unmet"],
         until=decision.get("until"),
         hosts_of=answer["hosts_of"],
     )

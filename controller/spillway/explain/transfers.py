@@ -13,14 +13,18 @@ from spillway.explain.rows import Ends, Step
 _TOGETHER = 5.0
 # The steps that name a file or a connection. The others repeat the names of their shunt's first.
 _NAMING = ("requested", "kept", "declined", "revoked")
+_UNANSWERED = {"dry_run": "in a dry run", "no_answer": "and no controller answered"}
 
 
 class Outcome(StrEnum):
     BYPASSED = "bypassed"
     PARTLY_BYPASSED = "partly_bypassed"
     NOT_BYPASSED = "not_bypassed"
+    # The policy granted it, in a dry run or in an observe-only domain.
+    APPROVED_ONLY = "approved_only"
     WHITELISTED = "whitelisted"
     BLOCKED = "blocked"
+    UNKNOWN = "unknown"
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +35,8 @@ class Shunt:
     transfers: list["Transfer"] = field(default_factory=list)
     # The last step of each status. One shunt may carry a great many files.
     last: dict[str, Step] = field(default_factory=dict)
+    # When its connections closed, if conn.log has shown that. Zeek notices some seconds later.
+    closed_at: float = math.inf
 
     def add(self, step: Step) -> None:
         insort(self.steps, step, key=lambda each: each.at)
@@ -55,15 +61,20 @@ class Shunt:
 
     @property
     def bytes_complete(self) -> bool:
-        return self.view.bytes_complete if self.view else self.bytes is not None
+        """Only the controller knows whether a count is complete."""
+        return self.view is not None and self.view.bytes_complete
 
     @property
     def early_end(self) -> Step | None:
         """The step that took the shunt away while it was still wanted, if one did."""
         ended = self.last.get("ended")
-        return self.last.get("revoked") or (
-            ended if ended and ended.code not in ("", "idle") else None
-        )
+        by_controller = ended if ended and ended.code not in ("", "idle") else None
+        step = self.last.get("revoked") or by_controller
+        return step if step and step.at <= self.closed_at else None
+
+    @property
+    def too_late(self) -> bool:
+        return self.steps[0].at > self.closed_at
 
     def add_history(self, view: ShuntView) -> None:
         """Add what the controller knows. Zeek logs nothing that happens while it is away."""
@@ -104,12 +115,18 @@ class Transfer:
 
     @property
     def installed(self) -> list[Shunt]:
-        return [shunt for shunt in self.shunts if shunt.installed]
+        return [shunt for shunt in self._in_time if shunt.installed]
+
+    @property
+    def _in_time(self) -> list[Shunt]:
+        """Its shunts, without those that came only after it was over."""
+        first = self.shunts[:1] if self.first.status != "declined" else []
+        return [shunt for shunt in self.shunts if not shunt.too_late] or first
 
     @property
     def action(self) -> str:
         """The action that the switch carried out for it: a block, or else the least cautious."""
-        actions = {step.action for shunt in self.shunts if (step := shunt.installed)}
+        actions = {step.action for shunt in self.installed if (step := shunt.installed)}
         return next((each for each in ("block", "bypass", "whitelist") if each in actions), "")
 
     @property
@@ -119,20 +136,26 @@ class Transfer:
 
     @property
     def cause(self) -> Step | None:
-        """The last step that kept the transfer, or a part of it, from its shunt."""
+        return causes[-1] if (causes := self.causes) else None
+
+    @property
+    def causes(self) -> list[Step]:
+        """The steps that kept the transfer, or a part of it, from its shunt, in order."""
         own = {shunt.steps[0].shunt_id for shunt in self.shunts}
         noes = [
             step
             for step in self.named
             if step.status == "declined" or (step.status == "revoked" and step.shunt_id not in own)
         ]
-        noes += [step for shunt in self.shunts if (step := self._setback(shunt))]
-        return max(reversed(noes), key=lambda step: step.at, default=None)
+        noes += [step for shunt in self._in_time if (step := self._setback(shunt))]
+        return sorted(noes, key=lambda step: step.at)
 
     @property
     def outcome(self) -> Outcome:
         if self.action == "bypass":
             return Outcome.PARTLY_BYPASSED if self.cause else Outcome.BYPASSED
+        if not self.action and (cause := self.cause) and cause.code in ("dry_run", "observed"):
+            return Outcome.APPROVED_ONLY
         others = {"block": Outcome.BLOCKED, "whitelist": Outcome.WHITELISTED}
         return others.get(self.action, Outcome.NOT_BYPASSED)
 
@@ -144,8 +167,9 @@ class Transfer:
         if installed is None:
             if any(other.end >= shunt.end for other in self.installed) and not refusal:
                 return None
-            reason = "Zeek asked for a shunt, and no controller answered"
-            return refusal or shunt.steps[0]._replace(code="no_answer", reason=reason)
+            code = "dry_run" if shunt.steps[0].code == "dry_run" else "no_answer"
+            reason = f"Zeek asked for a {shunt.steps[0].action or 'shunt'}, {_UNANSWERED[code]}"
+            return refusal or shunt.steps[0]._replace(code=code, reason=reason)
         if (step := shunt.early_end) and self._ends_with(shunt, step):
             return step
         return refusal if refusal and refusal.at <= installed.at else None

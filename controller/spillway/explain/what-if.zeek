@@ -5,7 +5,7 @@ module SpillwayWhatIf;
 
 type Question: record {
 	at: time;
-	# The sender and the receiver. If one is missing, each granting policy supplies its own.
+	# The sender, and then the receiver. Each granting policy supplies those that are missing.
 	hosts: vector of addr;
 	triggers: vector of Spillway::Trigger;
 	from_port: count;
@@ -45,6 +45,12 @@ hook Notice::policy(n: Notice::Info) &priority=100
 event reporter_error(t: time, msg: string, location: string)
 	{
 	problems += fmt("%s %s", location, msg);
+	}
+
+# Zeek only warns of a line that it skips in a config file or a feed.
+event reporter_warning(t: time, msg: string, location: string)
+	{
+	problems += "Zeek warned: " + msg;
 	}
 
 function ask(q: Question, sender: addr, receiver: addr, hosts_of: string)
@@ -94,7 +100,7 @@ function ask_for_policy(q: Question, name: string, p: Spillway::Policy)
 		if ( |here| == 0 || |there| == 0 )
 			next;
 
-		if ( p?$direction && p$direction == Spillway::INBOUND )
+		if ( |q$hosts| == 1 ? ! given_is_local : p?$direction && p$direction == Spillway::INBOUND )
 			ask(q, there[0], here[0], name);
 		else
 			ask(q, here[0], there[0], name);

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from spillway.api.holds import HoldView, parse_target
+from spillway.api.messages import Action, Flow, ShuntRequest
 from spillway.api.status import Status
 from spillway.explain.answers import Answer, Explanation, answer_about
 from spillway.explain.rows import Ends
 from spillway.explain.site_policy import Case, Decision, Decisions
 from spillway.explain.transfers import Outcome
+from spillway.model.hold import covers, parties, undoes
 
 _OUTCOMES = {
     "bypass": Outcome.BYPASSED,
@@ -17,14 +19,18 @@ _OUTCOMES = {
 
 
 def explain_case(
-    case: Case, trigger: str, asked: Decisions, controller: Status | None, limit: int
+    case: Case,
+    trigger: str,
+    asked: Decisions,
+    controller: Status | None,
+    holds: Sequence[HoldView],
+    limit: int,
 ) -> Explanation:
-    """`asked` has the policy's decisions. The controller's holds in force may overrule them."""
+    """`asked` has the policy's decisions. The controller's holds and revokes may overrule them."""
     decisions = [each for each in asked.decisions if each.trigger == trigger]
     # Several policies may supply the same hosts.
     decisions = list({(each.sender, each.receiver): each for each in decisions}.values())
     decisions.sort(key=lambda each: (each.action not in _OUTCOMES, each.policy, each.hosts_of))
-    holds = controller.holds if controller else []
     notes = [*asked.problems]
     if not decisions:
         notes.append("No policy grants a shunt to such hosts, so it would not be bypassed.")
@@ -54,9 +60,12 @@ def _answer(case: Case, decision: Decision, holds: Sequence[HoldView]) -> Answer
     outcome = _OUTCOMES.get(decision.action, Outcome.NOT_BYPASSED)
     facts: dict[str, object] = {"user": case.user or "", "path": case.path or ""}
     facts |= {"trigger": decision.trigger, "policy": decision.policy}
-    hold = next((each for each in holds if _covers(each, case.at, ends, decision.policy)), None)
+    hold = next((each for each in holds if _covers(each, case, ends, decision.policy)), None)
     if outcome is Outcome.NOT_BYPASSED:
         facts |= {"code": decision.code, "reason": decision.reason, "by": "Zeek"}
+        facts["also_unmet"] = [
+            each for each in decision.unmet if not decision.code.startswith(each)
+        ]
     elif hold and outcome is not Outcome.BLOCKED:
         reason = f"held by {hold.actor} (hold {hold.id}, of {hold.target}): {hold.reason}"
         facts |= {"code": "held", "reason": reason.removesuffix(": "), "by": hold.actor}
@@ -66,10 +75,14 @@ def _answer(case: Case, decision: Decision, holds: Sequence[HoldView]) -> Answer
     return answer_about(ends, case.at, outcome, facts)
 
 
-def _covers(hold: HoldView, at: float, ends: Ends, policy: str) -> bool:
-    target = parse_target(hold.target)
-    if not hold.since <= at < hold.until:
+def _covers(hold: HoldView, case: Case, ends: Ends, policy: str) -> bool:
+    if not hold.since <= case.at < hold.until:
         return False
-    if target.prefix is not None:
-        return any(host in target.prefix for host in ends.hosts)
-    return target.policy in (None, policy)
+    # The question's text is not held to the API's limits.
+    match = Flow.model_construct(proto="tcp", **ends._asdict())
+    request = ShuntRequest.model_construct(
+        action=Action.BYPASS, match=match, policy=policy, user=case.user or ""
+    )
+    if (revoked := hold.revoked) is None:
+        return covers(parse_target(hold.target), request)
+    return parties("", request) == parties("", revoked) and undoes(request, revoked)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from spillway.api.values import IPAddress, parse_address
 from spillway.explain.answers import Answer, Explanation, answer_about, answer_for
-from spillway.explain.records import Records
-from spillway.explain.rows import Connection, Step
+from spillway.explain.closes import note_closes
+from spillway.explain.records import SLACK, Records
+from spillway.explain.rows import Connection, Ends, Step
 from spillway.explain.site_policy import Case, Decisions
 from spillway.explain.transfers import Outcome, Transfer
 from spillway.explain.zeek_logs import Only
@@ -15,8 +16,6 @@ from spillway.explain.zeekctl import ZeekError
 
 AskPolicy = Callable[[Case], Decisions]
 
-# Zeek may log a verdict this many seconds before a connection opens, or after it has closed.
-SLACK = 15.0
 _CONTROL_PORTS = (21, 2811)
 _HOST_CODES = ("local_nets", "remote_nets", "no_policy")
 
@@ -26,6 +25,8 @@ class Question:
     """The transfers that are meant. Each part that is given must match."""
 
     hosts: tuple[IPAddress, ...] = ()
+    # The port of each host, or None for any.
+    ports: tuple[int | None, ...] = ()
     # A file, or a directory with its files.
     path: str | None = None
     # A connection's uid, a shunt's id, or a file's name without its directory.
@@ -35,15 +36,22 @@ class Question:
     def matches(self, transfer: Transfer) -> bool:
         first = transfer.first
         return (
-            first.ends.hosts >= set(self.hosts)
+            self.has_ends(first.ends)
             and (self.path is None or _is_within(first.path, self.path))
             and (self.user is None or any(step.user == self.user for step in transfer.named))
             and (self.name is None or any(map(self._names, transfer.named)))
         )
 
+    def has_ends(self, ends: Ends) -> bool:
+        known = {ends.orig_h: ends.orig_p, ends.resp_h: ends.resp_p}
+        wanted = zip(self.hosts, self.ports, strict=True)
+        return all(h in known and (p is None or known[h] in (None, p)) for h, p in wanted)
+
     def _names(self, step: Step) -> bool:
-        ids = (step.uid, step.shunt_id, step.shunt_id.rpartition("/")[2])
-        return self.name in ids or f"/{step.path}".endswith(f"/{self.name}")
+        # The controller's commands print a shunt's id as CLIENT/ID.
+        ids = (each.rpartition("/")[2] for each in (step.shunt_id, str(self.name)))
+        same_id = step.shunt_id != "" and len(set(ids)) == 1
+        return same_id or self.name == step.uid or f"/{step.path}".endswith(f"/{self.name}")
 
 
 def explain(question: Question, records: Records, ask: AskPolicy, limit: int) -> Explanation:
@@ -56,6 +64,7 @@ def explain(question: Question, records: Records, ask: AskPolicy, limit: int) ->
         earlier = (t for t in records.transfers if t.first.at < records.since)
         found = [transfer for transfer in earlier if question.matches(transfer)][-1:]
         notes += ["Nothing matches in the span. This is the last match before it."] * len(found)
+    note_closes(records, found[-limit:])
     answers = [answer_for(transfer) for transfer in reversed(found[-limit:])]
     if not found:
         answers = _without_rows(connections, records, ask, notes)
@@ -77,6 +86,10 @@ def _is_within(path: str, wanted: str) -> bool:
     return path != "" and (path == wanted or path.startswith(wanted.rstrip("/") + "/"))
 
 
+def _is_uid(name: str) -> bool:
+    return name.startswith("C") and name.isalnum()
+
+
 def _hosts_of(connections: Iterable[Connection]) -> list[IPAddress]:
     return [host for connection in connections for host in connection.ends.hosts]
 
@@ -85,7 +98,7 @@ def _connections(question: Question, records: Records, limit: int) -> list[Conne
     """Look in conn.log, for a uid or for the largest connections of a pair of hosts."""
     if question.path or question.user:
         return []
-    if question.name and question.name.startswith("C") and question.name.isalnum():
+    if question.name and _is_uid(question.name):
         found = records.connections(Only("uid", [question.name]))
         limit = 1
     elif len(question.hosts) == 2 and not question.name:
@@ -95,9 +108,7 @@ def _connections(question: Question, records: Records, limit: int) -> list[Conne
     matching = (
         each
         for each in found
-        if each.ends.hosts >= set(question.hosts)
-        and each.at < records.until
-        and each.until >= records.since
+        if question.has_ends(each.ends) and each.at < records.until and each.until >= records.since
     )
     if question.name:
         return [each for each in [next(matching, None)] if each]
@@ -144,8 +155,8 @@ def _without_rows(
     for each in sorted(connections, key=lambda each: -each.at):
         outcome, cause = Outcome.NOT_BYPASSED, {"code": code, "reason": reason, "policy": policy}
         if each.shunt_id:
-            notes.append(f"The rows of shunt {each.shunt_id} are missing; it may be a whitelist.")
-            outcome, cause = Outcome.BYPASSED, {}
+            missing = f"the rows of its shunt, {each.shunt_id}, are missing"
+            outcome, cause = Outcome.UNKNOWN, {"reason": missing, "by": ""}
         elif any(gap.since <= each.until and gap.until >= each.at for gap in records.gaps):
             cause["reason"] += ", or its row is in a time without data"
         elif _is_control(each) and code == "unrecognised":
@@ -172,6 +183,8 @@ def _nothing_found(question: Question, records: Records) -> str:
             "No transfer matches. Zeek knows a path or a user only between a policy's hosts, and "
             "only from a control channel in clear text or a reporter. Ask by the two addresses."
         )
+    if question.name and not _is_uid(question.name):
+        return f"No uid, shunt or file has the name {question.name}. For an account, give --user."
     if not records.logs.has("conn"):
         return "No transfer matches, and there is no conn.log in which to look for a connection."
     return (

@@ -35,7 +35,8 @@ class HoldService:
         """List every hold, and the newest lasting revokes in the client's domains."""
         lasting = reversed(self._holds.revokes.values())
         newest = islice((h for h in lasting if any(map(client.reaches, h.domains or ()))), revokes)
-        return HoldList(holds=self.placed(), revokes=[self._view(hold) for hold in newest])
+        views = [self._view(hold, with_request=client.role.sees_all) for hold in newest]
+        return HoldList(holds=self.placed(), revokes=views)
 
     def preview(self, client: ClientConfig, target: Target) -> HoldPreview:
         """Tell what a hold would end, and how much traffic would return."""
@@ -107,7 +108,7 @@ class HoldService:
         if not await self._store.sync():
             raise StoreError("the hold is not on the disk")
 
-    def _view(self, hold: Hold) -> HoldView:
+    def _view(self, hold: Hold, *, with_request: bool = False) -> HoldView:
         work = self._work.get(hold.id)
         finished = work is None or (
             work.done() and not any(isinstance(each, BaseException) for each in work.result())
@@ -124,6 +125,7 @@ class HoldService:
             until=hold.until,
             domains=None if hold.domains is None else list(hold.domains),
             confirmed=finished and settled and self._store.has_stored(hold),
+            revoked=hold.revoked[1] if hold.revoked and with_request else None,
         )
 
 

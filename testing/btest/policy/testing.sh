@@ -15,6 +15,10 @@ try ''
 try "Spillway::Test::bypassed([$ends, \$at=\"Fry 3\"]);"
 try "Spillway::Test::not_bypassed([$ends]); local v: vector of count; print v[1];"
 try "Spillway::Test::bypassed([$ends, \$path=\"/night/a\", \$at=\"2031-03-30 03:00\"], \"scratch\");"
+try "Spillway::Test::not_bypassed([$ends, \$path=\"night/a\"]);"
+printf '#fields indicator indicator_type meta.source\n' >feed
+try "Spillway::Test::not_bypassed([$ends]); } redef Intel::read_files += { \"feed\" }; event zeek_done() {" |
+    sed -n 's/\(warned\).*/\1/; /status\|FAILED/p' | uniq
 export TZ=Europe/Berlin
 try "Spillway::Test::bypassed([$ends, \$path=\"/night/a\", \$at=\"2031-03-30 05:59\"], \"night\");
      Spillway::Test::not_bypassed([$ends, \$path=\"/night/a\", \$at=\"2031-03-30 06:00\"], \"windows\");

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import click
 from rich.console import Console
@@ -40,6 +41,12 @@ _topology_option = click.option(
     default="bridge",
     show_default=True,
     help="The border to build. In all but bridge, the firewall is a router.",
+)
+
+_policy_option = click.option(
+    "--policy",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    help="A Zeek script with your own policies, in place of the lab's.",
 )
 
 _BY_PORTS = "A Netfilter rule is the detector. It sees no paths, so it approves by data port."
@@ -122,11 +129,17 @@ def demo(early: bool, detector: str | None, scenario: str, as_json: bool) -> Non
 @_early_option
 @_detector_option
 @_topology_option
+@_policy_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def lab(early: bool, detector: str | None, topology: str, command: tuple[str, ...]) -> None:
+def lab(
+    early: bool, detector: str | None, topology: str, policy: Path | None, command: tuple[str, ...]
+) -> None:
     """Open a shell in the demo's lab, or run one COMMAND there."""
     with plain_errors():
-        options = f"--topology={topology}", *_sandbox_options(early, detector)
+        if policy and detector == "netfilter":
+            raise click.UsageError("--policy needs Zeek; leave out --detector")
+        options = _sandbox_options(early, "zeek" if policy else detector)
+        options += [f"--topology={topology}", *[f"--policy={policy}"] * bool(policy)]
         enter("lab", *options, "--", *command, interactive=not command)
 
 
@@ -176,9 +189,13 @@ def _failover_inside(as_json: bool) -> None:
 @_early_option
 @_detector_option
 @_topology_option
+@_policy_option
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def _lab_inside(early: bool, detector: str, topology: str, command: tuple[str, ...]) -> None:
-    with plain_errors(), running(_settings(early, detector, topology)) as the_lab:
+def _lab_inside(
+    early: bool, detector: str, topology: str, policy: Path | None, command: tuple[str, ...]
+) -> None:
+    settings = _settings(early, detector, topology)
+    with plain_errors(), running(replace(settings, policy=policy or settings.policy)) as the_lab:
         for folder in (ALLOWED, OTHER):
             gridftp.make_file(folder / "sample", the_demo.FILE_BYTES)
         environment = the_lab.environment | {"GLOBUS_TCP_PORT_RANGE": gridftp.DATA_PORTS}

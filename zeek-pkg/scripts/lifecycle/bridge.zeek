@@ -95,6 +95,9 @@ export {
 	## must be called only then.
 	global is_up: function(): bool;
 
+	## Returns T if no bridge will come, so that Zeek only logs its decisions.
+	global is_dry_run: function(): bool;
+
 	## Returns T if *session* is the session of the connected bridge.
 	global is_current: function(session: string): bool;
 
@@ -134,6 +137,11 @@ global loss_reported = F;
 function is_up(): bool
 	{
 	return current_session != "";
+	}
+
+function is_dry_run(): bool
+	{
+	return ! expected || ! ( Spillway::has_live_sensors() || exit_only_after_terminate );
 	}
 
 function is_current(session: string): bool
@@ -239,9 +247,7 @@ event check_silence()
 
 event zeek_init()
 	{
-	local live = Spillway::has_live_sensors() || exit_only_after_terminate;
-
-	if ( ! expected || ! live || ! Spillway::is_manager() || getenv("ZEEKCTL_DISABLE_LISTEN") != "" )
+	if ( is_dry_run() || ! Spillway::is_manager() || getenv("ZEEKCTL_DISABLE_LISTEN") != "" )
 		return;
 
 	# From Zeek 8.1 on, a Zeek that zeekctl has not started has no cluster backend.

@@ -230,7 +230,7 @@ function submit(s: Shunt): Shunt
 	send_state(s);
 
 	if ( ! s?$repeats )
-		write_row(s$about, "requested", s$request$note);
+		write_row(s$about, "requested", s$request$note, ! s$sent && Spillway::Bridge::is_dry_run() ? "dry_run" : "");
 
 	return s;
 	}

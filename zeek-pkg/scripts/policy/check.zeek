@@ -221,19 +221,25 @@ event zeek_init() &priority=100
 	check_policies();
 	}
 
-function warn_of_unknown_names(id: string, names: set[string]): set[string]
+# Zeek reads "a, b" in a config file as "a" and " b".
+function tidy_names(id: string, names: set[string]): set[string]
 	{
+	local tidied: set[string];
+
 	for ( name in names )
+		add tidied[name in policies ? name : strip(name)];
+
+	for ( name in tidied )
 		if ( name !in policies )
 			Reporter::warning(fmt("%s: there is no policy \"%s\"", id, name));
 
-	return names;
+	return tidied;
 	}
 
 event zeek_init()
 	{
-	warn_of_unknown_names("Spillway::disabled_policies", disabled_policies);
-	Option::set_change_handler("Spillway::disabled_policies", warn_of_unknown_names);
+	tidy_names("Spillway::disabled_policies", disabled_policies);
+	Option::set_change_handler("Spillway::disabled_policies", tidy_names);
 	Option::set_change_handler("Spillway::disabled_policies", note_option_change);
 
 	# An expired policy causes only a warning, so that Zeek still starts on the day after.

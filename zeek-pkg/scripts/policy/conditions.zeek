@@ -23,9 +23,9 @@ type Result: record {
 	waiting: bool &default=F;
 	# The position of that condition in eval_conditions. A higher number is a closer match.
 	progress: count &default=0;
-	# How many of the two hosts are the policy's, and how many conditions are not met.
+	# How many of the two hosts are the policy's, and the conditions that are not met.
 	hosts: count &default=0;
-	unmet: count &default=0;
+	unmet: vector of string &default=vector();
 };
 
 # A transfer's two ends, as one policy sees them.
@@ -167,7 +167,7 @@ function eval_sides(p: Policy, t: Transfer, sides: Sides): Result
 	local results = eval_conditions(p, t, sides);
 	local result = Result($answer=YES, $progress=|results| + 1);
 	local hosts = 2;
-	local unmet = 0;
+	local unmet: vector of string;
 
 	for ( i, r in results )
 		{
@@ -184,7 +184,7 @@ function eval_sides(p: Policy, t: Transfer, sides: Sides): Result
 			--hosts;
 
 		r$progress = i + 1;
-		++unmet;
+		unmet += name;
 
 		if ( result$answer == YES ||
 		     ( result$answer == MAYBE && ( r$answer == NO || ( result$waiting && ! r$waiting ) ) ) )
@@ -202,7 +202,7 @@ function is_closer(a: Result, b: Result): bool
 	if ( a$hosts != b$hosts )
 		return a$hosts > b$hosts;
 
-	return a$unmet != b$unmet ? a$unmet < b$unmet : a$progress > b$progress;
+	return |a$unmet| != |b$unmet| ? |a$unmet| < |b$unmet| : a$progress > b$progress;
 	}
 
 function may_be_local(p: Policy, host: addr): bool

@@ -20,6 +20,8 @@ type Verdict: record {
 	# The reason why the transfer gets no shunt, and the log's code for it.
 	reason: string &default="";
 	code: string &default="";
+	# All the conditions of the nearest policy that are not met.
+	unmet: vector of string &optional;
 	# The id of the data channel whose file this is, or "".
 	channel: string &default="";
 	# The transfer as the deciding policy saw it, which may be without a reporter's facts.
@@ -170,8 +172,10 @@ function decline(v: Verdict, code: string, reason: string): Verdict
 function also_unmet(r: Result, code: string, reason: string): Result
 	{
 	local failed = r$answer == NO;
+	local unmet = copy(r$unmet);
+	unmet += code;
 	return Result($answer=NO, $code=failed ? r$code : code, $reason=failed ? r$reason : reason,
-	              $progress=r$progress, $hosts=r$hosts, $unmet=r$unmet + 1);
+	              $progress=r$progress, $hosts=r$hosts, $unmet=unmet);
 	}
 
 # Returns the verdict on a transfer to which no policy applies.
@@ -182,7 +186,8 @@ function verdict_of_misses(t: Transfer, misses: vector of Miss, prior: PriorGran
 		               $reason=|policies| > 0 ? "no policy grants a shunt" : "there is no policy");
 
 	local best = nearest(misses, t, prior$policy);
-	local v = Verdict($transfer=t, $policy=best$name, $code=best$result$code, $reason=best$result$reason);
+	local v = Verdict($transfer=t, $policy=best$name, $code=best$result$code, $reason=best$result$reason,
+	                  $unmet=best$result$unmet);
 
 	for ( _, miss in misses )
 		v$waiting = v$waiting || miss$result$waiting;

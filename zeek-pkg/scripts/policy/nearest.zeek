@@ -60,7 +60,7 @@ function shared_directory(p: Policy, t: Transfer): int
 # Returns T if *a* came nearer than *b*. The tests below are in the order of their weight.
 function is_nearer(a: Miss, b: Miss, t: Transfer): bool
 	{
-	if ( a$result$hosts != b$result$hosts || a$result$unmet != b$result$unmet )
+	if ( a$result$hosts != b$result$hosts || |a$result$unmet| != |b$result$unmet| )
 		return is_closer(a$result, b$result);
 
 	local lead = narrowness(policies[a$name], t) - narrowness(policies[b$name], t);

@@ -43,6 +43,8 @@ export {
 		reason: string &default="";
 		## The code of that reason.
 		code: string &default="";
+		## All the conditions of the nearest policy that are not met.
+		unmet: vector of string &default=vector();
 		## The time at which a window or an expiry would end the shunt, if one would.
 		until: time &optional;
 	};
@@ -102,6 +104,9 @@ function decide(c: Case, at: time): Decision
 	set_network_time(now);
 
 	local d = Decision($action=v$action, $policy=v?$policy ? v$policy : "", $reason=v$reason, $code=v$code);
+
+	if ( v?$unmet )
+		d$unmet = v$unmet;
 
 	if ( grants(v$action) && v$until != Spillway::Windows::never )
 		d$until = v$until;
