@@ -345,3 +345,29 @@ def test_a_bridging_config_around_the_router_is_named_and_gets_no_bypass(lab):
             assert survives(lab, client, server)
     finally:
         reload(lab, lambda config: config.update(right))
+
+
+def test_a_services_close_reaches_both_the_peer_and_the_firewall(lab):
+    port = fresh_port()
+    first, its_server = tcp_pair(port)
+    with first, its_server:
+        name = add(lab, bypass(flow_of(first).model_copy(update={"orig_p": None}), service=True))
+        until_bypassed(lab, first, its_server)
+        client, server = tcp_pair(port)
+        with client, server:
+            until_bypassed(lab, client, server)
+            listing = "conntrack", "-L", "-p", "tcp", "--sport", client.getsockname()[1]
+            wait_for("the agent", lambda: "ESTABLISHED" in run(*listing, host=FIREWALL))
+            # The firewall's own copy must not be the one that arrives.
+            hook = "{ type filter hook postrouting priority 0; }"
+            late = f"add table inet late; add chain inet late out {hook}"
+            run("nft", f"{late}; add rule inet late out tcp flags fin drop", host=FIREWALL)
+            try:
+                for source, sink in ((client, server), (server, client)):
+                    source.shutdown(socket.SHUT_WR)
+                    assert sink.recv(1) == b""
+                wait_for("the close", lambda: "LAST_ACK" in run(*listing, host=FIREWALL))
+            finally:
+                run("nft", "delete table inet late", host=FIREWALL)
+        lab.api(lambda api: api.revoke(name))
+        stream(its_server, first, 1)

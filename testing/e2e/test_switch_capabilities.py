@@ -207,3 +207,18 @@ async def test_a_busy_bypass_is_not_idle_on_a_switch_that_counts_no_bytes(
     assert (busy.status, busy.shunt.bytes_complete, busy.shunt.rate) == ("installed", False, None)
     assert (await harness.zeek.get("quiet")).status == ("ended" if packets else "installed")
     assert harness.controller.status().domains[0].rates is None
+
+
+async def test_a_service_needs_flags_and_an_open_port_but_not_early_bypass(harness):
+    service = flow().model_copy(update={"orig_p": None})
+    await harness.start()
+    with pytest.raises(Refusal, match="early_bypass is off"):
+        await harness.zeek.request("early", bypass(service))
+    assert (await harness.zeek.request("a", bypass(service, service=True))).status == "installed"
+    await harness.stop()
+    await harness.start(
+        with_keys(sites.TOML, "switches.border", "tcp_flags = false\nallow_syn = true")
+    )
+    for name, request in {"b": bypass, "c": whitelist}.items():
+        with pytest.raises(Refusal, match="a service's handshakes"):
+            await harness.zeek.request(name, request(service, service=True))

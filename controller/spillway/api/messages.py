@@ -127,6 +127,12 @@ def _kind_of_match(value: object) -> str:
     return "address" if names_prefix else "flow"
 
 
+def _is_service(match: Flow | Prefix) -> bool:
+    if isinstance(match, Prefix):
+        return False
+    return match.proto == "tcp" and match.orig_p is None and match.resp_p is not None
+
+
 class ShuntRequest(Inbound):
     """A request for a shunt."""
 
@@ -149,6 +155,9 @@ class ShuntRequest(Inbound):
     """Seconds without traffic after which it ends. The default is 300, and none for a block."""
     mirror: bool = False
     """Keep copying a bypass's traffic to the sensors."""
+    service: Annotated[bool, Field(exclude_if=lambda service: not service)] = False
+    """The shunt is for every TCP connection from `orig_h` to `resp_p`. It needs no `early_bypass`,
+    and the firewall gets a copy of each close."""
     watched: bool = False
     """End the shunt if its client goes away. This works only on a stream."""
     watched_hosts: Annotated[list[Address], Field(max_length=2)] = Field(default_factory=list)
@@ -189,6 +198,8 @@ class ShuntRequest(Inbound):
             raise ValueError("only a block of an address or a prefix can be wide")
         if self.mirror and self.action is not Action.BYPASS:
             raise ValueError("only a bypass can be mirrored")
+        if self.service and (self.action is Action.BLOCK or not _is_service(self.match)):
+            raise ValueError("a service is a TCP bypass or whitelist with resp_p and no orig_p")
         return self
 
 

@@ -36,6 +36,11 @@ def check_switch(shunt: Shunt, config: SwitchConfig, found: Capabilities) -> Non
     version = match.prefix.version if isinstance(match, Prefix) else match.orig_h.version
     if version == 6 and not able.ipv6:
         raise Refusal(Code.FORBIDDEN, "the switch speaks OpenFlow 1.0, which cannot match IPv6")
+    if shunt.request.service and not able.tcp_flags:
+        raise Refusal(
+            Code.TOO_WIDE,
+            "the switch cannot match TCP flags, so a service's handshakes would take its shunt",
+        )
     if isinstance(match, Prefix) or shunt.action is not Action.BYPASS:
         return
     if shunt.crossings and not able.rewrites:

@@ -39,7 +39,7 @@ def admit(config: Config, client: ClientConfig, request: ShuntRequest) -> str:
             f"domain {name} has no firewall, so a mirrored bypass would skip nothing",
         )
     else:
-        _check_pass(client, domain, action_in(domain, request.action), request.match)
+        _check_pass(client, domain, request, request.match)
     return name
 
 
@@ -240,7 +240,10 @@ def _check_block(client: ClientConfig, domain: DomainConfig, match: Flow | Prefi
             )
 
 
-def _check_pass(client: ClientConfig, domain: DomainConfig, action: Action, flow: Flow) -> None:
+def _check_pass(
+    client: ClientConfig, domain: DomainConfig, request: ShuntRequest, flow: Flow
+) -> None:
+    action = action_in(domain, request.action)
     _check_never("never_bypass", client.never_bypass + domain.never_bypass, flow)
     if domain.is_local(flow.orig_h) and domain.is_local(flow.resp_h):
         raise Refusal(Code.FORBIDDEN, "both hosts are local; only a block applies between them")
@@ -253,7 +256,7 @@ def _check_pass(client: ClientConfig, domain: DomainConfig, action: Action, flow
         needed = "both ports" if client.open_ports == 0 else "at least one port"
         raise Refusal(Code.TOO_WIDE, f"this client must name {needed}")
     if action is Action.BYPASS and flow.open_ports:
-        if flow.proto == "tcp" and not domain.early_bypass:
+        if flow.proto == "tcp" and not (domain.early_bypass or request.service):
             raise Refusal(Code.TOO_WIDE, "early_bypass is off in this domain; name both ports")
         # UDP has no SYN that could be left to the firewall.
         if flow.proto == "udp" and client.role is not Role.OPERATOR:

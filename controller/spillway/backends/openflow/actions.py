@@ -51,12 +51,23 @@ def send(in_port: int | None, vlan: int | None, *sides: Side) -> Outputs:
     """Return the actions that take a packet from this port and VLAN to each of these sides."""
     actions: list[Output] = []
     for ports, wanted in sides:
-        if wanted != vlan:
-            actions += [] if vlan else [Rewrite("push_vlan")]
-            actions.append(Rewrite("vlan_vid", wanted) if wanted else Rewrite("pop_vlan"))
-            vlan = wanted
+        actions += _retag(vlan, wanted)
+        vlan = wanted
         actions.append(IN_PORT if in_port in ports else Aggregate(ports) if ports[1:] else ports[0])
     return tuple(actions)
+
+
+def _retag(vlan: int | None, wanted: int | None) -> Outputs:
+    if wanted == vlan:
+        return ()
+    change = Rewrite("vlan_vid", wanted) if wanted else Rewrite("pop_vlan")
+    return (change,) if vlan else (Rewrite("push_vlan"), change)
+
+
+def as_copy(actions: Outputs, vlan: int | None) -> Outputs:
+    """Return the actions of `send`, and then those that put the packet back on its VLAN."""
+    changes = [each for each in actions if isinstance(each, Rewrite)]
+    return (*actions, *_retag(int(changes[-1].value or 0), vlan)) if changes else actions
 
 
 def route(in_port: int | None, crossing: Crossing) -> Outputs:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from spillway.api.messages import Action, Flow, Prefix
 from spillway.api.values import IPAddress, IPNetwork
-from spillway.backends.openflow.actions import CONTROLLER, Outputs, route, with_copies
+from spillway.backends.openflow.actions import CONTROLLER, Outputs, as_copy, route, with_copies
 from spillway.backends.openflow.default_paths import (
     IngressPath,
     egress_paths,
@@ -147,6 +147,11 @@ def _pass(shunt: Shunt, flow: Flow, domain: DomainConfig, tcp_flags: bool) -> It
         mac, hop = way
         closing = with_copies(hop, copies)
         data = closing if mirror else hop
+        if shunt.request.service and not whitelist:
+            # Otherwise the firewall would keep an entry for each of a great many connections.
+            closing = with_copies(
+                (*as_copy(path.onward, path.side and path.side.vlan), *hop), copies
+            )
         if shunt.rechecking:
             data = closing = CONTROLLER, *usual
         if flow.proto == "tcp" and tcp_flags:
