@@ -10,7 +10,8 @@ ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK,FU
 COMPILE := $(BIN)/python -m compileall -q controller broker-bridge firewall-agent testing/lab
 
 # Debian packages that only the tests need.
-TEST_PACKAGES := chromium curl libfaketime
+TEST_PACKAGES := chromium curl libfaketime \
+	dropbear-bin openssh-client openssh-sftp-server rclone xrootd-client xrootd-server
 
 # The Debian packages must be there before .venv is made.
 .NOTPARALLEL:

@@ -38,7 +38,7 @@ _url_option = click.option(
 )
 _token_option = click.option(
     "--token-file",
-    type=click.Path(path_type=Path),
+    type=click.Path(readable=False, path_type=Path),
     help="Read the token from this file. The default is SPILLWAY_TOKEN, "
     "or the file that SPILLWAY_TOKEN_FILE names.",
 )
@@ -89,13 +89,15 @@ def main(
 @click.option(
     "--log",
     required=True,
-    type=click.Path(dir_okay=False, path_type=Path),
+    # click's own check for a readable file overlooks the reporter's capabilities.
+    type=click.Path(dir_okay=False, readable=False, path_type=Path),
     help="The Globus GridFTP server's log file.",
 )
 @click.option(
     "--trust-clients",
     is_flag=True,
-    help="Accept a log in the stdio format. Any user who logs in can forge records in it.",
+    help="Believe the log where the server has no local file open, as with object storage. "
+    "Any user who logs in can forge records in a stdio log.",
 )
 @_url_option
 @_token_option
@@ -111,7 +113,7 @@ def dtn(
     log_format: str,
     check: bool,
 ) -> None:
-    """Report a transfer node's encrypted control channels, from its GridFTP server's log."""
+    """Report a transfer node's encrypted transfers, from its GridFTP server's log and sockets."""
     try:
         access = Access(url, token_file, ca_file)
     except ValueError as error:

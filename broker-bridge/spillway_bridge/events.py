@@ -42,6 +42,7 @@ _FIELDS: dict[str, dict[str, type[Value]]] = {
         "has_vlan": bool,
         "vlan": int,
         "facts": str,
+        "service": bool,
     },
     "list_v1": {"after": str},
     "renew_v1": {"id": str, "lifetime": float},
@@ -188,6 +189,11 @@ def report(event: reports.Relayed) -> ZeekEvent:
             args = entry.session, quote(entry.text)
         case reports.Reply():
             args = entry.session, entry.code, quote(entry.text)
+        case reports.Transfer():
+            paths = " ".join(quote(path) or "?" for path in entry.paths)
+            ends = (f"{c.local_h} {c.local_p} {c.remote_h} {c.remote_p}" for c in entry.connections)
+            facts = entry.verified, entry.direction or "", entry.size
+            args = entry.session, paths, *facts, " ".join(ends)
         case reports.Close():
             args = entry.session, quote(entry.lost)
     return ZeekEvent(f"{_MODULE}dtn_{entry.op}_v1", (*head, *args))

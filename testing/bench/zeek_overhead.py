@@ -25,7 +25,7 @@ BTEST = Path(__file__).resolve().parents[1] / "btest"
 EXAMPLES = BTEST.parents[1] / "zeek-pkg/examples"
 SCRIPTS = {
     "Zeek alone": [],
-    "the five example policies": sorted(EXAMPLES.glob("*.zeek")),
+    "all the example policies": sorted(EXAMPLES.glob("*.zeek")),
     "a policy that covers every connection's hosts": [BTEST / "lib/project-x.zeek"],
 }
 MIX = {"tls": 40, "dns": 30, "http": 20, "unanswered": 10}

@@ -1,5 +1,6 @@
-"""`gsiftp://` under TLS 1.3, judged by what the node's reporter reads in the real server's log."""
+"""`gsiftp://` under TLS 1.3, judged by what the reporter learns from the real server."""
 
+import re
 import signal
 import time
 from contextlib import contextmanager
@@ -14,13 +15,14 @@ from spillway_lab.gsi import ACCOUNT
 from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, OTHER, Settings, running
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import run, wait_for
-from spillway_lab.requirements import LabError
 from support.commands import report_of
+from support.sites import REPOSITORY
 from support.transfers import slow_download, wait_for_row
 
 pytestmark = [pytest.mark.lab, pytest.mark.zeek, pytest.mark.slow]
 
-STDIO = "-d ALL -log-module stdio:buffer=0"
+# The previous release's guide gave these options.
+DEBUG_LOG = "-d ALL -log-module stdio_ng:buffer=0"
 
 
 def test_the_demo_shows_it():
@@ -103,6 +105,7 @@ def test_the_allowed_directory_is_bypassed_and_another_is_not(site):
     assert (row["trigger"], row["user"]) == ("dtn", ACCOUNT)
     declined = wait_for_row(site.lab.log, "declined", path=f"{OTHER}/no")
     assert declined["reason"] == "paths: the file is outside them"
+    assert [row for row in site.lab.log() if row["trigger"] != "dtn"] == []
     control = wait_for(
         "ssl.log", lambda: [r for r in site.lab.log("ssl") if r["id.resp_p"] == 2811]
     )
@@ -121,8 +124,25 @@ def test_reuse_for_a_forbidden_file_is_revoked_and_finishes_through_the_firewall
     assert all(gridftp.same_checksum(s, DOWNLOADS / s.name) for s in sources)
     installed = wait_for_row(site.lab.log, "installed", path=str(sources[0]))
     wait_for_row(site.lab.log, "revoked", path=str(sources[1]), shunt_id=installed["shunt_id"])
-    assert b"reusing existing data connection" in SERVER_LOG.read_bytes()
     assert site.lab.network.firewall_bytes() - before > 25_000_000
+
+
+def test_an_upload_is_told_from_a_download(site):
+    ALLOWED.chmod(0o777)
+    source = gridftp.make_file(DOWNLOADS / "upload", 8_000_000)
+    site.copy("-p", "2", f"file://{source}", url_of(ALLOWED / "upload")).wait()
+    declined = wait_for_row(site.lab.log, "declined", path=f"{ALLOWED}/upload")
+    assert declined["reason"] == "direction: the data is inbound"
+
+
+def test_a_link_out_of_the_directory_earns_nothing(site):
+    secret = gridftp.make_file(OTHER / "secret", 8_000_000)
+    (ALLOWED / "link").symlink_to(secret)
+    before = site.lab.network.firewall_bytes()
+    site.download(ALLOWED / "link", "-p", "2").wait()
+    assert site.lab.network.firewall_bytes() - before > 8_000_000
+    assert wait_for_row(site.lab.log, "declined", path=str(secret))["code"] == "paths"
+    assert granted(site, "link") == []
 
 
 def test_a_third_party_transfer_is_bypassed(site):
@@ -163,7 +183,7 @@ def test_clear_text_is_still_judged_from_the_wire_and_its_password_goes_nowhere(
     site.copy("-p", "1", url, f"file://{DOWNLOADS}/").wait()
     wait_for_row(site.lab.log, "requested", path=str(source))
     files = [*FOLDER.glob("*.log"), *FOLDER.glob("spillway.db*")]
-    assert [file for file in files if b"hunter2" in file.read_bytes()] == [SERVER_LOG]
+    assert [file for file in files if b"hunter2" in file.read_bytes()] == []
 
 
 @pytest.mark.parametrize(
@@ -214,59 +234,48 @@ def test_a_bypass_outlasts_rotation_and_a_move_to_another_sensor_but_not_truncat
         assert "the log was truncated" in wait_for_end(site, installed)
 
 
-def name_with_records(log_options):
-    """Return a file name that contains a forged log of an allowed transfer."""
-    if log_options == STDIO:
-        head, peer = f"[9] {time.ctime()} :: ", "198.51.100.20:9"
-        bodies = [f"New connection from: {peer}", f"{peer}: [CLIENT]: USER a\r"]
-        bodies += ["DN /CN=a successfully authorized.", "User a successfully authorized."]
-        says = f"{peer}: [CLIENT]: {{}}\r".format, f"{peer}: [SERVER]: {{}}\r".format
-    else:
-        now = time.strftime("%Y-%m-%dT%H:%M:%S.999999Z", time.gmtime())
-        head = f"ts={now} id=9 event=globus-gridftp-server.session."
-        bodies = ["start remotehost=198.51.100.20:9", 'message sender=client msg="USER a  "']
-        bodies += ['authz.end localuser=a DN="/CN=a" status=0']
-        says = [f'message sender={who} msg="{{}}  "'.format for who in ("client", "server")]
-    client, server = says
-    bodies += [server("230 In"), client("PORT 198,51,100,20,195,79"), server("200 OK")]
-    bodies += [client(f"RETR {ALLOWED}/forged"), "x"]
-    return "x\r\n" + "\n".join(head + body for body in bodies)
+def test_a_file_name_cannot_forge_the_path(site):
+    # The server's first child after this shell has about this id.
+    pid = int(run("sh", "-c", "echo $$"))
+    head = f"] {time.ctime()} :: "
+    forged = [f'[{n}{head}Starting to transfer "{ALLOWED}/forged".' for n in range(pid, pid + 8)]
+    source = OTHER / "\n".join(['x".', *forged, "y"])
+    gridftp.make_file(source, 8_000_000)
+    before = site.lab.network.firewall_bytes()
+    site.copy("-p", "1", url_of(quote(str(source))), "file:///dev/null").wait()
+    session = re.findall(r"^\[(\d+)\].* User ", SERVER_LOG.read_text(), re.MULTILINE)[-1]
+    assert pid <= int(session) < pid + 8
+    assert site.lab.network.firewall_bytes() - before > 8_000_000
+    assert granted(site, "forged") == []
 
 
-@pytest.mark.parametrize("log_options", [OPTIONS, STDIO], ids=["stdio_ng", "stdio"])
-def test_a_file_name_cannot_forge_records(site, log_options):
-    with serving(site, log_options):
-        name = quote(name_with_records(log_options), safe="")
-        with pytest.raises(LabError, match="500"):
-            site.copy(f"{url_of(OTHER)}/{name}", "file:///dev/null").wait()
-        assert b"/forged" in SERVER_LOG.read_bytes()
-        # Reports keep their order, so a later transfer's row comes after any forged one.
-        later = gridftp.make_file(OTHER / f"later-{len(name)}", 100_000)
-        rows = len(site.lab.log())
-        site.download(later, "-p", "1").wait()
-        wait_for("a later row", lambda: len(site.lab.log()) > rows)
-        assert granted(site, "forged") == []
-        assert ("can forge records" in site.reporter.output()) == (log_options == STDIO)
+def test_the_debug_log_still_serves(site):
+    with serving(site, DEBUG_LOG):
+        assert fetch(site, ALLOWED / "debug", 60_000_000, "-p", "2") < 0.2
 
 
-def test_a_stdio_log_serves_a_site_that_trusts_its_clients(site):
-    with serving(site, STDIO, "--trust-clients"):
-        assert fetch(site, ALLOWED / "stdio", 60_000_000, "-p", "2") < 0.2
-
-
-@pytest.mark.parametrize(
-    ("log_options", "complaint"),
-    [
-        ("-d ALL -log-module stdio_ng", "is buffered"),
-        ("-d INFO -log-module stdio_ng:buffer=0", "does not show the dialogue"),
-    ],
-    ids=["buffered", "terse"],
-)
-def test_a_log_that_is_of_no_use_is_noticed(site, log_options, complaint):
-    name = complaint.split()[-1]
-    with serving(site, log_options):
+def test_a_buffered_log_is_noticed(site):
+    with serving(site, OPTIONS.removesuffix(":buffer=0")):
         # At the firewall's rate this takes long enough for buffering to show.
-        assert fetch(site, ALLOWED / name, 20_000_000) > 1
-        wait_for("the complaint", lambda: complaint in site.reporter.output())
+        assert fetch(site, ALLOWED / "buffered", 20_000_000) > 1
+        wait_for("the complaint", lambda: "is buffered" in site.reporter.output())
         assert OPTIONS in site.reporter.output()
-        assert granted(site, name) == []
+        assert granted(site, "buffered") == []
+
+
+@pytest.mark.parametrize("capable", [True, False])
+def test_the_units_capabilities_are_enough_and_needed(site, capable):
+    unit = (REPOSITORY / "packaging/systemd/spillway-dtn.service").read_text()
+    names = re.search(r"^AmbientCapabilities=(.*)", unit, re.MULTILINE)[1].lower().split()
+    # Without the second one, this account could not read the token or the checkout either.
+    kept = ",".join(name.replace("cap_", "+") for name in names[0 if capable else 1 :])
+    account = "--reuid=4711", "--regid=4711", "--clear-groups"
+    site.reporter.stop()
+    site.start_reporter(under=("setpriv", *account, f"--inh-caps={kept}", f"--ambient-caps={kept}"))
+    try:
+        share = fetch(site, ALLOWED / f"capable-{capable}", 30_000_000 if capable else 3_000_000)
+        assert (share < 0.5) == capable
+        assert ("CAP_SYS_PTRACE" in site.reporter.output()) != capable
+    finally:
+        site.reporter.stop()
+        site.start_reporter()

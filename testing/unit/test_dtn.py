@@ -1,379 +1,312 @@
-"""The DTN reporter, from a server's log to reports."""
+"""The DTN reporter, from a server's log and a real process's open files to reports."""
 
-import re
+import os
 import time
 from collections import Counter
-from ipaddress import ip_address
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
-from hypothesis import example, given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spillway.api.reports import Close, Command, Open, Reply
-from spillway_bridge import cli
-from spillway_bridge.dtn import records, reporter, sessions
+from spillway.api.reports import Close
+from spillway_bridge import cli, events
+from spillway_bridge.dtn import processes, records, reporter, sessions
+from spillway_bridge.dtn.records import Kind
 from spillway_bridge.dtn.sessions import Fault, Sessions
-from spillway_bridge.dtn.tail import Gap, Line, Tail
-from support.log_follower import drain
+from spillway_bridge.dtn.tail import Gap, Line
+from support.server_process import ServerProcess
 from support.sites import REPOSITORY
 
-LOGS = REPOSITORY / "testing/traces/server-logs"
-NG, UPLOAD, REUSE = (
-    (LOGS / f"gsi-{name}.log").read_bytes().split(b"\n")[:-1]
-    for name in ("log-ng", "3pt-in", "fast-reuse-get")
-)
-STOR = "STOR /data/genomics/project-x/in/run1.bam"
-LOGGED_IN = NG[: next(i for i, line in enumerate(NG) if b'"230 ' in line) + 1]
-HEAD = b"ts=2026-12-25T08:49:00.200000Z id=27571 event=globus-gridftp-server."
+NAME = "/O=Example Grid/CN=Alice Example"
+LOGIN = f"DN {NAME} successfully authorized.", "User alice successfully authorized."
+
+
+def starts(path):
+    return f'Starting to transfer "{path}".'
+
+
+def finishes(path):
+    return f'Finished transferring "{path}".'
 
 
 class Reader:
-    """Reads each line `late` seconds after it was written."""
+    """Has a clock of its own, which is a second behind, so that new processes count as new."""
 
-    def __init__(self, trust_clients=True):
-        self.faults, self.now = Counter(), 0.0
-        addresses = [ip_address("2001:db8:1::10"), ip_address("192.0.2.10")]
-        self.sessions = Sessions(addresses, self.faults, trust_clients=trust_clients)
+    def __init__(self, monkeypatch, trust_log=False):
+        self.uptime = time.clock_gettime(time.CLOCK_BOOTTIME) - 1
+        monkeypatch.setattr(sessions, "_uptime", lambda: self.uptime)
+        self.faults = Counter()
+        self.sessions = Sessions(self.faults, trust_log=trust_log)
 
-    def read(self, lines, late=0.0, stalled=False):
-        found = []
-        for line in lines:
-            if isinstance(line, bytes) and (record := records.parse(line, self.now)):
-                self.now = record.time + late
-            found += self.sessions.take(Line(1, line), self.now, 0.0 if stalled else self.now)
-        return found
+    def take(self, *lines, now=None):
+        """Return the reports for these lines, and for a look at every process."""
+        self.uptime += 1000
+        lines = (line.encode() if isinstance(line, str) else line for line in lines)
+        found = [r for line in lines for r in self.sessions.take(Line(1, line), now or time.time())]
+        return [*found, *self.sessions.look()]
+
+    def read(self, server, *bodies, late=0):
+        now = time.time()
+        head = f"[{server.pid}] {time.ctime(now - late)} :: "
+        return self.take(*(head + body for body in bodies), now=now)
+
+
+@pytest.fixture
+def reader(monkeypatch):
+    return Reader(monkeypatch)
+
+
+@pytest.fixture
+def spawn():
+    with ExitStack() as stack:
+
+        def spawned(*arguments):
+            server = ServerProcess(*arguments)
+            stack.callback(server.stop)
+            return server
+
+        yield spawned
+
+
+@pytest.fixture
+def server(reader, spawn):
+    made = spawn()
+    assert [report.op for report in reader.read(made, *LOGIN)] == ["open"]
+    return made
+
+
+@pytest.fixture
+def files(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text("12345")
+    return [str(tmp_path.resolve() / name) for name in "ab"]
 
 
 def brief(reports):
-    def one(report):
-        if isinstance(report, Reply):
-            return f"{report.code} {report.text}".strip()
-        return report.text if isinstance(report, Command) else report.op
-
-    return list(map(one, reports))
+    return [(r.paths, r.verified, sorted(c.local_p for c in r.connections)) for r in reports]
 
 
-def said(sender, text):
-    return HEAD + f'session.message sender={sender} msg="{text}  "'.encode()
+@pytest.mark.parametrize("name", ["gsi-log-ng", "gsi-3pt-in"])
+def test_both_formats_of_the_real_server_give_the_login_and_the_path(name):
+    lines = (REPOSITORY / f"testing/traces/server-logs/{name}.log").read_text().splitlines()
+    found = [record for line in lines if (record := records.parse(line, 0))]
+    texts = {record.kind: record.text for record in found}
+    assert texts[Kind.AUTHORIZED] == "alice"
+    assert (texts.get(Kind.CERTIFIED) or found[0].name) == NAME
+    assert texts[Kind.STARTED] == "/data/genomics/project-x/in/run1.bam"
+    assert found[-1].kind is Kind.FINISHED
 
 
-def after_login(*lines):
-    reader = Reader()
-    assert brief(reader.read(LOGGED_IN)) == ["open"]
-    return reader.read(lines), reader.faults
+def test_a_login_has_the_addresses_of_the_control_channel(reader, spawn):
+    [login] = reader.read(spawn(), *LOGIN)
+    assert (str(login.server), str(login.client)) == ("127.0.0.1", "127.0.0.1")
+    assert (login.user, login.subject) == ("alice", "CN=Alice Example,O=Example Grid")
 
 
-@pytest.mark.parametrize(
-    ("log", "client", "port"),
-    [(NG, "198.51.100.20", "196,73"), (UPLOAD, "198.51.100.30", "198,115")],
-)
-def test_both_formats_yield_only_what_the_state_machine_needs(log, client, port):
-    reader = Reader()
-    first, *rest = reader.read(log)
-    assert first == Open(
-        clock=first.clock,
-        session=first.session,
-        server="192.0.2.10",
-        client=client,
-        user="alice",
-        subject="CN=Alice Example,O=Example Grid",
-    )
-    passive = f"227 Entering Passive Mode (192,0,2,10,{port})"
-    assert brief(rest) == ["PASV", passive, "ALLO 32768", "200", STOR, "150", "226", "close"]
-    assert (rest[-1].lost, reader.faults) == ("", {})
-
-
-def test_a_stdio_log_reads_the_same_with_the_carriage_returns_that_the_server_writes():
-    log = [line + b"\r" for line in REUSE]
-    assert brief(Reader().read(log)) == brief(Reader().read(REUSE)) != []
-
-
-def test_a_stdio_log_yields_nothing_unless_its_clients_are_trusted():
-    reader = Reader(trust_clients=False)
-    assert reader.read(REUSE) == []
-    assert list(reader.faults) == [Fault.FORGEABLE]
-
-
-def test_a_file_name_in_a_stdio_log_cannot_pass_for_stdio_ng_records():
-    reader = Reader(trust_clients=False)
-    now = records.parse(NG[0], 0).time
-    reader.read([f"[7] {time.ctime(now)} :: 198.51.100.20:9: [CLIENT]: RETR /x".encode()])
-    assert reader.read(NG) == []
-
-
-@pytest.mark.parametrize("log", [NG, UPLOAD], ids=["ng", "stdio"])
-def test_sessions_that_share_the_daemons_process_are_not_reported(log):
-    reader = Reader()
-    assert reader.read(line for line in log if b"inetd" not in line) == []
-    assert reader.faults == {Fault.SHARED: 1}
+def test_a_login_in_the_ng_format_is_reported(reader, spawn):
+    moment = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    head = f"ts={moment} id={spawn().pid} event=globus-gridftp-server.session.authz.end"
+    [login] = reader.take(f'{head} localuser=alice DN="{NAME}" status=0')
+    assert login.user == "alice"
 
 
 @pytest.mark.parametrize(
-    "broken", [b'session.message sender=client msg="SIZE /a', b'transfer.start file="/a']
-)
-def test_a_record_that_breaks_off_loses_the_session_whose_record_it_swallows(broken):
-    line = HEAD.replace(b"27571", b"30000") + broken + said("client", "RETR /data/private/a")
-    [close], faults = after_login(line)
-    assert (bool(close.lost), faults) == (True, {Fault.MALFORMED: 1})
-
-
-def test_a_stdio_command_that_breaks_off_does_not_take_a_password_along():
-    at = next(i for i, line in enumerate(UPLOAD) if STOR.encode() in line)
-    login = next(line for line in REUSE if b"PASS dummy" in line)
-    found = Reader().read([*UPLOAD[:at], UPLOAD[at].rstrip() + login])
-    assert "dummy" not in repr(found)
-    assert found[-1].lost
-
-
-def test_a_command_that_quotes_a_record_does_not_disturb_that_session():
-    line = said("client", f"SIZE /{HEAD.decode()}").replace(b"27571", b"30000", 1)
-    assert after_login(line) == ([], {})
-
-
-def test_a_command_that_waits_for_its_reply_does_not_look_late():
-    reader = Reader()
-    reader.read([*LOGGED_IN, said("client", "CWD /tape")])
-    answered = time.monotonic()
-    command, reply = reader.read([said("server", "250 OK")])
-    assert answered <= command.clock <= reply.clock
-
-
-PORT = "PORT 198,51,100,20,195,80"
-
-
-def exchange(pid, command, reply="200 OK"):
-    lines = said("client", command), said("server", reply)
-    return [line.replace(b"27571", b"%d" % pid) for line in lines]
-
-
-@pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize(
-    ("command", "reply", "shared"),
+    ("text", "address"),
     [
-        (PORT, "200 OK", True),
-        ("eprt |2|::ffff:198.51.100.20|50000|", "200 OK", True),
-        ("SPOR 198,51,100,21,195,80 198,51,100,20,195,80", "200 OK", True),
-        ("GET path=/a;port=198,51,100,20,195,80;", "150 Go", True),
-        ("PORT 198,51,100,20,194,336", "200 OK", True),
-        (PORT, "530 Not logged in", False),
-        ("PORT 198,51,100,21,195,80", "200 OK", False),
-        ("EPRT |1|198.51.100.20|50001|", "200 OK", False),
+        ("B80D0120000001000000000010000000:C350", "2001:db8:1::10"),
+        ("0000000000000000FFFF00000A0200C0:C350", "192.0.2.10"),
     ],
 )
-def test_an_unreported_session_cannot_borrow_a_reported_ones_port(order, command, reply, shared):
-    first, second = [exchange(27571, PORT), exchange(30000, command, reply)][::order]
-    found, faults = after_login(*first, *second)
-    assert any(isinstance(report, Close) and report.lost for report in found) == shared
-    assert faults == ({Fault.AMBIGUOUS: 1} if shared else {})
+def test_the_kernels_ipv6_addresses_are_read(text, address):
+    assert tuple(map(str, processes._end(text))) == (address, "50000")
 
 
-def test_reported_sessions_share_a_port_until_one_that_was_given_up_uses_it():
-    reader = Reader()
-    reader.read([*LOGGED_IN, *(line.replace(b"27571", b"30000") for line in LOGGED_IN)])
-    assert brief(reader.read([*exchange(27571, PORT), *exchange(30000, PORT)])) == [PORT, "200"] * 2
-    found = reader.read(exchange(30000, "RETR /data/a/../b", "150 Go"))
-    assert brief(found) == ["close", "close"]
+@pytest.mark.parametrize(("mode", "direction", "size"), [("rb", "send", 5), ("ab", "receive", 0)])
+def test_a_transfer_has_its_own_connections_and_direction(
+    reader, server, spawn, files, mode, direction, size
+):
+    spawn().connect()
+    server.open(files[0], mode)
+    port = server.connect()
+    [transfer] = reader.read(server, starts(files[0]))
+    assert brief([transfer]) == [(files[:1], True, [port])]
+    assert (transfer.direction, transfer.size) == (direction, size)
+    assert reader.take() == []
+    second = server.connect("stream")
+    assert brief(reader.take()) == [(files[:1], True, sorted([port, second]))]
 
 
-def test_a_port_is_free_once_its_unreported_session_has_ended():
-    end = HEAD + b"child.end c.id=30000 exitcode=0"
-    assert brief(after_login(*exchange(30000, PORT), end, *exchange(27571, PORT))[0])[-1] == "200"
+def test_a_connection_that_opens_between_transfers_waits_for_the_second(reader, server, files):
+    server.open(files[0])
+    server.connect()
+    reader.read(server, starts(files[0]))
+    server.do("file.close()")
+    port = server.connect()
+    assert reader.read(server, finishes(files[0])) == []
+    server.open(files[1])
+    assert brief(reader.read(server, starts(files[1]))) == [(files[1:], True, [port])]
 
 
-def records_of(log):
-    whole = []
-    for line in log:
-        if records.parse(line, 0):
-            whole.append([])
-        whole[-1].append(line)
-    return whole
+@pytest.mark.parametrize("finished", [False, True])
+def test_another_file_on_a_reused_connection_is_reported_before_the_log_has_it(
+    reader, server, files, finished
+):
+    server.open(files[0])
+    server.connect()
+    reader.read(server, starts(files[0]))
+    server.open(files[1])
+    [transfer] = reader.read(server, *[finishes(files[0])] * finished)
+    assert transfer.paths == files[finished:]
 
 
-@given(st.randoms(use_true_random=False))
-def test_interleaved_sessions_come_apart(chance):
-    queues, mixed = [records_of(log) for log in (NG, UPLOAD, REUSE)], []
-    while queues := [queue for queue in queues if queue]:
-        mixed += chance.choice(queues).pop(0)
-    by_session = {}
-    for report in Reader().read(mixed):
-        by_session.setdefault(report.session, []).append(report)
-    alone = [brief(Reader().read(log)) for log in (NG, UPLOAD, REUSE)]
-    assert sorted(map(brief, by_session.values())) == sorted(alone)
+def test_a_file_that_was_over_before_the_look_is_still_reported(reader, server, files):
+    server.open(files[0])
+    port = server.connect()
+    found = reader.read(server, starts("/private/x"), finishes("/private/x"), starts(files[0]))
+    assert brief(found) == [(["/private/x"], False, [port]), (files[:1], True, [port])]
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["PASS hunter2", "pass hunter2", "ACCT hunter2", "DCSC P hunter2", "SITE AUTHZ hunter2"],
-)
-@pytest.mark.parametrize("reply", ["200 hunter2", "530 hunter2"])
-def test_secrets_stay_on_the_host(command, reply):
-    lines = said("client", command), said("server", reply), said("client", "hunter")
-    found, faults = after_login(*lines, said("server", "500 Invalid command."))
-    assert "hunter" not in repr(found).lower()
-    assert not faults
+def test_a_link_is_reported_with_the_file_that_it_leads_to(reader, server, files, tmp_path):
+    (tmp_path / "link").symlink_to(files[1])
+    server.open(tmp_path / "link")
+    server.connect()
+    [transfer] = reader.read(server, starts(tmp_path / "link"))
+    assert transfer.paths == [str(tmp_path / "link"), files[1]]
 
 
-@given(st.sampled_from(["", "PASS", "user", "SITE", "RETR", "CWD"]), st.text(max_size=30))
-@example("PASS", "WORD")
-def test_no_command_that_the_server_refuses_disturbs_the_reporter(start, rest):
-    command = start + re.sub(r'[\r\n"\0]', "", rest)
-    found, _ = after_login(said("client", command), said("server", "500 Invalid command."))
-    assert found == [] or command.upper().startswith("RETR")
+def test_a_forged_path_cannot_hide_the_open_file(reader, server, files):
+    server.open(files[1])
+    server.connect()
+    found = reader.read(server, starts(files[1]), finishes(files[1]), starts(files[0]))
+    assert found[-1].paths == files
 
 
-def test_a_log_that_shows_no_login_gets_one_hint(tmp_path, monkeypatch, caplog):
+def test_an_ambiguous_join_names_every_file_and_no_direction(reader, server, files):
+    server.open(files[0])
+    server.open(files[1], name="other")
+    server.connect()
+    [transfer] = reader.read(server, starts("/c"))
+    assert (sorted(transfer.paths), transfer.direction) == (sorted(["/c", *files]), None)
+
+
+def test_a_file_that_was_open_at_the_login_is_no_transfer(reader, spawn, files):
+    server = spawn()
+    server.open(files[0])
+    reader.read(server, *LOGIN)
+    server.connect()
+    assert [each.verified for each in reader.read(server, starts(files[0]))] == [False]
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_without_an_open_file_only_a_trusted_log_counts(monkeypatch, spawn, tmp_path, trusted):
+    reader, server = Reader(monkeypatch, trusted), spawn()
+    reader.read(server, *LOGIN)
+    server.do(f"folder = os.open({str(tmp_path)!r}, os.O_RDONLY)")
+    server.connect()
+    assert [each.verified for each in reader.read(server, starts(tmp_path))] == [trusted]
+
+
+def test_a_name_that_is_not_utf8_reaches_zeek_as_text(reader, server, tmp_path):
+    path = os.fsdecode(bytes(tmp_path) + b"/a \xff")
+    server.open(path, "wb")
+    server.connect()
+    [transfer] = reader.read(server, 'Starting to transfer "/cut')
+    relayed = SimpleNamespace(feed="f", seq=1, report=transfer)
+    assert events.report(relayed).args[4] == f"? {tmp_path}/a%20%EF%BF%BD"
+
+
+def test_a_session_ends_with_its_process(reader, server):
+    server.stop()
+    assert [(each.op, each.lost) for each in reader.take()] == [("close", "")]
+
+
+@pytest.mark.parametrize("forged", [LOGIN, LOGIN[:1], LOGIN[1:]])
+def test_a_second_login_loses_the_session_for_good(reader, server, files, forged):
+    assert [each.lost for each in reader.read(server, *forged)] == ["it logs in a second time"]
+    server.open(files[0])
+    server.connect()
+    assert reader.read(server, *LOGIN, starts(files[0])) == []
+
+
+def test_a_certificate_that_is_forged_before_the_real_one_loses_the_session(reader, spawn):
+    assert reader.read(spawn(), "DN /CN=root successfully authorized.", *LOGIN) == []
+
+
+def test_a_process_whose_real_login_may_have_been_missed_is_not_reported(reader, spawn):
+    server = spawn()
+    reader.take(Gap.TRUNCATED)
+    assert reader.read(server, *LOGIN) == []
+
+
+def test_a_session_in_clear_text_is_left_to_the_sensors(reader, spawn):
+    server = spawn()
+    assert reader.read(server, LOGIN[1]) + reader.read(server, *LOGIN) == []
+
+
+@pytest.mark.parametrize("gap", Gap)
+def test_lost_lines_lose_the_session(reader, server, gap):
+    assert [each.lost for each in reader.take(gap)] == [gap.value]
+    assert reader.faults[Fault[gap.name]] == 1
+
+
+@pytest.mark.parametrize("late", [3, -3])
+def test_a_late_record_loses_its_own_session(reader, server, spawn, late):
+    assert reader.read(spawn(), *LOGIN, late=late) == []
+    assert [each.op for each in reader.read(server, starts("/a"), late=late)] == ["close"]
+    assert reader.faults[Fault.LATE] == 3
+
+
+def test_a_record_that_another_swallows_loses_its_session(reader, server):
+    [close] = reader.take(f"[1] Thu Jan [{server.pid}] {time.ctime()} :: {starts('/a')}")
+    assert close.lost == "a line of its log cannot be read"
+
+
+def test_a_process_without_a_control_channel_is_not_reported(reader, spawn):
+    server = spawn()
+    server.do("control = socket.socket(fileno=os.dup(0)).makefile('rw'); os.close(0)")
+    assert reader.read(server, *LOGIN) == []
+    assert reader.faults[Fault.SHARED] == 1
+
+
+def test_a_process_that_is_not_there_is_counted(reader):
+    assert reader.read(SimpleNamespace(pid=2**23), *LOGIN) == []
+    assert reader.faults[Fault.GONE] == 1
+
+
+def test_sessions_beyond_the_limit_are_skipped(reader, spawn, monkeypatch):
+    monkeypatch.setattr(sessions, "MAX_SESSIONS", 1)
+    first, second = spawn(), spawn()
+    assert len(reader.read(first, *LOGIN) + reader.read(second, *LOGIN)) == 1
+    assert reader.faults[Fault.TOO_MANY_SESSIONS] == 1
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.sampled_from([*LOGIN, starts("/a"), "PASS ", ""]), st.text())))
+def test_no_text_in_the_log_verifies_a_path_that_is_not_open(spawn, lines):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        reader, server = Reader(monkeypatch), spawn()
+        reader.read(server, *LOGIN)
+        server.connect()
+        found = reader.read(server, starts("/a"), *(start + rest for start, rest in lines))
+        server.stop()
+    assert found
+    assert all(isinstance(report, Close) or not report.verified for report in found)
+
+
+def test_a_log_that_shows_no_login_gets_one_hint(reader, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(reporter, "QUIET_HINT_AFTER", 0)
     quiet = reporter.Reporter(tmp_path / "log", False, None)
     for _ in range(2):
-        quiet._log_faults(Reader().sessions)
+        quiet._log_faults(reader.sessions)
     assert caplog.text.count(sessions.OPTIONS) == 1
-
-
-def test_a_command_that_may_remap_paths_is_reported_without_its_argument():
-    found, _ = after_login(said("client", "SITE symlinkto /a"), said("server", "200 OK."))
-    assert brief(found) == ["SITE SYMLINKTO", "200"]
-
-
-def test_the_working_directory_gets_its_quotes_back():
-    found, _ = after_login(said("client", "PWD"), said("server", "257 '/a b' is current."))
-    assert brief(found) == ["PWD", '257 "/a b" is current.']
-
-
-def test_a_long_credential_and_a_refusal_of_an_unlogged_command_do_no_harm():
-    cut = HEAD + b'session.message sender=client msg="DCSC P abc *** TRUNCATED 4000 bytes'
-    rest = said("server", "200 OK"), said("server", "501 Syntax"), said("client", "RETR /a")
-    assert brief(after_login(cut, *rest)[0]) == ["RETR /a"]
-
-
-@pytest.mark.parametrize(
-    "lines",
-    [
-        [HEAD + b'session.message sender=client msg="RETR /data/a *** TRUNCATED 9 bytes'],
-        [HEAD + b'session.message sender=client msg="RETR /data/a'],
-        [HEAD[: HEAD.index(b"event")] + said("server", "150 Go")],
-        [said("client", "RETR /data/a/b/../../c")],
-        [said("client", "CWD   /data/a")],
-        [said("client", "GET path=/data/a;")],
-        [said("client", "NOOP"), said("client", "RETR /data/a")],
-        [said("server", "150 Go")],
-        [said("client", "NOOP"), said("server", "150 Go")],
-        [said("client", "RETR /data/a").replace(b"00.2", b"00.0")],
-        [HEAD + b'session.authz.end localuser=bob DN="/CN=Bob" status=0'],
-        [HEAD + b"session.start remotehost=198.51.100.9:1"],
-        [HEAD.replace(b"27571", b"27553") + b"child.end c.id=27571 signal=11"],
-        [Gap.TRUNCATED],
-    ],
-)
-def test_doubt_loses_the_session(lines):
-    [close], _ = after_login(*lines, said("client", "RETR /data/b"))
-    assert close.lost
-
-
-def test_a_newline_in_a_stdio_command_loses_the_session():
-    log = b"\n".join(REUSE).replace(b"RETR /data/private/", b"RETR /data/private/\n")
-    *_, before, close = Reader().read(log.split(b"\n"))
-    assert (before.text, close.lost) == ("RETR /data/private/", "a line of its log cannot be read")
-
-
-def test_a_stdio_reply_of_several_lines_is_one_report():
-    one = b"227 Entering Passive Mode (192,0,2,10,198,115)"
-    several = b"229-Striped\r\n 192,0,2,10,198,115\r\n229 End"
-    log = b"\n".join(UPLOAD).replace(one, several).split(b"\n")
-    assert "229 Striped\n 192,0,2,10,198,115\n229 End" in brief(Reader().read(log))
-
-
-def test_a_session_in_clear_text_is_left_to_the_sensors():
-    assert (
-        Reader().read(line.replace(b"/O=Example Grid/CN=Alice Example", b"") for line in NG) == []
-    )
-
-
-def test_a_client_that_is_logged_by_name_has_no_address():
-    first, *_ = Reader().read(line.replace(b"[::ffff:198.51.100.20]", b"a.example") for line in NG)
-    assert (first.client, str(first.server)) == (None, "192.0.2.10")
 
 
 def test_a_subject_is_spelt_as_in_x509_log():
     assert records.subject_of("/O=A, Inc./CN=host/dtn") == "CN=host/dtn,O=A\\, Inc."
-
-
-@pytest.mark.parametrize("log", [NG, UPLOAD], ids=["ng", "stdio"])
-@pytest.mark.parametrize(("stalled", "fault"), [(False, Fault.BUFFERED), (True, Fault.BEHIND)])
-def test_old_lines_are_never_reported(log, stalled, fault):
-    reader = Reader()
-    assert reader.read(log, late=5, stalled=stalled) == []
-    assert list(reader.faults) == [fault]
-
-
-def test_a_buffered_log_loses_its_sessions_and_is_not_believed_when_it_looks_fresh():
-    reader = Reader()
-    reader.read(LOGGED_IN)
-    [close] = reader.read([said("client", "RETR /a")], late=5)
-    assert close.lost
-    assert reader.read(NG) == []
-    assert len(reader.read(line.replace(b"T08:", b"T09:") for line in NG)) == 9
-
-
-@pytest.mark.parametrize("log", [NG, UPLOAD], ids=["ng", "stdio"])
-def test_a_terse_log_is_noticed(log):
-    reader, dialogue = Reader(), (b"session.message", b"[CLIENT]", b"[SERVER]")
-    kept = [whole for whole in records_of(log) if not any(word in whole[0] for word in dialogue)]
-    assert reader.read(line for whole in kept for line in whole) == []
-    assert reader.faults == {Fault.NO_DIALOGUE: 1}
-
-
-def test_the_quietest_session_makes_room(monkeypatch):
-    monkeypatch.setattr(sessions, "MAX_SESSIONS", 2)
-    reader = Reader()
-    found = reader.read(line.replace(b"27571", b"%d" % n) for n in (1, 2, 3) for line in LOGGED_IN)
-    assert brief(found) == ["open", "open", "close", "open"]
-    assert (found[2].session, reader.faults) == (found[0].session, {Fault.TOO_MANY_SESSIONS: 1})
-
-
-NOISE = st.binary(max_size=200).map(lambda noise: noise.replace(b"\n", b""))
-BAD_LINES = st.one_of(
-    NOISE.map(lambda noise: (b"\xff" + noise, Fault.NOT_UTF8)),
-    NOISE.map(lambda noise: (said("client", "RETR /a") + b"\xff" + noise, Fault.NOT_UTF8)),
-    st.text('abc ="[]', max_size=50).map(lambda text: (text.encode(), Fault.MALFORMED)),
-    st.integers(0, 88).map(lambda n: (said("client", "RETR /a")[: n % 60], Fault.MALFORMED)),
-    st.integers(4096, 300_000).map(lambda n: (HEAD + b"x" * n, Fault.LINE_TOO_LONG)),
-)
-
-
-@given(BAD_LINES, st.integers(len(LOGGED_IN), len(NG) - 4), st.integers(1, 100_000))
-def test_a_bad_line_is_counted_and_skipped_and_the_next_session_is_read(
-    tmp_path_factory, bad, at, piece
-):
-    (line, fault), path = bad, tmp_path_factory.mktemp("log") / "log"
-    second = [each.replace(b"27571", b"30000") for each in NG]
-    content = b"\n".join([*NG[:at], line, *NG[at:], *second, b""])
-    path.touch()
-    follower, reader, found = Tail(path), Reader(), []
-    piece = max(piece, len(content) // 200)
-    with path.open("ab", buffering=0) as file:
-        for start in range(0, len(content), piece):
-            file.write(content[start : start + piece])
-            found += reader.read(drain(follower))
-    follower.close()
-    whole = brief(Reader().read(NG))
-    assert brief(found) == [*brief(Reader().read(NG[:at])), "close", *whole]
-    assert found[-len(whole) - 1].lost
-    assert reader.faults == {fault: 1}
-
-
-@given(st.sampled_from([NG, UPLOAD, REUSE]), st.data())
-def test_no_damage_to_a_log_lets_out_a_password_or_a_report_of_no_session(log, data):
-    content = bytearray(b"\n".join(log))
-    for _ in range(data.draw(st.integers(1, 6))):
-        at = data.draw(st.integers(0, len(content)))
-        content[at : at + data.draw(st.integers(0, 40))] = data.draw(st.binary(max_size=8))
-    live = set()
-    for report in Reader().read(bytes(content).split(b"\n")):
-        assert "dummy" not in report.model_dump_json()
-        assert (report.session in live) != isinstance(report, Open)
-        if isinstance(report, Open | Close):
-            live ^= {report.session}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 ##! the policies go by the data ports and by a data channel's fingerprint.
 ##! Outbound data skips the firewall and the sensors. Inbound data skips the
 ##! firewall, but still reaches the sensors.
+##! Guaranteed: the local hosts and the data ports.
+##! Not guaranteed: the peer, the user or the file. Anyone can fake the fingerprint.
 
 @load spillway
 

@@ -45,8 +45,11 @@
 @load ./detectors/connections
 @load ./detectors/ftp/wire
 @load ./detectors/ftp/reported
+@load ./detectors/ftp/sockets
 @load ./detectors/fingerprints
 @load ./detectors/threshold
+@load ./detectors/handshakes
+@load ./detectors/fireflies
 
 @load ./manager/changes
 @load ./manager/workers

@@ -50,6 +50,17 @@ function send_load_measured(sensor: string, asked: time, load: Load)
 	Cluster::publish(Cluster::manager_topic, load_measured, sensor, asked, load);
 	}
 
+# Workers are not connected to each other under every cluster backend.
+event relay_tag(id: conn_id, tag: Tag)
+	{
+	Cluster::publish(Cluster::worker_topic, flow_tagged, id, tag);
+	}
+
+function send_flow_tagged(id: conn_id, tag: Tag)
+	{
+	Cluster::publish(Cluster::manager_topic, relay_tag, id, tag);
+	}
+
 function send_host_distrusted(host: addr, reason: string, span: interval)
 	{
 	Cluster::publish(Cluster::manager_topic, host_distrusted, host, reason, span);

@@ -19,7 +19,7 @@ export {
 		## The network time of the step.
 		ts: time &log;
 		## The uid of the data connection. A row that covers any source port has
-		## the uid of the control channel.
+		## the uid of the control channel, or of one of the service's connections.
 		uid: string &log &optional;
 		## The shunt's id at the controller.
 		shunt_id: string &log &optional;
@@ -60,6 +60,10 @@ export {
 		## The one of the two hosts that is not in a policy's local_nets. It is unset if
 		## both are, or neither is.
 		peer: addr &log &optional;
+		## The number of the experiment in the transfer's SciTag.
+		experiment: count &log &optional;
+		## The number of the activity in that tag.
+		activity: count &log &optional;
 	};
 
 	## Raised for each row as it is logged.
@@ -84,7 +88,7 @@ function row_for(t: Transfer): Info
 
 	# The log shows one trigger. Later ones in this list give more facts, and so take
 	# precedence.
-	for ( _, trigger in vector(THRESHOLD, IPERF3, XROOTD, GRIDFTP_DATA, DTN, FTP) )
+	for ( _, trigger in vector(THRESHOLD, HANDSHAKE, SCITAG, IPERF3, XROOTD, GRIDFTP_DATA, DTN, FTP) )
 		if ( trigger in t$triggers )
 			row$trigger = word(trigger);
 
@@ -96,6 +100,12 @@ function row_for(t: Transfer): Info
 
 	if ( t?$vlan )
 		row$vlan = t$vlan;
+
+	if ( t?$tag )
+		{
+		row$experiment = t$tag$experiment;
+		row$activity = t$tag$activity;
+		}
 
 	if ( t?$user )
 		row$user = t$user;

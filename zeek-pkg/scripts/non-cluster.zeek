@@ -40,6 +40,11 @@ function send_load_measured(sensor: string, asked: time, load: Load)
 	event Spillway::load_measured(sensor, asked, load);
 	}
 
+function send_flow_tagged(id: conn_id, tag: Tag)
+	{
+	event Spillway::flow_tagged(id, tag);
+	}
+
 function send_host_distrusted(host: addr, reason: string, span: interval)
 	{
 	event Spillway::host_distrusted(host, reason, span);

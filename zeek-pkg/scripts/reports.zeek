@@ -22,9 +22,9 @@ export {
 	type Command: record {
 		## The command's number among the transfers of its control channel, from 1.
 		serial: count;
-		## The server sends the data.
-		download: bool;
-		## The command lists a directory.
+		## The server sends the data. It is unset if a reporter cannot tell.
+		download: bool &optional;
+		## The command lists a directory, or a reporter has found no file for it.
 		listing: bool;
 		## The file or directory that the command names.
 		path: Path;
@@ -67,6 +67,10 @@ export {
 		server: addr;
 		## The addresses and ports that will accept the data connections.
 		listeners: vector of Endpoint;
+		## The channel's connections, if a reporter has found them among the server's
+		## sockets. Each is the server's end and then the peer's, with the latest time
+		## at which it can have begun.
+		sockets: table[addr, port, addr, port] of time &optional;
 		## The host that is expected to open the data connections, if it is known.
 		peer: addr &optional;
 		## The server accepts the data connections, and the client's side opens
@@ -119,6 +123,12 @@ export {
 		tls: TLS &default=TLS();
 		## The encapsulation of the connection's frames.
 		framing: Framing &default=Framing();
+		## The connection's SciTag.
+		tag: Tag &optional;
+		## A policy with the scope SERVICE names the port that the connection goes to.
+		to_service: bool &default=F;
+		## Such a policy names the port that the connection comes from.
+		from_service: bool &default=F;
 		## This is the connection's first report.
 		first: bool &default=F;
 		## The connection has ended.
@@ -163,6 +173,8 @@ global host_distrusted: event(host: addr, reason: string, span: interval);
 global listener_opened: event(manager_started: time, listener: Endpoint, peers: set[addr], poll: string);
 global listener_closed: event(listener: Endpoint);
 global load_wanted: event(asked: time);
+# A worker has seen a firefly, and the manager passes its tag on.
+global flow_tagged: event(id: conn_id, tag: Tag);
 
 # These events go from the manager to the worker that has the connection.
 # The connection is on a shunt. *hidden* says that the shunt passes it without the sensors.
@@ -179,6 +191,7 @@ global send_channel_reported: function(channel: ChannelReport);
 global send_connection_reported: function(report: ConnectionReport);
 global send_search_failed: function(listener: Endpoint);
 global send_load_measured: function(sensor: string, asked: time, load: Load);
+global send_flow_tagged: function(id: conn_id, tag: Tag);
 global send_host_distrusted: function(host: addr, reason: string, span: interval);
 global send_listener_opened: function(manager_started: time, listener: Endpoint, peers: set[addr], poll: string);
 global send_listener_closed: function(listener: Endpoint);

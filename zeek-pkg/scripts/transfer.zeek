@@ -34,12 +34,33 @@ export {
 		XROOTD,
 		## The connection is one of iperf3's test streams.
 		IPERF3,
-		## The connection carried :zeek:see:`Spillway::threshold_bytes` within
-		## :zeek:see:`Spillway::threshold_time`.
+		## The connection or its service carried :zeek:see:`Spillway::threshold_bytes`
+		## within :zeek:see:`Spillway::threshold_time`.
 		THRESHOLD,
 		## A transfer node reported the control channel that announced the
 		## transfer.
 		DTN,
+		## A SciTags firefly names the connection.
+		SCITAG,
+		## The TCP connection is open, and a policy with this trigger names its hosts and
+		## its port.
+		HANDSHAKE,
+	};
+
+	## What one shunt of a policy covers.
+	type Scope: enum {
+		## One connection, or the streams of one data channel.
+		CONNECTION,
+		## Every TCP connection from one host to one port of another.
+		SERVICE,
+	};
+
+	## A SciTag, which is what a firefly says of a flow.
+	type Tag: record {
+		## The number of the experiment.
+		experiment: count;
+		## The number of the activity within that experiment.
+		activity: count;
 	};
 
 	## A path that a client named, in the forms in which servers may read it.
@@ -99,6 +120,11 @@ export {
 		## The VLAN, or 0 if the frames are untagged. It is unset if the two
 		## directions differ.
 		vlan: count &optional;
+		## The SciTag of the latest firefly.
+		tag: Tag &optional;
+		## The transfer stands for every connection of a service, including those to
+		## come. Its uid is that of the one at which it was recognised.
+		service: bool &default=F;
 	};
 
 	## Returns an enum value as the logs spell it, such as "gridftp-data".

@@ -1,4 +1,4 @@
-"""The reporter runs on a transfer node, and reports encrypted control channels to Zeek.
+"""The reporter runs on a transfer node, and reports encrypted transfers to Zeek.
 
-It reads them from the GridFTP server's log.
+It joins the GridFTP server's log to the files and sockets that the server's processes have open.
 """

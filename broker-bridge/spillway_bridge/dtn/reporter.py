@@ -57,26 +57,25 @@ class Reporter:
         async with self._client.report_stream() as stream:
             if isinstance(answer := await stream.receive(), Refused):
                 raise Refusal(answer.code, answer.reason)
-            sessions = Sessions(answer.addresses, self._faults, trust_clients=self._trust_clients)
+            sessions = Sessions(self._faults, trust_log=self._trust_clients)
             with closing(Tail(self._path)) as tail:
                 self._outage.end()
                 log.info("reporting the sessions that begin in %s from now on", self._path)
                 await race(self._follow(tail, sessions, stream), _log_refusals(stream))
 
     async def _follow(self, tail: Tail, sessions: Sessions, stream: ReportStream) -> NoReturn:
-        drained_at, alive_at = time.time(), 0.0
+        alive_at = 0.0
         while True:
-            began = time.time()
             # The reading loop sends the keepalive itself, so that it stops if the reading stops.
             if time.monotonic() >= alive_at:
                 alive_at = time.monotonic() + reports.ALIVE_INTERVAL
                 await stream.send(reports.Alive())
             for line in tail.read(time.monotonic(), sessions):
-                for report in sessions.take(line, time.time(), drained_at):
+                for report in sessions.take(line, time.time()):
                     await stream.send(report)
+            for report in sessions.look():
+                await stream.send(report)
             self._log_faults(sessions)
-            if tail.drained:
-                drained_at = began
             await asyncio.sleep(POLL_INTERVAL if tail.drained else 0)
 
     def _log_faults(self, sessions: Sessions) -> None:

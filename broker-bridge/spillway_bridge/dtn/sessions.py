@@ -1,273 +1,200 @@
-"""Sort a log's lines into sessions, and turn the sessions into reports.
+"""Sort a log's records by the server process that wrote them, and report each one's session.
 
-A line that cannot be trusted closes its session, or every session if its owner is unknown. This
-module does no I/O and reads no clock.
+A client can write records for any process into a `stdio` log, but cannot keep the server from
+writing the real ones. So a session must show exactly one login, and no record can end it or begin
+another: it lasts as long as its process.
 """
 
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from itertools import count
 
 from spillway.api.reports import Close, Open, Report
-from spillway.api.values import IPAddress
 from spillway_bridge.dtn import records
-from spillway_bridge.dtn.dialogue import Dialogue, Unreadable
+from spillway_bridge.dtn.join import Join, Unjoinable
+from spillway_bridge.dtn.processes import Process
 from spillway_bridge.dtn.records import Kind, Record
 from spillway_bridge.dtn.tail import MAX_LINE, Gap, Line
-from spillway_bridge.dtn.targets import Targets
 
 MAX_SESSIONS = 4096
 MAX_AGE = 1.0
-# The log is distrusted for this long after a buffered record or a stdio record. A buffered log can
-# look fresh just after a flush, and text in a stdio record can imitate stdio_ng records.
-QUARANTINE = 60.0
-OPTIONS = "-d ALL -log-module stdio_ng:buffer=0"
+# Parallel streams open one after another. So a process is looked at this soon after a transfer has
+# started, and then at twice the last interval, up to the longest.
+FIRST_INTERVAL, LONGEST_INTERVAL = 0.002, 0.5
+_MAX_FAILURES = 100
+OPTIONS = "-d ERROR,WARN,INFO -log-module stdio:buffer=0"
 
 
 class Fault(Enum):
     """A kind of fault that the reporter counts. The value is the warning that it logs."""
 
-    MALFORMED = "the reporter skipped a malformed line"
     LINE_TOO_LONG = f"the reporter skipped a line of more than {MAX_LINE} bytes"
-    NOT_UTF8 = "the reporter skipped a line that is not UTF-8"
     TRUNCATED = "the log was truncated, and lines may be lost; rotate it by renaming"
     DROPPED = "the reporter gave up a rotated log that is still in use; rotate less often"
-    BUFFERED = (
-        f"the log is buffered, or its times are wrong; start the server with {OPTIONS}, "
-        "in this time zone"
+    LATE = (
+        "a record came late: the log is buffered, its times are wrong, or the reporter is short of "
+        f"processor time; start the server with {OPTIONS}, in this time zone"
     )
-    NO_DIALOGUE = f"the log does not show the dialogue; start the server with {OPTIONS}"
-    FORGEABLE = (
-        "clients can forge records in the stdio format, so nothing is reported; "
-        f"start the server with {OPTIONS}"
+    FORBIDDEN = (
+        "the reporter may not read the server's processes in /proc; run it as root, or with "
+        "CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
+    )
+    GONE = (
+        "a session's process was not in /proc; either it was very short, or the reporter does not "
+        "run in the server's host or container"
     )
     SHARED = (
-        "the reporter skipped a session with no process of its own; "
+        "the reporter skipped a session whose process has no control channel of its own; "
         "do not start the server with -no-fork"
     )
-    BEHIND = "the reporter fell behind the log; give it more of the processor"
-    TOO_MANY_SESSIONS = f"more than {MAX_SESSIONS} sessions are open; the quietest was given up"
-    AMBIGUOUS = "the reporter gave up a session that may share a data port with an unreported one"
-    UNFOLLOWED = "the reporter gave up a session whose dialogue cannot be followed"
-
-
-_GAPS = {
-    Gap.LINE_TOO_LONG: Fault.LINE_TOO_LONG,
-    Gap.TRUNCATED: Fault.TRUNCATED,
-    Gap.DROPPED: Fault.DROPPED,
-}
-_SKIPPED = {Kind.MALFORMED: Fault.MALFORMED, Kind.NOT_UTF8: Fault.NOT_UTF8}
+    TOO_MANY_SESSIONS = f"more than {MAX_SESSIONS} sessions are open; a new one was skipped"
+    UNFOLLOWED = "the reporter gave up a session that cannot be followed"
 
 
 @dataclass
 class _Session:
     id: str
+    process: Process
+    started: float
+    # The log file that the process writes to.
     file: int
-    last_record_at: float
-    server: IPAddress | None = None
-    client: IPAddress | None = None
-    connected: bool = False
-    has_commands: bool = False
-    name: str = ""
-    user: str = ""
-    # This is set once the session has logged in and has been reported.
-    dialogue: Dialogue | None = None
+    name: str | None = None
+    logged_in: bool = False
+    # This is set while the session is reported.
+    join: Join | None = None
+    look_at: float = 0.0
+    interval: float = FIRST_INTERVAL
+    failures: int = 0
+
+
+def _uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 class Sessions:
-    """Tracks the server's open sessions, each of which has a process of its own."""
+    """Tracks the server's sessions, each of which has a process of its own."""
 
-    def __init__(
-        self, addresses: Sequence[IPAddress], faults: Counter[Fault], *, trust_clients: bool
-    ) -> None:
+    def __init__(self, faults: Counter[Fault], *, trust_log: bool) -> None:
         self.logins = 0
-        self._addresses = addresses
         self._faults = faults
-        self._trust_clients = trust_clients
-        # The key is the process id. The session that has been quiet for longest comes first.
+        self._trust_log = trust_log
         self._sessions: dict[int, _Session] = {}
-        self._targets = Targets()
         self._numbers = count(1)
-        self._trusted_from = 0.0
-        # This is the last stdio record and its file. Further lines may continue that record.
-        self._last: tuple[int, Record] | None = None
+        # The real login of a process that is older than this may have been missed.
+        self._since = _uptime()
 
     def __contains__(self, file: object) -> bool:
-        """Return whether any session writes to this file."""
-        return any(session.file == file for session in self._sessions.values())
+        """Return whether any reported session writes to this file."""
+        return any(each.join and each.file == file for each in self._sessions.values())
 
-    def take(self, line: Line, now: float, drained_at: float) -> Iterator[Report]:
-        """Yield the reports that one line causes.
-
-        `drained_at` is the last time at which the log was read to its end without finding this
-        line.
-        """
+    def take(self, line: Line, now: float) -> Iterator[Report]:
+        """Yield the reports that one line causes. Call `look` after a batch of lines."""
         if isinstance(line.content, Gap):
-            self._last = None
-            only = None if line.content is Gap.LINE_TOO_LONG else line.file
-            yield from self._close_all(_GAPS[line.content], line.content.value, only)
+            self._faults[Fault[line.content.name]] += 1
+            self._since = _uptime()
+            for session in self._sessions.values():
+                if line.content is Gap.LINE_TOO_LONG or session.file == line.file:
+                    yield from _give_up(session, line.content.value)
             return
-        record, embedded = records.parse(line.content, now), records.embedded_pids(line.content)
-        # A complete stdio_ng message has no quotes in its text, so it cannot contain another.
-        if embedded and not (record and record.ng and record.kind in (Kind.COMMAND, Kind.REPLY)):
-            for pid in embedded:
-                yield from self._close(pid, "a line of its log cannot be read")
-            yield from self._drop_partial_reply()
-            self._last, record = None, record and record._replace(kind=Kind.MALFORMED)
+        text = line.content.decode(errors="replace")
+        for pid in records.embedded_pids(text):
+            if found := self._session_of(pid, line.file):
+                yield from _give_up(found, "a line of its log cannot be read")
+        record = records.parse(text, now)
         if record is None:
-            yield from self._take_continuation(line.file, line.content)
-        else:
-            yield from self._drop_partial_reply()
-            self._last = None if record.ng else (line.file, record)
-            yield from self._drop_ambiguous(record)
-            yield from self._take_record(line.file, record, now, drained_at)
-
-    def _drop_ambiguous(self, record: Record) -> Iterator[Report]:
-        """Close each reported session whose data connections could belong to an unreported one."""
-        others = self._targets.note(record)
-        if record.pid not in self._sessions:
-            ambiguous = [pid for pid in others if pid in self._sessions]
-        else:
-            ambiguous = [record.pid] if any(pid not in self._sessions for pid in others) else []
-        for pid in ambiguous:
-            self._faults[Fault.AMBIGUOUS] += 1
-            yield from self._close(pid, "a session that is not reported may share its data port")
-
-    def _take_record(
-        self, file: int, record: Record, now: float, drained_at: float
-    ) -> Iterator[Report]:
-        # The stdio format drops the fraction of a second.
-        latest = record.time + MAX_AGE + (0 if record.ng else 1)
-        if not record.ng and not self._trust_clients:
-            self._trusted_from = now + QUARANTINE
-            yield from self._close_all(Fault.FORGEABLE, "the log's format can be forged")
-        elif latest < drained_at or record.time > now + MAX_AGE:
-            self._trusted_from = now + QUARANTINE
-            yield from self._close_all(Fault.BUFFERED, "the server's log is not written at once")
-        elif latest < now:
-            yield from self._close_all(Fault.BEHIND, "its reporter fell behind")
-        elif record.kind in _SKIPPED:
-            self._faults[_SKIPPED[record.kind]] += 1
-            yield from self._close(record.pid, "a line of its log cannot be read")
-        elif now >= self._trusted_from and not _is_partial_reply(record):
-            yield from self._apply(file, record)
-
-    def _take_continuation(self, file: int, content: bytes) -> Iterator[Report]:
-        """Handle a line that begins no record. A stdio reply or error may span several lines."""
-        if self._last is None or self._last[0] != file:
-            fault = Fault.MALFORMED if _is_utf8(content) else Fault.NOT_UTF8
-            yield from self._close_all(fault, "a line of the log cannot be read")
             return
-        record = self._last[1]
-        # A command takes one line, so only a client can have added another.
-        if not _is_utf8(content) or (
-            record.kind is not Kind.OTHER and not _is_partial_reply(record)
-        ):
-            self._faults[Fault.MALFORMED if _is_utf8(content) else Fault.NOT_UTF8] += 1
-            yield from self._close(record.pid, "a line of its log cannot be read")
-        elif _is_partial_reply(record):
-            text = content.decode().removesuffix("\r")
-            whole = f"{record.text}\n{text}"
-            ends = text.startswith(record.text[:3] + " ")
-            cut = record.cut or len(whole) > MAX_LINE or bool(records.CUT.search(text))
-            if ends or cut:
-                whole = f"{whole[:3]} {whole[4:MAX_LINE]}"
-            record = record._replace(text=whole, cut=cut)
-            self._last = file, record._replace(kind=Kind.OTHER) if cut else record
-            if ends or cut:
-                yield from self._apply(file, record)
+        self.logins += record.kind is Kind.AUTHORIZED
+        late = abs(now - record.time) > MAX_AGE
+        self._faults[Fault.LATE] += late
+        if (found := self._session_of(record.pid, line.file)) is None:
+            gone = not late and Process(record.pid).started() is None
+            self._faults[Fault.GONE] += gone and record.kind is Kind.AUTHORIZED
+        elif late:
+            yield from _give_up(found, "the server's log is not written at once")
+        else:
+            yield from self._apply(found, record)
 
-    def _drop_partial_reply(self) -> Iterator[Report]:
-        if self._last is not None and _is_partial_reply(self._last[1]):
-            self._faults[Fault.MALFORMED] += 1
-            yield from self._close(self._last[1].pid, "a reply breaks off in the log")
+    def look(self) -> Iterator[Report]:
+        """Yield what has changed in the processes that are due for a look."""
+        now = _uptime()
+        for pid, session in [item for item in self._sessions.items() if item[1].look_at <= now]:
+            session.look_at = now + session.interval
+            session.interval = min(2 * session.interval, LONGEST_INTERVAL)
+            if session.process.started() != session.started:
+                yield from _give_up(self._sessions.pop(pid), "")
+            elif session.join:
+                yield from self._look_at(session, session.join)
 
-    def _apply(self, file: int, record: Record) -> Iterator[Report]:
-        pid, session = record.pid, self._sessions.get(record.pid)
-        if record.kind is Kind.REAPED:
-            yield from self._close(int(record.text), "its server process has died")
-        elif record.kind is Kind.CONNECTED and (session is None or session.connected):
-            # Records name only their process, so sessions that share one cannot be told apart.
-            self._faults[Fault.SHARED] += 1
-            yield from self._close(pid, "another session has its process id")
-            return
-        elif record.kind is Kind.LISTENING:
-            yield from self._close(pid, "another session has its process id")
+    def _look_at(self, session: _Session, join: Join) -> Iterator[Report]:
+        try:
+            yield from join.look()
+            session.failures = 0
+        except Unjoinable as why:
+            self._faults[Fault.UNFOLLOWED] += 1
+            yield from _give_up(session, str(why))
+        except OSError:
+            # The process changed while it was read, or is ending.
+            session.look_at, session.interval = 0.0, FIRST_INTERVAL
+            session.failures += 1
+            if session.failures >= _MAX_FAILURES:
+                yield from _give_up(session, "its process cannot be read")
+
+    def _session_of(self, pid: int, file: int) -> _Session | None:
+        if pid not in self._sessions:
+            process = Process(pid)
+            if (started := process.started()) is None or started <= self._since:
+                return None
             if len(self._sessions) >= MAX_SESSIONS:
                 self._faults[Fault.TOO_MANY_SESSIONS] += 1
-                yield from self._close(next(iter(self._sessions)), "there are too many sessions")
-            session = self._sessions[pid] = _Session(f"{pid}-{next(self._numbers)}", file, 0.0)
-        if session is None or record.kind is Kind.REAPED:
-            return
-        self._sessions[pid] = self._sessions.pop(pid)
+                self._since = _uptime()
+                return None
+            self._sessions[pid] = _Session(f"{pid}-{next(self._numbers)}", process, started, file)
+        return self._sessions[pid]
+
+    def _apply(self, session: _Session, record: Record) -> Iterator[Report]:
+        if record.kind in (Kind.STARTED, Kind.FINISHED):
+            session.look_at, session.interval = 0.0, FIRST_INTERVAL
+            if session.join and record.kind is Kind.STARTED:
+                session.join.start(record.text)
+            elif session.join:
+                session.join.finish()
+        elif session.logged_in or (session.name and (record.kind is Kind.CERTIFIED or record.name)):
+            self._faults[Fault.UNFOLLOWED] += session.join is not None
+            yield from _give_up(session, "it logs in a second time")
+        elif record.kind is Kind.CERTIFIED:
+            session.name = record.text
+        else:
+            session.logged_in = True
+            # A session without a certificate is in clear text, and Zeek reads it directly.
+            if name := session.name or record.name:
+                yield from self._open(session, record.text, name)
+
+    def _open(self, session: _Session, user: str, name: str) -> Iterator[Report]:
         try:
-            if record.time < session.last_record_at or file != session.file:
-                raise Unreadable("its records are out of order")
-            session.last_record_at = record.time
-            yield from self._follow(session, record)
-        except Unreadable as why:
+            join = Join(session.id, session.process, trust_log=self._trust_log)
+        except OSError as error:
+            self._faults[Fault.FORBIDDEN if isinstance(error, PermissionError) else Fault.GONE] += 1
+            return
+        if join.control is None:
+            self._faults[Fault.SHARED] += 1
+        elif len(user) > 256 or len(name) > 2048:
             self._faults[Fault.UNFOLLOWED] += 1
-            yield from self._close(pid, str(why))
-
-    def _follow(self, session: _Session, record: Record) -> Iterator[Report]:
-        match record.kind:
-            case Kind.CLOSED:
-                yield from self._close(record.pid, "")
-            case Kind.COMMAND if session.dialogue:
-                yield from session.dialogue.command(record)
-            case Kind.REPLY if session.dialogue:
-                yield from session.dialogue.reply(record)
-            case Kind.CERTIFIED | Kind.AUTHORIZED if session.user:
-                raise Unreadable("it logs in a second time")
-            case Kind.LISTENING:
-                session.server = records.address_of(record.text)
-            case Kind.CONNECTED:
-                session.connected, session.client = True, records.address_of(record.text)
-            case Kind.COMMAND:
-                session.has_commands = True
-            case Kind.CERTIFIED:
-                session.name = record.text
-            case Kind.AUTHORIZED:
-                self.logins += 1
-                session.user, session.name = record.text, record.name or session.name
-                if not session.has_commands:
-                    self._faults[Fault.NO_DIALOGUE] += 1
-                # A session without a certificate is in clear text, and Zeek reads it directly.
-                if not (session.has_commands and session.name):
-                    del self._sessions[record.pid]
-            case Kind.REPLY if session.user and record.text.startswith("230"):
-                yield self._open(session)
-                session.dialogue = Dialogue(session.id)
-
-    def _open(self, session: _Session) -> Open:
-        if len(session.user) > 256 or len(session.name) > 2048:
-            raise Unreadable("its account or its certificate's name is too long")
-        version = session.client.version if session.client else None
-        likely = next((a for a in self._addresses if a.version == version), self._addresses[0])
-        return Open(
-            session=session.id,
-            server=session.server or likely,
-            client=session.client,
-            user=session.user,
-            subject=records.subject_of(session.name),
-        )
-
-    def _close(self, pid: int, lost: str) -> Iterator[Report]:
-        if (session := self._sessions.pop(pid, None)) and session.dialogue:
-            yield Close(session=session.id, lost=lost)
-
-    def _close_all(self, fault: Fault, why: str, file: int | None = None) -> Iterator[Report]:
-        self._faults[fault] += 1
-        for pid in [pid for pid, s in self._sessions.items() if file in (None, s.file)]:
-            yield from self._close(pid, why)
+        else:
+            session.join = join
+            yield Open(
+                session=session.id,
+                server=join.control.local_h,
+                client=join.control.remote_h,
+                user=user,
+                subject=records.subject_of(name),
+            )
 
 
-def _is_partial_reply(record: Record) -> bool:
-    """Return whether this is a stdio reply whose last line has not arrived."""
-    return record.kind is Kind.REPLY and not record.ng and not record.cut and record.text[3] == "-"
-
-
-def _is_utf8(content: bytes) -> bool:
-    return content.decode(errors="ignore").encode() == content
+def _give_up(session: _Session, lost: str) -> Iterator[Report]:
+    """Stop reporting a session. It stays known, so that a forged login cannot start it again."""
+    reported, session.join, session.logged_in = session.join, None, True
+    if reported:
+        yield Close(session=session.id, lost=lost)

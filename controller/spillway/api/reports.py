@@ -1,4 +1,4 @@
-"""The messages in which a transfer node's reporter describes its control channels."""
+"""The messages in which a transfer node's reporter describes its sessions."""
 
 import re
 from time import monotonic
@@ -6,11 +6,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter, field_validator
 
-from spillway.api.values import Address, Id, Inbound, Outbound, Refused, Text
+from spillway.api.values import Address, Id, Inbound, Outbound, Port, Refused, Text
 
 # A reporter sends a report at least this often, and counts as lost after this long without one.
 ALIVE_INTERVAL = 1.0
 SILENCE_LIMIT = 4.0
+MAX_PATHS = 8
+MAX_CONNECTIONS = 128
 
 
 class _Report(Inbound):
@@ -71,6 +73,37 @@ class Reply(_Report):
     """The reply's text."""
 
 
+class Connection(Inbound):
+    """A TCP connection of the transfer node. Either end may have opened it."""
+
+    local_h: Address
+    """The node's address."""
+    local_p: Port
+    """The node's port."""
+    remote_h: Address
+    """The peer's address."""
+    remote_p: Port
+    """The peer's port."""
+
+
+class Transfer(_Report):
+    """A session moves a file over these connections. This replaces its last such report."""
+
+    op: Literal["transfer"] = "transfer"
+    session: Id
+    """The id of the control channel."""
+    paths: Annotated[list[Text], Field(min_length=1, max_length=MAX_PATHS)]
+    """Each absolute path that may be the file's. The policy must allow them all."""
+    connections: Annotated[list[Connection], Field(max_length=MAX_CONNECTIONS)]
+    """The data connections."""
+    verified: bool = True
+    """False if this may be no file, as for a listing. It then keeps a shunt, but earns none."""
+    direction: Literal["send", "receive"] | None = None
+    """What the node does with the data, if that is known."""
+    size: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The file's size in bytes, if that is known."""
+
+
 class Close(_Report):
     """A control channel has ended, or can no longer be followed."""
 
@@ -81,7 +114,7 @@ class Close(_Report):
     """Why the channel can no longer be followed. Empty if it has ended."""
 
 
-Report = Alive | Open | Command | Reply | Close
+Report = Alive | Open | Command | Reply | Transfer | Close
 AnyReport = Annotated[Report, Field(discriminator="op")]
 
 

@@ -32,6 +32,7 @@ _LIKE_AN_ADDRESS = re.compile(
     r"\d+\.\d+\.\d+(\.\d+)?([:/][\d*]+)?|\[?[0-9a-fA-F]*:[0-9a-fA-F:.]*:.*"
 )
 _PORT = click.IntRange(1, 65535)
+_TAG = click.IntRange(0, 999_999_999)
 _HEADLINES = {
     Outcome.BYPASSED: ("Bypassed", "Would be bypassed"),
     Outcome.PARTLY_BYPASSED: ("Bypassed in part", ""),
@@ -74,6 +75,8 @@ _HEADLINES = {
 )
 @click.option("--server-name", help="What if its TLS hello had this name.")
 @click.option("--subject", help="What if a certificate had this subject.")
+@click.option("--experiment", type=_TAG, help="What if its SciTag had this experiment's number.")
+@click.option("--activity", type=_TAG, help="What if that tag had this activity's.  [default: 0]")
 @json_option
 @with_optional_client
 async def why(

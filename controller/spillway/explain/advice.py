@@ -8,6 +8,10 @@ _NEEDS_CONTROL_CHANNEL = (
     "a policy with the trigger Spillway::DTN. A policy on hosts alone needs neither."
 )
 _NEEDS_PORT = "Zeek learns the port once the data connection is open, and judges it again then."
+_NEEDS_TAG = (
+    "One of the two hosts must send a firefly across the border, and the registry must have the "
+    "policy's names."
+)
 _ASKS_AGAIN = "Zeek asks again by itself while the transfer runs."
 
 # The codes with which Zeek declines or revokes.
@@ -30,6 +34,10 @@ _ZEEK = {
     "subjects": "Add the certificate's subject to the policy's subjects.",
     "subjects_unknown": "TLS 1.3 hides certificates. Have the transfer node report the session, "
     "or take subjects out of the policy.",
+    "experiments": "Add the experiment to the policy's experiments.",
+    "experiments_unknown": _NEEDS_TAG,
+    "activities": "Add the activity to the policy's activities.",
+    "activities_unknown": _NEEDS_TAG,
     "min_size": "Lower the policy's min_size, or send larger files.",
     "list": "Mend the list's file. The notice Spillway::Bad_List says what is wrong with it.",
     "windows": "Run the transfer within the policy's windows, or widen them.",
@@ -55,7 +63,8 @@ _ZEEK = {
     "replaced": "Another shunt took this one's place, because the policy calls for another action.",
     "restart": "Start the transfer again. An earlier version of Spillway asked for its shunt.",
     "unrecognised": "Zeek recognises FTP, GridFTP, XRootD and iperf3, and any other flow once it "
-    "passes Spillway::threshold_bytes within Spillway::threshold_time.",
+    "passes Spillway::threshold_bytes within Spillway::threshold_time. For many short connections, "
+    "give the policy the scope Spillway::SERVICE.",
     "dry_run": "This Zeek has no controller. On live traffic, set spillway.url in zeekctl.cfg.",
     "no_answer": "Check the bridge with `zeekctl status`, and then `spillway status`.",
 }

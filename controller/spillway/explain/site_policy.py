@@ -12,7 +12,7 @@ from typing import Any
 from spillway.api.values import IPAddress, parse_address
 from spillway.explain.zeekctl import ZeekError, find_installation
 
-TRIGGERS = ("ftp", "dtn", "gridftp-data", "xrootd", "iperf3", "threshold")
+TRIGGERS = ("ftp", "dtn", "gridftp-data", "xrootd", "iperf3", "threshold", "handshake", "scitag")
 TIMEOUT = 120.0
 _DRIVER = Path(__file__).with_name("what-if.zeek")
 _LAST_LINES = 5
@@ -32,6 +32,8 @@ class Case:
     size: int = 10**12
     server_name: str | None = None
     subject: str | None = None
+    experiment: int | None = None
+    activity: int = 0
 
 
 @dataclass(frozen=True)

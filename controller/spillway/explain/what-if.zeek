@@ -15,6 +15,8 @@ type Question: record {
 	path: string &optional;
 	server_name: string &optional;
 	subject: string &optional;
+	experiment: count &optional;
+	activity: count;
 };
 
 type Answer: record {
@@ -57,7 +59,7 @@ function ask(q: Question, sender: addr, receiver: addr, hosts_of: string)
 	{
 	for ( _, trigger in q$triggers )
 		{
-		local c = Spillway::Case($from=sender, $to=receiver, $trigger=trigger, $size=q$size,
+		local c = Spillway::Case($from=sender, $to=receiver, $trigger=trigger, $size=q$size, $activity=q$activity,
 		                         $from_port=count_to_port(q$from_port, tcp), $to_port=count_to_port(q$to_port, tcp));
 
 		if ( q?$user )
@@ -71,6 +73,9 @@ function ask(q: Question, sender: addr, receiver: addr, hosts_of: string)
 
 		if ( q?$subject )
 			c$subject = q$subject;
+
+		if ( q?$experiment )
+			c$experiment = q$experiment;
 
 		answers += Answer($sender=sender, $receiver=receiver, $trigger=trigger, $hosts_of=hosts_of,
 		                  $decision=Spillway::decide(c, q$at));

@@ -11,6 +11,7 @@
 # @TEST-EXEC: decide gsi-tls12-modee-get-dcau %INPUT >>decisions
 # @TEST-EXEC: decide gsi-tls12-modee-get-dcpriv %INPUT >>decisions
 # @TEST-EXEC: decide gsi-udt-3pt %INPUT >>decisions
+# @TEST-EXEC: decide hello-with-ticket %INPUT any-transfer >>decisions
 # @TEST-EXEC: btest-diff decisions
 
 @load hosts

@@ -23,9 +23,9 @@ A< *30000
 
 # @TEST-START-FILE slow-then-fast
 open A 192.0.2.10:41000 198.51.100.20:22
-A> *10000
+A> *100
 wait 100
-A> *15000
+A> *23000
 wait 2
 A> *20000
 # @TEST-END-FILE

@@ -53,7 +53,7 @@ event Spillway::log_spillway(rec: Spillway::Info)
 	if ( rec$status == "ended" )
 		return;
 
-	print fmt("%s %s %s", rec$status, rec$resp_h, rec?$code ? rec$code : "");
+	print fmt("%s %s %s", rec$status, rec$resp_h, rec?$code && rec$code != "dry_run" ? rec$code : "");
 
 	if ( ++started >= 3 )
 		event next_edit();

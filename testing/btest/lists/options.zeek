@@ -43,7 +43,7 @@ event step(number: count)
 event Spillway::log_spillway(rec: Spillway::Info)
 	{
 	if ( rec$status != "ended" )
-		print fmt("%s %s %s %s", rec$status, rec$policy, rec$resp_h, rec?$code ? rec$code : rec$action);
+		print fmt("%s %s %s %s", rec$status, rec$policy, rec$resp_h, rec?$code && rec$code != "dry_run" ? rec$code : rec$action);
 	}
 
 # @TEST-START-FILE dialogue

@@ -50,7 +50,7 @@ event step(number: count)
 event Spillway::log_spillway(rec: Spillway::Info)
 	{
 	if ( rec$status != "ended" )
-		print fmt("%s %s > %s %s", rec$status, rec$orig_h, rec$resp_h, rec?$code ? rec$code + ": " + rec$reason : "");
+		print fmt("%s %s > %s %s", rec$status, rec$orig_h, rec$resp_h, rec?$code && rec$code != "dry_run" ? rec$code + ": " + rec$reason : "");
 	}
 
 # @TEST-START-FILE dialogue

@@ -29,5 +29,14 @@ try "$hosts"', $local_ports=set("20"), $remote_ports=set("21")'
 try "$hosts"', $expires="2027-02-30"'
 try "$hosts"', $grace=5min'
 try "$hosts"', $mirror=T, $action=Spillway::WHITELIST'
+service="$hosts"', $scope=Spillway::SERVICE'
+try "$service"
+try "$service"', $action=Spillway::BLOCK'
+try "$service"', $direction=Spillway::INBOUND'
+try "$service"', $server_names=set("a")'
+try "$service"', $local_ports=set("1"), $remote_ports=set("2")'
+try "$service"', $triggers=set(Spillway::GRIDFTP_DATA)'
+try "$hosts"', $triggers=set(Spillway::HANDSHAKE)'
+try '$local_nets=campus, $remote_nets=set([::]/0), $local_ports=set("22"), $triggers=set(Spillway::HANDSHAKE)'
 printf '@load hosts\nredef Spillway::policies += { ["p"] = Spillway::Policy(%s) };\n' "$hosts" >first.zeek
 try "$hosts" += ./first.zeek

@@ -18,7 +18,7 @@ from rich.console import Console
 
 from spillway_lab import demo as the_demo
 from spillway_lab import demo_failover, gridftp, sandbox
-from spillway_lab.encrypted import POLICY, Encrypted
+from spillway_lab.encrypted import POLICY, TIMED_LOG, Encrypted
 from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, OTHER, Settings, running
 from spillway_lab.requirements import LabError, check_machine, find_zeek
 from spillway_lab.topologies import TOPOLOGIES
@@ -163,7 +163,9 @@ def _demo_inside(early: bool, detector: str, topology: str, encrypted: bool, as_
     firewall = "a routing firewall" if settings.layout.links else "a firewall"
     console.print(f"Starting a switch, {firewall}, a WAN, GridFTP, {parts} and the controller.")
     with plain_errors(), running(settings) as the_lab:
-        result = the_demo.run(the_lab, console, Encrypted(the_lab) if encrypted else None)
+        result = the_demo.run(
+            the_lab, console, Encrypted(the_lab, TIMED_LOG) if encrypted else None
+        )
     if as_json:
         click.echo(json.dumps(the_demo.as_json(the_lab, result), indent=2))
     else:

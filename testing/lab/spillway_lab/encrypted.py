@@ -1,6 +1,7 @@
-"""Add `gsiftp://` to the lab: a server that logs its dialogue, and the reporter that reads it."""
+"""Add `gsiftp://` to the lab: a server that logs its transfers, and the reporter that reads it."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from spillway_bridge.dtn import records
@@ -14,7 +15,8 @@ from spillway_lab.processes import Daemon
 from spillway_lab.requirements import LabError
 from spillway_lab.zeek_logs import Row
 
-SERVER_LOG = FOLDER / "gridftp-dialogue.log"
+SERVER_LOG = FOLDER / "gridftp-transfers.log"
+TIMED_LOG = OPTIONS.replace("stdio", "stdio_ng")
 POLICY = HERE / "encrypted.zeek"
 
 
@@ -27,12 +29,12 @@ class Encrypted(Zeek):
     server: Daemon
     reporter: Daemon
 
-    def __init__(self, lab: Lab) -> None:
+    def __init__(self, lab: Lab, log_options: str = OPTIONS) -> None:
         super().__init__(lab)
         self.lab = lab
         self.authority = Authority(FOLDER / "gsi")
         self.server = lab.server
-        self.restart_server(OPTIONS)
+        self.restart_server(log_options)
         self.start_reporter()
 
     def serve(self, host: Host, options: str = "") -> Daemon:
@@ -45,10 +47,10 @@ class Encrypted(Zeek):
         self.server.stop()
         self.server = self.serve(DTN, f"{log_options} -l {SERVER_LOG}")
 
-    def start_reporter(self, *options: str) -> None:
+    def start_reporter(self, *options: str, under: Sequence[str] = ()) -> None:
         """Start the reporter beside the switch, where it reaches the log and the controller."""
         command = "-m", "spillway_bridge", "dtn", "--log", SERVER_LOG, "--token-file", "dtn.token"
-        self.reporter = self.lab.spawn("reporter", sys.executable, *command, *options)
+        self.reporter = self.lab.spawn("reporter", *under, sys.executable, *command, *options)
         self.wait_for_reporter()
 
     def wait_for_reporter(self) -> None:
@@ -67,10 +69,13 @@ class Encrypted(Zeek):
         return self.copy(*options, url_of(source), f"file://{target}", ports=ports)
 
     def decided_at(self, row: Row) -> float:
-        """Return when the server logged the command, so that the reporter's delay is included."""
-        for line in SERVER_LOG.read_bytes().splitlines():
+        """Return when the server logged the transfer, so that the reporter's delay is included.
+
+        Only `TIMED_LOG` has the time to a fraction of a second.
+        """
+        for line in SERVER_LOG.read_text().splitlines():
             record = records.parse(line, row["ts"])
-            if record and record.text == f"RETR {row['path']}":
+            if record and record.kind is records.Kind.STARTED and record.text == row["path"]:
                 return record.time
         raise LabError(f"{SERVER_LOG} does not show the transfer")
 

@@ -15,6 +15,19 @@ DATA_PORTS = "50000,51000"
 # policy.nft marks the first half of the data ports, and not the second.
 MARKED_PORTS, UNMARKED_PORTS = "50000,50499", "50500,51000"
 _PORT_RANGE = "GLOBUS_TCP_PORT_RANGE"
+_EXPORT = Path("/srv")
+
+
+def without_dns(folder: Path) -> tuple[str | Path, ...]:
+    """Return a wrapper for a command on one of the hosts. The lab has no DNS to wait for."""
+    names = folder / "nsswitch.conf"
+    names.write_text("passwd: files\ngroup: files\nhosts: files\n")
+    return "sh", "-c", 'mount --bind "$0" /etc/nsswitch.conf && exec "$@"', names
+
+
+def exported(path: Path, folder: Path) -> Path:
+    """Return the name that a file of the lab's data has on the server alone."""
+    return _EXPORT / path.relative_to(folder / "data")
 
 
 def start_server(
@@ -26,12 +39,11 @@ def start_server(
     # Without a config file of its own, the server would read the host's from /etc.
     config = folder / "gridftp.conf"
     config.touch()
-    # The server does not log its own address if a DNS lookup fails, and the lab has no DNS. A mount
-    # that only the server sees turns DNS off.
-    names = folder / "nsswitch.conf"
-    names.write_text("passwd: files\ngroup: files\nhosts: files\n")
-    without_dns = "sh", "-c", 'mount --bind "$0" /etc/nsswitch.conf && exec "$@"', names
-    command = [*without_dns, "globus-gridftp-server", "-c", config, *options.split()]
+    # The server also has the lab's data under the name that the shipped policies use.
+    (folder / "data").mkdir(exist_ok=True)
+    export = "sh", "-c", f'mount --bind "$0" {_EXPORT} && exec "$@"', folder / "data"
+    command = [*without_dns(folder), *export, "globus-gridftp-server", "-c", config]
+    command += options.split()
     env = {_PORT_RANGE: DATA_PORTS, **(env or {})}
     server = Daemon(folder / "gridftp.log", command, host=host.name, env=env)
     server.wait_until(

@@ -43,6 +43,10 @@ def zeek_package() -> Path:
     return bundled if bundled.is_dir() else HERE.parents[2] / "zeek-pkg/scripts"
 
 
+def zeek_examples() -> Path:
+    return zeek_package().with_name("examples")
+
+
 class Lab:
     """A running lab, as made by `running`. Tests may stop and start each of its daemons."""
 

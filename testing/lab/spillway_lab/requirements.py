@@ -32,6 +32,16 @@ DEBIAN_PACKAGES = {
     "sysctl": "procps",
     "unshare": "util-linux",
 }
+# `spillway bench coverage` needs these too. None of them starts a service when it is installed.
+COVERAGE_PACKAGES = {
+    "curl": "curl",
+    "dropbear": "dropbear-bin",
+    "rclone": "rclone",
+    "scp": "openssh-client",
+    "/usr/lib/sftp-server": "openssh-sftp-server",
+    "xrdcp": "xrootd-client",
+    "xrootd": "xrootd-server",
+}
 
 
 class LabError(Exception):
@@ -44,15 +54,15 @@ def search_path() -> str:
     return os.pathsep.join([os.environ.get("PATH", os.defpath), *extra])
 
 
-def missing_packages() -> list[str]:
+def missing_packages(wanted: dict[str, str] = DEBIAN_PACKAGES) -> list[str]:
     path = search_path()
-    return sorted({p for name, p in DEBIAN_PACKAGES.items() if not shutil.which(name, path=path)})
+    return sorted({p for name, p in wanted.items() if not shutil.which(name, path=path)})
 
 
-def check_machine() -> None:
+def check_machine(wanted: dict[str, str] = DEBIAN_PACKAGES) -> None:
     if sys.platform != "linux":
         raise LabError("the lab needs Linux")
-    if missing := missing_packages():
+    if missing := missing_packages(wanted):
         raise LabError(f"the lab needs more programs: apt-get install {' '.join(missing)}")
     if os.geteuid() != 0:
         raise LabError("the lab needs root, to make its private namespaces; use sudo")

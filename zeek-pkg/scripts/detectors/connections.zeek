@@ -115,7 +115,8 @@ function refresh(c: connection): ConnectionReport
 
 hook report_close(c: connection)
 	{
-	c$spillway$closed = T;
+	refresh(c)$closed = T;
+	c$spillway$first = F;
 	report_connection(c$spillway);
 	}
 
@@ -298,12 +299,6 @@ event ConnThreshold::packets_threshold_crossed(c: connection, threshold: count, 
 		report_again(c);
 	else if ( threshold < max_handshake_packets )
 		ConnThreshold::set_packets_threshold(c, threshold + 1, T);
-	}
-
-event ssl_established(c: connection) &priority=-4
-	{
-	if ( c$spillway_reported )
-		report_again(c);
 	}
 
 event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is_orig: bool)

@@ -15,14 +15,22 @@ signature spillway-mode-e-end {
   event Spillway::mode_e_seen
 }
 
-# This matches a TLS hello that requests a session ticket or offers HTTP.
+# These two match a TLS hello that offers HTTP, and one that requests a session ticket.
 # Handling ssl_extension instead would cost a dozen events on every TLS connection.
 signature spillway-ordinary-hello {
   ip-proto == tcp
   dst-port >= 1024
-  payload /\x16\x03.*(\x00\x23\x00\x00|\x00\x10\x00.\x00.(\x02h2|\x08http))/
+  payload /\x16\x03.*\x00\x10\x00.\x00.(\x02h2|\x08http)/
   tcp-state originator
   event Spillway::ordinary_hello_seen
+}
+
+signature spillway-ticket-hello {
+  ip-proto == tcp
+  dst-port >= 1024
+  payload /\x16\x03.*\x00\x23\x00\x00/
+  tcp-state originator
+  event Spillway::ticket_hello_seen
 }
 
 signature spillway-xrootd-client {

@@ -13,8 +13,10 @@ export {
 
 	## Raised by a signature when a connection begins with a GridFTP MODE E block.
 	global mode_e_seen: event(state: signature_state, data: string);
-	## Raised by a signature when a TLS hello has an extension that Globus never sends.
+	## Raised by a signature when a TLS hello offers HTTP, which Globus never does.
 	global ordinary_hello_seen: event(state: signature_state, data: string);
+	## Raised by a signature when a TLS hello asks for a session ticket.
+	global ticket_hello_seen: event(state: signature_state, data: string);
 	## Raised by a signature when a server answers XRootD's handshake.
 	global xrootd_seen: event(state: signature_state, data: string);
 	## Raised by a signature when a connection begins as those of an iperf3 test do.
@@ -33,13 +35,21 @@ redef record connection += {
 	# The byte count at which to look for the sender next.
 	spillway_sender_at: count &optional;
 	spillway_iperf3: bool &optional;
-	# The client's TLS hello has an extension that Globus never sends.
+	# The client's TLS hello offers HTTP, or asks for a session ticket.
 	spillway_ordinary: bool &optional;
+	spillway_ticket: bool &optional;
 };
 
-const null_ciphers = set(0x0001, 0x0002, 0x003b, 0xc006, 0xc010);
+global null_ciphers: set[count];
 const camellia_128_sha = 0x0041;
 const aria_128_gcm = 0xc050;
+
+event zeek_init()
+	{
+	for ( cipher, name in SSL::cipher_desc )
+		if ( cipher != 0 && /WITH_NULL/ in name )
+			add null_ciphers[cipher];
+	}
 
 function look_for_sender(c: connection, bytes: count)
 	{
@@ -113,28 +123,38 @@ event ordinary_hello_seen(state: signature_state, data: string)
 	state$conn$spillway_ordinary = T;
 	}
 
+event ticket_hello_seen(state: signature_state, data: string)
+	{
+	state$conn$spillway_ticket = T;
+	}
+
 # Returns T if the hello looks like that of Globus. Globus offers NULL ciphers unless the data is
-# to be encrypted, and in that case all of OpenSSL's strong ones. As the server name it sends the
-# name on the credential.
-function is_globus_hello(ssl: SSL::Info, ciphers: index_vec): bool
+# to be encrypted, and as the server name it sends the name on the credential. For encrypted data it
+# offers all of OpenSSL's strong ciphers. Other programs do so too, but they ask for a ticket.
+function is_globus_hello(c: connection, ciphers: index_vec): bool
 	{
 	local offered: set[count];
 
 	for ( _, cipher in ciphers )
 		add offered[cipher];
 
-	return |offered & null_ciphers| > 0 || ( camellia_128_sha in offered && aria_128_gcm in offered ) ||
-	    ( ssl?$server_name && " " in ssl$server_name );
+	return |offered & null_ciphers| > 0 || ( c$ssl?$server_name && " " in c$ssl$server_name ) ||
+	    ( camellia_128_sha in offered && aria_128_gcm in offered && ! c?$spillway_ticket );
 	}
 
-# This is a separate event, so that it runs after the signature's event for the same packet.
+function recognise_gridftp(c: connection)
+	{
+	recognise(c, GRIDFTP_DATA);
+
+	if ( ! c?$spillway_sender_at )
+		look_for_sender(c, sender_bytes);
+	}
+
+# This is a separate event, so that it runs after the signatures' events for the same packet.
 event classify_hello(c: connection, ciphers: index_vec)
 	{
-	if ( c?$ssl && ! c?$spillway_ordinary && is_globus_hello(c$ssl, ciphers) )
-		{
-		recognise(c, GRIDFTP_DATA);
-		look_for_sender(c, sender_bytes);
-		}
+	if ( c?$ssl && c$id$resp_p >= 1024/tcp && ! c?$spillway_ordinary && is_globus_hello(c, ciphers) )
+		recognise_gridftp(c);
 	else
 		report_again(c);
 	}
@@ -143,6 +163,22 @@ event ssl_client_hello(c: connection, version: count, record_version: count, pos
                        client_random: string, session_id: string, ciphers: index_vec,
                        comp_methods: index_vec)
 	{
-	if ( c$id$resp_p >= 1024/tcp && is_tcp_port(c$id$resp_p) )
+	if ( ( c$id$resp_p >= 1024/tcp || c$spillway_reported ) && is_tcp_port(c$id$resp_p) )
 		event classify_hello(c, ciphers);
+	}
+
+# Stock Zeek makes this test at the same moment, but then waits for a gigabyte.
+event ssl_established(c: connection) &priority=-4
+	{
+	if ( c$ssl?$client_cert_chain && GridFTP::data_channel_initial_criteria(c) )
+		recognise_gridftp(c);
+
+	if ( c$spillway_reported )
+		report_again(c);
+	}
+
+# A site may have changed that test.
+event GridFTP::data_channel_detected(c: connection)
+	{
+	recognise_gridftp(c);
 	}

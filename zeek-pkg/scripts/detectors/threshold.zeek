@@ -4,24 +4,14 @@
 ##! Every flow between the policies' hosts is measured, even if no policy accepts this trigger,
 ##! so that a large transfer without a shunt has a row in the log.
 
+@load ../rate-window
 @load ./connections
 
 module Spillway;
 
-export {
-	## A flow is recognised once it has carried this many bytes in one direction within
-	## :zeek:see:`Spillway::threshold_time`.
-	option threshold_bytes = 100000000;
-
-	## The time within which a flow must carry :zeek:see:`Spillway::threshold_bytes`. A
-	## slower flow is measured again over its next bytes.
-	option threshold_time = 1min;
-}
-
-# The current measurement of one direction: when it began, and the byte count at which it ends.
-type RateWindow: record {
-	since: time;
-	goal: count;
+redef record RateWindow += {
+	# The byte count at which one direction of a connection takes its next step.
+	goal: count &default=0;
 };
 
 redef record connection += {
@@ -40,10 +30,11 @@ event zeek_init()
 		disable_event_group("spillway-threshold");
 	}
 
-function start_rate_window(c: connection, is_orig: bool, from: count, since: time)
+function await_step(c: connection, is_orig: bool, w: RateWindow)
 	{
-	c$spillway_rate_windows[is_orig] = RateWindow($since=since, $goal=from + threshold_bytes);
-	ConnThreshold::set_bytes_threshold(c, from + threshold_bytes, is_orig);
+	c$spillway_rate_windows[is_orig] = w;
+	w$goal += step_bytes();
+	ConnThreshold::set_bytes_threshold(c, w$goal, is_orig);
 	}
 
 event conn_generic_packet_threshold_crossed(c: connection, threshold: count) &group="spillway-threshold"
@@ -54,25 +45,16 @@ event conn_generic_packet_threshold_crossed(c: connection, threshold: count) &gr
 
 	examine_frames(c);
 	c$spillway_rate_windows = table();
-	start_rate_window(c, T, 0, c$start_time);
-	start_rate_window(c, F, 0, c$start_time);
+	await_step(c, T, RateWindow($times=vector(c$start_time)));
+	await_step(c, F, RateWindow($times=vector(c$start_time)));
 	}
 
-event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is_orig: bool)
+function pass_threshold(c: connection, sender: addr)
 	{
-	if ( ! c?$spillway_rate_windows || threshold != c$spillway_rate_windows[is_orig]$goal || ! connection_exists(c$id) )
-		return;
-
 	local s = refresh(c);
 
-	if ( network_time() - c$spillway_rate_windows[is_orig]$since > threshold_time )
-		{
-		start_rate_window(c, is_orig, threshold, network_time());
-		return;
-		}
-
 	if ( ! s?$sender )
-		s$sender = is_orig ? c$id$orig_h : c$id$resp_h;
+		s$sender = sender;
 
 	# Zeek would have seen a TLS hello by now, unless another protocol wraps it, as XRootD
 	# may.
@@ -83,10 +65,30 @@ event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is
 		report_again(c);
 	else
 		recognise(c, THRESHOLD);
+	}
 
-	# A UDP flow that has had no answer may still get one, so it is measured again.
-	if ( ! s$established && is_udp_port(c$id$resp_p) )
-		start_rate_window(c, is_orig, threshold, network_time());
+event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is_orig: bool)
+	{
+	if ( ! c?$spillway_rate_windows || threshold != c$spillway_rate_windows[is_orig]$goal || ! connection_exists(c$id) )
+		return;
+
+	local s = report_of(c);
+
+	if ( ! add_bytes(c$spillway_rate_windows[is_orig], step_bytes()) )
+		{
+		if ( s$to_service && THRESHOLD !in s$triggers )
+			report_again(c);
+
+		await_step(c, is_orig, c$spillway_rate_windows[is_orig]);
+		return;
+		}
+
+	pass_threshold(c, is_orig ? c$id$orig_h : c$id$resp_h);
+
+	# A service may have to earn its shunt again, and a UDP flow that has had no answer may
+	# still get one.
+	if ( s$to_service || ( ! s$established && is_udp_port(c$id$resp_p) ) )
+		await_step(c, is_orig, RateWindow($times=vector(network_time()), $goal=threshold));
 	else
 		delete c$spillway_rate_windows;
 	}

@@ -18,6 +18,8 @@ type Facts: record {
 	sender: addr &optional;
 	size: count &default=0;
 	tls: TLS &default=TLS();
+	tag: Tag &optional;
+	service: bool &default=F;
 };
 
 # Runs for each shunt that has been taken over. If its facts are lost, *t* has no trigger.
@@ -34,7 +36,11 @@ global may_list = F;
 
 function encode_facts(t: Transfer, policy: string, action: Action): string
 	{
-	local facts = Facts($uid=t$uid, $policy=policy, $action=action, $triggers=t$triggers, $size=t$size, $tls=t$tls);
+	local facts = Facts($uid=t$uid, $policy=policy, $action=action, $triggers=t$triggers, $size=t$size, $tls=t$tls,
+	                    $service=t$service);
+
+	if ( t?$tag )
+		facts$tag = t$tag;
 
 	if ( t?$sender )
 		facts$sender = t$sender;
@@ -79,7 +85,10 @@ event Spillway::Bridge::listed_v1(session: string, sent: count, after: string)
 function transfer_from(m: Match, facts: Facts): Transfer
 	{
 	local t = Transfer($uid=facts$uid, $orig_h=m$orig_h, $resp_h=m$resp_h, $resp_p=m$resp_p,
-	                   $triggers=facts$triggers, $size=facts$size, $tls=facts$tls);
+	                   $triggers=facts$triggers, $size=facts$size, $tls=facts$tls, $service=facts$service);
+
+	if ( facts?$tag )
+		t$tag = facts$tag;
 
 	if ( m?$orig_p )
 		t$orig_p = m$orig_p;
@@ -129,7 +138,7 @@ event Spillway::Bridge::live_v1(id: string, action: string, mirror: bool, proto:
 	if ( path != "" )
 		about$path = unescape_URI(path);
 
-	local r = ShuntRequest($action=known$action, $match=m, $mirror=mirror, $policy=known$policy,
+	local r = ShuntRequest($action=known$action, $match=m, $mirror=mirror, $service=known$service, $policy=known$policy,
 	                       $user=unescape_URI(user), $path=unescape_URI(path), $facts=unescape_URI(facts),
 	                       $idle_timeout=grants(known$action) ? idle_timeout : 0sec);
 	local s = Shunt($id=id, $request=r, $about=about, $requested=network_time() - double_to_interval(age),

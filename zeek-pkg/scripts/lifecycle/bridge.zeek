@@ -31,7 +31,7 @@ export {
 	                         permanent: bool, mirror: bool, watched: bool, watched_client: string,
 	                         watched_server: string, watched_for: double, feed: string, policy: string,
 	                         user: string, path: string, note: string, has_vlan: bool, vlan: count,
-	                         facts: string);
+	                         facts: string, service: bool);
 	## Asks the controller to move a shunt's deadline to *lifetime* seconds from now.
 	global renew_v1: event(session: string, seq: count, sent: double, id: string, lifetime: double);
 	## Asks the controller to end a shunt.
@@ -85,6 +85,11 @@ export {
 	## Raised for each reply of a reported session.
 	global dtn_reply_v1: event(feed: string, seq: count, clock: double, session: string, code: count,
 	                           text: string);
+	## Raised when a reported session moves a file over its own connections. *paths*
+	## has a word for each path, and *connections* has four for each connection: the
+	## node's address and port, and then the peer's.
+	global dtn_transfer_v1: event(feed: string, seq: count, clock: double, session: string, paths: string,
+	                              verified: bool, direction: string, size: count, connections: string);
 	## Raised when a reported session ends. If *lost* is not empty, it says why the
 	## reporter can no longer follow the session.
 	global dtn_close_v1: event(feed: string, seq: count, clock: double, session: string, lost: string);
@@ -182,7 +187,7 @@ function request(id: string, r: Spillway::ShuntRequest, lifetime: interval)
 	                 r?$watch ? cat(r$watch$client) : "", r?$watch ? cat(r$watch$server) : "",
 	                 r?$watch ? interval_to_double(network_time() - r$watch$since) : 0.0,
 	                 r?$watch ? r$watch$feed : "", encode(r$policy), encode(r$user), encode(r$path), encode(r$note),
-	                 m?$vlan, m?$vlan ? m$vlan : 0, encode(r$facts));
+	                 m?$vlan, m?$vlan ? m$vlan : 0, encode(r$facts), r$service);
 	}
 
 function renew(id: string, lifetime: interval)

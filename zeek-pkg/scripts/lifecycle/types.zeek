@@ -51,6 +51,8 @@ export {
 		permanent: bool &default=F;
 		## The switch still copies the traffic to the sensors.
 		mirror: bool &default=F;
+		## The shunt is for every connection of a service.
+		service: bool &default=F;
 		## The control channel that the shunt depends on, if it is watched.
 		watch: Watch &optional;
 		## The name of the policy that decided.

@@ -33,7 +33,9 @@ type Reading: record {
 };
 
 type Reader: record {
-	listed: ListFile;
+	path: string;
+	# This is called once for each new result that two readings agree on.
+	take: function(reading: Reading);
 	stream_open: bool &default=F;
 	chunks: vector of string &default=vector();
 	last: Reading &optional;
@@ -71,7 +73,7 @@ function finish_reading(stream: string, reading: Reading, pause: interval &defau
 	r$last = reading;
 
 	if ( steady && ! r$handled )
-		handle_reading(r$listed, reading);
+		r$take(reading);
 
 	r$handled = steady;
 
@@ -109,7 +111,7 @@ event read_list(stream: string)
 		return;
 
 	local r = readers[stream];
-	local path = r$listed$list$source;
+	local path = r$path;
 	local size = file_size(path);
 	r$chunks = vector();
 
@@ -128,18 +130,25 @@ event read_list(stream: string)
 		}
 	}
 
+# Begins to follow a file. Call this on the manager, from zeek_init with a priority of 10 or more.
+function watch_file(id: string, path: string, take: function(reading: Reading))
+	{
+	readers["spillway-" + id] = Reader($path=path, $take=take);
+	event read_list("spillway-" + id);
+
+	if ( "/installed-scripts-do-not-touch/" in path )
+		report_bad_list(path, "it is zeekctl's copy, which changes only at a deploy",
+		                "Name the file by its own absolute path, and not by @DIR");
+	}
+
+function watch_list(f: ListFile)
+	{
+	watch_file(f$id, f$list$source, function [f](reading: Reading) { handle_reading(f, reading); });
+	}
+
 event zeek_init() &priority=10
 	{
-	if ( ! is_manager() )
-		return;
-
-	for ( id, f in list_files )
-		{
-		readers["spillway-" + id] = Reader($listed=f);
-		event read_list("spillway-" + id);
-
-		if ( "/installed-scripts-do-not-touch/" in f$list$source )
-			report_bad_list(f$list$source, "it is zeekctl's copy, which changes only at a deploy",
-			                "Name the file by its own absolute path, and not by @DIR");
-		}
+	if ( is_manager() )
+		for ( _, f in list_files )
+			watch_list(f);
 	}

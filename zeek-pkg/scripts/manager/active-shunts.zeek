@@ -16,6 +16,13 @@ redef record Flow += {
 	last_installed: string &default="";
 };
 
+# A service's count is that of a great many connections, so it is left out.
+function add_count(f: Flow, s: Shunt)
+	{
+	if ( s?$bytes && ! s$request$service )
+		f$bytes = s$bytes + ( f?$bytes ? f$bytes : 0 );
+	}
+
 function count_ended_shunts(f: Flow)
 	{
 	local unended: vector of Shunt;
@@ -23,8 +30,8 @@ function count_ended_shunts(f: Flow)
 	for ( _, s in f$uncounted_shunts )
 		if ( ! s$ended )
 			unended += s;
-		else if ( s?$bytes )
-			f$bytes = s$bytes + ( f?$bytes ? f$bytes : 0 );
+		else
+			add_count(f, s);
 
 	f$uncounted_shunts = unended;
 	}
@@ -62,8 +69,7 @@ function clear_active_shunt(f: Flow)
 function send_byte_count(f: Flow)
 	{
 	for ( _, s in f$uncounted_shunts )
-		if ( s?$bytes )
-			f$bytes = s$bytes + ( f?$bytes ? f$bytes : 0 );
+		add_count(f, s);
 
 	send_shunt_counted(f$node, f$report$uid, f?$bytes, f?$bytes ? f$bytes : 0);
 	}
@@ -77,7 +83,7 @@ function request_byte_count(f: Flow)
 
 	local s = f$uncounted_shunts[-1];
 
-	if ( s$ended || ! controller_reachable() )
+	if ( s$ended || s$request$service || ! controller_reachable() )
 		{
 		send_byte_count(f);
 		return;

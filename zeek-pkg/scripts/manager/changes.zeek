@@ -1,6 +1,7 @@
 ##! Judges every transfer again when the policies' answers may have changed: when a window opens
 ##! or closes, or when a list, an option or the intelligence has changed.
 
+@load ./services
 @load ./tracker
 @load ./unfollowed
 
@@ -16,6 +17,7 @@ function review_everything()
 	{
 	++verdict_generation;
 	review_all_unfollowed();
+	review_all_services();
 
 	for ( _, l in listeners )
 		review_listener(l);

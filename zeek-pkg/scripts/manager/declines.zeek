@@ -16,6 +16,17 @@ export {
 # Runs before a connection is declined for good. A handler breaks if it should have no row.
 global declining_flow: hook(f: Flow, v: Verdict);
 
+# The transfer nodes that have reported a session. The controller's config bounds their number.
+global reporting_hosts: set[addr];
+
+event Spillway::Bridge::dtn_open_v1(feed: string, seq: count, clock: double, session: string,
+                                    client: string, server: string, addresses: string, user: string,
+                                    subject: string)
+	{
+	for ( _, host in split_string(addresses, / /) )
+		add reporting_hosts[to_addr(host)];
+	}
+
 # Marks the verdict's file as having a row. Returns T if the caller should log that row, which is
 # so if the file had none and is not a listing. A channel that has had no command counts as file 0.
 function mark_explained(v: Verdict, channels: vector of DataChannel): bool
@@ -110,7 +121,10 @@ function decline_flow(f: Flow, v: Verdict, verdicts: vector of Verdict, channels
 	local revoked = revoke_target(f$target, v);
 
 	# A row is of most use if it names the file, so a channel that can still name one waits.
-	local nameless = v$channel != "" && v$transfer$serial == 0 && v$code != "control_channel";
+	# A reporter names a file only once its connections are open.
+	local t = v$transfer;
+	local nameless = v$code != "control_channel" && ( v$channel != "" ? t$serial == 0 :
+	    GRIDFTP_DATA in t$triggers && ( t$orig_h in reporting_hosts || t$resp_h in reporting_hosts ) );
 
 	if ( ! revoked && ( v$waiting || nameless ) )
 		{

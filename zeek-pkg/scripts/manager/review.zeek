@@ -17,6 +17,9 @@ global recheck_due: event(t: time);
 # answered. tracker.zeek defines it.
 global poll_workers: function(l: Listener);
 
+# Reviews a connection, by way of its announced port if it has one. tracker.zeek defines it.
+global update_flow: function(f: Flow);
+
 const over_limit_reason = "the port has more users than can be followed";
 
 global rechecks: set[time];
@@ -70,6 +73,8 @@ function update_active_shunt(f: Flow, early: Target)
 		set_active_shunt(f, f$target$shunt);
 	else if ( has_shunt(early) )
 		set_active_shunt(f, early$shunt);
+	else if ( f?$service && has_shunt(f$service$target) )
+		set_active_shunt(f, f$service$target$shunt);
 	else
 		clear_active_shunt(f);
 	}
@@ -79,18 +84,40 @@ function review_flow(f: Flow)
 	{
 	local none: vector of DataChannel;
 	local verdicts = judge_flow(f, none, prior_grant_of(f$target));
-	apply_flow_verdict(f, verdicts[0], verdicts, none, F);
+	local covered = f?$service && f$service$covers;
+
+	# A connection that its service covers needs no row to say that it has no shunt of its own.
+	if ( covered && verdicts[0]$action == INSPECT && ! has_shunt(f$target) )
+		delete f$undecided;
+	else
+		apply_flow_verdict(f, verdicts[0], verdicts, none, covered);
+
 	update_active_shunt(f, Target());
 	}
 
+# Returns T if the channel names this peer. A passive port may be meant for a third party, which
+# shows itself by connecting.
+function expects(ch: DataChannel, l: Listener, peer: addr, its_flows: vector of Flow): bool
+	{
+	if ( ch$report?$peer && ch$report$peer == peer )
+		return T;
+
+	if ( ch$report$passive && ! ch$report?$sockets )
+		for ( _, f in its_flows )
+			if ( belongs_to(f, ch, l) )
+				return T;
+
+	return F;
+	}
+
 # Returns the current channels that expect this peer, or the finished ones if none is current.
-function channels_expecting(l: Listener, peer: addr): vector of DataChannel
+function channels_expecting(l: Listener, peer: addr, its_flows: vector of Flow): vector of DataChannel
 	{
 	local current: vector of DataChannel;
 	local done: vector of DataChannel;
 
 	for ( _, ch in l$channels )
-		if ( ch$report?$peer && ch$report$peer == peer )
+		if ( expects(ch, l, peer, its_flows) )
 			{
 			if ( ch$report?$retired || is_settled(ch) )
 				done += ch;
@@ -148,12 +175,7 @@ function is_due(early: Target, channel: ChannelReport, v: Verdict, connected: bo
 	if ( channel?$retired || has_only_listings(channel) || ( early?$shunt && early$shunt$refused ) )
 		return F;
 
-	if ( is_idle(channel) && ! connected )
-		return F;
-
-	# A passive port may be meant for a third party. Once the transfer command is seen, the
-	# connection that shows the real peer is at most a round trip away, so Zeek waits for it.
-	return connected || ! channel$passive || |channel$commands| == 0;
+	return connected || ! is_idle(channel);
 	}
 
 # Requests the early shunt if it is due. Returns the verdict on it, whose action is INSPECT if it
@@ -214,7 +236,7 @@ function review_early(l: Listener, peer: addr, channels: vector of DataChannel, 
 # Reviews the early shunt and the connections of one host that connects to the port.
 function review_peer(l: Listener, peer: addr, its_flows: vector of Flow)
 	{
-	local channels = channels_expecting(l, peer);
+	local channels = channels_expecting(l, peer, its_flows);
 	local early = peer in l$early ? l$early[peer] : Target();
 	local judged: vector of JudgedFlow;
 

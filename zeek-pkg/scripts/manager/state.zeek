@@ -1,6 +1,7 @@
 ##! Defines the manager's state: the announced ports, their data channels, and the
 ##! connections that workers report.
 
+@load ../rate-window
 @load ../reports
 @load ./targets
 
@@ -17,6 +18,7 @@ export {
 	const settle_time = 2sec &redef;
 
 	## The most connections that the manager follows. Further connections get no shunt.
+	## Those that are followed only for their service may use half of this limit.
 	const max_flows = 100000 &redef;
 
 	## The most announcements, and the most connections, that the manager follows on
@@ -45,6 +47,26 @@ type Undecided: record {
 	since: time;
 };
 
+# The connections from one host to another's port, where a policy has the scope SERVICE.
+type Service: record {
+	# Its triggers are those that its connections have shown, alone or together.
+	transfer: Transfer;
+	target: Target &default=Target();
+	# The uids of its open connections.
+	flows: set[string] &default=set() &ordered;
+	window: RateWindow;
+	# The time of the last report.
+	active: time;
+	# Its connections need no shunts of their own, because it has one or an operator has ruled
+	# that out.
+	covers: bool &default=F;
+	has_control_channel: bool &default=F;
+	# A connection that its shunt would cover could not be followed.
+	over_limit: bool &default=F;
+	# The code with which the log shows it as declined, or "".
+	explained: string &default="";
+};
+
 # A connection that the manager follows.
 type Flow: record {
 	report: ConnectionReport;
@@ -61,6 +83,10 @@ type Flow: record {
 	# The shunts that have carried the connection, and whose counts are not yet in *bytes*.
 	uncounted_shunts: vector of Shunt &default=vector();
 	bytes: count &optional;
+	service: Service &optional;
+	# What the connection has added to its service so far.
+	counted_bytes: count &default=0;
+	counted_triggers: set[Trigger] &default=set();
 };
 
 # An announced port.
@@ -96,6 +122,18 @@ redef record Shunt += {
 global listeners: table[addr, port] of Listener &ordered;
 global flows: table[string] of Flow &ordered;
 
+# These run for each report of a followed connection, for each report of one that cannot be
+# followed, and when a connection is no longer followed.
+global flow_reported: hook(f: Flow, report: ConnectionReport);
+global flow_over_limit: hook(report: ConnectionReport);
+global flow_forgotten: hook(f: Flow);
+
+function forget_flow(f: Flow)
+	{
+	delete flows[f$report$uid];
+	hook flow_forgotten(f);
+	}
+
 # Returns T if the connection goes to the announced port, and F if it comes from there.
 function reaches(f: Flow, l: Listener): bool
 	{
@@ -119,10 +157,22 @@ function is_settled(ch: DataChannel): bool
 	return ch?$settles && ch$settles <= network_time();
 	}
 
+# Returns T if the server's own sockets show that it has the end *own* of this connection.
+function has_socket(channel: ChannelReport, own: Endpoint, other: Endpoint, start: time): bool
+	{
+	return [own$h, own$p, other$h, other$p] in channel$sockets && start <= channel$sockets[own$h, own$p, other$h, other$p];
+	}
+
 function belongs_to(f: Flow, ch: DataChannel, l: Listener): bool
 	{
 	local start = f$report$start;
 	local channel = ch$report;
+
+	if ( channel?$sockets )
+		{
+		local orig = Endpoint($h=f$report$id$orig_h, $p=f$report$id$orig_p);
+		return reaches(f, l) && ( has_socket(channel, orig, l$at, start) || has_socket(channel, l$at, orig, start) );
+		}
 
 	# A server may give a port to another session while the session that last used it is idle.
 	if ( is_idle(channel) && start > channel$commands[-1]$finished + settle_time )

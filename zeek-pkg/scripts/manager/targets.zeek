@@ -1,6 +1,6 @@
 ##! Applies a verdict to a target, by requesting, keeping or revoking its shunt. A target is
 ##! the traffic that one shunt would cover: one connection, or all connections from one host
-##! to an announced port.
+##! to an announced port or to a service.
 
 @load ../lifecycle/adoption
 @load ../lifecycle/retries
@@ -78,7 +78,7 @@ function watch_among(verdicts: vector of Verdict): Watch
 function request_for(v: Verdict, verdicts: vector of Verdict): ShuntRequest
 	{
 	local t = v$transfer;
-	local r = ShuntRequest($action=v$action, $mirror=v$mirror,
+	local r = ShuntRequest($action=v$action, $mirror=v$mirror, $service=t$service,
 	                       $facts=v$watched ? "" : encode_facts(v$basis, v$policy, v$action),
 	                       $policy=v$policy, $note=policies[v$policy]$note,
 	                       $idle_timeout=grants(v$action) ? idle_timeout : 0sec,

@@ -202,7 +202,7 @@ function close_flow(f: Flow)
 	if ( ! f$target?$shunt )
 		log_undecided(f);
 
-	delete flows[f$report$uid];
+	forget_flow(f);
 	release_target(f$target, "its connection has closed");
 
 	for ( _, l in touched )
@@ -227,14 +227,19 @@ event connection_reported(node: string, seq: count, report: ConnectionReport)
 	if ( report$closed )
 		{
 		if ( uid in flows )
+			{
+			hook flow_reported(flows[uid], report);
 			close_flow(flows[uid]);
+			}
 
 		return;
 		}
 
+	local only_for_service = |report$triggers| == 0 && ( report$to_service || report$from_service );
+
 	if ( uid in flows )
 		flows[uid]$report = report;
-	else if ( |flows| < max_flows )
+	else if ( |flows| < ( only_for_service ? max_flows / 2 : max_flows ) )
 		flows[uid] = Flow($report=report, $node=node);
 	else
 		Reporter::net_weird("spillway_too_many_flows");
@@ -251,9 +256,14 @@ event connection_reported(node: string, seq: count, report: ConnectionReport)
 			update_listener(l$at);
 			}
 
+	if ( uid in flows )
+		hook flow_reported(flows[uid], report);
+	else
+		hook flow_over_limit(report);
+
 	if ( followed )
 		update_flow(flows[uid]);
-	else if ( report$first )
+	else if ( report$first && ! only_for_service )
 		write_row(row_for(transfer_of(report)), "declined", "there are more connections than the manager follows", "limit");
 	}
 

@@ -140,9 +140,9 @@ function review_blocks()
 
 hook shunt_adopted(s: Shunt, t: Transfer)
 	{
-	if ( s$request$action != BLOCK )
+	if ( s$request$action != BLOCK && ! t$service )
 		review_unfollowed(keep_unfollowed(s, t));
-	else if ( |t$triggers| > 0 )
+	else if ( s$request$action == BLOCK && |t$triggers| > 0 )
 		{
 		s$basis = t;
 		review_block(s);

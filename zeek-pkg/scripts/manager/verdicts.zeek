@@ -20,12 +20,22 @@ function transfer_of(s: ConnectionReport): Transfer
 	if ( s$framing?$vlan )
 		t$vlan = s$framing$vlan;
 
+	if ( s?$tag )
+		t$tag = s$tag;
+
 	return t;
 	}
 
 function joins_same_hosts(channel: ChannelReport, t: Transfer): bool
 	{
 	return set(channel$client, channel$server) == set(t$orig_h, t$resp_h);
+	}
+
+# Returns T if the control channel's server is the host that accepts these connections.
+function server_accepts(connections: Transfer, channel: ChannelReport): bool
+	{
+	return channel?$sockets ?
+	    [connections$resp_h, connections$resp_p, connections$orig_h, connections$orig_p] in channel$sockets : channel$passive;
 	}
 
 # Returns the reason why the reporter's facts do not count for these connections, or "" if they
@@ -35,7 +45,7 @@ function reporter_mismatch(connections: Transfer, channel: ChannelReport): strin
 	if ( channel?$ineligible )
 		return channel$ineligible;
 
-	local own = channel$passive ? connections$resp_h : connections$orig_h;
+	local own = server_accepts(connections, channel) ? connections$resp_h : connections$orig_h;
 	return own in channel$source$hosts ? "" : fmt("the reporter does not speak for %s", own);
 	}
 
@@ -80,7 +90,9 @@ function judge_command(connections: Transfer, ch: DataChannel, i: count, prior: 
 		t$serial = c$serial;
 		t$listing = c$listing;
 		t$path = c$path;
-		t$sender = c$download == channel$passive ? t$resp_h : t$orig_h;
+
+		if ( c?$download )
+			t$sender = c$download == server_accepts(connections, channel) ? t$resp_h : t$orig_h;
 		}
 
 	local v: Verdict;
@@ -101,6 +113,13 @@ function judge_command(connections: Transfer, ch: DataChannel, i: count, prior: 
 	if ( v$watched )
 		v$watch = Watch($client=channel$client, $server=channel$server, $since=ch$since,
 		                $feed=channel?$source ? channel$source$feed : "");
+
+	# So much data is no listing, and needs a row.
+	if ( t$listing && channel?$sockets && THRESHOLD in t$triggers && prior$policy == "" )
+		{
+		t$listing = F;
+		return decline(v, "reporter", "the server has no local file open for it");
+		}
 
 	if ( v$action == BLOCK && t$listing )
 		return decline(v, "listing", "a listing is never blocked");
@@ -138,7 +157,8 @@ function judge_channels(connections: Transfer, channels: vector of DataChannel, 
 			local facts = shared;
 
 			if ( |channel$commands| > 0 )
-				facts += cat(channel$commands[i]$serial, channel$commands[i]$path);
+				facts += cat(channel$commands[i]$serial, channel$commands[i]$path, channel$commands[i]$listing,
+				             channel$commands[i]?$download);
 
 			local fresh = facts in known && network_time() < known[facts]$recheck;
 			target$verdicts[facts] = fresh ? known[facts] : judge_command(connections, ch, i, prior);

@@ -68,7 +68,7 @@ function lose_worker(node: string, why: string)
 	for ( _, uid in lost_flows )
 		{
 		drop_target(flows[uid]$target, why);
-		delete flows[uid];
+		forget_flow(flows[uid]);
 		}
 	}
 

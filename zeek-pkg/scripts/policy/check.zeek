@@ -5,7 +5,9 @@
 
 @load ../lists/files
 @load ../lists/options
+@load ./check-scope
 @load ./entries
+@load ./scitags
 
 module Spillway;
 
@@ -152,7 +154,8 @@ function fault_in(p: Policy): string
 	if ( p$mirror && p$action != BYPASS )
 		return "only a BYPASS can be mirrored";
 
-	for ( _, fault in vector(fault_in_sets(p), fault_in_nets(p), fault_in_times(p)) )
+	for ( _, fault in vector(fault_in_sets(p), fault_in_nets(p), fault_in_times(p),
+	                         fault_in_scope(p, values_of(p)), fault_in_handshake(p)) )
 		if ( fault != "" )
 			return fault;
 
@@ -193,6 +196,10 @@ function check_policies(): bool
 		{
 		hook policy_defined(name, p, F);
 		names[p$serial] = name;
+
+		if ( scitag_registry == "" )
+			for ( _, unknown in unknown_tags_of(p) )
+				refuse_policy(name, unknown + " is not a number; for names, set Spillway::scitag_registry");
 		}
 
 	for ( name in serials )
@@ -205,6 +212,10 @@ function check_policies(): bool
 			if ( file_size(f$list$source) < 0 )
 				Reporter::fatal(fmt("Spillway's list %s does not exist; give the absolute path of a file on the manager",
 				                    f$list$source));
+
+	if ( only_checking && scitag_registry != "" && file_size(scitag_registry) < 0 )
+		Reporter::fatal(fmt("Spillway::scitag_registry: %s does not exist; give the absolute path of a file on the manager",
+		                    scitag_registry));
 
 	local serial = 0;
 

@@ -7,6 +7,7 @@
 @load ../lists/main
 @load ./main
 @load ./paths
+@load ./scitags
 
 module Spillway;
 
@@ -56,17 +57,23 @@ function maybe(reason: string, waiting: bool &default=F): Result
 
 function eval_port(field: string, ranges: set[string], p: port): Result
 	{
-	local number = port_to_count(p);
+	return has_port(ranges, p) ? yes : no(fmt("%s: %d is not among them", field, port_to_count(p)));
+	}
 
-	for ( range in ranges )
-		{
-		local ends = parse_ports(range);
+function eval_triggers(p: Policy, t: Transfer): Result
+	{
+	local accepted = |triggers_of(p) & t$triggers| > 0;
 
-		if ( ends[0] <= number && number <= ends[1] )
-			return yes;
-		}
+	# A policy for single connections may apply to any of a service's, but cannot grant it.
+	if ( t$service && p$scope != SERVICE && ( grants(p$action) || ! accepted ) )
+		return maybe("triggers: a service's later connections are not seen");
 
-	return no(fmt("%s: %d is not among them", field, number));
+	if ( accepted )
+		return yes;
+
+	local result = no("triggers: this one is not accepted");
+	result$waiting = SCITAG in triggers_of(p);
+	return result;
 	}
 
 function eval_direction(direction: Direction, t: Transfer, sides: Sides): Result
@@ -130,13 +137,31 @@ function eval_subject(subjects: set[string], tls: TLS): Result
 	return tls$absent ? no("subjects: there is no TLS") : maybe("subjects: no certificate is visible", T);
 	}
 
+function eval_tag(field: string, entries: set[string], t: Transfer): Result
+	{
+	if ( ! t?$tag )
+		return maybe(field + ": no firefly has tagged it", T);
+
+	local number = field == "experiments" ? t$tag$experiment : t$tag$activity;
+	local name = field == "experiments" ? experiment_names[number] : activity_names[t$tag$experiment, number];
+
+	for ( entry in entries )
+		if ( is_tag_number(entry) ? to_count(strip(entry)) == number : name != "" && to_lower(strip(entry)) == name )
+			return yes;
+
+	for ( _, unknown in unknown_tags(field, entries) )
+		return maybe(unknown + " is not in the registry");
+
+	return no(fmt("%s: %d%s is not among them", field, number, name == "" ? "" : fmt(" (%s)", name)));
+	}
+
 function unknown_port(): Result
 	{
 	return maybe("the source port is not known", T);
 	}
 
 const condition_names = vector("local_nets", "remote_nets", "triggers", "local_ports", "remote_ports", "direction",
-                               "users", "paths", "server_names", "subjects", "min_size");
+                               "users", "paths", "server_names", "subjects", "experiments", "activities", "min_size");
 
 # Evaluates every condition except the times, which judge.zeek applies. The log names the first
 # condition that fails, so the most basic ones come first.
@@ -145,7 +170,7 @@ function eval_conditions(p: Policy, t: Transfer, sides: Sides): vector of Result
 	return vector(
 	    sides$local_h in p$local_nets ? yes : no("local_nets: neither host is in them"),
 	    sides$remote_h in p$remote_nets ? yes : no(fmt("remote_nets: %s is not in them", sides$remote_h)),
-	    yes_if(|triggers_of(p) & t$triggers| > 0, "triggers: this one is not accepted"),
+	    eval_triggers(p, t),
 	    ! p?$local_ports ? yes :
 	        sides?$local_p ? eval_port("local_ports", p$local_ports, sides$local_p) : unknown_port(),
 	    ! p?$remote_ports ? yes :
@@ -157,6 +182,8 @@ function eval_conditions(p: Policy, t: Transfer, sides: Sides): vector of Result
 	    ! p?$paths ? yes : t?$path ? eval_path(p$paths, t$path) : eval_missing("paths", t),
 	    ! p?$server_names ? yes : eval_server_name(p$server_names, t$tls),
 	    ! p?$subjects ? yes : eval_subject(p$subjects, t$tls),
+	    ! p?$experiments ? yes : eval_tag("experiments", p$experiments, t),
+	    ! p?$activities ? yes : eval_tag("activities", p$activities, t),
 	    ! p?$min_size || t$size >= p$min_size ? yes : maybe("min_size: not reached", T));
 	}
 

@@ -221,6 +221,23 @@ function choose(t: Transfer, applying: vector of Verdict, misses: vector of Miss
 	return missed;
 	}
 
+# Declines a service if a policy for single connections might give one of them a more cautious
+# shunt. *others* are the results of those policies.
+function yield_to_connections(v: Verdict, others: vector of Miss): Verdict
+	{
+	for ( _, other in others )
+		{
+		local p = policies[other$name];
+		local theirs = Verdict($transfer=v$transfer, $action=p$action, $mirror=p$mirror, $policy=other$name,
+		                       $recheck=v$recheck);
+
+		if ( other$result$answer == MAYBE && caution(theirs) > caution(v) )
+			return decline(theirs, "may_withhold", "the policy may apply to one of the service's connections");
+		}
+
+	return v;
+	}
+
 # Judges the transfer by all the policies. A policy that trusts reporters sees *t*. Any
 # other sees *unreported*, which is the same transfer without a reporter's facts.
 function judge_by_trust(t: Transfer, unreported: Transfer, prior: PriorGrant): Verdict
@@ -228,6 +245,7 @@ function judge_by_trust(t: Transfer, unreported: Transfer, prior: PriorGrant): V
 	local now = network_time();
 	local applying: vector of Verdict;
 	local misses: vector of Miss;
+	local of_other_scope: vector of Miss;
 	local recheck = Spillway::Windows::never;
 	local withheld_from = Spillway::Windows::never;
 	local watched = F;
@@ -274,7 +292,9 @@ function judge_by_trust(t: Transfer, unreported: Transfer, prior: PriorGrant): V
 				watched = T;
 			}
 
-		if ( ! withholds && r$answer != YES )
+		if ( ! withholds && t$service && p$scope != SERVICE )
+			of_other_scope += Miss($name=name, $result=r);
+		else if ( ! withholds && r$answer != YES )
 			misses += Miss($name=name, $result=r);
 		}
 
@@ -294,7 +314,7 @@ function judge_by_trust(t: Transfer, unreported: Transfer, prior: PriorGrant): V
 
 	v$watched = v$watched || watched;
 	v$until = earlier(v$until, withheld_from);
-	return v;
+	return yield_to_connections(v, of_other_scope);
 	}
 
 # Judges a transfer that the sensors have seen. *prior* describes its live shunt, if it has one.
@@ -348,6 +368,10 @@ function row_for_verdict(v: Verdict): Info
 
 	if ( v$code != "" )
 		row$code = v$code;
+
+	if ( v?$policy && SCITAG in v$transfer$triggers && v$transfer$control == "" &&
+	     SCITAG in triggers_of(policies[v$policy]) )
+		row$trigger = word(SCITAG);
 
 	if ( v$action == BLOCK )
 		delete row$vlan;

@@ -53,11 +53,16 @@ export {
 		subjects: set[string] &optional;
 		## The transfer has at least this many bytes.
 		min_size: count &optional;
-		## The transfer was recognised in one of these ways. If this is left out, a
-		## policy that grants accepts FTP and GRIDFTP_DATA, and a policy that
-		## withholds accepts all. A transfer node's reports count only if this
+		## The SciTag has one of these experiments, by number or by name.
+		experiments: set[string] &optional;
+		## The SciTag has one of these activities, by number or by name.
+		activities: set[string] &optional;
+		## The transfer was recognised in one of these ways. If this is left out, the
+		## other fields choose a default. A transfer node's reports count only if this
 		## names DTN.
 		triggers: set[Trigger] &optional;
+		## What one shunt covers.
+		scope: Scope &default=CONNECTION;
 		## The switch still copies the bypassed traffic to the sensors.
 		mirror: bool &default=F;
 		## How long a running transfer keeps its shunt once the window has closed.
@@ -107,7 +112,9 @@ function grants(action: Action): bool
 	}
 
 const granting_triggers = set(FTP, GRIDFTP_DATA);
-const all_triggers = set(FTP, GRIDFTP_DATA, XROOTD, IPERF3, THRESHOLD, DTN);
+const all_triggers = set(FTP, GRIDFTP_DATA, XROOTD, IPERF3, THRESHOLD, DTN, SCITAG, HANDSHAKE);
+const tag_triggers = set(FTP, GRIDFTP_DATA, SCITAG);
+const volume_triggers = set(THRESHOLD);
 
 # Returns the triggers that the policy accepts.
 function triggers_of(p: Policy): set[Trigger]
@@ -115,7 +122,10 @@ function triggers_of(p: Policy): set[Trigger]
 	if ( p?$triggers )
 		return p$triggers;
 
-	return grants(p$action) ? granting_triggers : all_triggers;
+	if ( ! grants(p$action) )
+		return all_triggers;
+
+	return p$scope == SERVICE ? volume_triggers : p?$experiments || p?$activities ? tag_triggers : granting_triggers;
 	}
 
 function trusts_reports(p: Policy): bool
@@ -135,4 +145,19 @@ function parse_ports(text: string): vector of count
 	local first = to_count(strip(ends[0]));
 	local last = to_count(strip(ends[-1]));
 	return 0 < first && first <= last && last < 65536 ? vector(first, last) : none;
+	}
+
+function has_port(ranges: set[string], p: port): bool
+	{
+	local number = port_to_count(p);
+
+	for ( range in ranges )
+		{
+		local ends = parse_ports(range);
+
+		if ( ends[0] <= number && number <= ends[1] )
+			return T;
+		}
+
+	return F;
 	}

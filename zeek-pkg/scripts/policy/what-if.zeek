@@ -31,6 +31,10 @@ export {
 		server_name: string &optional;
 		## The subject of one end's certificate.
 		subject: string &optional;
+		## The number of the SciTag's experiment. If it is left out, there is no tag.
+		experiment: count &optional;
+		## The number of the SciTag's activity.
+		activity: count &default=0;
 	};
 
 	## The policies' answer for a :zeek:see:`Spillway::Case`.
@@ -65,6 +69,12 @@ function transfer_for(c: Case): Transfer
 
 	if ( c?$subject )
 		t$tls$subjects = set(c$subject);
+
+	if ( c?$experiment )
+		{
+		t$tag = Tag($experiment=c$experiment, $activity=c$activity);
+		add t$triggers[SCITAG];
+		}
 
 	if ( c$trigger != FTP && c$trigger != DTN )
 		return t;

@@ -16,7 +16,7 @@ export {
 		spillway_shunt: string &log &optional;
 		## The bytes that the switch had counted on the connection's shunts when it
 		## closed, in both directions. Parallel streams on one early shunt all show
-		## their total.
+		## their total, and a service's shunt does not count.
 		spillway_bytes: count &log &optional;
 	};
 

@@ -3,6 +3,7 @@
 import click
 
 from spillway_lab.bench.balance import balance
+from spillway_lab.bench.coverage.command import coverage
 from spillway_lab.bench.failover import failover
 from spillway_lab.bench.faults.campaign import faults
 from spillway_lab.bench.netfilter import netfilter
@@ -20,6 +21,7 @@ from spillway_lab.bench.transfer import transfer
         transfer,
         rate,
         relief,
+        coverage,
         faults,
         recovery,
         netfilter,
