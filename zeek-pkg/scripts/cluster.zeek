@@ -76,6 +76,11 @@ function send_listener_closed(listener: Endpoint)
 	Cluster::publish(Cluster::worker_topic, listener_closed, listener);
 	}
 
+function send_service_shunted(client: addr, server: addr, at: port, shunted: bool)
+	{
+	Cluster::publish(Cluster::worker_topic, service_shunted, client, server, at, shunted);
+	}
+
 function send_load_wanted(asked: time)
 	{
 	Cluster::publish(Cluster::worker_topic, load_wanted, asked);
@@ -181,12 +186,18 @@ event Cluster::node_down(name: string, id: string)
 		lose_worker(name, fmt("%s is down", name));
 	}
 
-# A worker that has just started does not know which ports are announced.
+# A worker that has just started does not know which ports are announced, or which services have shunts.
 event Cluster::node_up(name: string, id: string)
 	{
-	if ( name in worker_names )
-		for ( _, l in listeners )
-			announce_listener(l);
+	if ( name !in worker_names )
+		return;
+
+	for ( _, l in listeners )
+		announce_listener(l);
+
+	for ( [client, server, at], s in services )
+		if ( s$announced )
+			send_service_shunted(client, server, at, T);
 	}
 
 # The rows that the manager wrote before it reached a logger are lost.

@@ -60,6 +60,11 @@ function send_listener_closed(listener: Endpoint)
 	event Spillway::listener_closed(listener);
 	}
 
+function send_service_shunted(client: addr, server: addr, at: port, shunted: bool)
+	{
+	event Spillway::service_shunted(client, server, at, shunted);
+	}
+
 function send_load_wanted(asked: time)
 	{
 	event Spillway::load_wanted(asked);

@@ -173,6 +173,8 @@ global host_distrusted: event(host: addr, reason: string, span: interval);
 global listener_opened: event(manager_started: time, listener: Endpoint, peers: set[addr], poll: string);
 global listener_closed: event(listener: Endpoint);
 global load_wanted: event(asked: time);
+# The service has gained or lost its shunt. While it has one, workers report all its connections.
+global service_shunted: event(client: addr, server: addr, at: port, shunted: bool);
 # A worker has seen a firefly, and the manager passes its tag on.
 global flow_tagged: event(id: conn_id, tag: Tag);
 
@@ -195,6 +197,7 @@ global send_flow_tagged: function(id: conn_id, tag: Tag);
 global send_host_distrusted: function(host: addr, reason: string, span: interval);
 global send_listener_opened: function(manager_started: time, listener: Endpoint, peers: set[addr], poll: string);
 global send_listener_closed: function(listener: Endpoint);
+global send_service_shunted: function(client: addr, server: addr, at: port, shunted: bool);
 global send_load_wanted: function(asked: time);
 global send_shunt_began: function(node: string, id: conn_id, shunt_id: string, hidden: bool);
 global send_shunt_ceased: function(node: string, id: conn_id);

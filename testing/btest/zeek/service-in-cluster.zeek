@@ -33,6 +33,8 @@ open END 203.0.113.1:1 203.0.113.2:1
 # @TEST-END-FILE
 
 # @TEST-START-FILE worker-1
+# The workers have the same seed, so these keep their uids apart.
+repeat 4 syn P 203.0.113.1:{n} 203.0.113.3:1
 open B 192.0.2.10:41001 198.51.100.20:443
 B< *35000
 udp F 192.0.2.10:30000 198.51.100.20:10514

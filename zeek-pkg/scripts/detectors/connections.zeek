@@ -53,6 +53,19 @@ global unindexed = 0;
 # their hosts.
 global out_of_scope_transfers: table[string] of connection;
 
+# The number of open connections that have been reported.
+global open_reported = 0;
+
+# Runs when a connection of a policy's local host is answered, if *watches_handshakes* is set. A
+# second handler of connection_established would cost something for every other connection too.
+global connection_answered: hook(c: connection);
+global watches_handshakes = F;
+
+event zeek_init()
+	{
+	disable_event_group("spillway-reported");
+	}
+
 function report_of(c: connection): ConnectionReport
 	{
 	if ( ! c?$spillway )
@@ -118,6 +131,9 @@ hook report_close(c: connection)
 	refresh(c)$closed = T;
 	c$spillway$first = F;
 	report_connection(c$spillway);
+
+	if ( --open_reported == 0 )
+		disable_event_group("spillway-reported");
 	}
 
 function send_report(c: connection)
@@ -130,6 +146,9 @@ function send_report(c: connection)
 
 	c$spillway_reported = T;
 	Conn::register_removal_hook(c, report_close);
+
+	if ( ++open_reported == 1 )
+		enable_event_group("spillway-reported");
 
 	if ( ! connection_exists(c$id) )
 		return;
@@ -274,10 +293,18 @@ function report_if_announced(c: connection)
 
 event connection_established(c: connection)
 	{
-	if ( c$id$resp_p < 1024/tcp )
-		add service_ports[c$id$resp_p];
-	else
-		index(c, T);
+	local id = c$id;
+
+	if ( id$orig_h in local_hosts || id$resp_h in local_hosts )
+		{
+		if ( id$resp_p < 1024/tcp )
+			add service_ports[id$resp_p];
+		else
+			index(c, T);
+
+		if ( watches_handshakes )
+			hook connection_answered(c);
+		}
 
 	if ( |announced| > 0 )
 		report_if_announced(c);
@@ -299,6 +326,12 @@ event ConnThreshold::packets_threshold_crossed(c: connection, threshold: count, 
 		report_again(c);
 	else if ( threshold < max_handshake_packets )
 		ConnThreshold::set_packets_threshold(c, threshold + 1, T);
+	}
+
+event ssl_established(c: connection) &priority=-4 &group="spillway-reported"
+	{
+	if ( c$spillway_reported )
+		report_again(c);
 	}
 
 event ConnThreshold::bytes_threshold_crossed(c: connection, threshold: count, is_orig: bool)

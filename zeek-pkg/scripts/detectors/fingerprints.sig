@@ -17,10 +17,11 @@ signature spillway-mode-e-end {
 
 # These two match a TLS hello that offers HTTP, and one that requests a session ticket.
 # Handling ssl_extension instead would cost a dozen events on every TLS connection.
+# The patterns are also run on a server's bytes, and the hello's type makes them stop early there.
 signature spillway-ordinary-hello {
   ip-proto == tcp
   dst-port >= 1024
-  payload /\x16\x03.*\x00\x10\x00.\x00.(\x02h2|\x08http)/
+  payload /\x16\x03...\x01.*\x00\x10\x00.\x00.(\x02h2|\x08http)/
   tcp-state originator
   event Spillway::ordinary_hello_seen
 }
@@ -28,7 +29,7 @@ signature spillway-ordinary-hello {
 signature spillway-ticket-hello {
   ip-proto == tcp
   dst-port >= 1024
-  payload /\x16\x03.*\x00\x23\x00\x00/
+  payload /\x16\x03...\x01.*\x00\x23\x00\x00/
   tcp-state originator
   event Spillway::ticket_hello_seen
 }

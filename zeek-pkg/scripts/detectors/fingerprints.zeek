@@ -167,17 +167,8 @@ event ssl_client_hello(c: connection, version: count, record_version: count, pos
 		event classify_hello(c, ciphers);
 	}
 
-# Stock Zeek makes this test at the same moment, but then waits for a gigabyte.
-event ssl_established(c: connection) &priority=-4
-	{
-	if ( c$ssl?$client_cert_chain && GridFTP::data_channel_initial_criteria(c) )
-		recognise_gridftp(c);
-
-	if ( c$spillway_reported )
-		report_again(c);
-	}
-
-# A site may have changed that test.
+# Stock Zeek goes by a NULL cipher too, so as a rule the hello has shown the same long before. This
+# covers the ports below 1024, and a site's own criteria.
 event GridFTP::data_channel_detected(c: connection)
 	{
 	recognise_gridftp(c);

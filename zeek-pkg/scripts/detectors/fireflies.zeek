@@ -12,7 +12,12 @@ export {
 	## The most flows whose fireflies a worker takes up within ten seconds. It ignores
 	## the fireflies of any more.
 	const max_recent_tags = 50000 &redef;
+
+	## Raised by a signature when a UDP flow begins with a firefly.
+	global firefly_seen: event(state: signature_state, data: string);
 }
+
+@load-sigs ./fireflies.sig
 
 redef udp_content_ports += { 10514/udp };
 
@@ -30,9 +35,7 @@ const firefly_formats = table(["state"] = /start|ongoing/, ["protocol"] = /tcp|u
 event zeek_init()
 	{
 	disable_event_group("spillway-tagged");
-
-	if ( |policies| == 0 )
-		disable_event_group("spillway-fireflies");
+	disable_event_group("spillway-fireflies");
 	}
 
 # Returns the members that are well-formed, by name.
@@ -56,10 +59,8 @@ function reversed(id: conn_id): conn_id
 	return conn_id($orig_h=id$resp_h, $orig_p=id$resp_p, $resp_h=id$orig_h, $resp_p=id$orig_p, $proto=id$proto);
 	}
 
-event udp_contents(u: connection, is_orig: bool, contents: string) &group="spillway-fireflies"
+function take_firefly(sender: addr, contents: string)
 	{
-	local sender = is_orig ? u$id$orig_h : u$id$resp_h;
-
 	if ( ( sender !in local_hosts && sender !in remote_hosts ) || "firefly-json" !in contents )
 		return;
 
@@ -81,6 +82,23 @@ event udp_contents(u: connection, is_orig: bool, contents: string) &group="spill
 		send_flow_tagged(id, Tag($experiment=to_count(m["experiment-id"]), $activity=to_count(m["activity-id"])));
 	else
 		Reporter::net_weird("spillway_too_many_fireflies");
+	}
+
+# A handler of udp_contents costs Zeek something for every UDP packet, so it is off until a
+# policy's host sends a firefly. The signature matches only the first of each UDP flow.
+event firefly_seen(state: signature_state, data: string)
+	{
+	local sender = state$is_orig ? state$conn$id$orig_h : state$conn$id$resp_h;
+
+	if ( sender in local_hosts || sender in remote_hosts )
+		enable_event_group("spillway-fireflies");
+
+	take_firefly(sender, data);
+	}
+
+event udp_contents(u: connection, is_orig: bool, contents: string) &group="spillway-fireflies"
+	{
+	take_firefly(is_orig ? u$id$orig_h : u$id$resp_h, contents);
 	}
 
 function tag_connection(c: connection, tag: Tag)

@@ -44,6 +44,10 @@ event conn_generic_packet_threshold_crossed(c: connection, threshold: count) &gr
 		return;
 
 	examine_frames(c);
+
+	if ( c?$spillway && c$spillway$to_service && ! c$spillway_reported )
+		send_report(c);
+
 	c$spillway_rate_windows = table();
 	await_step(c, T, RateWindow($times=vector(c$start_time)));
 	await_step(c, F, RateWindow($times=vector(c$start_time)));

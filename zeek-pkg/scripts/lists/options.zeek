@@ -19,12 +19,45 @@ function is_set(value: any): bool
 	return value is set[subnet] || value is set[string] || value is set[Trigger];
 	}
 
-# Makes the set a list if it is an option's value. Returns a fault, or "".
-function follow_option(field: string, members: any): string
+# The options so far, and those of them that a policy's field could come from.
+global seen_options: set[string];
+global usable_options: set[string];
+global options_listed_at = 0;
+
+# Returns the values of the usable options, by name.
+function option_values(): table[string] of any
 	{
-	for ( name in global_options() )
+	local values: table[string] of any;
+
+	# Zeek builds all the policies of one block first, so no option can come between them.
+	local fresh: set[string];
+
+	if ( options_listed_at != policies_built )
+		fresh = global_options() - seen_options;
+
+	options_listed_at = policies_built;
+
+	for ( name in fresh )
 		{
-		if ( ! same_object(lookup_ID(name), members) )
+		local value = lookup_ID(name);
+		add seen_options[name];
+
+		if ( is_set(value) || value is string || value is subnet )
+			add usable_options[name];
+		}
+
+	for ( name in usable_options )
+		values[name] = lookup_ID(name);
+
+	return values;
+	}
+
+# Makes the set a list if it is an option's value. Returns a fault, or "".
+function follow_option(field: string, members: any, options: table[string] of any): string
+	{
+	for ( name, value in options )
+		{
+		if ( ! same_object(value, members) )
 			next;
 
 		# global_ids would be the plain way to list the globals, but it fails while Zeek parses.
@@ -57,13 +90,13 @@ function contains(value: any, part: any): bool
 
 # Zeek evaluates `partners | others` or `set(partner)` once, and nothing shows afterwards that the
 # result came from an option. So a value that looks like such a result is refused.
-function fault_if_copied(field: string, value: any): string
+function fault_if_copied(field: string, value: any, options: table[string] of any): string
 	{
 	if ( ! is_set(value) && field != "expires" )
 		return "";
 
-	for ( name in global_options() )
-		if ( contains(value, lookup_ID(name)) && name != stock_options )
+	for ( name, part in options )
+		if ( name != stock_options && contains(value, part) )
 			return fmt("%s has the value of the option %s, but would not follow its changes; %s", field, name,
 			           field == "expires" ? "write the date itself" :
 			           fmt("write $%s=NAME, where NAME is an option with the whole set", field));

@@ -82,6 +82,12 @@ function review_service(s: Service)
 
 	s$covers = v$action != INSPECT && s$target?$shunt && ! ( s$target$shunt$refused && s$target$shunt$ended );
 
+	if ( s$announced != ( s$covers && has_shunt(s$target) ) )
+		{
+		s$announced = ! s$announced;
+		send_service_shunted(s$transfer$orig_h, s$transfer$resp_h, s$transfer$resp_p, s$announced);
+		}
+
 	if ( before == cat(s$covers, has_shunt(s$target) ? s$target$shunt$id : "") )
 		return;
 

@@ -60,6 +60,8 @@ type Service: record {
 	# Its connections need no shunts of their own, because it has one or an operator has ruled
 	# that out.
 	covers: bool &default=F;
+	# The workers have been told that it has a shunt.
+	announced: bool &default=F;
 	has_control_channel: bool &default=F;
 	# A connection that its shunt would cover could not be followed.
 	over_limit: bool &default=F;

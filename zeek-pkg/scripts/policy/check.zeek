@@ -107,17 +107,19 @@ function values_of(p: Policy): table[string] of any
 	}
 
 # Records which of a new policy's sets are live lists. Returns the first fault in them, or "".
-function find_lists(p: Policy): string
+function find_lists(p: Policy, fields: table[string] of any): string
 	{
-	for ( field, value in values_of(p) )
+	local options = option_values();
+
+	for ( field, value in fields )
 		{
 		local fault = fault_in_file_use(field, value);
 
 		if ( fault == "" && is_set(value) && ! is_list(value) )
-			fault = follow_option(field, value);
+			fault = follow_option(field, value, options);
 
 		if ( fault == "" && ! is_list(value) )
-			fault = fault_if_copied(field, value);
+			fault = fault_if_copied(field, value, options);
 
 		if ( fault != "" )
 			return fault;
@@ -129,9 +131,9 @@ function find_lists(p: Policy): string
 	return "";
 	}
 
-function fault_in_sets(p: Policy): string
+function fault_in_sets(p: Policy, fields: table[string] of any): string
 	{
-	for ( field, value in values_of(p) )
+	for ( field, value in fields )
 		{
 		if ( ! ( value is set[string] ) )
 			next;
@@ -149,13 +151,13 @@ function fault_in_sets(p: Policy): string
 	}
 
 # Returns the first fault in the policy, or "" if it has none.
-function fault_in(p: Policy): string
+function fault_in(p: Policy, fields: table[string] of any): string
 	{
 	if ( p$mirror && p$action != BYPASS )
 		return "only a BYPASS can be mirrored";
 
-	for ( _, fault in vector(fault_in_sets(p), fault_in_nets(p), fault_in_times(p),
-	                         fault_in_scope(p, values_of(p)), fault_in_handshake(p)) )
+	for ( _, fault in vector(fault_in_sets(p, fields), fault_in_nets(p), fault_in_times(p),
+	                         fault_in_scope(p, fields), fault_in_handshake(p)) )
 		if ( fault != "" )
 			return fault;
 
@@ -172,11 +174,12 @@ function refuse_policy(name: string, fault: string)
 
 hook policy_defined(name: string, p: Policy, redefined: bool)
 	{
+	local fields = values_of(p);
 	local replaces = redefined || ( name in serials && serials[name] != p$serial );
-	local fault = replaces ? "this name is used twice" : name in serials ? "" : find_lists(p);
+	local fault = replaces ? "this name is used twice" : name in serials ? "" : find_lists(p, fields);
 
 	if ( fault == "" )
-		fault = fault_in(p);
+		fault = fault_in(p, fields);
 
 	if ( fault != "" )
 		refuse_policy(name, fault);

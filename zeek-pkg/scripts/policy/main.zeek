@@ -147,13 +147,15 @@ function parse_ports(text: string): vector of count
 	return 0 < first && first <= last && last < 65536 ? vector(first, last) : none;
 	}
 
+global parsed_ports: table[string] of vector of count &default_insert=parse_ports;
+
 function has_port(ranges: set[string], p: port): bool
 	{
 	local number = port_to_count(p);
 
 	for ( range in ranges )
 		{
-		local ends = parse_ports(range);
+		local ends = parsed_ports[range];
 
 		if ( ends[0] <= number && number <= ends[1] )
 			return T;
