@@ -290,3 +290,26 @@ def test_every_code_has_advice():
     assert (zeeks | set(Code) | set(EndCode)) - ADVICE.keys() == never_logged
     manual = (REPOSITORY / "docs/reference/policy.md").read_text()
     assert [code for code in zeeks - {*Code, *EndCode} if f"`{code}`" not in manual] == []
+
+
+def test_each_connection_of_a_service_has_the_answer_of_its_own_time(tmp_path):
+    service = {"orig_p": None, "trigger": "threshold"}
+    refused = service | {"shunt_id": "S2", "action": "bypass", "uid": "Cheld"}
+    rows = bypass(10, 20, 500, code="held", reason="a drill", **service)
+    rows += [step(22, "requested", **refused), step(22, "refused", code="held", **refused)]
+    write_log(tmp_path / "spillway.log", rows)
+    write_log(tmp_path / "spillway_status.log", [status(0, 9000, len(rows))])
+    starts = {"Cbefore": 5, "Cduring": 15, "Cafter": 100, "Cstale": 5000}
+    conns = [connection(at, 1, 1000, uid, orig_p=40000 + at) for uid, at in starts.items()]
+    conns[1]["spillway_shunt"] = "S1"
+    write_log(tmp_path / "conn.log", conns)
+    span = "--since", "2026-03-13T00:00Z", "--until", "2026-03-13T02:00Z", "--json"
+    found = [run_on(tmp_path, "why", uid, *span)["answers"][0] for uid in starts]
+    assert [(each["bypassed"], each["code"]) for each in found] == [
+        (False, "unrecognised"),
+        (True, "held"),
+        (False, "held"),
+        (False, "unrecognised"),
+    ]
+    misses = run_on(tmp_path, "report", *span)["largest_misses"]
+    assert (misses[0]["uid"], misses[0]["bytes"]) == ("Cheld", 1000)

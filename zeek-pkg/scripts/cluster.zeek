@@ -86,9 +86,9 @@ function send_load_wanted(asked: time)
 	Cluster::publish(Cluster::worker_topic, load_wanted, asked);
 	}
 
-function send_shunt_began(node: string, id: conn_id, shunt_id: string, hidden: bool)
+function send_shunt_began(node: string, id: conn_id, shunt_id: string, hidden: bool, since: time)
 	{
-	Cluster::publish(Cluster::node_topic(node), shunt_began, id, shunt_id, hidden);
+	Cluster::publish(Cluster::node_topic(node), shunt_began, id, shunt_id, hidden, since);
 	}
 
 function send_shunt_ceased(node: string, id: conn_id)

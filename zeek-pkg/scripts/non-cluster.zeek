@@ -70,9 +70,9 @@ function send_load_wanted(asked: time)
 	event Spillway::load_wanted(asked);
 	}
 
-function send_shunt_began(node: string, id: conn_id, shunt_id: string, hidden: bool)
+function send_shunt_began(node: string, id: conn_id, shunt_id: string, hidden: bool, since: time)
 	{
-	event Spillway::shunt_began(id, shunt_id, hidden);
+	event Spillway::shunt_began(id, shunt_id, hidden, since);
 	}
 
 function send_shunt_ceased(node: string, id: conn_id)

@@ -179,8 +179,9 @@ global service_shunted: event(client: addr, server: addr, at: port, shunted: boo
 global flow_tagged: event(id: conn_id, tag: Tag);
 
 # These events go from the manager to the worker that has the connection.
-# The connection is on a shunt. *hidden* says that the shunt passes it without the sensors.
-global shunt_began: event(id: conn_id, shunt_id: string, hidden: bool);
+# The connection is on a shunt. *hidden* says that the shunt passes it without the sensors,
+# and *since* is when the shunt was requested.
+global shunt_began: event(id: conn_id, shunt_id: string, hidden: bool, since: time);
 global shunt_ceased: event(id: conn_id);
 # The controller refused the connection's latest shunt. *before* is the last one that was installed, or "".
 global shunt_never_began: event(id: conn_id, before: string);
@@ -199,7 +200,7 @@ global send_listener_opened: function(manager_started: time, listener: Endpoint,
 global send_listener_closed: function(listener: Endpoint);
 global send_service_shunted: function(client: addr, server: addr, at: port, shunted: bool);
 global send_load_wanted: function(asked: time);
-global send_shunt_began: function(node: string, id: conn_id, shunt_id: string, hidden: bool);
+global send_shunt_began: function(node: string, id: conn_id, shunt_id: string, hidden: bool, since: time);
 global send_shunt_ceased: function(node: string, id: conn_id);
 global send_shunt_never_began: function(node: string, id: conn_id, before: string);
 global send_shunt_counted: function(node: string, uid: string, counted: bool, bytes: count);

@@ -66,7 +66,9 @@ _HEADLINES = {
     help="A Zeek script with the policies to ask.  [default: those that zeekctl last deployed]",
 )
 @click.option(
-    "--trigger", type=click.Choice(TRIGGERS), help="What if Zeek recognised it so.  [default: ftp]"
+    "--trigger",
+    type=click.Choice(TRIGGERS),
+    help="What if Zeek recognised it so.  [default: ftp, or scitag with --experiment]",
 )
 @click.option("--from-port", type=_PORT, help="What if the sender had this port.  [default: 50001]")
 @click.option("--to-port", type=_PORT, help="What if the receiver had this port.  [default: 50000]")
@@ -186,7 +188,7 @@ async def _what_if(
         moment = parse_coming(at or "now")
     except ValueError as error:
         raise click.BadParameter(printable(f"{at}: {error}"), param_hint="--at") from None
-    trigger = supposed.pop("trigger", TRIGGERS[0])
+    trigger = supposed.pop("trigger", "scitag" if "experiment" in supposed else TRIGGERS[0])
     named = zip(("from_port", "to_port"), question.ports, strict=False)
     supposed |= {name: port for name, port in named if port}
     case = Case(moment, question.hosts, question.user, question.path, **supposed)

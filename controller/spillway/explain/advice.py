@@ -63,8 +63,9 @@ _ZEEK = {
     "replaced": "Another shunt took this one's place, because the policy calls for another action.",
     "restart": "Start the transfer again. An earlier version of Spillway asked for its shunt.",
     "unrecognised": "Zeek recognises FTP, GridFTP, XRootD and iperf3, and any other flow once it "
-    "passes Spillway::threshold_bytes within Spillway::threshold_time. For many short connections, "
-    "give the policy the scope Spillway::SERVICE.",
+    "passes Spillway::threshold_bytes within Spillway::threshold_time. Short connections count "
+    "together only where a policy with the scope Spillway::SERVICE has their port, and the first "
+    "of them still cross the firewall.",
     "dry_run": "This Zeek has no controller. On live traffic, set spillway.url in zeekctl.cfg.",
     "no_answer": "Check the bridge with `zeekctl status`, and then `spillway status`.",
 }

@@ -9,6 +9,7 @@ from spillway.api.values import Outbound
 from spillway.explain.answers import decided_by
 from spillway.explain.records import SLACK, Records
 from spillway.explain.rows import Connection, Ends
+from spillway.explain.services import setback_of
 from spillway.explain.transfers import Outcome, Transfer
 from spillway.explain.zeek_logs import Only
 
@@ -48,7 +49,8 @@ def largest_misses(records: Records, transfers: Iterable[Transfer], limit: int) 
     hosts = {str(ends.resp_h) for ends in by_ends}
     counted = set[str]()
     for connection in records.connections(Only("id_resp_h", hosts)) if hosts else ():
-        if (carried := _carried_by(connection, by_ends)) and connection.uid not in counted:
+        carried = _carried_by(connection, by_ends) or _service_of(connection, by_ends)
+        if carried and connection.uid not in counted:
             counted.add(connection.uid)
             found[carried[0]].bytes += connection.bytes
             found[carried[0]].transfers.update(carried)
@@ -65,11 +67,17 @@ def _carried_by(connection: Connection, by_ends: dict[Ends, list[Transfer]]) -> 
         listed = by_ends.get(ends, [])
         first = bisect_left(listed, connection.at - SLACK, key=_start)
         near += listed[first : bisect_right(listed, connection.until + SLACK, key=_start)]
+    near = [transfer for transfer in near if not transfer.is_service]
     own = [t for t in near if any(step.uid == connection.uid for step in t.named)]
     # A server reuses its ports, so the slack counts only where nothing fits better.
     during = [t for t in near if connection.at <= t.first.at <= connection.until]
     nearest = sorted(near, key=lambda transfer: abs(transfer.first.at - connection.at))[:1]
     return sorted(own or during or ([] if connection.shunt_id else nearest), key=_start)
+
+
+def _service_of(connection: Connection, by_ends: dict[Ends, list[Transfer]]) -> list[Transfer]:
+    setback = setback_of(connection, by_ends.get(connection.ends.any_source_port(), []))
+    return [setback[1]] if setback else []
 
 
 def _start(transfer: Transfer) -> float:

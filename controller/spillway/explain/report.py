@@ -159,6 +159,7 @@ def make_report(records: Records, holds: list[HoldEvent] | None, misses: int) ->
 def _is_unused(transfer: Transfer) -> bool:
     """Whether it is only an early shunt, for a connection that never came."""
     unnamed = transfer.first.ends.orig_p is None and not transfer.first.path
+    unnamed = unnamed and not transfer.is_service
     return unnamed and bool(transfer.installed) and all(s.bytes == 0 for s in transfer.installed)
 
 
@@ -230,7 +231,7 @@ def _revokes(records: Records) -> list[Revoke]:
         )
         for shunt in records.shunts
         if shunt.installed
-        and (step := shunt.early_end)
+        and (step := shunt.taken_away if shunt.transfers[-1].is_service else shunt.early_end)
         and step.code not in ("deadline", "replaced")
         if records.since <= step.at < records.until
     }

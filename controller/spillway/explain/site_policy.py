@@ -110,7 +110,9 @@ def _run(command: list[str], environment: dict[str, str], folder: Path) -> Any:
         return json.loads(answers.read_text(errors="backslashreplace"), strict=False)
     if (errors := done.stderr.strip().splitlines()) and _DRIVER.name in errors[0]:
         raise ZeekError("the site's scripts load no Spillway package, or an older one than this")
-    raise ZeekError(f"Zeek could not run the site's scripts: {'; '.join(errors[-_LAST_LINES:])}")
+    said = "; ".join(errors[-_LAST_LINES:])
+    hint = "; install the package, or name its folder in ZEEKPATH" * ("find spillway" in said)
+    raise ZeekError(f"Zeek could not run the site's scripts: {said}{hint}")
 
 
 def _decision(answer: dict[str, Any]) -> Decision:

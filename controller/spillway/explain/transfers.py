@@ -65,11 +65,15 @@ class Shunt:
         return self.view is not None and self.view.bytes_complete
 
     @property
-    def early_end(self) -> Step | None:
-        """The step that took the shunt away while it was still wanted, if one did."""
+    def taken_away(self) -> Step | None:
         ended = self.last.get("ended")
         by_controller = ended if ended and ended.code not in ("", "idle") else None
-        step = self.last.get("revoked") or by_controller
+        return self.last.get("revoked") or by_controller
+
+    @property
+    def early_end(self) -> Step | None:
+        """The step that took the shunt away while it was still wanted, if one did."""
+        step = self.taken_away
         return step if step and step.at <= self.closed_at else None
 
     @property
@@ -107,6 +111,16 @@ class Transfer:
     @property
     def first(self) -> Step:
         return self.named[0]
+
+    @property
+    def is_service(self) -> bool:
+        first = self.first
+        return first.ends.orig_p is None and first.trigger in ("threshold", "handshake", "xrootd")
+
+    @property
+    def noes(self) -> list[Step]:
+        """Its causes, and the steps that took a shunt away from a service while it was quiet."""
+        return [*self.causes, *(step for shunt in self.shunts if (step := shunt.taken_away))]
 
     @property
     def last_seen(self) -> float:
@@ -240,6 +254,9 @@ def _naming_steps(shunt: Shunt) -> list[tuple[Step, Shunt | None]]:
 
 def _continues(transfer: Transfer, step: Step) -> bool:
     last = transfer.named[-1]
+    # Zeek asks anew for a service that has lost its shunt only when there is fresh traffic.
+    if transfer.is_service and transfer.installed and step.shunt_id != last.shunt_id:
+        return False
     same_uid = step.uid != "" and step.uid == last.uid
     same_shunt = step.shunt_id != "" and step.shunt_id == last.shunt_id
     return same_uid or same_shunt or step.at <= transfer.last_seen + _TOGETHER

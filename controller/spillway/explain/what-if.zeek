@@ -52,7 +52,8 @@ event reporter_error(t: time, msg: string, location: string)
 # Zeek only warns of a line that it skips in a config file or a feed.
 event reporter_warning(t: time, msg: string, location: string)
 	{
-	problems += "Zeek warned: " + msg;
+	if ( /^Spillway cannot use the list/ !in msg )
+		problems += "Zeek warned: " + msg;
 	}
 
 function ask(q: Question, sender: addr, receiver: addr, hosts_of: string)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from spillway.api.values import IPAddress, parse_address
-from spillway.explain.answers import Answer, Explanation, answer_about, answer_for
+from spillway.explain.answers import Answer, Explanation, answer_about, answer_for, decided_by
 from spillway.explain.closes import note_closes
 from spillway.explain.records import SLACK, Records
 from spillway.explain.rows import Connection, Ends, Step
+from spillway.explain.services import setback_of
 from spillway.explain.site_policy import Case, Decisions
 from spillway.explain.transfers import Outcome, Transfer
 from spillway.explain.zeek_logs import Only
@@ -17,6 +18,7 @@ from spillway.explain.zeekctl import ZeekError
 AskPolicy = Callable[[Case], Decisions]
 
 _CONTROL_PORTS = (21, 2811)
+_OF_A_SERVICE = "The connection took its service's shunt. The answer is for the whole service."
 _HOST_CODES = ("local_nets", "remote_nets", "no_policy")
 
 
@@ -60,6 +62,7 @@ def explain(question: Question, records: Records, ask: AskPolicy, limit: int) ->
     connections = [] if found else _connections(question, records, limit)
     if connections:
         found = [t for t in records.transfers if any(_carried(c, t) for c in connections)]
+        notes += [_OF_A_SERVICE] * any(transfer.is_service for transfer in found)
     if not found and not connections:
         earlier = (t for t in records.transfers if t.first.at < records.since)
         found = [transfer for transfer in earlier if question.matches(transfer)][-1:]
@@ -127,6 +130,8 @@ def _carried(connection: Connection, transfer: Transfer) -> bool:
         return False
     if _is_control(connection):
         return first.ends.hosts == connection.ends.hosts and first.trigger in ("ftp", "dtn")
+    if transfer.is_service:
+        return any(connection.shunt_id == shunt.steps[0].shunt_id for shunt in transfer.shunts)
     if first.path or first.ends.orig_p is None:
         return first.ends.any_source_port() == connection.ends.any_source_port()
     return first.ends == connection.ends
@@ -144,7 +149,7 @@ def _without_rows(
         asked = ask(Case(at=connections[0].at, hosts=(ends.orig_h, ends.resp_h)))
     except ZeekError as error:
         reason += ", or no policy has both of its hosts"
-        notes.append(f"The site's policy could not be asked which: {error}.")
+        notes.append(f"To tell which, Zeek must run the site's policy, and that failed: {error}.")
     else:
         notes += asked.problems
         if asked.decisions and all(each.code in _HOST_CODES for each in asked.decisions):
@@ -157,6 +162,9 @@ def _without_rows(
         if each.shunt_id:
             missing = f"the rows of its shunt, {each.shunt_id}, are missing"
             outcome, cause = Outcome.UNKNOWN, {"reason": missing, "by": ""}
+        elif setback := setback_of(each, records.transfers):
+            step, by = setback[0], decided_by(setback[0])
+            cause = {"code": step.code, "reason": step.reason, "policy": step.policy, "by": by}
         elif any(gap.since <= each.until and gap.until >= each.at for gap in records.gaps):
             cause["reason"] += ", or its row is in a time without data"
         elif _is_control(each) and code == "unrecognised":

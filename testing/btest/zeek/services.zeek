@@ -1,5 +1,5 @@
 # @TEST-DOC: A service is asked for again after a hold and after fresh traffic, falls back to exact shunts if it is refused, and is taken over from an earlier Zeek.
-# @TEST-EXEC: for case in held idle too_wide; do cp dialogue $case; CASE=$case decide $case %INPUT >>decisions || exit 1; done
+# @TEST-EXEC: for case in held still-held idle too_wide; do cp dialogue $case; CASE=$case decide $case %INPUT >>decisions || exit 1; done
 # @TEST-EXEC: CASE=adopted decide adopted %INPUT >>decisions
 # @TEST-EXEC: btest-diff decisions
 
@@ -15,7 +15,7 @@ redef Spillway::policies += {
 
 module Spillway;
 
-const cause = getenv("CASE");
+const cause = getenv("CASE") == "still-held" ? "held" : getenv("CASE");
 
 function adopt(at: count)
 	{
@@ -56,7 +56,9 @@ event step(number: count)
 		}
 	else if ( number == 4 )
 		for ( id, s in shunts )
-			if ( s?$repeats )
+			if ( getenv("CASE") == "still-held" )
+				event Spillway::Bridge::refusal_v1(id, "request", "held", "a drill");
+			else if ( s?$repeats )
 				event Spillway::Bridge::outcome_v1(id, "installed", "bypass", "", 0);
 
 	if ( number == 1 && cause == "adopted" )

@@ -24,13 +24,32 @@ redef udp_content_ports += { 10514/udp };
 # A firefly may be seen before its connection is.
 global recent_tags: table[conn_id] of Tag &write_expire=10sec;
 
-# The members of a firefly that matter have names of their own. They are picked out one by one,
-# because from_json would log an error for each damaged datagram.
-const firefly_member = /\"(state|protocol|(src|dst)-(ip|port)|(experiment|activity)-id)\"[ \t\r\n]*:[ \t\r\n]*(\"[^\"]{1,45}\"|[0-9]+)/;
-const firefly_formats = table(["state"] = /start|ongoing/, ["protocol"] = /tcp|udp/,
-                              ["src-ip"] = /[0-9a-f:.]+/, ["dst-ip"] = /[0-9a-f:.]+/,
-                              ["src-port"] = /[0-9]{1,5}/, ["dst-port"] = /[0-9]{1,5}/,
-                              ["experiment-id"] = /[0-9]{1,9}/, ["activity-id"] = /[0-9]{1,9}/);
+# A real one has about 500 bytes. The limit also bounds how deeply the JSON parser recurses.
+const max_firefly_bytes = 4096;
+
+# The members of a firefly that matter. Their names in the JSON have hyphens.
+type FireflyLifecycle: record {
+	state: string;
+};
+
+type FireflyContext: record {
+	experiment_id: count;
+	activity_id: count;
+};
+
+type FireflyFlow: record {
+	protocol: string;
+	src_ip: string;
+	src_port: count;
+	dst_ip: string;
+	dst_port: count;
+};
+
+type Firefly: record {
+	flow_lifecycle: FireflyLifecycle;
+	context: FireflyContext;
+	flow_id: FireflyFlow;
+};
 
 event zeek_init()
 	{
@@ -38,20 +57,22 @@ event zeek_init()
 	disable_event_group("spillway-fireflies");
 	}
 
-# Returns the members that are well-formed, by name.
-function members_of(firefly: string): table[string] of string
+function without_hyphens(name: string): string
 	{
-	local members: table[string] of string;
+	return subst_string(name, "-", "_");
+	}
 
-	for ( _, member in find_all_ordered(firefly, firefly_member) )
-		{
-		local parts = split_string1(to_lower(gsub(member, /[\" \t\r\n]/, "")), /:/);
+function is_well_formed(f: FireflyFlow): bool
+	{
+	return f$protocol == /tcp|udp/i && is_valid_ip(f$src_ip) && is_valid_ip(f$dst_ip) && f$src_port < 65536 &&
+	    f$dst_port < 65536;
+	}
 
-		if ( parts[1] == firefly_formats[parts[0]] )
-			members[parts[0]] = parts[1];
-		}
-
-	return members;
+function id_of(f: FireflyFlow): conn_id
+	{
+	local proto = to_lower(f$protocol) == "tcp" ? tcp : udp;
+	return conn_id($orig_h=to_addr(f$src_ip), $orig_p=count_to_port(f$src_port, proto), $resp_h=to_addr(f$dst_ip),
+	               $resp_p=count_to_port(f$dst_port, proto), $proto=proto == tcp ? 6 : 17);
 	}
 
 function reversed(id: conn_id): conn_id
@@ -61,39 +82,38 @@ function reversed(id: conn_id): conn_id
 
 function take_firefly(sender: addr, contents: string)
 	{
-	if ( ( sender !in local_hosts && sender !in remote_hosts ) || "firefly-json" !in contents )
+	if ( ( sender !in local_hosts && sender !in remote_hosts ) || |contents| > max_firefly_bytes ||
+	     "firefly-json" !in contents )
 		return;
 
-	local m = members_of(contents);
+	local parsed = from_json(match_pattern(contents, /\{(.|\n)*\}/)$str, Firefly, without_hyphens);
 
-	if ( |m| < |firefly_formats| || ! is_valid_ip(m["src-ip"]) || ! is_valid_ip(m["dst-ip"]) ||
-	     to_count(m["src-port"]) > 65535 || to_count(m["dst-port"]) > 65535 )
+	if ( ! parsed$valid )
 		return;
 
-	local id = conn_id($orig_h=to_addr(m["src-ip"]), $orig_p=to_port(m["src-port"] + "/" + m["protocol"]),
-	                   $resp_h=to_addr(m["dst-ip"]), $resp_p=to_port(m["dst-port"] + "/" + m["protocol"]),
-	                   $proto=m["protocol"] == "tcp" ? 6 : 17);
+	local firefly = parsed$v as Firefly;
+
+	if ( firefly$flow_lifecycle$state != /start|ongoing/ || ! is_well_formed(firefly$flow_id) )
+		return;
+
+	local id = id_of(firefly$flow_id);
 
 	# A third host must not tag the flows of others.
 	if ( ( sender != id$orig_h && sender != id$resp_h ) || ! is_in_scope(id) )
 		return;
 
 	if ( |recent_tags| < max_recent_tags )
-		send_flow_tagged(id, Tag($experiment=to_count(m["experiment-id"]), $activity=to_count(m["activity-id"])));
+		send_flow_tagged(id, Tag($experiment=firefly$context$experiment_id, $activity=firefly$context$activity_id));
 	else
 		Reporter::net_weird("spillway_too_many_fireflies");
 	}
 
-# A handler of udp_contents costs Zeek something for every UDP packet, so it is off until a
-# policy's host sends a firefly. The signature matches only the first of each UDP flow.
+# A handler of udp_contents costs Zeek something for every UDP packet, so it is off until there
+# has been a firefly. The signature matches only the first of each UDP flow.
 event firefly_seen(state: signature_state, data: string)
 	{
-	local sender = state$is_orig ? state$conn$id$orig_h : state$conn$id$resp_h;
-
-	if ( sender in local_hosts || sender in remote_hosts )
-		enable_event_group("spillway-fireflies");
-
-	take_firefly(sender, data);
+	enable_event_group("spillway-fireflies");
+	take_firefly(state$is_orig ? state$conn$id$orig_h : state$conn$id$resp_h, data);
 	}
 
 event udp_contents(u: connection, is_orig: bool, contents: string) &group="spillway-fireflies"

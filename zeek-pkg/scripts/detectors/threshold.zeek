@@ -22,12 +22,31 @@ redef record connection += {
 # and so never cost an event.
 const first_measured_packet = 16;
 
+const first_growth_report = 0.05sec;
+const last_growth_report = 1sec;
+
 redef ConnThreshold::generic_packet_thresholds += { first_measured_packet };
 
 event zeek_init()
 	{
 	if ( |policies| == 0 )
 		disable_event_group("spillway-threshold");
+	}
+
+# Reports a service's connection if it has grown. A short one never reaches its first step, and Zeek
+# removes it only some seconds after its close.
+event report_growth(c: connection, after: interval)
+	{
+	if ( c$spillway$closed || ! connection_exists(c$id) )
+		return;
+
+	local reported = c$spillway$size;
+
+	if ( refresh(lookup_connection(c$id))$size > reported )
+		report_again(c);
+
+	if ( after < last_growth_report )
+		schedule 2 * after { report_growth(c, 2 * after) };
 	}
 
 function await_step(c: connection, is_orig: bool, w: RateWindow)
@@ -45,8 +64,11 @@ event conn_generic_packet_threshold_crossed(c: connection, threshold: count) &gr
 
 	examine_frames(c);
 
-	if ( c?$spillway && c$spillway$to_service && ! c$spillway_reported )
+	if ( c?$spillway && c$spillway$to_service )
+		{
 		send_report(c);
+		schedule first_growth_report { report_growth(c, first_growth_report) };
+		}
 
 	c$spillway_rate_windows = table();
 	await_step(c, T, RateWindow($times=vector(c$start_time)));

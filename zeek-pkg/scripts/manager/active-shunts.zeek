@@ -47,7 +47,7 @@ function set_active_shunt(f: Flow, s: Shunt)
 	count_ended_shunts(f);
 	f$active_shunt = s;
 	f$uncounted_shunts += s;
-	send_shunt_began(f$node, f$report$id, s$id, grants(s$request$action));
+	send_shunt_began(f$node, f$report$id, s$id, grants(s$request$action), s$requested);
 	}
 
 function clear_active_shunt(f: Flow)

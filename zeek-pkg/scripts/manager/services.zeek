@@ -15,10 +15,9 @@ export {
 	const max_services = 20000 &redef;
 }
 
-redef record Shunt += {
-	# The shunt has ended with time, so fresh traffic may earn its service another.
-	spent: bool &default=F;
-};
+# While a service has fresh traffic and no shunt, it is judged anew this often, and gets another
+# row. controller/spillway/explain/services.py relies on this.
+const service_rows_interval = 10min;
 
 function keep_if_in_use(t: table[addr, addr, port] of Service, client: addr, server: addr, at: port): interval
 	{
@@ -122,7 +121,7 @@ function review_all_services()
 function new_service(t: Transfer): Service
 	{
 	t$service = T;
-	return services[t$orig_h, t$resp_h, t$resp_p] = Service($transfer=t, $active=network_time(),
+	return services[t$orig_h, t$resp_h, t$resp_p] = Service($transfer=t, $active=network_time(), $next_row=network_time(),
 	                                                        $window=RateWindow($times=vector(network_time())));
 	}
 
@@ -177,8 +176,12 @@ function count_report(s: Service, f: Flow, report: ConnectionReport)
 		{
 		s$transfer$uid = report$uid;
 
-		if ( s$target?$shunt && s$target$shunt$spent )
+		if ( network_time() >= s$next_row )
+			{
+			s$next_row = network_time() + service_rows_interval;
 			s$target$request_key = "";
+			s$explained = "";
+			}
 		}
 
 	if ( is_news || ( ! has_shunt(s$target) && ( |found| > 0 || report$first ) ) )
@@ -241,11 +244,17 @@ hook flow_forgotten(f: Flow)
 
 hook shunt_updated(s: Shunt)
 	{
-	if ( ! s$request$service || ! s$ended || s?$ending )
+	local m = s$request$match;
+
+	if ( ! s$request$service || ! s$ended || [m$orig_h, m$resp_h, m$resp_p] !in services )
 		return;
 
-	s$spent = s$code == "idle" || s$code == "deadline";
-	event review_service_soon(s$request$match$orig_h, s$request$match$resp_h, s$request$match$resp_p);
+	# The traffic that comes after the end is another transfer.
+	if ( s$installed )
+		services[m$orig_h, m$resp_h, m$resp_p]$next_row = network_time();
+
+	if ( ! s?$ending )
+		event review_service_soon(m$orig_h, m$resp_h, m$resp_p);
 	}
 
 hook retry_wanted(s: Shunt)

@@ -57,6 +57,8 @@ type Service: record {
 	window: RateWindow;
 	# The time of the last report.
 	active: time;
+	# The time from which fresh traffic counts as a new transfer, if the service has no shunt.
+	next_row: time;
 	# Its connections need no shunts of their own, because it has one or an operator has ruled
 	# that out.
 	covers: bool &default=F;

@@ -150,7 +150,7 @@ function eval_tag(field: string, entries: set[string], t: Transfer): Result
 			return yes;
 
 	for ( _, unknown in unknown_tags(field, entries) )
-		return maybe(unknown + " is not in the registry");
+		return maybe(unknown + ( |registered| > 0 ? " is not in the registry" : " needs the registry, which has not been read" ));
 
 	return no(fmt("%s: %d%s is not among them", field, number, name == "" ? "" : fmt(" (%s)", name)));
 	}

@@ -94,7 +94,7 @@ function take_registry(reading: Reading)
 		if ( parsed$valid )
 			use_registry(parsed$v as Registry);
 		else
-			fault = "it is not JSON with experiments, each with expId and expName";
+			fault = fmt("it is not JSON with experiments, each with expId and expName (%s)", parsed$err);
 		}
 
 	if ( fault != "" )
@@ -106,7 +106,7 @@ function take_registry(reading: Reading)
 
 	for ( name, p in policies )
 		for ( _, unknown in unknown_tags_of(p) )
-			report_bad_list(scitag_registry, fmt("it lacks a name of the policy \"%s\" (%s)", name, unknown),
+			report_bad_list(scitag_registry, fmt("the policy \"%s\" has a name that the registry lacks (%s)", name, unknown),
 			                "That name grants nothing, and withholds all that it might");
 	}
 

@@ -1,6 +1,7 @@
 ##! Judges a transfer that has not happened. A site's tests and ``spillway why --what-if`` use
 ##! this, and it calls the function that judges live traffic.
 
+@load ../rate-window
 @load ./judge
 
 module Spillway;
@@ -107,6 +108,9 @@ function judge_case(c: Case): Verdict
 
 function decide(c: Case, at: time): Decision
 	{
+	if ( c$trigger == THRESHOLD && c$size < threshold_bytes )
+		return Decision($action=INSPECT, $code="unrecognised", $reason="it is smaller than Spillway::threshold_bytes");
+
 	# Zeek's own clock is moved, so that a site's hook sees the same time as the windows.
 	local now = network_time();
 	set_network_time(at);

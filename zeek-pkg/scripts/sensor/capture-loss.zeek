@@ -21,7 +21,7 @@ global shunt_gaps = 0;
 # Zeek's gap counters at the time of that row.
 global measured = GapStats($ack_events=0, $ack_bytes=0, $gap_events=0, $gap_bytes=0);
 
-event shunt_began(id: conn_id, shunt_id: string, hidden: bool)
+event shunt_began(id: conn_id, shunt_id: string, hidden: bool, since: time)
 	{
 	if ( hidden && connection_exists(id) )
 		lookup_connection(id)$spillway_gaps_due = set(T, F);

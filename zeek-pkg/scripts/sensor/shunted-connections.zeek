@@ -96,12 +96,17 @@ event shunt_counted(uid: string, counted: bool, bytes: count)
 	delete delayed[uid];
 	}
 
-event shunt_began(id: conn_id, shunt_id: string, hidden: bool)
+event shunt_began(id: conn_id, shunt_id: string, hidden: bool, since: time)
 	{
 	if ( ! connection_exists(id) )
 		return;
 
 	local c = lookup_connection(id);
+
+	# Zeek keeps a connection for some seconds after its close.
+	if ( hidden && ( /[Rr]/ in c$history || ( /F/ in c$history && /f/ in c$history ) ) && c$start_time + c$duration < since )
+		return;
+
 	c$spillway_shunt = shunt_id;
 	Conn::register_removal_hook(c, finalize_shunted);
 
