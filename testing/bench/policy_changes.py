@@ -61,6 +61,8 @@ def main(trials):
                 change = partial(policy.set_list, *others)
                 undo = partial(policy.set_list, *others, REMOTE.ipv4)
                 with slow_download(ALLOWED / "list", 100_000_000) as download:
+                    if others is MANY:
+                        print(f"100,000 new entries: {seconds_to_end(download, change):.2f} s")
                     measure(f"A list of {len(others) + 1:,}", trials, download, change, undo)
             change = partial(policy.set_options, partners="[2001:db8:9::]/48")
             undo = partial(policy.set_options, partners=f"[{REMOTE.ipv6}]/128")

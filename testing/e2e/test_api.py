@@ -162,7 +162,9 @@ async def test_a_request_that_makes_no_sense_is_refused_through_the_bridge(harne
     await harness.start()
     async with harness.zeek.stream() as stream:
         await stream.receive()
-        session = asyncio.create_task(bridge.Session(zeek := Zeek(), stream, WELCOME).run())
+        session = asyncio.create_task(
+            bridge.Session(zeek := Zeek(), stream, WELCOME, harness.zeek).run()
+        )
         await zeek.greeted()
         # The second finds room only if the first has freed its entries.
         for _ in range(2):

@@ -234,7 +234,8 @@ def test_why_gives_the_cause_of_each_no_and_the_report_sums_them_up(site, lab, p
         assert len(causes) == 14
 
     report = command("report", "--since", started)
-    assert [each["name"] for each in report["by_peer"]] == [REMOTE.ipv4]
+    # The logs also have the other tests' shunts, some of them with no end.
+    assert [each["name"] for each in report["by_peer"] if each["bytes"]] == [REMOTE.ipv4]
     assert report["by_policy"][0]["bytes"] == report["bytes"] > 15_000_000
     assert [(each["by"], each["code"]) for each in report["revokes"]] == [("admin", "revoked")]
     assert ("admin", "held") in [(each["by"], each["event"]) for each in report["holds"]]

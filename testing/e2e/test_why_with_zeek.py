@@ -105,7 +105,7 @@ def test_what_if_names_every_unmet_condition_and_passes_on_zeeks_warnings(tmp_pa
     lines = ["Spillway::disabled_policies guests, project-x", "Site::local_nets 1.2.3.4", ""]
     (tmp_path / "options").write_text("\n".join(lines))
     (site := tmp_path / "site.zeek").write_text(
-        f'@load {SUITE}/policies\nredef Config::config_files += {{ "{tmp_path}/options" }};'
+        f'@load {SUITE}/policies.zeek\nredef Config::config_files += {{ "{tmp_path}/options" }};'
     )
     found = what_if(tmp_path, NODE, PEER, "/other", "--at", "fri 03:00", policy=site)
     assert (found["answers"][0]["code"], found["answers"][0]["also_unmet"]) == (

@@ -19,7 +19,7 @@ export {
 # Zeek looks for changes in the files of Config and Intel at each heartbeat of its threads. At the
 # default of one second, a change could take longer than that to end a shunt.
 @if ( Threading::heartbeat_interval == 1sec )
-redef Threading::heartbeat_interval = 0.5sec;
+redef Threading::heartbeat_interval = 0.25sec;
 @endif
 
 # The names of the input streams that have not been read once yet.
