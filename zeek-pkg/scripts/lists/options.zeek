@@ -42,7 +42,8 @@ function option_values(): table[string] of any
 		local value = lookup_ID(name);
 		add seen_options[name];
 
-		if ( is_set(value) || value is string || value is subnet )
+		# Zeek 9 warns if is_set is tried on a set of another enum.
+		if ( starts_with(type_name(value), "set[") || value is string || value is subnet )
 			add usable_options[name];
 		}
 
