@@ -70,6 +70,10 @@ event status_due()
 
 event network_time_init()
 	{
+	# A Zeek that only runs a script, and reads no traffic, leaves no log.
+	if ( ! reading_traces() && ! has_live_sensors() && ! exit_only_after_terminate )
+		return;
+
 	last_status = network_time();
 
 	if ( is_manager() )
