@@ -233,7 +233,14 @@ def test_why_gives_the_cause_of_each_no_and_the_report_sums_them_up(site, lab, p
             assert why(ALLOWED / "fine/intel") == "intel"
         assert len(causes) == 14
 
-    report = command("report", "--since", started)
+    def whole_report():
+        # zeekctl archives the logs in the background, one after another, once Zeek has stopped.
+        found = command("report", "--since", started)
+        sized = found["largest_misses"] and found["largest_misses"][0]["bytes"]
+        has_status = not any("spillway_status.log" in note for note in found["notes"])
+        return found if found["never_matched"] and sized and has_status else None
+
+    report = wait_for("the archived logs", whole_report)
     # The logs also have the other tests' shunts, some of them with no end.
     assert [each["name"] for each in report["by_peer"] if each["bytes"]] == [REMOTE.ipv4]
     assert report["by_policy"][0]["bytes"] == report["bytes"] > 15_000_000
