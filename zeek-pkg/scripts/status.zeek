@@ -68,16 +68,28 @@ event status_due()
 	schedule status_interval { status_due() };
 	}
 
-event network_time_init()
+event begin_status()
 	{
 	# A Zeek that only runs a script, and reads no traffic, leaves no log.
-	if ( ! reading_traces() && ! has_live_sensors() && ! exit_only_after_terminate )
+	if ( last_status != double_to_time(0) || ! ( reading_traces() || has_live_sensors() || exit_only_after_terminate ) )
 		return;
 
 	last_status = network_time();
 
 	if ( is_manager() )
 		event status_due();
+	}
+
+event network_time_init()
+	{
+	event begin_status();
+	}
+
+# Zeek 8.0 raises network_time_init only at a packet, and a cluster's manager reads none.
+event zeek_init()
+	{
+	if ( has_live_sensors() && ! reading_live_traffic() && ! reading_traces() )
+		schedule 1msec { begin_status() };
 	}
 
 event zeek_done()
