@@ -29,6 +29,8 @@
 @load ./status
 
 @load ./lifecycle/main
+@load ./lifecycle/answers
+@load ./lifecycle/resync
 @load ./lifecycle/load
 
 @load ./sensor/shunted-connections

@@ -1,6 +1,6 @@
-##! Requests and revokes shunts, logs each step, and resynchronises the controller whenever
-##! a bridge starts a session. Without a bridge the same decisions are logged, which makes a
-##! dry run.
+##! Requests, renews and revokes shunts, and logs each step. Without a bridge the same decisions
+##! are logged, which makes a dry run. answers.zeek handles the controller's answers, and
+##! resync.zeek repeats what the controller has missed.
 
 @load base/frameworks/notice
 @load ../log
@@ -74,15 +74,10 @@ global shunt_updated: hook(s: Shunt);
 const batch_size = 100;
 const retry_after = 3sec;
 const sweep_interval = 30sec;
-const temporary_refusals = set("unavailable", "rate_limited");
-const lasting_refusals = set("forbidden", "too_wide");
 
 global shunts: table[string] of Shunt;
 # The ids of the shunts whose state is sent again unless the controller answers.
 global unanswered: set[string];
-# The ids of the shunts to send to a new session, and how many of them have been sent.
-global resync_queue: vector of string;
-global resync_position = 0;
 global sweeping = F;
 
 function is_live(s: Shunt): bool
@@ -107,15 +102,6 @@ function remove_shunt(s: Shunt, reason: string)
 	delete shunts[s$id];
 	delete unanswered[s$id];
 	hook shunt_updated(s);
-	}
-
-# Logs the request of a shunt that has had no row so far.
-function log_request(s: Shunt)
-	{
-	if ( s?$repeats )
-		write_row(s$about, "requested", s$request$note);
-
-	delete s$repeats;
 	}
 
 function end_shunt(s: Shunt, reason: string)
@@ -291,170 +277,4 @@ function revoke(s: Shunt, reason: string, about: Info)
 	about$action = s$about$action;
 	write_row(about, "revoked", reason);
 	release(s, reason);
-	}
-
-function send_batch()
-	{
-	local sent = 0;
-
-	while ( sent < batch_size && resync_position < |resync_queue| )
-		{
-		local id = resync_queue[++resync_position - 1];
-
-		if ( id in shunts )
-			{
-			send_state(shunts[id]);
-			++sent;
-			}
-		}
-
-	Spillway::Bridge::sync(resync_position == |resync_queue|);
-	}
-
-event Spillway::Bridge::hello_v1(session: string, early_bypass: bool, max_lifetime: double)
-	{
-	resync_queue = vector();
-	resync_position = 0;
-	clear_table(unanswered);
-
-	# Revokes are sent first.
-	for ( _, ending in vector(T, F) )
-		for ( id, s in shunts )
-			if ( s?$ending == ending )
-				resync_queue += id;
-
-	send_batch();
-	}
-
-event Spillway::Bridge::pull_v1(session: string)
-	{
-	if ( Spillway::Bridge::is_current(session) )
-		send_batch();
-	}
-
-event Spillway::Bridge::ping_v1(session: string)
-	{
-	local due: vector of Shunt;
-
-	if ( Spillway::Bridge::is_current(session) )
-		for ( id in unanswered )
-			if ( |due| < batch_size && current_time() - shunts[id]$asked > retry_after )
-				due += shunts[id];
-
-	for ( _, s in due )
-		send_state(s);
-	}
-
-event Spillway::Bridge::end_code_v1(id: string, code: string, note: string)
-	{
-	if ( id !in shunts )
-		return;
-
-	shunts[id]$code = code;
-	shunts[id]$end_note = unescape_URI(note);
-	}
-
-event Spillway::Bridge::outcome_v1(id: string, status: string, action: string, reason: string, bytes: count)
-	{
-	if ( id !in shunts )
-		{
-		# A request that was sent twice may first be refused, so that Zeek forgets it, and
-		# then be installed. No later command could revoke that shunt, so it is revoked
-		# now.
-		if ( status == "installed" && action != "block" )
-			Spillway::Bridge::revoke(id, "Zeek had given it up");
-
-		return;
-		}
-
-	local s = shunts[id];
-	s$bytes = bytes;
-	reason = unescape_URI(reason);
-
-	# In a domain with no firewall, the controller installs a bypass as a whitelist.
-	if ( action != "" )
-		s$about$action = action;
-
-	if ( status == "ended" )
-		{
-		s$operator_denied = ! s?$ending && ( s$code == "held" || s$code == "revoked" );
-
-		# If Zeek's own revoke ended the shunt, the log shows Zeek's reason alone.
-		end_shunt(s, s?$ending && s$end_note == s$ending ? s$ending : reason);
-		return;
-		}
-
-	if ( ! s$installed )
-		{
-		s$installed = T;
-		s$refused = F;
-		s$code = "";
-		log_request(s);
-		write_row(s$about, "installed", reason);
-		}
-
-	if ( s?$ending )
-		return;
-
-	delete unanswered[id];
-	hook shunt_updated(s);
-	}
-
-event Spillway::Bridge::refusal_v1(id: string, op: string, code: string, reason: string)
-	{
-	if ( op == "load" || id !in shunts )
-		return;
-
-	local s = shunts[id];
-	reason = unescape_URI(reason);
-
-	# A renewal that follows a refused request finds nothing to renew.
-	if ( op == "renew" && code == "not_found" )
-		return;
-
-	local repeated = s?$repeats && s$repeats == code;
-
-	if ( ! repeated )
-		log_request(s);
-
-	if ( op == "request" )
-		s$code = code;
-
-	# A hold or observe-only mode is the operator's choice, so it raises no notice. Unlike
-	# other refusals, it also applies to any narrower shunt.
-	if ( op == "request" && ( code == "held" || code == "observed" ) )
-		{
-		if ( ! repeated )
-			write_row(s$about, code == "held" ? "refused" : "observed", reason, code);
-
-		s$refused = F;
-		s$operator_denied = T;
-		remove_shunt(s, reason);
-		return;
-		}
-
-	if ( ! s$refused && ! repeated )
-		{
-		write_row(s$about, "refused", op == "request" ? reason : fmt("%s: %s", op, reason), code);
-		NOTICE(Notice::Info($note=Shunt_Refused, $identifier=code + s$request$policy, $sub=code,
-		                    $msg=fmt("The controller refused a %s: %s", s$about$action, reason)));
-		}
-
-	s$refused = T;
-	s$lasting_refusal = op == "request" && code in lasting_refusals;
-
-	if ( code in temporary_refusals || op == "revoke" || ( code == "table_full" && s$request$action == BLOCK ) )
-		add unanswered[id];
-	else if ( op == "request" && s?$ending )
-		return;
-	else if ( op == "request" )
-		remove_shunt(s, reason);
-	else
-		s$renewed = F;
-	}
-
-event Spillway::Bridge::lost()
-	{
-	NOTICE(Notice::Info($note=Bridge_Lost,
-	                    $msg="No spillway-bridge joins Zeek to the controller; nothing can be shunted or revoked"));
 	}
