@@ -129,3 +129,18 @@ def test_a_dry_run_is_not_taken_for_an_outage(tmp_path):
 def test_a_policy_that_cannot_run_is_an_error(tmp_path, script, message):
     (site := tmp_path / "site.zeek").write_text(script)
     assert message in what_if(tmp_path, FILE, policy=site, status=1)
+
+
+@pytest.mark.parametrize(
+    ("example", "options", "code"),
+    [
+        ("scitags", "--experiment 2", ""),
+        ("scitags", "--experiment 3", "experiments"),
+        ("s3", "--trigger threshold --to-port 443", ""),
+        ("s3", "--trigger threshold --to-port 443 --size 1000", "unrecognised"),
+    ],
+)
+def test_what_if_knows_tags_and_the_threshold(tmp_path, example, options, code):
+    policy = REPOSITORY / f"zeek-pkg/examples/{example}.zeek"
+    [answer] = what_if(tmp_path, NODE, PEER, *options.split(), policy=policy)["answers"]
+    assert (answer["bypassed"], answer["code"]) == (not code, code)
