@@ -228,6 +228,8 @@ def test_why_gives_the_cause_of_each_no_and_the_report_sums_them_up(site, lab, p
         assert why_not("fine/observed") == "observed"
 
         with slow_download(ALLOWED / "fine/intel") as download:
+            # An indicator that came while the request was under way would log a revoked row.
+            wait_for_row(site.log, "observed", resp_p=download.port)
             policy.set_intel(REMOTE.ipv4)
             wait_for_row(site.log, "declined", resp_p=download.port, code="intel")
             assert why(ALLOWED / "fine/intel") == "intel"
