@@ -9,9 +9,12 @@ from importlib.metadata import entry_points
 
 import click
 
-from spillway.cli.config import check, controller, import_site, init, token
+from spillway.cli.config import check, controller
+from spillway.cli.doctor import doctor
+from spillway.cli.estimate import estimate
 from spillway.cli.history import audit
 from spillway.cli.hold import hold
+from spillway.cli.init import import_site, init, token
 from spillway.cli.report import report
 from spillway.cli.shunts import shunts, trace
 from spillway.cli.status import adopt, firewalls, sensors, status
@@ -47,7 +50,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(init, token, import_site, check, controller),
+        *(estimate, init, token, import_site, check, doctor, controller),
         *(status, trace, shunts, hold, audit, sensors, firewalls, adopt),
         *(why, report),
     ],

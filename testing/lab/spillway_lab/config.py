@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from spillway.cli.config import init
+from spillway.cli.init import init
 from spillway_lab.firewall import ALONE, Firewall, member
 from spillway_lab.requirements import LabError
 from spillway_lab.topologies import TOPOLOGIES, Topology, bridged
