@@ -7,15 +7,15 @@ BIN := .venv/bin
 # The lab makes namespaces, which takes root. PATH is kept so that it finds Zeek.
 ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK,FUZZ,SPILLWAY_COMMIT env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
 # Root may write no bytecode into the checkout. Compiling first saves each program in the lab that work.
-COMPILE := $(BIN)/python -m compileall -q controller broker-bridge firewall-agent testing/lab
+COMPILE := $(BIN)/python -m compileall -q controller broker-bridge firewall-agent sensor-agent testing/lab
 
 # Debian packages that only the tests need.
 TEST_PACKAGES := chromium curl libfaketime \
-	dropbear-bin openssh-client openssh-sftp-server rclone xrootd-client xrootd-server
+	dropbear-bin openssh-client openssh-sftp-server rclone rsync xrootd-client xrootd-server
 
 # The Debian packages must be there before .venv is made.
 .NOTPARALLEL:
-.PHONY: demo test check docs record lint zeek-syntax packages
+.PHONY: demo test check docs filter record lint zeek-syntax packages
 
 demo: packages .venv/installed
 	@$(COMPILE)
@@ -39,6 +39,15 @@ record: packages .venv/installed-dev
 # Rewrites the parts of the manual that come from the code.
 docs: .venv/installed
 	PYTHONPATH=testing $(BIN)/python -m manual
+
+# Builds the XDP filter, which needs clang and llvm. The object is committed, so that no sensor needs
+# them. It has a copy of its source, by which a test knows that it is current.
+CLANG ?= clang
+filter:
+	cd sensor-agent/spillway_sensor && \
+	$(CLANG) -target bpfel -O2 -g -Wall -Werror -fdebug-compilation-dir=. \
+		-I/usr/include/$$(uname -m)-linux-gnu -c filter.bpf.c -o filter.bpf.o && \
+	llvm-objcopy --strip-debug --add-section .debug_source=filter.bpf.c filter.bpf.o
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -16,9 +16,9 @@ from typing import NoReturn
 from spillway.api import messages as m
 from spillway.api import reports
 from spillway.api.client import Client, Stream, Unreachable
+from spillway.api.daemons import Outage
 from spillway.util.race import race
 from spillway_bridge import events
-from spillway_bridge.outage import Outage
 from spillway_bridge.transport import Connect, Transport, ZeekLost
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import click
 
-from spillway.api.client import DEFAULT_URL, Access, ca_option
+from spillway.api.client import Access, ca_option
+from spillway.api.daemons import token_option, url_option
 from spillway.util.logs import log_option, start_logging
 from spillway_bridge import native, websocket
 from spillway_bridge.bridge import Bridge
@@ -28,20 +29,6 @@ def transport_for(url: str) -> Connect:
     return partial(websocket.connect, url.rstrip("/"))
 
 
-_url_option = click.option(
-    "--url",
-    envvar="SPILLWAY_URL",
-    default=DEFAULT_URL,
-    show_default=True,
-    show_envvar=True,
-    help="The URL of the controller's API.",
-)
-_token_option = click.option(
-    "--token-file",
-    type=click.Path(readable=False, path_type=Path),
-    help="Read the token from this file. The default is SPILLWAY_TOKEN, "
-    "or the file that SPILLWAY_TOKEN_FILE names.",
-)
 _check_option = click.option(
     "--check", is_flag=True, help="Check these settings and exit, without connecting."
 )
@@ -54,8 +41,8 @@ _check_option = click.option(
     show_default=True,
     help="The URL of Zeek's manager, as ws://HOST:PORT or broker://HOST:PORT.",
 )
-@_url_option
-@_token_option
+@url_option
+@token_option
 @ca_option
 @log_option
 @_check_option
@@ -99,8 +86,8 @@ def main(
     help="Believe the log where the server has no local file open, as with object storage. "
     "Any user who logs in can forge records in a stdio log.",
 )
-@_url_option
-@_token_option
+@url_option
+@token_option
 @ca_option
 @log_option
 @_check_option

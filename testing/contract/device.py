@@ -3,15 +3,16 @@
 from abc import ABC, abstractmethod
 from time import monotonic, time
 
-from spillway.model.shunt import ByteCounters, Key, Shunt
+from spillway.api.messages import Action, Refusal
+from spillway.model.shunt import ByteCounters, Key, Shunt, action_in
 from support.waiting import eventually
 
 
 class Device(ABC):
     """A real device with the domain `campus` on it. It is also the domain's `DeviceListener`."""
 
-    # The back end, and what its `attach` returned.
-    backend = enforcer = steering = None
+    # The domain's config, the back end, and what its `attach` returned.
+    domain = backend = enforcer = steering = None
 
     def __init__(self):
         self.events = []
@@ -47,10 +48,6 @@ class Device(ABC):
         """Send a packet of a flow, and return "default", "bypass", "whitelist" or "block"."""
 
     @abstractmethod
-    async def until_sensors(self, flow, group):
-        """Wait until a flow takes the default path, with copies to this sensor group alone."""
-
-    @abstractmethod
     def send(self, flow, size):
         """Send a packet of this size from the local end of a flow."""
 
@@ -67,9 +64,26 @@ class Device(ABC):
         self.readings.append(read_at)
         self.refused = dict(refused)
 
+    @property
+    def bypass(self):
+        """The path of a bypass. Where there is no firewall, it is a whitelist."""
+        return action_in(self.domain, Action.BYPASS)
+
+    def shunt(self, name, request, lifetime=600):
+        downgraded = action_in(self.domain, request.action) is not request.action
+        key = Key("zeek", name)
+        return Shunt(key, request, "campus", "a", time(), lifetime, None, downgraded=downgraded)
+
+    def can_carry_out(self, request):
+        try:
+            self.enforcer.check(self.shunt("trial", request))
+        except Refusal:
+            return False
+        return True
+
     def add(self, name, request, lifetime=600, share=1.0):
         """Give the enforcer a shunt, and return its key and its counters."""
-        shunt = Shunt(Key("zeek", name), request, "campus", "a", time(), lifetime, None)
+        shunt = self.shunt(name, request, lifetime)
         counters = ByteCounters(active_at=monotonic())
         self.enforcer.add(shunt, lifetime and monotonic() + lifetime, counters, share)
         return shunt.key, counters

@@ -23,6 +23,7 @@ class OpenFlowDevice(Device):
     def __init__(self, site, ovs, cables):
         super().__init__()
         self._site, self._ovs, self._cables = site, ovs, cables
+        self.domain = site.config.domains["campus"]
 
     async def start_backend(self):
         self.backend = OpenFlowBackend(self._site)
@@ -61,7 +62,8 @@ class OpenFlowDevice(Device):
         return "bypass" if _WAN in ports else "block"
 
     async def until_sensors(self, flow, group):
-        sensors = self._site.config.domains["campus"].sensor_ports(group)
+        """Wait until a flow takes the default path, with copies to this sensor group alone."""
+        sensors = self.domain.sensor_ports(group)
         await self._cables.until_it_reaches(_packet(flow, ACK), {_FIREWALL, *sensors})
 
     def send(self, flow, size):

@@ -1,11 +1,10 @@
 """What the controller relies on an `Enforcer` to do."""
 
-from time import monotonic, time
+from time import monotonic
 
 import pytest
 
 from spillway.api.messages import Refusal
-from spillway.model.shunt import Key, Shunt
 from support.sites import block, bypass, flow, whitelist
 from support.waiting import eventually
 
@@ -16,11 +15,9 @@ BLOCKED = block().model_copy(update={"match": FLOW})
 
 
 async def test_a_shunt_acts_on_its_own_flow_from_its_install_until_its_removal(device):
-    for path, request in (
-        ("bypass", bypass(FLOW)),
-        ("whitelist", whitelist(FLOW)),
-        ("block", BLOCKED),
-    ):
+    assert device.can_carry_out(BLOCKED) == device.domain.forwards
+    cases = [(device.bypass, bypass(FLOW)), ("whitelist", whitelist(FLOW))]
+    for path, request in cases + [("block", BLOCKED)] * device.domain.forwards:
         key, _ = await device.install(path, request)
         assert device.enforcer.is_installed(key)
         await device.until_path(FLOW, path)
@@ -32,24 +29,23 @@ async def test_a_shunt_acts_on_its_own_flow_from_its_install_until_its_removal(d
 
 
 async def test_no_connection_opens_through_a_bypass(device):
-    request = bypass(flow())
-    try:
-        device.enforcer.check(Shunt(Key("zeek", "a"), request, "campus", "a", time(), 60, None))
-    except Refusal:
-        assert not device.steering.capabilities.tcp_flags
+    if device.can_carry_out(bypass(flow())):
+        await device.install("a", bypass(flow()))
+        await device.until_path(flow(), device.bypass)
     else:
-        await device.install("a", request)
-        await device.until_path(flow(), "bypass")
+        assert not device.steering.capabilities.tcp_flags
     assert await device.path_of(flow(), opens=True) == "default"
 
 
 async def test_a_block_beats_a_bypass_and_shunts_may_overlap(device):
     first, _ = await device.install("first", bypass(FLOW))
     await device.install("second", bypass(FLOW))
-    blocked, _ = await device.install("block", BLOCKED)
-    await device.until_path(FLOW, "block")
-    assert await device.enforcer.remove([first, blocked], read=False)
-    await device.until_path(FLOW, "bypass")
+    ending = [first]
+    if device.domain.forwards:
+        ending.append((await device.install("block", BLOCKED))[0])
+        await device.until_path(FLOW, "block")
+    assert await device.enforcer.remove(ending, read=False)
+    await device.until_path(FLOW, device.bypass)
 
 
 async def test_the_device_keeps_a_moved_deadline_without_the_controller(device):
@@ -61,12 +57,12 @@ async def test_the_device_keeps_a_moved_deadline_without_the_controller(device):
     await device.enforcer.install(shortened)
     await device.stop_backend()
     await device.until_path(FLOW, "default")
-    assert await device.path_of(OTHER) == "bypass"
+    assert await device.path_of(OTHER) == device.bypass
 
 
 async def test_counters_follow_the_traffic(device):
     key, counters = await device.install("a", bypass(FLOW))
-    await device.until_path(FLOW, "bypass")
+    await device.until_path(FLOW, device.bypass)
     await eventually(lambda: counters.bytes_out)
     before, sent_at = counters.bytes_out, monotonic()
     for _ in range(10):
@@ -92,16 +88,17 @@ async def test_a_device_that_is_away_confirms_nothing_and_catches_up(device):
     await device.connect()
     assert device.enforcer.settled
     await device.until_path(OTHER, "default")
-    assert await device.path_of(FLOW) == "bypass"
+    assert await device.path_of(FLOW) == device.bypass
 
 
 async def test_a_device_that_has_lost_its_state_gets_it_back(device):
-    _, counters = await device.install("a", BLOCKED, lifetime=None)
+    request, lifetime = (BLOCKED, None) if device.domain.forwards else (whitelist(FLOW), 600)
+    _, counters = await device.install("a", request, lifetime)
     await device.disconnect()
     device.wipe()
     await device.connect()
     await device.until_path(OTHER, "default")
-    assert await device.path_of(FLOW) == "block"
+    assert await device.path_of(FLOW) == request.action
     assert not counters.complete
 
 
@@ -114,7 +111,7 @@ async def test_a_new_back_end_keeps_what_is_restored_and_removes_the_rest(device
     await device.connect()
     assert device.enforcer.is_installed(kept)
     await device.until_path(OTHER, "default")
-    assert await device.path_of(FLOW) == "bypass"
+    assert await device.path_of(FLOW) == device.bypass
 
 
 async def test_a_shunt_that_finds_no_room_is_refused_or_reported(device):

@@ -1,4 +1,4 @@
-"""What the controller relies on a `Steering` to do."""
+"""What the controller relies on a `Steering` to do, on a device that steers traffic."""
 
 import pytest
 
@@ -16,6 +16,11 @@ FLOW = flow(proto="udp")
 COVERAGE = first_coverage(sites.config().domains["campus"])
 PIECE = COVERAGE.assignment.piece_of(FLOW.orig_h)
 MOVED = Piece(PIECE.prefix, "b" if PIECE.group == "a" else "a")
+
+
+@pytest.fixture(params=["openflow-1.3", "openflow-1.0"])
+def kind(request):
+    return request.param
 
 
 async def test_the_ports_are_known_once_the_device_has_connected(device):

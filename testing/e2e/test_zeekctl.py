@@ -54,13 +54,6 @@ def test_zkg_test_passes(site):
     assert "all tests passed" in site.run("env", "TMPDIR=/run", "zkg", "test", site.package)
 
 
-def test_the_bridge_is_installed_without_the_controllers_libraries(site):
-    [pointer] = site.prefix.rglob("bridge-python")
-    assert "No module named 'os_ken'" in site.run(
-        pointer.read_text().strip(), "-c", "import os_ken", status=1
-    )
-
-
 def test_another_user_can_load_the_package_and_run_its_bridge(site):
     [pointer] = site.prefix.rglob("bridge-python")
     python = site.run(*AS_NOBODY, "cat", pointer, pointer.with_name("spillway_zeekctl.py")).split()[

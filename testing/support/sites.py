@@ -48,6 +48,13 @@ PASSIVE = (
     + TOML[TOML.index("sensor_groups.a") :]
 )
 
+SENSORS = "sensor-1", "sensor-2"
+SENSOR_ONLY = (
+    '[domains.campus]\nmode = "sensor-only"\nlocal_prefixes = ["192.0.2.0/24", "2001:db8:1::/49"]\n'
+    + TOML[TOML.index("[clients.admin]") :]
+    + "".join(f'[clients.{n}]\nrole = "sensor"\ntoken_file = "{n}.token"\n' for n in SENSORS)
+)
+
 MEMBERS = ["fw1", "fw2", "fw3", "fw4"]
 CLUSTER = (
     TOML.replace("firewall = { lan_port = 4, wan_port = 5 }", "")
@@ -100,7 +107,7 @@ def config(toml=TOML):
 
 
 def write_site(folder, toml=TOML):
-    for client in CLIENTS:
+    for client in (*CLIENTS, *SENSORS):
         (folder / f"{client}.token").write_text(token_of(client) + "\n")
     (folder / "spillway.toml").write_text(toml)
     return folder / "spillway.toml"

@@ -163,6 +163,7 @@ def installed_site(folder):
         plugins = run(find_zeek().with_name("zeek-config"), "--plugin_dir").strip()
         (site.folder / "zkg.config").write_text(
             f"[paths]\nstate_dir = /run/zkg\nscript_dir = {site.site_dir}\nplugin_dir = {plugins}\n"
+            f"bin_dir = {site.prefix}/bin\n"
         )
         site.package = snapshot(site.folder / "some-checkout", without=surplus_btests())
         download_wheels(site.package)

@@ -14,12 +14,12 @@ from typing import NoReturn
 
 from spillway.api import reports
 from spillway.api.client import Client, ReportStream, Unreachable
+from spillway.api.daemons import Outage
 from spillway.api.messages import Refusal, Refused
 from spillway.api.values import printable
 from spillway.util.race import race
 from spillway_bridge.dtn.sessions import OPTIONS, Fault, Sessions
 from spillway_bridge.dtn.tail import LogUnreadable, Tail
-from spillway_bridge.outage import Outage
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ import aiohttp
 import click
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from spillway.api import firewall, reports
+from spillway.api import firewall, reports, sensor
 from spillway.api import messages as m
 from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView
 from spillway.api.queries import (
@@ -141,6 +141,7 @@ class Socket(Generic[Op, Event]):
 Stream = Socket[m.Op, m.Event]
 FirewallStream = Socket[firewall.Op, firewall.Event]
 ReportStream = Socket[reports.Report, reports.Event]
+SensorStream = Socket[sensor.Op, sensor.Event]
 
 
 class Client:
@@ -269,6 +270,9 @@ class Client:
     def report_stream(self) -> AbstractAsyncContextManager[ReportStream]:
         return self._open("reports", reports.EVENT)
 
+    def sensor_stream(self) -> AbstractAsyncContextManager[SensorStream]:
+        return self._open("sensor", sensor.EVENT)
+
     @asynccontextmanager
     async def _open(self, route: str, events: TypeAdapter[Any]) -> AsyncIterator[Socket[Any, Any]]:
         try:
@@ -286,7 +290,7 @@ class Client:
                 with suppress(ValueError):
                     self.reread()
             if status == 403:
-                role = {"firewall": "firewall", "reports": "reporter"}.get(route, "client")
+                role = {"stream": "client", "reports": "reporter"}.get(route, route)
                 reason = f'this token has the wrong role; give its client role = "{role}"'
                 raise m.Refusal(m.Code.FORBIDDEN, reason) from None
             if status == 401:

@@ -59,6 +59,25 @@ class GroupStatus(Outbound):
     """The group's sensors."""
 
 
+class FilterStatus(Outbound):
+    """The XDP filter of one sensor in a sensor-only domain."""
+
+    name: str
+    """The name of its agent's client."""
+    state: str
+    """`disconnected`, `reconciling` or `ready`."""
+    interfaces: dict[str, str]
+    """Its interfaces, each with its XDP mode: `native` or `generic`."""
+    entries: int | None
+    """How many entries it has. Null while its agent is away."""
+    max_entries: int
+    """The size of its table."""
+    passed: float | None
+    """The bits a second that it passes to Zeek. Null if that is not known."""
+    dropped: float | None
+    """The bits a second that it keeps from Zeek. Null if that is not known."""
+
+
 class Oversized(Outbound):
     """A prefix that alone sends its sensor group more than the group can take."""
 
@@ -201,12 +220,14 @@ class NextHopStatus(Outbound):
 class DomainStatus(Outbound):
     name: str
     """The domain's name."""
-    switch: str
-    """Its switch, or the first of them."""
+    switch: str | None
+    """Its switch, or the first of them. Null in a sensor-only domain."""
     switches: list[str] = Field(default_factory=list)
     """All of its switches."""
     mode: str
-    """`science-dmz`, `inline` or `passive`."""
+    """`science-dmz`, `inline`, `passive` or `sensor-only`."""
+    prefixes: list[str] = Field(default_factory=list)
+    """Its local prefixes."""
     problem: str | None
     """What needs attention, if anything does."""
     early_bypass: bool
@@ -241,6 +262,8 @@ class DomainStatus(Outbound):
     """Where the traffic disagrees with the config. `problem` names these too."""
     next_hops: list[NextHopStatus] = Field(default_factory=list)
     """The latest 256 next hops of a routing firewall."""
+    filters: list[FilterStatus] = Field(default_factory=list)
+    """The sensors' filters, in a sensor-only domain."""
 
 
 class Fault(Outbound):

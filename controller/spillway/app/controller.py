@@ -1,4 +1,4 @@
-"""The running controller: its domains, its store, its back end and its clients' streams."""
+"""The running controller: its domains, its store, its back ends and its clients' streams."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from spillway.api.status import Fault, Status
 from spillway.app.domain import Domain
 from spillway.config.load import Site
 from spillway.firewalls.cluster import ClusterManager
-from spillway.interfaces.backend import Backend
+from spillway.interfaces.backend import FilterBackend, SwitchBackend
 from spillway.interfaces.store import StateStore, StoredDomain
 from spillway.shunts import limits
 from spillway.shunts.hold_service import HoldService
@@ -29,9 +29,11 @@ STORE_CHECK_INTERVAL = 2.0
 class Controller:
     """What the HTTP API talks to. `spillway.app.wiring` makes it, and a reload reconfigures it."""
 
-    def __init__(self, site: Site, store: StateStore, backend: Backend) -> None:
+    def __init__(
+        self, site: Site, store: StateStore, backend: SwitchBackend, filters: FilterBackend
+    ) -> None:
         self.site, self.config = site, site.config
-        self.store, self.backend = store, backend
+        self.store, self.backend, self.filters = store, backend, filters
         self.domains: dict[str, Domain] = {}
         self.shunts = ShuntService(site.config, store, self._announce_end)
         self.holds = HoldService(self.shunts, store)
@@ -76,6 +78,7 @@ class Controller:
         await self.jobs.cancel()
         self.site, self.config = site, site.config
         self.backend.configure(site)
+        self.filters.configure(site)
         self.shunts.configure(site.config)
         names = site.config.domains
         self.domains = {name: self.domains[name] for name in names if name in self.domains}
@@ -83,8 +86,9 @@ class Controller:
             if name in self.domains:
                 self.domains[name].reconfigure(site, stored[name])
             else:
+                backend = self.filters if names[name].sensor_only else self.backend
                 self.domains[name] = Domain(
-                    name, site, self.backend, self.shunts.shared, stored[name], self._reconciled
+                    name, site, backend, self.shunts.shared, stored[name], self._reconciled
                 )
         self.shunts.domains = {name: domain.shunts for name, domain in self.domains.items()}
         on_change()
@@ -99,6 +103,7 @@ class Controller:
         """Stop all work. The shunts stay on their devices and in the store, for the next start."""
         await self.jobs.cancel()
         await self.backend.stop()
+        await self.filters.stop()
         self.shunts.holds.stop()
         for domain in self.domains.values():
             await domain.shunts.stop()
@@ -111,7 +116,7 @@ class Controller:
             store_problem=self.store.problem,
             faults=[Fault(**asdict(fault)) for fault in self.faults.current()],
             switches=self.backend.status(),
-            domains=[self.domains[name].status() for name in self.config.domains],
+            domains=[self.domains[n].status(self.filters.status(n)) for n in self.config.domains],
             streams=streams | dict.fromkeys(self.shunts.feeds.reporting(), 1),
             holds=self.holds.placed(),
         )

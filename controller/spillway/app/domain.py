@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from spillway.api.messages import Action
-from spillway.api.status import DomainStatus
+from spillway.api.status import DomainStatus, FilterStatus
 from spillway.config.load import Site
 from spillway.firewalls.service import Firewalls
 from spillway.interfaces.backend import Backend
@@ -76,16 +76,19 @@ class Domain:
         self.sensors.reconciled()
         self._on_reconciled()
 
-    def status(self) -> DomainStatus:
+    def status(self, filters: list[FilterStatus]) -> DomainStatus:
         config, steering, sensors = self.config, self.steering, self.sensors.status()
         cluster, handback = self.firewalls.cluster, self.firewalls.handback
         mismatches = self.shunts.next_hops.mismatches()
-        problems = *(each.text for each in mismatches), self._links_down() or sensors.problem
+        problems = [*(each.text for each in mismatches), self._links_down() or sensors.problem]
+        if away := [each.name for each in filters if each.state == "disconnected"]:
+            problems.append(f"these sensors' agents are not connected: {', '.join(away)}")
         return DomainStatus(
             name=self.name,
-            switch=config.switches[0],
+            switch=next(iter(config.switches), None),
             switches=list(config.switches),
             mode=config.mode,
+            prefixes=list(map(str, config.prefixes)),
             problem="; ".join(filter(None, problems)) or None,
             observe_only=config.observe_only,
             early_bypass=config.early_bypass and steering.capabilities.tcp_flags,
@@ -103,6 +106,7 @@ class Domain:
             rates=steering.path_rates(),
             mismatches=mismatches,
             next_hops=self.shunts.next_hops.status(),
+            filters=filters,
         )
 
     def _links_down(self) -> str | None:

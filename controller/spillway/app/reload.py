@@ -52,6 +52,11 @@ async def _move_to(
     before, shunts = controller.site, controller.shunts
     if site.store_path.resolve() != before.store_path.resolve():
         raise ConfigConflict("store.path: only a restart can change this")
+    for name, domain in site.config.domains.items():
+        if before.config.domains.get(name, domain).sensor_only != domain.sensor_only:
+            raise ConfigConflict(
+                f'domains.{name}.mode: only a restart can change it to or from "sensor-only"'
+            )
     async with controller.reload_lock.shut():
         try:
             async with asyncio.timeout(QUIET_TIMEOUT):

@@ -1,10 +1,11 @@
-"""Put a controller together. This is the one place that chooses its back end and its store."""
+"""Put a controller together. This is the one place that chooses its back ends and its store."""
 
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 
 from spillway.app.controller import Controller
 from spillway.backends.openflow.backend import OpenFlowBackend, check_room, warm_up
+from spillway.backends.xdp.backend import XdpBackend
 from spillway.config.load import Site
 from spillway.interfaces.store import StateStore
 from spillway.model.shunt import ShuntRecord
@@ -30,7 +31,7 @@ async def start_controller(site: Site) -> AsyncIterator[Controller]:
 async def running(
     site: Site, store: StateStore, shunts: Collection[ShuntRecord]
 ) -> AsyncIterator[Controller]:
-    controller = Controller(site, store, OpenFlowBackend(site))
+    controller = Controller(site, store, OpenFlowBackend(site), XdpBackend())
     try:
         await controller.configure(site)
         # This comes before any device can connect, or reconciliation would delete every shunt.

@@ -152,7 +152,7 @@ async def add(
         click.echo(f"To end it sooner: spillway hold release {placed.id}")
     if placed and not placed.confirmed:
         raise click.ClickException(
-            "new shunts are refused, but the hold has not reached every switch, or the store; "
+            "new shunts are refused, but the hold has not reached every device, or the store; "
             "see `spillway status` and the log"
         )
 

@@ -57,7 +57,10 @@ async def list_(client: Client, action: str | None, domain: str, owner: str, as_
     else:
         headings = ["id", "domain", "action", "match", "vlan", "left", "b/s", "out", "in"]
         print_table([*headings, "policy", "path or note"], map(_row, found))
-        for switch in (await client.status()).switches:
+        status = await client.status()
+        for each in (f for domain in status.domains for f in domain.filters if f.state != "ready"):
+            click.echo(f"Warning: {each.name} is {each.state}, and may not hold its shunts.")
+        for switch in status.switches:
             if switch.state not in ("ready", "degraded"):
                 warning = f"switch {switch.name} is {switch.state}, and may not hold its shunts"
                 click.echo(f"Warning: {warning}.")
@@ -170,7 +173,7 @@ async def remove(client: Client, name: str, reason: str, as_json: bool) -> None:
         click.echo(f"Warning: {outcome.warning}.", err=True)
     if not outcome.confirmed:
         raise click.ClickException(
-            "this has not reached the switch or the store yet; see `spillway status` and the log"
+            "this has not reached every device or the store yet; see `spillway status` and the log"
         )
 
 

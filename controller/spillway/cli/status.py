@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from spillway.api.client import Client
 from spillway.api.messages import Action, Done
-from spillway.api.status import DomainStatus, Fault, PathRates
+from spillway.api.status import DomainStatus, Fault, PathRates, SwitchStatus
 from spillway.api.values import printable
 from spillway.cli.common import format_time, json_option, print_json, print_table, with_client
 from spillway.cli.hold import print_holds
@@ -22,7 +22,7 @@ _PATHS = [name for name in PathRates.model_fields if name != "groups"]
 @json_option
 @with_client
 async def status(client: Client, as_json: bool) -> None:
-    """Show the switches, the domains and the connected clients."""
+    """Show the switches, the sensors' filters, the domains and the connected clients."""
     now = await client.status()
     if as_json:
         print_json(now)
@@ -34,30 +34,11 @@ async def status(client: Client, as_json: bool) -> None:
     if now.reload_problem:
         click.echo("Warning: the last reload failed, and the old config is still in force:")
         click.echo("".join(f"  {printable(line)}\n" for line in now.reload_problem.splitlines()))
-    print_table(
-        ["switch", "dpid", "state", "entries", "foreign", "problem"],
-        (
-            (
-                s.name,
-                s.dpid,
-                s.state,
-                f"{s.entries}/{s.max_entries}",
-                s.foreign_entries,
-                s.problem or "",
-            )
-            for s in now.switches
-        ),
-    )
-    for switch in now.switches:
-        if switch.rival_entries:
-            click.echo(
-                f"Warning: {switch.rival_entries} foreign entries on {switch.name} have priority "
-                "1000 or more, and can take packets from Spillway's, blocks included."
-            )
-        if switch.lost:
-            click.echo(f"{switch.name} speaks OpenFlow {switch.openflow}, and goes without:")
-            click.echo("\n".join(f"  {loss}" for loss in switch.lost))
-    click.echo()
+    if now.switches:
+        _print_switches(now.switches)
+    if any(domain.filters for domain in now.domains):
+        _print_filters(now.domains)
+        click.echo()
     print_table(
         ["domain", "switch", "mode", "early bypass", *Action, "outside", "problem"],
         (
@@ -94,12 +75,57 @@ async def status(client: Client, as_json: bool) -> None:
             for d in now.domains
         ),
     )
-    click.echo()
-    _print_groups(now.domains)
+    if now.switches:
+        click.echo()
+        _print_groups(now.domains)
     if any(domain.cluster for domain in now.domains):
         click.echo()
         _print_members(now.domains)
     click.echo(f"\nConnected clients: {', '.join(now.streams) or 'none'}")
+
+
+def _print_switches(switches: Sequence[SwitchStatus]) -> None:
+    print_table(
+        ["switch", "dpid", "state", "entries", "foreign", "problem"],
+        (
+            (
+                s.name,
+                s.dpid,
+                s.state,
+                f"{s.entries}/{s.max_entries}",
+                s.foreign_entries,
+                s.problem or "",
+            )
+            for s in switches
+        ),
+    )
+    for switch in switches:
+        if switch.rival_entries:
+            click.echo(
+                f"Warning: {switch.rival_entries} foreign entries on {switch.name} have priority "
+                "1000 or more, and can take packets from Spillway's, blocks included."
+            )
+        if switch.lost:
+            click.echo(f"{switch.name} speaks OpenFlow {switch.openflow}, and goes without:")
+            click.echo("\n".join(f"  {loss}" for loss in switch.lost))
+    click.echo()
+
+
+def _print_filters(domains: Sequence[DomainStatus]) -> None:
+    print_table(
+        ["filter", "state", "interfaces", "entries", "b/s to Zeek", "b/s kept from Zeek"],
+        (
+            (
+                f"{d.name}/{f.name}",
+                f.state,
+                ", ".join(f"{name} ({mode})" for name, mode in f.interfaces.items()),
+                "?" if f.entries is None else f"{f.entries}/{f.max_entries}",
+                *("?" if rate is None else format_rate(rate) for rate in (f.passed, f.dropped)),
+            )
+            for d in domains
+            for f in d.filters
+        ),
+    )
 
 
 def _describe(fault: Fault) -> str:
@@ -194,6 +220,11 @@ async def list_sensors(client: Client, prefixes: bool, as_json: bool) -> None:
             ]
         )
         return
+    if any(domain.filters for domain in domains):
+        _print_filters(domains)
+        if not any(domain.switches for domain in domains):
+            return
+        click.echo()
     print_table(
         ["group", "sensor", "port", "state", "load", "dropped"],
         (

@@ -205,7 +205,10 @@ async def _what_if(
         why_not = str(error)
     found = explain_case(case, trigger, asked, status, holds, limit)
     if status is None:
-        found.notes.append(f"This is the policy's answer. Holds were not read: {why_not}.")
+        found.notes.append(
+            f"This is the policy's answer. Holds were not read: {why_not}. "
+            "On a site with no firewall to go around, a bypass skips only the sensors."
+        )
     return found
 
 

@@ -23,6 +23,8 @@ class Role(StrEnum):
     """Asks for shunts, sees and revokes its own, and reports sensors' loads."""
     FIREWALL = "firewall"
     """A firewall's agent: a `client` of one domain that also learns of all its bypasses."""
+    SENSOR = "sensor"
+    """The agent of one sensor in a sensor-only domain. It only runs that sensor's filter."""
     REPORTER = "reporter"
     """Only reports a transfer node's transfers."""
     OPERATOR = "operator"

@@ -73,6 +73,8 @@ def _read_tokens(config: Config, folder: Path) -> dict[bytes, str]:
 
 def _read_endpoints(config: Config, folder: Path) -> dict[str, Endpoint]:
     sections = {"openflow": config.openflow, "api": config.api, "scipass": config.scipass}
+    if not config.switches:
+        del sections["openflow"]
     return {n: read_endpoint(n, each, folder) for n, each in sections.items() if each.listens}
 
 

@@ -153,13 +153,13 @@ class Config(Section):
     api: ApiConfig = ApiConfig()
     """The listener for the API."""
     openflow: OpenFlowConfig = OpenFlowConfig()
-    """The listener for switches."""
+    """The listener for switches. It is closed if there are none."""
     store: StoreConfig = StoreConfig()
     """The store of shunts, holds and the audit trail."""
     scipass: SciPassConfig = SciPassConfig()
     """The routes for SciPass's clients. They are off by default."""
-    switches: Annotated[dict[Id, SwitchConfig], Field(min_length=1, max_length=64)]
-    """The switches, by name."""
+    switches: Annotated[dict[Id, SwitchConfig], Field(max_length=64, default_factory=dict)]
+    """The switches, by name. A site whose domains are all sensor-only has none."""
     domains: Annotated[dict[Id, DomainConfig], Field(min_length=1, max_length=256)]
     """The protected networks, by name."""
     clients: Annotated[dict[Id, ClientConfig], Field(min_length=1, max_length=256)]
@@ -182,6 +182,10 @@ class Config(Section):
             for name, client in self.clients.items()
             if client.role is Role.FIREWALL and domain in self.domains_of(client)
         ]
+
+    def sensors_of(self, domain: str) -> list[str]:
+        """Return the names of the clients that are the agents of a sensor-only domain."""
+        return [n for n, c in self.clients.items() if c.role is Role.SENSOR and c.reaches(domain)]
 
     @model_validator(mode="after")
     def _check_addresses(self) -> Self:
@@ -212,10 +216,15 @@ class Config(Section):
     def _check_domains(self) -> Self:
         for name, domain in self.domains.items():
             named = {f"links.{n}.switch": link.switch for n, link in domain.links.items()}
-            for key, switch in ({"switch": domain.switch} | named).items():
+            for key, switch in ({"switch": domain.switch or None} | named).items():
                 if switch not in (None, *self.switches):
                     known = ", ".join(self.switches)
-                    raise BadKey(f"domains.{name}.{key}", f"no such switch; use one of {known}")
+                    hint = f"use one of {known}" if known else f"add [switches.{switch}]"
+                    raise BadKey(f"domains.{name}.{key}", f"no such switch; {hint}")
+            if domain.sensor_only and not self.sensors_of(name):
+                raise BadKey(
+                    f"domains.{name}", 'has no sensor; give each one a client with role = "sensor"'
+                )
             if domain.early_bypass and (flagless := self._without_tcp_flags(domain)):
                 raise BadKey(
                     f"domains.{name}.early_bypass",
@@ -306,6 +315,11 @@ class Config(Section):
             if client.role is Role.FIREWALL and has_firewall != [True]:
                 raise BadKey(
                     f"clients.{name}.domains", "name the one domain whose firewall this is"
+                )
+            sensor_only = [d.sensor_only for d in self.domains_of(client).values()]
+            if client.role is Role.SENSOR and sensor_only != [True]:
+                raise BadKey(
+                    f"clients.{name}.domains", "name the one sensor-only domain of this sensor"
                 )
             for sensor in client.sensors or ():
                 if not any(sensor in d.group_of_sensor for d in self.domains_of(client).values()):

@@ -9,7 +9,19 @@ const loadBar = (share, name) =>
   [h("meter", { value: share, low: 0.7, high: 0.9, optimum: 0, "aria-label": name }), percent(share)];
 
 export const equipment = (status) =>
-  h("div", { class: "stack" }, status.domains.map((domain) => [sensors(domain, status), firewalls(domain)]));
+  h("div", { class: "stack" }, status.domains.map((domain) =>
+    domain.mode === "sensor-only" ? filters(domain) : [sensors(domain, status), firewalls(domain)]));
+
+function filters(domain) {
+  const columns = [["Sensor"], ["State", "narrow"], ["Read by Zeek"], ["Kept from Zeek"], ["Entries", "number"]];
+  return card(`Sensors of ${domain.name}`, null, table(columns, domain.filters.map((each) => ({
+    key: each.name,
+    cells: [
+      lines(each.name, Object.entries(each.interfaces).map(([name, mode]) => `${name} (${mode})`).join(", ")),
+      tag(each.state), rate(each.passed), rate(each.dropped), each.entries === null ? "–" : number(each.entries),
+    ],
+  }))));
+}
 
 function sensors(domain, status) {
   const columns = [["Sensor"], ["State", "narrow"], ["Reported load"], ["Sent to its group"], ["Assignment", "wide"]];

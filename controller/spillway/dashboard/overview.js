@@ -13,6 +13,7 @@ export const overview = (view) => [
 ];
 
 function bypassing({ status: { domains }, found, operator }) {
+  if (domains.every((d) => d.mode === "sensor-only")) return keptFromSensors(domains, operator);
   const total = domains.every((d) => d.rates) ? sum(domains.map((d) => d.rates.bypass)) : null;
   const shunts = sum(domains.map((d) => d.shunts.bypass));
   const standing = domains.flatMap((d) => d.standing_bypasses.map((s) => ({ ...s, domain: d.name })));
@@ -34,6 +35,14 @@ function bypassing({ status: { domains }, found, operator }) {
         reason(`${s.domain}/${s.name}`, s.name,
           `${s.suspended ? `Suspended (${s.suspended})` : "Standing"} · ${s.host} ${s.proto} ${s.ports}`,
           s.rate, s.host))));
+}
+
+function keptFromSensors(domains, operator) {
+  const total = domains.every((d) => d.rates) ? sum(domains.map((d) => d.rates.whitelist)) : null;
+  return card("Around the sensors",
+    operator && h("button", { class: "primary", onclick: () => openHold("all") }, "Hold all"),
+    h("p", { class: `total ${total ? "whitelist" : "soft"}` }, total === null ? "Not known" : rate(total)),
+    h("p", { class: "soft" }, count(sum(domains.map((d) => d.shunts.whitelist)), "whitelist")));
 }
 
 function* problems(status) {

@@ -12,18 +12,19 @@ const PATHS = {
   "science-dmz": ["bypass", "firewall", "whitelist", "blocked", "local", "lan", "wan"],
   inline: ["direct", "whitelist", "blocked", "local", "lan", "wan"],
   passive: ["tap", "whitelist", "local"],
+  "sensor-only": ["tap", "whitelist"],
 };
 
 export function picture(domain) {
   const rates = domain.rates ?? { groups: {} };
   const open = domain.mode === "science-dmz" && rates.direct > 0;
   const pen = penFor(rates);
-  const shapes = [domain.mode === "passive" ? tapped(pen, rates) : forwarded(pen, domain, rates, open),
-    sensors(pen, domain.groups, rates)].flat(Infinity).filter(Boolean);
+  const draw = { passive: tapped, "sensor-only": filtered }[domain.mode] ?? forwarded;
+  const shapes = [draw(pen, domain, rates, open), sensors(pen, domain.groups, rates)].flat(Infinity).filter(Boolean);
   // The lines are drawn first, so that boxes cover them.
   shapes.sort((a, b) => (b.nodeName === "path") - (a.nodeName === "path"));
   return card(`Domain ${domain.name}`,
-    h("span", { class: "soft" }, `${domain.mode} · switch ${domain.switches.join(", ")}`),
+    h("span", { class: "soft" }, domain.mode, domain.switch && ` · switch ${domain.switches.join(", ")}`),
     svg("svg", { class: "picture", viewBox: "0 0 720 276", "aria-hidden": "true" }, shapes),
     facts([
       ["Unfiltered", open && rate(rates.direct)],
@@ -75,12 +76,22 @@ function forwarded({ line, box, path }, domain, rates, open) {
   ];
 }
 
-const tapped = ({ line, box, path }, rates) => [
+const tapped = ({ line, box, path }, _domain, rates) => [
   line(`M54 ${MAIN}H206`, "soft", rates.tap), path(54, MAIN, "tap", "soft"),
   line(`M206 ${MAIN}V50H${MIDDLE}`, "whitelist", rates.whitelist),
   box(MIDDLE, 50, "Whitelist, not copied", "whitelist", rates.whitelist, 160),
   line(`M206 ${MAIN}H${MIDDLE}`, "soft", rates.local), box(MIDDLE, MAIN, "Local, copied", "soft", rates.local, 160),
 ];
+
+function filtered({ line, box, path }, domain, rates) {
+  const passed = domain.rates ? rates.tap - rates.whitelist : null;
+  return [
+    line(`M54 ${MAIN}H206`, "soft", rates.tap), path(54, MAIN, "tap", "soft"),
+    line(`M206 ${MAIN}V50H${MIDDLE}`, "whitelist", rates.whitelist),
+    box(MIDDLE, 50, "Kept from Zeek", "whitelist", rates.whitelist, 160),
+    line(`M206 ${MAIN}H${MIDDLE}`, "good", passed), box(MIDDLE, MAIN, "Read by Zeek", "good", passed, 160),
+  ];
+}
 
 function sensors({ line, box }, groups, rates) {
   const shown = groups.map(({ name, state }) => ({

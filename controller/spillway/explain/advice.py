@@ -47,7 +47,8 @@ _ZEEK = {
     "inspect": "Narrow or remove that policy. One that inspects overrules any that grants.",
     "may_withhold": "That policy might apply, and Zeek lacks a fact to rule it out. "
     "Narrow the policy's hosts, or let Zeek learn the fact.",
-    "whitelist": "Give the policy the action BYPASS. Without a firewall, every bypass is this.",
+    "whitelist": "Only a policy with the action BYPASS also skips the firewall, and only where a "
+    "switch leads around one.",
     "block": "Narrow or remove the policy that blocks it.",
     "no_policy": "Write a policy that grants this transfer a bypass.",
     "intel": "If the indicator is wrong, remove it from Zeek's intelligence or whitelist it there.",
@@ -66,7 +67,8 @@ _ZEEK = {
     "passes Spillway::threshold_bytes within Spillway::threshold_time. Short connections count "
     "together only where a policy with the scope Spillway::SERVICE has their port, and the first "
     "of them still cross the firewall.",
-    "dry_run": "This Zeek has no controller. On live traffic, set spillway.url in zeekctl.cfg.",
+    "dry_run": "This Zeek has no controller. On live traffic, set spillway.sensor_only or "
+    "spillway.url in zeekctl.cfg.",
     "no_answer": "Check the bridge with `zeekctl status`, and then `spillway status`.",
 }
 
@@ -79,7 +81,7 @@ _CONTROLLER = {
     "table_full": "Wait for other shunts to end, or raise the switch's max_entries or the client's "
     "table_share in the controller's config. " + _ASKS_AGAIN,
     "rate_limited": "Raise the client's rate in the controller's config. " + _ASKS_AGAIN,
-    "unavailable": "See `spillway status` for the switch and the store. " + _ASKS_AGAIN,
+    "unavailable": "See `spillway status` for the devices and the store. " + _ASKS_AGAIN,
     "forbidden": "Change the limit that the reason names, in the controller's config.",
     "too_wide": "Change the limit that the reason names, in the controller's config.",
     "invalid": "Give Zeek's client one domain for these hosts, in the controller's config.",

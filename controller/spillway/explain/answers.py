@@ -89,7 +89,9 @@ def answer_about(ends: Ends, at: float, outcome: Outcome, facts: Mapping[str, ob
     hosts = {"orig_h": str(ends.orig_h), "resp_h": str(ends.resp_h)}
     bypassed = outcome in (Outcome.BYPASSED, Outcome.PARTLY_BYPASSED)
     fields = {**ends._asdict(), **hosts, "at": at, "outcome": outcome, "bypassed": bypassed}
-    fields |= {**facts, **_IMPLIED.get(outcome, {})}
+    # A whitelist that was held, revoked or late has a cause of its own, as a bypass would.
+    has_cause = outcome is Outcome.WHITELISTED and facts.get("code")
+    fields |= {**facts, **({} if has_cause else _IMPLIED.get(outcome, {}))}
     return Answer.model_validate(fields | {"advice": ADVICE.get(str(fields.get("code")), "")})
 
 

@@ -73,6 +73,8 @@ class Report(Outbound):
     """The bytes around the firewall. A shunt that reaches beyond the span counts pro rata."""
     bytes_complete: bool
     """False if the switch may have carried more."""
+    whitelisted_bytes: int
+    """The bytes that skipped only the sensors. They are in none of the other totals."""
     transfers: dict[Outcome, int]
     by_policy: list[Total]
     by_peer: list[Total]
@@ -115,12 +117,7 @@ def make_report(records: Records, holds: list[HoldEvent] | None, misses: int) ->
     transfers = [each for each in records.in_span() if not _is_unused(each)]
     note_closes(records, transfers)
     bypassed = [each for each in transfers if each.action == "bypass"]
-    shares = {
-        shunt: share
-        for shunt in records.shunts
-        if (step := shunt.installed) and step.action == "bypass"
-        if (share := _share(shunt, records.since, records.until, records.now)) is not None
-    }
+    shares, whitelists = _shares(records, "bypass"), _shares(records, "whitelist")
     octets = {shunt: round((shunt.bytes or 0) * share) for shunt, share in shares.items()}
     notes = []
     if partial := sum(share < 1 for share in shares.values()):
@@ -140,6 +137,7 @@ def make_report(records: Records, holds: list[HoldEvent] | None, misses: int) ->
         until=records.until,
         bytes=sum(octets.values()),
         bytes_complete=not uncounted,
+        whitelisted_bytes=round(sum((s.bytes or 0) * share for s, share in whitelists.items())),
         transfers={
             outcome: counts[outcome] for outcome in Outcome if outcome is not Outcome.UNKNOWN
         },
@@ -161,6 +159,15 @@ def _is_unused(transfer: Transfer) -> bool:
     unnamed = transfer.first.ends.orig_p is None and not transfer.first.path
     unnamed = unnamed and not transfer.is_service
     return unnamed and bool(transfer.installed) and all(s.bytes == 0 for s in transfer.installed)
+
+
+def _shares(records: Records, action: str) -> dict[Shunt, float]:
+    return {
+        shunt: share
+        for shunt in records.shunts
+        if (step := shunt.installed) and step.action == action
+        if (share := _share(shunt, records.since, records.until, records.now)) is not None
+    }
 
 
 def _share(shunt: Shunt, since: float, until: float, now: float) -> float | None:
@@ -189,7 +196,7 @@ def _totals(
 
 def _peer_namer(records: Records) -> Callable[[Step], str]:
     domains = records.controller.domains if records.controller else []
-    local = [parse_network(p) for d in domains for group in d.assignment.values() for p in group]
+    local = [parse_network(p) for domain in domains for p in domain.prefixes]
 
     def peer_of(step: Step) -> str:
         if step.peer:

@@ -44,9 +44,11 @@ def describe_gaps(gaps: Sequence[Gap]) -> list[str]:
 def summary(report: Report) -> list[str]:
     counts = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in report.transfers.items())
     around = f"{'' if report.bytes_complete else 'at least '}{decimal(report.bytes)}"
+    whitelisted = report.whitelisted_bytes
     return [
         f"From {zoned(report.since)} to {zoned(report.until)}",
         f"Around the firewall: {around}",
+        *[f"Around the sensors only: {decimal(whitelisted)}"] * bool(whitelisted),
         f"Transfers: {counts}",
     ]
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from spillway.api.holds import HoldView, parse_target
 from spillway.api.messages import Action, Flow, ShuntRequest
-from spillway.api.status import Status
+from spillway.api.status import DomainStatus, Status
+from spillway.api.values import parse_network
 from spillway.explain.answers import Answer, Explanation, answer_about
 from spillway.explain.rows import Ends
 from spillway.explain.site_policy import Case, Decision, Decisions
@@ -31,7 +32,7 @@ def explain_case(
     # Several policies may supply the same hosts.
     decisions = list({(each.sender, each.receiver): each for each in decisions}.values())
     decisions.sort(key=lambda each: (each.action not in _OUTCOMES, each.policy, each.hosts_of))
-    notes = [*asked.problems]
+    notes, domains = [*asked.problems], controller.domains if controller else []
     if not decisions:
         notes.append("No policy grants a shunt to such hosts, so it would not be bypassed.")
     elif len(case.hosts) < 2:
@@ -42,22 +43,27 @@ def explain_case(
             notes.append(f"It would be bypassed with --trigger {' or '.join(others)}.")
     notes += [
         f"The domain {domain.name} is observe-only, so the controller installs no shunt there."
-        for domain in (controller.domains if controller else [])
+        for domain in domains
         if domain.observe_only
     ]
     return Explanation(
         what_if=True,
         since=case.at,
         until=case.at,
-        answers=[_answer(case, each, holds) for each in decisions[:limit]],
+        answers=[_answer(case, each, holds, domains) for each in decisions[:limit]],
         more=max(0, len(decisions) - limit),
         notes=notes,
     )
 
 
-def _answer(case: Case, decision: Decision, holds: Sequence[HoldView]) -> Answer:
+def _answer(
+    case: Case, decision: Decision, holds: Sequence[HoldView], domains: Sequence[DomainStatus]
+) -> Answer:
     ends = Ends(decision.sender, case.from_port, decision.receiver, case.to_port)
     outcome = _OUTCOMES.get(decision.action, Outcome.NOT_BYPASSED)
+    modes = {domain.mode for domain in domains if _is_in(domain, ends)}
+    if outcome is Outcome.BYPASSED and modes and "science-dmz" not in modes:
+        outcome = Outcome.WHITELISTED
     facts: dict[str, object] = {"user": case.user or "", "path": case.path or ""}
     facts |= {"trigger": decision.trigger, "policy": decision.policy}
     hold = next((each for each in holds if _covers(each, case, ends, decision.policy)), None)
@@ -73,6 +79,10 @@ def _answer(case: Case, decision: Decision, holds: Sequence[HoldView]) -> Answer
     else:
         facts["shunted_until"] = decision.until
     return answer_about(ends, case.at, outcome, facts)
+
+
+def _is_in(domain: DomainStatus, ends: Ends) -> bool:
+    return any(host in parse_network(each) for each in domain.prefixes for host in ends.hosts)
 
 
 def _covers(hold: HoldView, case: Case, ends: Ends, policy: str) -> bool:

@@ -200,6 +200,8 @@ def _check_role(role: Role, allowed: Collection[Role]) -> None:
         return
     if role is Role.REPORTER:
         reason = "this token may only report"
+    elif role is Role.SENSOR:
+        reason = "this token may only run a sensor's filter"
     elif allowed == OPERATORS:
         reason = "this takes an operator's token"
     elif role is Role.READER and len(allowed) > 1:

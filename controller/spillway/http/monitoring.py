@@ -29,7 +29,7 @@ class Readiness(Outbound):
     ready: bool
     """Whether all of the following are true."""
     switches: bool
-    """Every switch is connected, reconciled and not degraded."""
+    """Every switch and every sensor's filter is connected, reconciled and not degraded."""
     store: bool
     """The store can be written, and lacks no change."""
     tasks: bool
@@ -49,7 +49,9 @@ async def get_readiness(call: Call) -> Readiness:
 
 
 def _readiness(controller: Controller) -> Readiness:
+    filters = (each for name in controller.domains for each in controller.filters.status(name))
     switches = all(switch.state == "ready" for switch in controller.backend.status())
+    switches &= all(each.state == "ready" for each in filters)
     store, tasks = controller.store.problem is None, not controller.faults.current()
     return Readiness(
         ready=switches and store and tasks, switches=switches, store=store, tasks=tasks
@@ -77,6 +79,10 @@ GAUGES = {
     "domain_problem": ("domain", "1 while status shows a problem with a domain or its cluster."),
     "domain_observe_only": ("domain", "1 if a domain installs no shunts."),
     "agent_connected": ("domain agent", "1 while a firewall's agent is connected."),
+    "filter_ready": ("domain sensor", "1 while a sensor's agent is connected and reconciled."),
+    "filter_entries": ("domain sensor", "The entries in a sensor's filter."),
+    "filter_passed_bits_per_second": ("domain sensor", "The traffic that a filter passes to Zeek."),
+    "filter_dropped_bits_per_second": ("domain sensor", "The traffic that it keeps from Zeek."),
     "sensor_group_state": ("domain group state", "1 for the state that a sensor group is in."),
     "sensor_group_bits_per_second": ("domain group", "The traffic copied to a sensor group."),
     "sensor_group_capacity_bits_per_second": ("domain group", "A sensor group's capacity."),
@@ -157,6 +163,11 @@ def _of_domain(domain: DomainStatus) -> Iterator[Sample]:
     yield "domain_observe_only", (name,), domain.observe_only
     for agent, connected in domain.agents.items():
         yield "agent_connected", (name, agent), connected
+    for each in domain.filters:
+        yield "filter_ready", (name, each.name), each.state == "ready"
+        yield "filter_entries", (name, each.name), each.entries
+        yield "filter_passed_bits_per_second", (name, each.name), each.passed
+        yield "filter_dropped_bits_per_second", (name, each.name), each.dropped
     for group in domain.groups:
         for state in health.State:
             yield "sensor_group_state", (name, group.name, state), group.state == state

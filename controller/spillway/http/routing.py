@@ -143,7 +143,7 @@ class Scope:
 # The values for a route's `roles`. Only health and the dashboard's own files may need no token.
 NO_TOKEN = None
 ANY_TOKEN = frozenset(Role)
-READERS = ANY_TOKEN - {Role.REPORTER}
+READERS = ANY_TOKEN - {Role.REPORTER, Role.SENSOR}
 WRITERS = READERS - {Role.READER}
 OVERSEERS = frozenset(role for role in Role if role.sees_all)
 OPERATORS = frozenset({Role.OPERATOR})
@@ -302,7 +302,8 @@ def caller_settings(request: web.Request, site: Site) -> tuple[object, ...] | No
     config, client = site.config, site.config.clients[name]
     reported_to = any(other.report_to == name for other in config.clients.values())
     welcome = limits.allows_early(config, client), client.max_lifetime, reported_to
-    domains = config.domains_of(client).items() if client.role is Role.FIREWALL else ()
+    is_agent = client.role in (Role.FIREWALL, Role.SENSOR)
+    domains = config.domains_of(client).items() if is_agent else ()
     place = [(each, domain.cluster is None) for each, domain in domains]
     return name, client.role, welcome, place, client.addresses, client.report_to
 

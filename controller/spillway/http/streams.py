@@ -1,4 +1,4 @@
-"""The API's WebSockets: a client's stream, a firewall agent's, and a reporter's."""
+"""The API's WebSockets: a client's stream, and those of the agents and the reporters."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ from typing import cast
 from aiohttp import WSCloseCode, WSMsgType, web
 from pydantic import BaseModel, ValidationError
 
-from spillway.api import firewall, reports
+from spillway.api import firewall, reports, sensor
 from spillway.api import messages as m
 from spillway.api.client import HEARTBEAT
 from spillway.api.messages import MAX_MESSAGE_BYTES, Code, Refusal, Refused
@@ -362,6 +362,28 @@ async def open_agent_stream(call: Call) -> web.WebSocketResponse:
                 del agents[name]
                 firewalls.leave(name)
                 stream.log.warning("lost firewall agent %s", name)
+    return stream.socket
+
+
+@route(
+    "GET",
+    "/api/v1/sensor",
+    roles={Role.SENSOR},
+    messages=Messages(sensor.OP, sensor.EVENT),
+    urgent={Role.SENSOR},
+)
+async def open_sensor_stream(call: Call) -> web.WebSocketResponse:
+    """Open the WebSocket of a sensor's agent."""
+    stream = WebSocket(call.request)
+    async with stream.opened():
+        stream.log.info("sensor agent %s connected", call.name)
+        try:
+            ops = (sensor.OP.validate_json(message) async for message in stream.messages())
+            await call.controller.filters.serve(call.name, stream, ops)
+        except ValidationError as error:
+            stream.audit(Refused(code=Code.INVALID, reason=explain(error)))
+        finally:
+            stream.log.warning("lost sensor agent %s", call.name)
     return stream.socket
 
 

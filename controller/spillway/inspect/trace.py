@@ -31,10 +31,17 @@ async def trace(
     """Trace a packet through those of `domains` that it crosses."""
     if query.src.version != query.dst.version:
         raise Refusal(Code.INVALID, "src and dst must both be IPv4 or both be IPv6")
+    crossed = _crossed(domains, query)
+    if not (switched := [name for name in crossed if not domains[name].sensor_only]):
+        raise Refusal(
+            Code.CONFLICT,
+            f"domain {crossed[0]} is sensor-only, and has no switch to trace a packet through; "
+            "`spillway shunts list` shows what its sensors skip",
+        )
     return Trace(
         paths=[
             await _path(controller, name, switch, query, entrance)
-            for name in _crossed(domains, query)
+            for name in switched
             for switch in openflow(controller).domains[name].steering.parts
             for entrance in _entrances(domains[name].on(switch.name), query)
         ]

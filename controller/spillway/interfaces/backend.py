@@ -1,11 +1,15 @@
-"""`Backend`: a kind of device, which gives each domain an `Enforcer` and a `Steering`."""
+"""`Backend`: a kind of device, which gives each of its domains an `Enforcer` and a `Steering`.
+
+The `FilterBackend` has the sensor-only domains, and the `SwitchBackend` has all others.
+"""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import AsyncIterable, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from spillway.api.status import SwitchStatus
+from spillway.api import sensor
+from spillway.api.status import FilterStatus, SwitchStatus
 from spillway.config.load import Site
 from spillway.config.schema import Config
 from spillway.interfaces.enforcer import Enforcer
@@ -33,6 +37,21 @@ class DeviceListener(Protocol):
 
 
 class Backend(Protocol):
+    def configure(self, site: Site) -> None:
+        """Take up a config, at start or on a reload.
+
+        Before the caller awaits anything, it must `attach` each of this back end's domains, and
+        give each one's `Steering` its coverage and its slots.
+        """
+
+    def attach(self, domain: str, listener: DeviceListener) -> tuple[Enforcer, Steering]:
+        """Return a domain's enforcer and steering. They stay the same objects across reloads."""
+
+    async def stop(self) -> None:
+        """Let go of the devices, and leave them as they are."""
+
+
+class SwitchBackend(Backend, Protocol):
     def protocols(self) -> Mapping[str, Callable[[], asyncio.BaseProtocol]]:
         """Return what serves a device's connection, by the config's name for the listener."""
 
@@ -43,19 +62,24 @@ class Backend(Protocol):
         """
 
     def paused(self) -> AbstractAsyncContextManager[None]:
-        """Reconcile no device, not even a new one, during the block. Then reconcile them all."""
+        """Reconcile no device, not even a new one, during the block. Then reconcile them all.
 
-    def configure(self, site: Site) -> None:
-        """Take up a config, at start or on a reload, while paused.
-
-        Before the caller awaits anything, it must `attach` every domain of the config, and give
-        each one's `Steering` its coverage and its slots.
+        `configure` is called only in such a block.
         """
-
-    def attach(self, domain: str, listener: DeviceListener) -> tuple[Enforcer, Steering]:
-        """Return a domain's enforcer and steering. They stay the same objects across reloads."""
 
     def status(self) -> list[SwitchStatus]: ...
 
-    async def stop(self) -> None:
-        """Let go of the devices, and leave them as they are."""
+
+class AgentStream(Protocol):
+    """The controller's end of the stream of a sensor's agent."""
+
+    def send(self, event: sensor.Event) -> None: ...
+
+    def abort(self, why: str) -> None: ...
+
+
+class FilterBackend(Backend, Protocol):
+    async def serve(self, name: str, stream: AgentStream, ops: AsyncIterable[sensor.Op]) -> None:
+        """Serve the agent of the client with this name, until its `ops` end."""
+
+    def status(self, domain: str) -> list[FilterStatus]: ...

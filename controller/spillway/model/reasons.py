@@ -29,7 +29,7 @@ class EndCode(StrEnum):
     CLOCK = "clock"
     """The clock went back while the controller was down, so its time left was unknown."""
     SWITCH = "switch"
-    """The switch refused it, cannot carry it out, or needed its room."""
+    """The switch or a sensor's filter refused it, cannot carry it out, or needed its room."""
     TOPOLOGY = "topology"
     """The firewall was seen to do what a bypass cannot, such as NAT, or what the config denies."""
     OBSERVED = "observed"

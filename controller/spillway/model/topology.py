@@ -73,14 +73,17 @@ class BalancerConfig(Section):
         return max(0, longest - prefix.prefixlen)
 
 
-Mode = Literal["science-dmz", "inline", "passive"]
+Mode = Literal["science-dmz", "inline", "passive", "sensor-only"]
 
 # The keys that say how each mode is cabled. A mode needs its own, and takes no others.
 _CABLING: dict[Mode, tuple[str, ...]] = {
     "science-dmz": ("lan", "wan_port", "firewall"),
     "inline": ("lan", "wan_port"),
     "passive": ("tap_ports", "local_prefixes"),
+    "sensor-only": ("local_prefixes",),
 }
+# All other keys of a domain concern a switch or a firewall.
+_SENSOR_ONLY_KEYS = "mode", "local_prefixes", "early_bypass", "observe_only", "never_bypass"
 _LINK_KEYS = "lan", "wan_port", "wan_vlan", "firewall"
 _CLUSTER_NEEDS = "a cluster bridges one link of plain ports"
 
@@ -127,15 +130,17 @@ class SwitchConfig(Section):
 
 
 class DomainConfig(Section):
-    switch: Id
-    """The name of the domain's switch. A link may name another."""
+    switch: Id = ""
+    """The name of the domain's switch. A link may name another. Required unless the mode is
+    sensor-only."""
     mode: Mode = "science-dmz"
-    """How the domain is cabled. Each mode takes only its own keys for ports."""
+    """How the domain is cabled. Each mode takes only its own keys for ports. A sensor-only
+    domain has no switch, and shunts with a filter on each sensor."""
     lan: Lans = ()
-    """The ports towards the campus. Required unless the mode is passive."""
+    """The ports towards the campus. Required if the mode is science-dmz or inline."""
     wan_port: Ports | None = None
-    """The port to the outside, or a list of up to 16 for a link aggregate. Required unless the
-    mode is passive."""
+    """The port to the outside, or a list of up to 16 for a link aggregate. Required if the
+    mode is science-dmz or inline."""
     wan_vlan: VlanId | None = None
     """The VLAN on that port, or 0 for untagged frames."""
     firewall: Firewall | None = None
@@ -153,9 +158,9 @@ class DomainConfig(Section):
     """The ports that carry copies, or `"any"` for all but the sensors'. A domain that takes any
     port is alone on its switch. Required if the mode is passive."""
     local_prefixes: Annotated[Networks, Field(min_length=1, max_length=256)] = ()
-    """The local prefixes, which may not overlap. Required if the mode is passive. Each tap needs
-    an entry for each pair of them in one address family; adjacent ones that form a larger prefix
-    count as one."""
+    """The local prefixes, which may not overlap. Required if the mode is passive or
+    sensor-only. Each tap on a switch needs an entry for each pair of them in one address family;
+    adjacent ones that form a larger prefix count as one."""
     sensor_groups: Annotated[dict[Id, SensorGroup], Field(max_length=256, default_factory=dict)]
     """The groups of sensors that share the traffic, by name. Required if the mode is passive."""
     default_group: Id | None = None
@@ -185,15 +190,19 @@ class DomainConfig(Section):
     @property
     def forwards(self) -> bool:
         """Whether the switch forwards the traffic, and does not only see copies of it."""
-        return self.mode != "passive"
+        return self.mode in ("science-dmz", "inline")
+
+    @property
+    def sensor_only(self) -> bool:
+        return self.mode == "sensor-only"
 
     @property
     def takes_any_port(self) -> bool:
-        return not self.forwards and not self.tap_ports
+        return self.mode == "passive" and not self.tap_ports
 
     @cached_property
     def cabling(self) -> tuple[Link, ...]:
-        """The domain's links. A passive domain has none."""
+        """The domain's links. A domain that does not forward has none."""
         if self.wan_port is not None:
             keys = {key: getattr(self, key) for key in _LINK_KEYS}
             return (cable(ONLY_LINK, LinkConfig.model_construct(**keys), self.switch),)
@@ -207,6 +216,8 @@ class DomainConfig(Section):
 
     @cached_property
     def switches(self) -> tuple[str, ...]:
+        if self.sensor_only:
+            return ()
         return tuple(dict.fromkeys(link.switch for link in self.cabling)) or (self.switch,)
 
     def on(self, switch: str) -> "DomainConfig":
@@ -304,6 +315,12 @@ class DomainConfig(Section):
     @model_validator(mode="after")
     def _check_cabling(self) -> Self:
         needed, given = _CABLING[self.mode], self.model_fields_set
+        if self.sensor_only:
+            for key in sorted(given.difference(_SENSOR_ONLY_KEYS)):
+                takes = ", ".join(_SENSOR_ONLY_KEYS[1:])
+                raise BadKey(key, f'mode "sensor-only" has no switch or firewall; it takes {takes}')
+        elif not self.switch:
+            raise BadKey("switch", 'missing; name the switch, or set mode = "sensor-only"')
         if self.links:
             return self._check_links()
         if self.cluster is not None:
@@ -405,7 +422,7 @@ class DomainConfig(Section):
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
-        if not self.sensor_groups and not self.forwards:
+        if not self.sensor_groups and self.mode == "passive":
             raise BadKey("sensor_groups", "missing; a passive domain does nothing but feed them")
         if self.default_group is not None and self.default_group not in self.sensor_groups:
             known = ", ".join(self.sensor_groups) or "sensor_groups, which is empty"

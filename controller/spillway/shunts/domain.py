@@ -209,7 +209,7 @@ class DomainShunts:
     def is_seen(self, shunt: Shunt, since: float) -> bool:
         """Return whether one sensor has seen the shunt's control channel ever since then."""
         hosts = shunt.watched_hosts
-        return not hosts or self._coverage.is_unbroken(hosts, since)
+        return not hosts or self.config.sensor_only or self._coverage.is_unbroken(hosts, since)
 
     def end_unseen(self) -> None:
         """End the watched shunts whose control channel is moving to another sensor."""
@@ -253,7 +253,8 @@ class DomainShunts:
         for key, error in refused.items():
             # A block is tried again and again, and status shows that the device refuses it.
             if (active := self.active.get(key)) and active.shunt.action is not Action.BLOCK:
-                self.end_soon(active, Ending(EndCode.SWITCH, f"the switch refused it: {error}"))
+                device = "a sensor" if self.config.sensor_only else "the switch"
+                self.end_soon(active, Ending(EndCode.SWITCH, f"{device} refused it: {error}"))
 
     def follow_holds(self) -> Awaitable[object]:
         """Suspend the standing bypasses that are held or cannot work, and resume the others."""

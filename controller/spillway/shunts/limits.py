@@ -131,6 +131,9 @@ def find_sensor(config: Config, client: ClientConfig, name: str) -> tuple[str, l
             if client.sensors is not None and sensor not in client.sensors:
                 raise Refusal(Code.FORBIDDEN, f"{sensor} is not among this client's sensors")
             return sensor, found
+    if any(domain.sensor_only for domain in config.domains_of(client).values()):
+        # Zeek reports every worker's load, but such a domain has nothing to balance.
+        return name, []
     raise Refusal(Code.NOT_FOUND, f"there is no sensor {name}; `spillway sensors list` names them")
 
 
@@ -222,7 +225,8 @@ def _check_forwards(name: str, domain: DomainConfig) -> None:
     if not domain.forwards:
         raise Refusal(
             Code.FORBIDDEN,
-            f"domain {name} is passive: a block would stop nothing, and only blind the sensors",
+            f"domain {name} is {domain.mode}: a block would stop nothing, "
+            "and only blind the sensors",
         )
 
 

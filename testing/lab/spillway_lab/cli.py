@@ -17,10 +17,11 @@ import click
 from rich.console import Console
 
 from spillway_lab import demo as the_demo
-from spillway_lab import demo_failover, gridftp, sandbox
+from spillway_lab import demo_failover, demo_sensors, gridftp, sandbox
 from spillway_lab.encrypted import POLICY, TIMED_LOG, Encrypted
 from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, OTHER, Settings, running
 from spillway_lab.requirements import LabError, check_machine, find_zeek
+from spillway_lab.tapped import running_tapped
 from spillway_lab.topologies import TOPOLOGIES
 
 _early_option = click.option(
@@ -106,20 +107,23 @@ def _settings(early: bool, detector: str, topology: str) -> Settings:
 @_detector_option
 @click.option(
     "--scenario",
-    type=click.Choice(["bypass", "encrypted", "failover", "routed"]),
+    type=click.Choice(["bypass", "encrypted", "failover", "routed", "sensors"]),
     default="bypass",
     show_default=True,
     help="The demo to run.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def demo(early: bool, detector: str | None, scenario: str, as_json: bool) -> None:
-    """Watch a real GridFTP transfer leave the firewall, or outlive it, in a private lab."""
+    """Watch a real GridFTP transfer leave the firewall or the sensors, in a private lab."""
     with plain_errors():
         if scenario == "failover":
             enter("failover", *["--json"] * as_json)
+        if scenario in ("encrypted", "sensors") and detector == "netfilter":
+            raise click.UsageError(f"--scenario {scenario} needs Zeek; leave out --detector")
+        if scenario == "sensors":
+            find_zeek()
+            enter("sensors", *["--json"] * as_json)
         if scenario == "encrypted":
-            if detector == "netfilter":
-                raise click.UsageError("--scenario encrypted needs Zeek; leave out --detector")
             enter("demo", "--encrypted", *_sandbox_options(early, "zeek"), *["--json"] * as_json)
         topology = "--topology=routed" if scenario == "routed" else "--topology=bridge"
         enter("demo", topology, *_sandbox_options(early, detector), *["--json"] * as_json)
@@ -185,6 +189,20 @@ def _failover_inside(as_json: bool) -> None:
     else:
         demo_failover.show(result, console)
     sys.exit(0 if result.checksum_ok and result.survived == result.connections else 1)
+
+
+@inside.command("sensors")
+@click.option("--json", "as_json", is_flag=True)
+def _sensors_inside(as_json: bool) -> None:
+    console = Console(stderr=as_json)
+    console.print("Starting a tap, a WAN, GridFTP, Zeek, its XDP filter and the controller.\n")
+    with plain_errors(), running_tapped() as the_lab:
+        result = demo_sensors.run(the_lab)
+    if as_json:
+        click.echo(json.dumps(result._asdict(), indent=2))
+    else:
+        demo_sensors.show(result, console)
+    sys.exit(0 if result.checksum_ok and result.small_flows_whole == result.small_flows else 1)
 
 
 @inside.command("lab")

@@ -47,31 +47,117 @@ def zeek_examples() -> Path:
     return zeek_package().with_name("examples")
 
 
-class Lab:
-    """A running lab, as made by `running`. Tests may stop and start each of its daemons."""
+class BaseLab:
+    """What a lab has with a switch or without. Tests may stop and start each of its daemons."""
 
+    controller: Daemon
     zeek: Daemon
     bridge: Daemon
 
-    def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
-        self.settings = settings
-        self.firewalls = settings.firewalls
-        self.agents: dict[str, Daemon] = {}
+    def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
         for folder in (ALLOWED, OTHER, DOWNLOADS):
             folder.mkdir(parents=True)
         cleanup.callback(shutil.rmtree, FOLDER)
-        self._first_config = run_init(FOLDER)
-        self.write_config(settings)
+
+    @property
+    def token(self) -> str:
+        """A token with the operator role."""
+        return (FOLDER / "admin.token").read_text().strip()
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {**os.environ, "SPILLWAY_URL": DEFAULT_URL, "SPILLWAY_TOKEN": self.token}
+
+    def api(self, call: Callable[[Client], Awaitable[T]]) -> T:
+        async def ask() -> T:
+            async with Client(DEFAULT_URL, self.token) as client:
+                return await call(client)
+
+        return asyncio.run(ask())
+
+    def spawn(
+        self,
+        name: str,
+        *command: object,
+        host: str | None = None,
+        env: dict[str, str] | None = None,
+    ) -> Daemon:
+        """Start a process that ends with the lab, with its output in NAME.log."""
+        return self.keep(Daemon(FOLDER / f"{name}.log", command, host=host, env=env))
+
+    def keep(self, daemon: Daemon) -> Daemon:
+        """Register a daemon to be stopped when the lab ends."""
+        self._cleanup.callback(daemon.stop)
+        return daemon
+
+    def copy(
+        self, *arguments: object, ports: str = gridftp.DATA_PORTS, env: dict[str, str] | None = None
+    ) -> gridftp.Copy:
+        """Start `globus-url-copy` on the remote host."""
+        copy = gridftp.Copy(FOLDER / "globus-url-copy.log", arguments, ports, env or {})
+        self._cleanup.callback(copy.stop)
+        return copy
+
+    def download(
+        self, source: Path, *options: str, ipv6: bool = False, ports: str = gridftp.DATA_PORTS
+    ) -> gridftp.Copy:
+        """Start copying one of the node's files into `DOWNLOADS`."""
+        target = DOWNLOADS / source.name
+        target.unlink(missing_ok=True)
+        return self.copy(
+            *options,
+            *["-ipv6"] * ipv6,
+            gridftp.url_of(source, ipv6=ipv6),
+            f"file://{target}",
+            ports=ports,
+        )
+
+    def log(self, name: str = "spillway") -> list[Row]:
+        """Return the rows of one of Zeek's logs."""
+        return read_log(FOLDER / f"{name}.log")
+
+    def start_zeek(self, *scripts: Path) -> None:
+        # Zeek searches its working directory first, so this makes `@load spillway` work.
+        (FOLDER / "spillway").symlink_to(zeek_package())
+        options = "--no-checksums", "-i", "sensor-a", HERE / "sensor.zeek"
+        self.zeek = self.spawn("zeek", find_zeek(), *options, *scripts)
+
+    def start_bridge(self) -> None:
+        self.bridge = self.spawn(
+            "bridge", sys.executable, "-m", "spillway_bridge", "--token-file", "zeek.token"
+        )
+
+    def start_controller(self) -> None:
         self.controller = self.spawn(
             "controller", sys.executable, "-m", "spillway", "controller", "-c", "spillway.toml"
         )
+
+    def wait_for_zeek(self) -> None:
+        self.zeek.wait_until("Zeek to listen", lambda: "listening on" in self.zeek.output())
+
+    def wait_for_bridge(self) -> None:
+        self.bridge.wait_until("the bridge to join", lambda: "in step" in self.bridge.output())
+
+
+class Lab(BaseLab):
+    """A running lab with a switch, as made by `running`."""
+
+    def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
+        super().__init__(cleanup)
+        self.settings = settings
+        self.firewalls = settings.firewalls
+        self.agents: dict[str, Daemon] = {}
+        self._first_config = run_init(FOLDER)
+        self.write_config(settings)
+        self.start_controller()
         self.network = Network(
             FOLDER, settings.layout, settings.rtt_ms, self.firewalls, settings.firewall_mbps
         )
         cleanup.callback(self.network.stop)
         if settings.zeek:
-            self._start_zeek()
+            self.start_zeek(settings.policy)
+            self.start_bridge()
         for firewall in self.firewalls:
             if settings.netfilter:
                 marking_rules = "rules", "--lan", "inside", "--wan", "outside", "--apply"
@@ -94,29 +180,13 @@ class Lab:
         if settings.members and settings.agent:
             self.wait_for_cluster()
         if settings.zeek:
-            self.zeek.wait_until("Zeek to listen", lambda: "listening on" in self.zeek.output())
-            self.bridge.wait_until("the bridge to join", lambda: "in step" in self.bridge.output())
+            self.wait_for_zeek()
+            self.wait_for_bridge()
 
     @property
     def agent(self) -> Daemon:
         """The agent of the single firewall, in a lab without a cluster."""
         return self.agents[ALONE.name]
-
-    @property
-    def token(self) -> str:
-        """A token with the operator role."""
-        return (FOLDER / "admin.token").read_text().strip()
-
-    @property
-    def environment(self) -> dict[str, str]:
-        return {**os.environ, "SPILLWAY_URL": DEFAULT_URL, "SPILLWAY_TOKEN": self.token}
-
-    def api(self, call: Callable[[Client], Awaitable[T]]) -> T:
-        async def ask() -> T:
-            async with Client(DEFAULT_URL, self.token) as client:
-                return await call(client)
-
-        return asyncio.run(ask())
 
     def add_switch(self, switch: Switch) -> None:
         """Start one of the topology's switches, with an empty table."""
@@ -149,21 +219,6 @@ class Lab:
         except LabError as error:
             raise LabError(f"{error}: {self.cluster()}") from None
 
-    def spawn(
-        self,
-        name: str,
-        *command: object,
-        host: str | None = None,
-        env: dict[str, str] | None = None,
-    ) -> Daemon:
-        """Start a process that ends with the lab, with its output in NAME.log."""
-        return self.keep(Daemon(FOLDER / f"{name}.log", command, host=host, env=env))
-
-    def keep(self, daemon: Daemon) -> Daemon:
-        """Register a daemon to be stopped when the lab ends."""
-        self._cleanup.callback(daemon.stop)
-        return daemon
-
     def start_agent(
         self, firewall: Firewall, config: str = "", *, under: Sequence[str] = ()
     ) -> Daemon:
@@ -172,32 +227,6 @@ class Lab:
         command = *under, *AGENT, "run", "-c", self._write_agent_config(firewall, config)
         self.agents[name] = self.spawn(name, *command, host=name)
         return self.agents[name]
-
-    def copy(
-        self, *arguments: object, ports: str = gridftp.DATA_PORTS, env: dict[str, str] | None = None
-    ) -> gridftp.Copy:
-        """Start `globus-url-copy` on the remote host."""
-        copy = gridftp.Copy(FOLDER / "globus-url-copy.log", arguments, ports, env or {})
-        self._cleanup.callback(copy.stop)
-        return copy
-
-    def download(
-        self, source: Path, *options: str, ipv6: bool = False, ports: str = gridftp.DATA_PORTS
-    ) -> gridftp.Copy:
-        """Start copying one of the node's files into `DOWNLOADS`."""
-        target = DOWNLOADS / source.name
-        target.unlink(missing_ok=True)
-        return self.copy(
-            *options,
-            *["-ipv6"] * ipv6,
-            gridftp.url_of(source, ipv6=ipv6),
-            f"file://{target}",
-            ports=ports,
-        )
-
-    def log(self, name: str = "spillway") -> list[Row]:
-        """Return the rows of one of Zeek's logs."""
-        return read_log(FOLDER / f"{name}.log")
 
     def write_config(self, settings: Settings) -> None:
         """Write the controller's config and any missing tokens, for its next start."""
@@ -219,30 +248,19 @@ class Lab:
         path.write_text(f'url = "{url}"\ntoken_file = "{name}.token"\n{keys}')
         return path
 
-    def _start_zeek(self) -> None:
-        # Zeek searches its working directory first, so this makes `@load spillway` work.
-        (FOLDER / "spillway").symlink_to(zeek_package())
-        self.zeek = self.spawn(
-            "zeek",
-            *(
-                find_zeek(),
-                "--no-checksums",
-                "-i",
-                "sensor-a",
-                HERE / "sensor.zeek",
-                self.settings.policy,
-            ),
-        )
-        self.bridge = self.spawn(
-            "bridge", sys.executable, "-m", "spillway_bridge", "--token-file", "zeek.token"
-        )
-
 
 @contextmanager
-def running(settings: Settings) -> Iterator[Lab]:
+def cleaned_up() -> Iterator[ExitStack]:
+    """Yield the stack on which a lab registers all that must end with it."""
     if not sandbox.is_inside():
         raise LabError("the lab runs only inside its sandbox, so as not to change this host")
     umask = os.umask(0o022)
     with ExitStack() as cleanup:
         cleanup.callback(os.umask, umask)
+        yield cleanup
+
+
+@contextmanager
+def running(settings: Settings) -> Iterator[Lab]:
+    with cleaned_up() as cleanup:
         yield Lab(settings, cleanup)

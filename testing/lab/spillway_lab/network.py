@@ -86,7 +86,7 @@ class Network:
         for firewall in self.firewalls:
             firewall.make_bridge(mbps)
         for host in (DTN, CAMPUS, REMOTE):
-            _configure(host, None)
+            configure_host(host, None)
 
     def _build_routed(self, folder: Path, rtt_ms: float, mbps: float | None) -> None:
         [firewall] = self.firewalls
@@ -107,19 +107,15 @@ class Network:
         firewall.make_router(sorted(sides), mbps)
         self.routers = routers.Routers(self.topology)
         for host in (DTN, CAMPUS):
-            _configure(host, routers.LOCAL_GATEWAY)
-        _configure(REMOTE, routers.REMOTE_GATEWAY)
+            configure_host(host, routers.LOCAL_GATEWAY)
+        configure_host(REMOTE, routers.REMOTE_GATEWAY)
 
     def _connect_remote(self, folder: Path, rtt_ms: float) -> None:
         """Make the interface `wan`, which leads to the remote host."""
         if not rtt_ms:
             self._cable("wan", "eth0", REMOTE.name)
             return
-        command = [sys.executable, delay.__file__, "wan", "far", rtt_ms / 2000]
-        self._delay = Daemon(folder / "wan.log", command)
-        self._delay.wait_until("the WAN's taps", Path("/sys/class/net/far").exists)
-        ip(None, f"link set wan mtu {MTU} txqueuelen 4096 up")
-        ip(None, f"link set far netns {REMOTE.name} name eth0 mtu {MTU} txqueuelen 4096")
+        self._delay = start_delay_line(folder, rtt_ms)
 
     def _lay_cables(self) -> None:
         for switch in self.topology.switches:
@@ -148,6 +144,16 @@ class Network:
         self._made.append(name)
 
 
+def start_delay_line(folder: Path, rtt_ms: float) -> Daemon:
+    """Join the new interface `wan` to the remote host's, with this round trip."""
+    command = [sys.executable, delay.__file__, "wan", "far", rtt_ms / 2000]
+    line = Daemon(folder / "wan.log", command)
+    line.wait_until("the WAN's taps", Path("/sys/class/net/far").exists)
+    ip(None, f"link set wan mtu {MTU} txqueuelen 4096 up")
+    ip(None, f"link set far netns {REMOTE.name} name eth0 mtu {MTU} txqueuelen 4096")
+    return line
+
+
 def _move(interface: str, host: str, name: str) -> None:
     """Move an interface from beside the switch to a host."""
     ip(None, f"link set {interface} down", f"link set {interface} netns {host} name {name} up")
@@ -161,7 +167,7 @@ def _connect_to_core(*hosts: Host) -> None:
         ip(CORE, f"link set {host.name} master lan")
 
 
-def _configure(host: Host, gateway: routers.Address | None) -> None:
+def configure_host(host: Host, gateway: routers.Address | None) -> None:
     buffers = "4096 262144 16777216"
     sysctl(
         host.name,

@@ -78,7 +78,7 @@ class _Observer:
 
 
 class OpenFlowBackend:
-    """A `Backend` for switches that speak OpenFlow 1.3 or 1.0."""
+    """A `SwitchBackend` for switches that speak OpenFlow 1.3 or 1.0."""
 
     def __init__(self, site: Site) -> None:
         self.switches: dict[str, Switch] = {}
@@ -198,6 +198,8 @@ def warm_up(config: Config) -> None:
     # Nothing is sent, and a template serves every address. These two cannot be local.
     remote = {4: ip_address("224.0.0.1"), 6: ip_address("ff02::1")}
     for name, domain in config.domains.items():
+        if domain.sensor_only:
+            continue
         if domain.cluster or domain.is_routed or aggregate_groups(domain):
             # Its entries have outputs or MAC addresses that are not known yet.
             continue

@@ -142,4 +142,5 @@ class Listener:
 
 
 def _connection_settings(site: Site) -> tuple[object, ...]:
-    return site.endpoints["openflow"].terms, site.config.openflow.timeout
+    endpoint = site.endpoints.get("openflow")
+    return endpoint and endpoint.terms, site.config.openflow.timeout

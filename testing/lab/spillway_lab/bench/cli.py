@@ -6,6 +6,7 @@ from spillway_lab.bench.balance import balance
 from spillway_lab.bench.coverage.command import coverage
 from spillway_lab.bench.failover import failover
 from spillway_lab.bench.faults.campaign import faults
+from spillway_lab.bench.filter import filter_
 from spillway_lab.bench.netfilter import netfilter
 from spillway_lab.bench.rate import rate
 from spillway_lab.bench.reaction import reaction
@@ -22,6 +23,7 @@ from spillway_lab.bench.transfer import transfer
         rate,
         relief,
         coverage,
+        filter_,
         faults,
         recovery,
         netfilter,

@@ -2,22 +2,18 @@
 
 import filecmp
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from spillway_lab import gridftp
+from spillway_lab import gridftp, small_flows
 from spillway_lab.bench.coverage.tools import OBJECT_BYTES, SERVER_PORTS, Fetch, Tool
 from spillway_lab.bench.testbed import has_finished
 from spillway_lab.lab import ALLOWED, DOWNLOADS, OTHER, Lab, Settings, running, zeek_examples
 from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import run, wait_for
 from spillway_lab.requirements import LabError
-from spillway_lab.sockets import connect
 
 RTT_MS = 7.0
-SMALL_FLOWS = 10
-_SMALL_PORT, _SMALL_BYTES = 5201, 4000
 _TIMEOUT = 900
 # This counts the IP bytes that reach a host from the other, as the firewall's own counter does.
 _ARRIVALS = """table ip arrivals {{
@@ -69,8 +65,8 @@ def measure(tool: Tool, size: int, twin_size: int) -> Result:
             forbidden_bytes=twin_size,
             forbidden_bypassed_bytes=bypassed,
             forbidden_shunts=_shunts(lab) - shunts,
-            small_flows=SMALL_FLOWS,
-            small_flows_seen=_small_flows_seen(lab),
+            small_flows=small_flows.COUNT,
+            small_flows_seen=small_flows.count_whole(lab),
         )
 
 
@@ -93,7 +89,7 @@ def _transfer(lab: Lab, fetch: Fetch, files: list[Path], *, allowed: bool) -> No
     client = fetch(files, allowed)
     if allowed:
         wait_for("a shunt", lambda: has_finished(client) or _shunts(lab), _TIMEOUT)
-        _send_small_flows()
+        small_flows.send()
     wait_for(f"{client.log.stem} to finish", lambda: has_finished(client), _TIMEOUT)
     for file in files:
         if not filecmp.cmp(file, DOWNLOADS / file.name, shallow=False):
@@ -102,25 +98,6 @@ def _transfer(lab: Lab, fetch: Fetch, files: list[Path], *, allowed: bool) -> No
         (DOWNLOADS / file.name).unlink()
     closing = "exclude", "time-wait", "exclude", "listening"
     wait_for("the connections to end", lambda: not run("ss", "-Htn", *closing, host=DTN.name))
-
-
-def _send_small_flows() -> None:
-    for _ in range(SMALL_FLOWS):
-        client, server = connect(REMOTE, REMOTE.ipv4, DTN, DTN.ipv4, _SMALL_PORT)
-        with client, server, client.makefile("rb") as reply:
-            server.sendall(b"x" * _SMALL_BYTES)
-            reply.read(_SMALL_BYTES)
-
-
-def _small_flows_seen(lab: Lab) -> int:
-    def rows() -> list[int]:
-        # Zeek writes a row a few seconds after the close. `resp_ip_bytes` has only what it saw.
-        small = (row for row in lab.log("conn") if row["id.resp_p"] == _SMALL_PORT)
-        return [row["resp_ip_bytes"] for row in small]
-
-    with suppress(LabError):
-        wait_for("conn.log", lambda: len(rows()) >= SMALL_FLOWS, 20)
-    return sum(seen > _SMALL_BYTES for seen in rows())
 
 
 def _shunts(lab: Lab) -> int:

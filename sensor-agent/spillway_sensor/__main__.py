@@ -1,0 +1,3 @@
+from spillway_sensor.cli import main
+
+main(prog_name="spillway-sensor")
