@@ -209,6 +209,7 @@ def test_why_gives_the_cause_of_each_no_and_the_report_sums_them_up(site, lab, p
             row = wait_for_row(site.log, "installed", resp_p=download.port)
             lab.api(lambda api: api.revoke(row["shunt_id"], client="zeek", reason="not today"))
             assert (why(row["uid"]), causes["revoked"]["by"]) == ("revoked", "admin")
+            assert download.finish()
         assert why("--what-if", DTN.ipv4, REMOTE.ipv4, ALLOWED / "fine/later") == "held"
         for hold in lab.api(lambda api: api.holds()).revokes:
             lab.api(lambda api, hold=hold: api.release_hold(hold.id))
@@ -223,8 +224,9 @@ def test_why_gives_the_cause_of_each_no_and_the_report_sums_them_up(site, lab, p
 
         reload(lab, lambda config: config["clients"]["zeek"].update(table_share=0.0005))
         assert why_not("fine/full") == "table_full"
-        reload(lab, lambda config: config["clients"]["zeek"].update(table_share=0.5))
+        # In this order, Zeek cannot get the refused shunt between the two reloads.
         reload(lab, lambda config: config["domains"]["campus"].update(observe_only=True))
+        reload(lab, lambda config: config["clients"]["zeek"].update(table_share=0.5))
         assert why_not("fine/observed") == "observed"
 
         with slow_download(ALLOWED / "fine/intel") as download:

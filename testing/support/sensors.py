@@ -8,7 +8,7 @@ import sys
 from contextlib import closing, contextmanager
 
 from spillway_lab.cables import MTU, ip, sysctl
-from spillway_lab.processes import Daemon, wait_for
+from spillway_lab.processes import Daemon, run, wait_for
 from spillway_sensor import libbpf
 from support.hosts import Tap
 
@@ -64,6 +64,8 @@ def capture(name, *, native=True):
         f"peer name {name}-feed mtu {MTU} numtxqueues {1 if native else 2}",
         f"link set {name}-feed up",
     )
+    if not native:
+        run("ethtool", "--set-channels", f"{name}-feed", "tx", "2")
     try:
         yield Capture(name)
     finally:

@@ -3,6 +3,7 @@
 import ftplib
 import re
 import socket
+import struct
 import threading
 from contextlib import contextmanager, suppress
 
@@ -70,6 +71,8 @@ class Download:
     def close(self):
         self._hurry.set()
         with suppress(OSError):
+            # Without a reset, a server that waits for the window would keep the connection open.
+            self._data.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self._data.shutdown(socket.SHUT_RDWR)
         self._reader.join()
         for each in (self._data, self._listener, self.control):

@@ -89,7 +89,9 @@ def check(
     try:
         site = needs.load_site(file)
         names = [switch] if switch else list(site.config.switches)
-        if names[0] not in site.config.switches or (boot_file and len(names) > 1):
+        if not site.config.switches and (probe or boot_file):
+            raise click.UsageError("this config has no switch; try `spillway doctor`")
+        if (switch and switch not in site.config.switches) or (boot_file and len(names) > 1):
             raise click.UsageError(f"--switch: name one of {', '.join(site.config.switches)}")
         if against:
             asyncio.run(_preview(site, needs.load_site(against), as_json))
