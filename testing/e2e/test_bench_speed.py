@@ -1,4 +1,4 @@
-"""`spillway bench reaction`, `rate` and `recovery` give sane figures. No test judges speed."""
+"""`spillway bench reaction`, `rate`, `recovery` and `filter` give sane figures. No test judges speed."""
 
 import json
 import subprocess
@@ -49,3 +49,12 @@ def test_recovery_times_a_restart_and_a_failover_at_each_moment():
     gaps = result["failover"]["gap_ms"]
     assert list(gaps) == ["no_reload", "during_reload", "after_reload"]
     assert min(gap["median"] for gap in gaps.values()) > 0
+
+
+@pytest.mark.zeek
+def test_the_filters_benchmark_has_both_tables_and_both_transfers():
+    result = report_of("bench", "filter", "--quick")
+    assert [each["shunts"] for each in result["packets"]] == [10, 100_000]
+    assert all(cost > 0 for each in result["packets"] for cost in each.values())
+    assert result["with_filter"]["read_share"] < result["without_filter"]["read_share"] <= 1
+    assert result["without_filter"]["zeek_cpu_s"] > result["without_filter"]["spillway_cpu_s"] == 0

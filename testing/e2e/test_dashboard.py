@@ -12,6 +12,7 @@ from spillway.backends.openflow.enforcer import OpenFlowEnforcer
 from spillway.model.shunt import Key
 from spillway.sensors.balancer import Balancer
 from support import browser, sites
+from support.sensors import capture, start_agent
 
 pytestmark = [pytest.mark.lab, pytest.mark.needs("chromium")]
 expect.set_options(timeout=30_000)
@@ -272,3 +273,22 @@ async def test_a_failing_store_and_a_dead_job_are_problems(harness, page, monkey
     problems = page.get_by_role("list", name="Problems")
     await expect(problems).to_contain_text("The store cannot be written: its file has been deleted")
     await expect(problems).to_contain_text("balancer of campus has failed: ZeroDivisionError")
+
+
+async def test_a_sensor_only_site_shows_its_filters_and_claims_no_firewall(harness, page):
+    await harness.start(sites.SENSOR_ONLY)
+    with capture("capture") as tap:
+        agent = start_agent(harness.folder, "sensor-1", tap.name)
+        try:
+            await sign_in(page)
+            sensors = page.get_by_role("region", name="Sensors of campus")
+            await expect(sensors).to_contain_text("capture (native)")
+            await expect(sensors).to_contain_text("disconnected")
+            await expect(page.get_by_label("Problems")).to_contain_text("not connected: sensor-2")
+            await add(harness, "a", 1)
+            total = page.get_by_role("region", name="Around the sensors")
+            await expect(total).to_contain_text("1 whitelist")
+            await expect(total).to_contain_text("Not known")
+            await expect(page.locator("body")).not_to_contain_text("firewall", ignore_case=True)
+        finally:
+            agent.stop()

@@ -71,6 +71,15 @@ def test_the_routed_demo_takes_a_transfer_around_a_router():
 
 
 @pytest.mark.zeek
+def test_the_sensors_demo_keeps_a_transfer_from_zeek_with_no_switch():
+    result = json.loads(output_of("spillway", "demo", "--scenario", "sensors", "--json"))
+    assert result["checksum_ok"]
+    assert 0.5 < result["removed_share"] < 1
+    assert result["small_flows_whole"] == result["small_flows"] > 0
+    assert {row["action"] for row in result["log"] if row["status"] == "installed"} == {"whitelist"}
+
+
+@pytest.mark.zeek
 @pytest.mark.parametrize("topology", ["one-armed", "two-uplinks"])
 def test_zeek_has_a_transfer_bypassed_on_the_other_borders(topology):
     with running(Settings(topology)) as lab:

@@ -38,7 +38,7 @@ def policy(tmp_path):
 
 
 def bypassed(download):
-    return wait_for("the bypass", lambda: entries_of(download))
+    return wait_for("the bypass", lambda: len(found := entries_of(download)) == 4 and found)
 
 
 @contextmanager

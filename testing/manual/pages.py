@@ -18,6 +18,7 @@ from spillway_firewall.cli import main as spillway_firewall
 from spillway_firewall.config import Config as AgentConfig
 from spillway_lab.config import guide_config
 from spillway_lab.topologies import TOPOLOGIES
+from spillway_sensor.cli import main as spillway_sensor
 
 REPOSITORY = Path(__file__).parents[2]
 PAGES = sorted((REPOSITORY / "docs").rglob("*.md"))
@@ -48,6 +49,7 @@ PARTS: dict[str, Callable[[], str]] = {
     "spillway": partial(commands.describe, "spillway", spillway),
     "spillway-bridge": partial(commands.describe, "spillway-bridge", spillway_bridge),
     "spillway-firewall": partial(commands.describe, "spillway-firewall", spillway_firewall),
+    "spillway-sensor": partial(commands.describe, "spillway-sensor", spillway_sensor),
     **{f"keys {each}*": partial(settings.describe, Config, each, _SECTIONS) for each in _SECTIONS},
     "agent's keys": partial(settings.describe, AgentConfig, "", [""]),
     **{f"config {name}": partial(_config_of, name) for name in TOPOLOGIES},

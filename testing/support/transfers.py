@@ -89,9 +89,12 @@ def slow_download(source, size=20_000_000, ipv6=False):
 
 
 def entries_of(download):
-    """Return the age in seconds of each switch entry for the download's port, by its cookie."""
+    """Return the age in seconds of each switch entry for the download's port, by its cookie.
+
+    A guard matches no flags, and is left out: it is deleted just after its bypass has appeared.
+    """
     flows = run("ovs-ofctl", "-O", "OpenFlow13", "dump-flows", BRIDGE)
     found = re.findall(
-        rf"cookie=(\w+), duration=([\d.]+)s.*tp_(?:src|dst)={download.port}\b", flows
+        rf"cookie=(\w+), duration=([\d.]+)s.*tp_(?:src|dst)={download.port}\b.*tcp_flags", flows
     )
     return {cookie: float(age) for cookie, age in found}

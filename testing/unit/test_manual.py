@@ -75,6 +75,12 @@ def test_a_standing_bypass_can_be_added_to_the_example_config(tmp_path):
     assert load(tmp_path / "spillway.toml").config.domains["campus"].standing_bypasses
 
 
+def test_the_sensor_only_example_is_a_whole_config(tmp_path):
+    page = (DOCS / "how-to/shunt-on-the-sensors.md").read_text()
+    [example] = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    assert load(sites.write_site(tmp_path, example)).config.sensors_of("campus") == ["sensor-1"]
+
+
 def name_of(page):
     return str(page.relative_to(REPOSITORY))
 
@@ -135,6 +141,7 @@ def test_the_pages_that_the_sources_name_exist():
         "controller",
         "broker-bridge",
         "firewall-agent",
+        "sensor-agent",
         "testing/lab",
         "zeek-pkg",
         "packaging",
