@@ -1,4 +1,4 @@
-"""`spillway bench reaction`, `rate`, `recovery` and `filter` give sane figures. No test judges speed."""
+"""The benchmarks of the reaction, rates, recovery and the filter work. No test judges speed."""
 
 import json
 import subprocess

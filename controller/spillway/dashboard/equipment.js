@@ -13,7 +13,7 @@ export const equipment = (status) =>
     domain.mode === "sensor-only" ? filters(domain) : [sensors(domain, status), firewalls(domain)]));
 
 function filters(domain) {
-  const columns = [["Sensor"], ["State", "narrow"], ["Read by Zeek"], ["Kept from Zeek"], ["Entries", "number"]];
+  const columns = [["Sensor"], ["State"], ["Read by Zeek"], ["Kept from Zeek"], ["Entries", "number"]];
   return card(`Sensors of ${domain.name}`, null, table(columns, domain.filters.map((each) => ({
     key: each.name,
     cells: [
