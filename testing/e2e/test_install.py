@@ -70,6 +70,7 @@ def test_the_services_user_can_run_what_root_installed_offline(host):
     assert "is valid" in host.run_as_nobody(
         target / "bin/spillway", "check", config / "spillway.toml"
     )
+    assert host.run_as_nobody(target / "bin/python", "-c", "import duckdb") == ""
     assert (config / "admin.token").stat().st_mode & 0o077 == 0
 
     # An upgrade that cannot get its libraries says what to do, and leaves the old install working.

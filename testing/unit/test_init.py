@@ -43,8 +43,8 @@ def test_the_hints_in_the_config_and_the_output_work(tmp_path):
     said = spillway("init", tmp_path, "--store", tmp_path / 'a "$b".db')
     environment = dict([re.search(r"export (\w+)=(.*)", said).groups()])
     assert find_token(None, environment) == read_token(tmp_path / "admin.token")
-    issue(tmp_path, "switches-ca")
-    issue(tmp_path, "controller", "switches-ca")
+    issue(tmp_path, "ca")
+    issue(tmp_path, "controller", "ca")
     config = tmp_path / "spillway.toml"
     config.write_text(re.sub(r"# (\w+ = )", r"\1", config.read_text()))
     site = load(config)

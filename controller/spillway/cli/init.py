@@ -1,18 +1,17 @@
 """The commands that write a config or a token: `init`, `token` and `import`."""
 
 import os
-import shlex
-from contextlib import ExitStack
-from importlib.resources import files
+import sys
+from dataclasses import asdict
 from pathlib import Path
-from string import Template
+from typing import Any
 
 import click
-import tomli_w
 
 from spillway.api.client import new_token, read_token, token_digest
 from spillway.api.settings import ConfigError
-from spillway.api.values import IPNetwork, parse_dpid, parse_network, printable
+from spillway.api.values import IPNetwork, parse_network, printable
+from spillway.cli.border_options import border_options, read_border
 from spillway.cli.common import (
     PATH,
     Parsed,
@@ -20,66 +19,67 @@ from spillway.cli.common import (
     json_option,
     print_json,
 )
+from spillway.config.generate.certificates import CertificateError
+from spillway.config.generate.new_files import PRIVATE, PUBLIC, all_or_nothing
+from spillway.config.generate.site import Written, write_site
 from spillway.inspect import needs
 from spillway.scipass.importer import convert
-
-_CLIENTS = ("admin", "zeek", "prometheus")
-
-
-def _parse_dpid(text: str) -> int:
-    """Parse a datapath id, which `ovs-vsctl get` prints in quotes."""
-    return parse_dpid(text.strip('"'))
 
 
 @click.command()
 @click.argument("folder", type=PATH, default=".")
-@click.option(
-    "--dpid", type=Parsed("dpid", _parse_dpid), default="1", help="The switch's datapath id."
-)
+@border_options
 @click.option(
     "--store",
     type=click.Path(path_type=Path, dir_okay=False),
-    help="The store's file, in a folder that exists. Default: beside the config.",
+    help="The store's file. Default: in FOLDER, or in /var/lib/spillway for a border in /etc.",
 )
 @json_option
-def init(folder: Path, dpid: int, store: Path | None, as_json: bool) -> None:
-    """Write a commented spillway.toml and its tokens into FOLDER. Nothing is overwritten."""
+def init(folder: Path, store: Path | None, as_json: bool, **options: Any) -> None:
+    """Write a site's config, tokens and systemd units into FOLDER. Nothing is overwritten.
+
+    Describe the border with options, or give none at a terminal and answer the questions. The
+    config is checked, and starts in observe-only mode. An --address beyond loopback gets TLS, from
+    a new CA. With no description, this writes only an example config and its tokens.
+    """
     if folder.suffix == ".toml" and not folder.exists():
         raise click.UsageError(printable(f"name the config's folder, such as {folder.parent}"))
-    config, tokens = folder / "spillway.toml", {name: new_token() for name in _CLIENTS}
-    paths = {name: folder / f"{name}.token" for name in tokens}
-    text = Template(files("spillway.config").joinpath("first.toml").read_text()).substitute(
-        {name: token_digest(token).hex() for name, token in tokens.items()},
-        dpid=f"{dpid:016x}",
-        store=tomli_w.dumps({"path": str(store.absolute()) if store else "spillway.db"}).strip(),
-    )
+    for path in filter(None, (folder, store)):
+        if not str(path.absolute()).isprintable():
+            raise click.UsageError(printable(f"{path.absolute()}: use only printable characters"))
+    # A folder that is in use is refused before the user has answered any question.
+    may_ask = bool(sys.stdin and sys.stdin.isatty()) and not as_json
+    if may_ask and os.path.lexists(config := folder / "spillway.toml"):
+        raise click.ClickException(f"{config}: it exists already; move it away, or write elsewhere")
+    border = read_border(options, may_ask=may_ask, ask_all=store is None)
     try:
-        for missing in reversed([each for each in (folder, *folder.parents) if not each.is_dir()]):
-            missing.mkdir(exist_ok=True)
-            missing.chmod(0o755)
-        with ExitStack() as undo:
-            _create_file(config, text, 0o644, undo)
-            for name, token in tokens.items():
-                _create_file(paths[name], token + "\n", 0o600, undo)
-            needs.load_site(config)
-            undo.pop_all()
-    except ConfigError as error:
+        with all_or_nothing() as files:
+            written = write_site(files, folder, border, store)
+            needs.load_site(written.config)
+    except (ConfigError, CertificateError, OSError) as error:
         raise click.ClickException(f"{error}\nNothing is written.") from None
-    except OSError as error:
-        raise click.ClickException(printable(f"cannot make {folder}: {error.strerror}")) from None
+    _print_written(written, as_json)
+
+
+def _print_written(written: Written, as_json: bool) -> None:
     if as_json:
-        print_json({"config": str(config), "tokens": {n: str(p) for n, p in paths.items()}})
+        print_json(
+            {
+                "config": str(written.config),
+                "tokens": {name: str(path) for name, path in written.tokens.items()},
+                "files": list(map(str, written.files)),
+                "steps": list(map(asdict, written.steps)),
+                "warnings": written.warnings,
+            }
+        )
         return
-    lines = [
-        f"Wrote {config}, with the tokens {', '.join(path.name for path in paths.values())}.",
-        "The config has only their digests, so move each token to where it is used.",
-        "Put your own ports and prefixes into it, and then:",
-        f"  spillway check {shlex.quote(str(config))}",
-        f"  spillway controller -c {shlex.quote(str(config))}",
-        f"  export SPILLWAY_TOKEN_FILE={shlex.quote(str(paths['admin'].absolute()))}",
-        "  spillway status",
-    ]
-    click.echo("\n".join(map(printable, lines)))
+    tokens = ", ".join(path.name for path in written.tokens.values())
+    click.echo(f"Wrote {written.config}, with the tokens {tokens}.")
+    click.echo("The config has only their digests, so each token can move to where it is used.")
+    for step in written.steps:
+        click.echo("\n  ".join([f"\n{step.what}:", *step.commands]))
+    for warning in written.warnings:
+        click.echo(f"Warning: {warning}.", err=True)
 
 
 @click.group()
@@ -94,9 +94,8 @@ def new(file: Path, as_json: bool) -> None:
     """Write a token into a new FILE that only its owner can read, and print its digest."""
     made = new_token()
     try:
-        with ExitStack() as undo:
-            _create_file(file, made + "\n", 0o600, undo)
-            undo.pop_all()
+        with all_or_nothing() as files:
+            files.file(file, made + "\n", PRIVATE)
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
     _print_digest(made, as_json)
@@ -169,28 +168,12 @@ def _token_beside(path: Path) -> str:
 def _write_imported(path: Path, toml: str, secret: str) -> str:
     """Write a config that loads, or nothing. Return a note about the operator's token."""
     token = path.parent / _TOKEN_FILE
-    with ExitStack() as undo:
-        _create_file(path, toml, 0o644, undo)
+    with all_or_nothing() as files:
+        files.file(path, toml, PUBLIC)
         if os.path.lexists(token):
             note = f"the operator's token is the one that {token} already holds"
         else:
             note = f"the operator's token is in {token}"
-            _create_file(token, secret + "\n", 0o600, undo)
+            files.file(token, secret + "\n", PRIVATE)
         needs.load_site(path)
-        undo.pop_all()
     return note
-
-
-def _create_file(path: Path, text: str, mode: int, undo: ExitStack) -> None:
-    """Write a file that does not exist yet. `undo` removes it again, unless it is emptied first."""
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        undo.callback(path.unlink)
-        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-            # The umask must not apply, because the service reads its config as another user.
-            os.fchmod(descriptor, mode)
-            file.write(text)
-    except FileExistsError:
-        raise ConfigError(path, "it exists already; move it away, or write elsewhere") from None
-    except OSError as error:
-        raise ConfigError(path, f"cannot write it: {error.strerror}") from None

@@ -70,7 +70,7 @@ def guide_config(topology: str) -> str:
 def run_init(folder: Path) -> str:
     """Run `spillway init`, which also writes the first tokens, and return its config."""
     with redirect_stdout(io.StringIO()):
-        init.main([str(folder)], standalone_mode=False)
+        init.main([str(folder), "--json"], standalone_mode=False)
     return (folder / "spillway.toml").read_text()
 
 

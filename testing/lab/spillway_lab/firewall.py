@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from spillway.config.generate.services import PACKAGING
 from spillway_lab.cables import MTU, cable, ip, sysctl
 from spillway_lab.processes import run
 from spillway_lab.requirements import LabError
@@ -15,9 +16,7 @@ from spillway_lab.topologies import FIREWALL, Cable
 SIDE_NETWORKS = {"mgmt": "10.255.0", "sync": "10.255.1"}
 CONTROLLER_ADDRESS = "10.255.0.254"
 
-# The guide's firewall files are bundled in a wheel, and are otherwise in the checkout.
-_BUNDLED = Path(__file__).parent / "firewall-files"
-FILES = _BUNDLED if _BUNDLED.is_dir() else Path(__file__).parents[3] / "packaging/firewall"
+FILES = PACKAGING / "firewall"
 RULES = (FILES / "ruleset.nft").read_text()
 ROUTER_FILES = FILES / "router"
 # The bridge forwards every link-local group address except that of pause frames, so LACP and LLDP
