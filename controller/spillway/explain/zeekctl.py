@@ -4,6 +4,7 @@ import configparser
 import os
 import shutil
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,26 @@ class Installation:
     # This has the folders `site` and `auto`, as the last `zeekctl deploy` wrote them.
     deployed: Path
     site_scripts: tuple[str, ...]
+    # This has zeekctl.cfg and node.cfg.
+    config_dir: Path
+    # These are the settings `spillway.NAME` of zeekctl.cfg, by NAME.
+    options: Mapping[str, str]
+
+    @property
+    def spool(self) -> Path:
+        return self.deployed.parent
+
+    def sensor_nodes(self) -> list[str]:
+        """Return the names under which the nodes that read packets report, by default."""
+        nodes = configparser.ConfigParser(strict=False, interpolation=None)
+        try:
+            nodes.read_string((self.config_dir / "node.cfg").read_text(), "node.cfg")
+        except (OSError, ValueError, configparser.Error) as error:
+            raise ZeekError(f"cannot read Zeek's nodes: {error}") from None
+        kinds = {name: nodes[name].get("type", "").lower() for name in nodes.sections()}
+        if "standalone" in kinds.values():
+            return ["zeek"]
+        return [name for name, kind in kinds.items() if kind == "worker"]
 
 
 def find_installation() -> Installation:
@@ -45,4 +66,10 @@ def find_installation() -> Installation:
         log_dir=Path(get("LogDir", f"{prefix}/logs")),
         deployed=Path(get("SpoolDir", f"{prefix}/spool"), "installed-scripts-do-not-touch"),
         site_scripts=tuple(get("SitePolicyScripts", "local.zeek").split()),
+        config_dir=Path(config_dir),
+        options={
+            key.removeprefix("spillway."): value
+            for key, value in settings["zeekctl"].items()
+            if key.startswith("spillway.") and value
+        },
     )
