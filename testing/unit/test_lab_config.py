@@ -4,8 +4,10 @@ import re
 import tomllib
 
 import pytest
+from click.testing import CliRunner
 
-from spillway_lab.config import Settings, config_for, merge, run_init
+from spillway.cli.init import init
+from spillway_lab.config import Settings, config_for, run_init
 from support.sites import REPOSITORY
 
 GUIDE = (REPOSITORY / "docs/how-to/deploy.md").read_text()
@@ -16,16 +18,15 @@ def first(tmp_path):
     return run_init(tmp_path)
 
 
-def by_the_guide(first):
-    config = tomllib.loads(first)
-    without_tls = re.sub(r"(?s)\n## \d+\. Set up TLS\n.*?(?=\n## )", "", GUIDE)
-    for example in re.findall(r"```toml\n(.*?)```", without_tls, re.DOTALL):
-        merge(config, tomllib.loads(example))
-    # The guide's last steps say this in words.
+@pytest.fixture
+def by_the_guide(tmp_path):
+    """Return the config that the guide ends with, if everything is on one host."""
+    command = re.search(r"(?ms)^spillway init /etc/spillway (.*?)^```", GUIDE)[1]
+    options = re.sub(r"--(address|dpid) \S+|\\", "", command).split()
+    CliRunner().invoke(init, [str(tmp_path / "guide"), "--dpid", "1", *options])
+    config = tomllib.loads((tmp_path / "guide/spillway.toml").read_text())
     assert "delete `observe_only` from the config" in GUIDE
     del config["domains"]["campus"]["observe_only"]
-    assert r'[clients.firewall]\nrole = "firewall"' in GUIDE
-    config["clients"]["firewall"] = {"role": "firewall"}
     return config
 
 
@@ -38,12 +39,14 @@ def keys_of(value, path=()):
     return {pair for key, each in value.items() for pair in keys_of(each, (*path, key))}
 
 
-def differences(settings, first):
-    return {key for key, _ in keys_of(config_for(settings, first)) ^ keys_of(by_the_guide(first))}
+def differences(settings, first, by_the_guide):
+    differing = keys_of(config_for(settings, first)) ^ keys_of(by_the_guide)
+    return {key for key, _ in differing if not key.endswith("token_sha256")}
 
 
-def test_the_labs_config_is_the_guides_but_for_tls_and_a_reporter(first):
-    assert differences(Settings(), first) == {
+def test_the_labs_config_is_the_guides_but_for_tls_and_a_reporter(first, by_the_guide):
+    assert differences(Settings(), first, by_the_guide) == {
+        "store.path",
         "api.listen",
         "api.allow_plaintext",
         "clients.firewall.token_file",
@@ -51,9 +54,11 @@ def test_the_labs_config_is_the_guides_but_for_tls_and_a_reporter(first):
     }
 
 
-def test_a_setting_changes_only_its_own_key(first):
-    changed = differences(Settings(early_bypass=True, groups=False, max_entries=9000), first)
-    assert changed - differences(Settings(), first) == {
+def test_a_setting_changes_only_its_own_key(first, by_the_guide):
+    changed = differences(
+        Settings(early_bypass=True, groups=False, max_entries=9000), first, by_the_guide
+    )
+    assert changed - differences(Settings(), first, by_the_guide) == {
         "domains.campus.early_bypass",
         "switches.border.groups",
         "switches.border.max_entries",

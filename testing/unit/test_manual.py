@@ -19,7 +19,7 @@ from support.certificates import issue
 from support.sites import REPOSITORY, block, bypass, flow, whitelist
 
 DOCS = REPOSITORY / "docs"
-GUIDE = (DOCS / "how-to/deploy.md").read_text()
+TLS_GUIDE = (DOCS / "how-to/manage-tokens-and-tls.md").read_text()
 UDP, OPEN = flow(proto="udp"), flow(None, None)
 ROWS = {
     "TCP bypass or whitelist": [bypass(), whitelist(), bypass(flow(None)), bypass(mirror=True)],
@@ -51,18 +51,16 @@ def merge(config, changes):
             config[key] = value
 
 
-def test_the_guides_changes_to_the_first_config_are_valid(tmp_path):
+def test_the_tls_guides_changes_to_the_first_config_are_valid(tmp_path):
     CliRunner().invoke(main, ["init", str(tmp_path)])
     issue(tmp_path, "ca")
     fingerprint = issue(tmp_path, "controller", "ca")
     path = tmp_path / "spillway.toml"
     config = tomllib.loads(path.read_text())
-    for example in re.findall(r"```toml\n(.*?)```", GUIDE, re.DOTALL):
+    for example in re.findall(r"```toml\n(.*?)```", TLS_GUIDE, re.DOTALL):
         merge(config, tomllib.loads(example.replace("5A:1F:…", fingerprint)))
     path.write_text(tomli_w.dumps(config))
-    site = load(path)
-    assert site.config.domains["campus"].observe_only
-    assert site.endpoints["openflow"].trust
+    assert load(path).endpoints["openflow"].trust
 
 
 def test_a_standing_bypass_can_be_added_to_the_example_config(tmp_path):

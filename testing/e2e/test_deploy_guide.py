@@ -1,0 +1,225 @@
+"""The deployment guide's own commands from an installed package, and then each link broken."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from spillway_lab.lab import ALLOWED, Settings, running
+from spillway_lab.processes import run, wait_for
+from support.guide import STEPS, Hosts, blocks, overlays
+from support.transfers import slow_download, wait_for_row
+from support.zeekctl import STANDALONE
+
+pytestmark = [pytest.mark.lab, pytest.mark.zeek, pytest.mark.slow]
+
+CONFIG = Path("/etc/spillway/spillway.toml")
+FOR_THE_LAB = """
+redef ignore_checksums = T;
+redef Spillway::load_interval = 1sec;
+redef LogAscii::use_json = T;
+redef Log::flush_interval = 0.1sec;
+"""
+LOGIN = blocks(10)[0].rpartition("spillway shunts")[0]
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    """Follow steps 1 to 8, on the lab's cables and with its firewall's rules."""
+    with overlays(), running(Settings(zeek=False, agent=False)) as lab:
+        lab.controller.stop()
+        run("ovs-vsctl", "del-controller", "border")
+        run("ovs-vsctl", "set", "bridge", "border", "other-config:datapath-id=0000aabbccddeeff")
+        hosts = Hosts(lab)
+        [policy] = blocks(8, "zeek")
+        local = policy.replace("/data/project-x", str(ALLOWED)) + FOR_THE_LAB
+        hosts.zeek.configure(STANDALONE, "", local)
+        install, tell_zeekctl = blocks(7)[0].splitlines()
+        # Zeek's manager is another host, so its install need not wait for the controller's.
+        with ThreadPoolExecutor() as pool:
+            unasked = install.replace("install", "install --force --skiptests")
+            installing = pool.submit(hosts.run, "zeek", unasked, folder=hosts.checkout)
+            hosts.follow(1, "controller", hosts.checkout)
+            installing.result()
+        shutil.rmtree(hosts.checkout)
+        hosts.printed = hosts.follow(2, "controller")
+        for step in (3, 4, 5):
+            hosts.follow(step, "controller")
+        hosts.follow(6, "firewall")
+        hosts.run("zeek", tell_zeekctl)
+        try:
+            hosts.follow(8, "zeek")
+            hosts.wait_for_doctor(switch="ok", bridge="ok", agent="ok")
+            yield hosts
+        finally:
+            hosts.run("zeek", "zeekctl stop")
+
+
+def having(state, found):
+    return {link for link, finding in found.items() if finding["state"] == state}
+
+
+@contextmanager
+def edited(path, old, new):
+    before = path.read_text()
+    assert old in before
+    path.write_text(before.replace(old, new))
+    try:
+        yield
+    finally:
+        path.write_text(before)
+
+
+@contextmanager
+def reloaded(hosts, old, new):
+    try:
+        with edited(CONFIG, old, new):
+            hosts.reload()
+            yield
+    finally:
+        hosts.reload()
+
+
+def test_init_prints_the_guides_commands(hosts):
+    assert list(STEPS) == [str(number) for number in range(1, 11)]
+    printed = " ".join(hosts.printed.lower().split())
+    for step in (3, 4, 5, 6, 7, 8, 9):
+        for command in "".join(blocks(step)).replace("\\\n", "").splitlines():
+            assert command == "zkg install ." or " ".join(command.lower().split()) in printed
+    assert "chown" not in printed
+
+
+def test_the_last_steps_lead_from_a_sound_chain_to_a_bypass(hosts):
+    with slow_download(ALLOWED / "observed") as download:
+        wait_for_row(hosts.zeek.log, "observed", resp_p=download.port)
+        here = hosts.wait_for_doctor(traffic="ok", sensors="ok")
+        there = hosts.doctor("zeek")
+    assert having("ok", here) == here.keys() - {"zeek", "zeekctl", "nodes"}
+    assert having("unknown", there) == {"config", "reload", "fail-mode", "ports"}
+    assert not having("broken", here) | having("broken", there)
+    assert "project-x" in there["zeek"]["detail"]
+    audit = f"{LOGIN}spillway audit --json"
+    before = hosts.run("controller", audit).stdout
+    assert "campus is observe-only" in hosts.follow(9, "controller")
+    assert hosts.run("controller", audit).stdout == before
+
+    assert "would bypass" in hosts.follow(10, "controller")
+    with slow_download(ALLOWED / "bypassed") as download:
+        wait_for_row(hosts.zeek.log, "installed", resp_p=download.port)
+        before = hosts.lab.network.firewall_bytes()
+        assert download.finish()
+        assert hosts.lab.network.firewall_bytes() - before < 1_000_000
+
+
+def test_a_config_that_is_wrong_or_not_in_force(hosts):
+    with edited(CONFIG, "wan_port = 3", "wan_prot = 3"):
+        found = hosts.doctor()
+        assert "did you mean wan_port" in found["config"]["detail"]
+        assert (having("broken", found), having("ok", found)) == ({"config"}, set())
+        hosts.reload()
+    assert "the old config is in force" in hosts.doctor()["reload"]["detail"]
+    hosts.reload()
+    with edited(CONFIG, "max_entries = 2000", "max_entries = 3000"):
+        found = hosts.doctor()
+    assert having("broken", found) == {"reload"}
+    assert "switches.border" in found["reload"]["detail"]
+
+
+def test_a_wrong_token_or_ca(hosts):
+    hosts.run("controller", "spillway token new /run/guide/stranger.token")
+    for options, complaint in (
+        ("--token-file /run/guide/stranger.token", "does not know the token"),
+        (
+            "--ca-file /etc/spillway/border.pem",
+            "certificate of https://10.255.0.254:8653 is refused",
+        ),
+        # The token beside the config is not sent to another address than the config's.
+        ("--url https://127.0.0.1:8653", "no token"),
+    ):
+        found = hosts.doctor(options=options)
+        assert (having("broken", found), having("ok", found)) == ({"controller"}, {"config"})
+        assert complaint in found["controller"]["detail"]
+
+
+def test_a_port_that_is_missing_and_a_sensor_with_another_name(hosts):
+    with reloaded(hosts, "wan_port = 3", "wan_port = 9"):
+        assert "9 (wan)" in hosts.wait_for_doctor(ports="broken")["ports"]["detail"]
+    with reloaded(hosts, "zeek = 6", "worker-1 = 6"):
+        found = hosts.wait_for_doctor("zeek", nodes="broken", sensors="unknown")
+    assert "as zeek, but the config expects worker-1" in found["nodes"]["detail"]
+
+
+def test_a_firewall_that_bridges_where_the_config_says_that_it_routes(hosts):
+    routed = 'wan_port = 5, routed = true }\ntransfer_nodes = ["192.0.2.8/29"]'
+    with reloaded(hosts, "wan_port = 5 }", routed):
+
+        def noticed():
+            with slow_download(ALLOWED / "routed", 100_000):
+                return (found := hosts.doctor()["traffic"])["state"] == "broken" and found
+
+        assert "bridges" in wait_for("the mismatch", noticed)["detail"]
+
+
+def test_cut_cables_a_stopped_agent_and_a_hold(hosts):
+    agent = hosts.services["spillway-firewall.service"]
+    agent.stop()
+    hosts.run("controller", f"{LOGIN}spillway hold all --for 10m --reason drill")
+    cables = [name for name, port in hosts.lab.network.ports.items() if port in (4, 6)]
+    for cable in cables:
+        run("ip", "link", "set", cable, "down")
+    try:
+        found = hosts.wait_for_doctor(ports="broken", sensors="broken", agent="broken")
+    finally:
+        for cable in cables:
+            run("ip", "link", "set", cable, "up")
+        agent.start()
+    assert "4 (firewall.lan_port)" in found["ports"]["detail"]
+    assert "zeek on port 6 gets no copies" in found["sensors"]["detail"]
+    assert found["holds"]["state"] == "broken"
+    hosts.run("controller", LOGIN + found["holds"]["remedy"].split("`")[1])
+    hosts.wait_for_doctor(ports="ok", agent="ok", holds="ok")
+
+
+def test_a_switch_that_fails_open_is_too_old_or_is_gone(hosts):
+    run("ovs-vsctl", "set", "bridge", "border", "fail_mode=standalone", "protocols=OpenFlow10")
+    found = hosts.wait_for_doctor(features="broken", **{"fail-mode": "broken"})
+    assert "tcp_flags, needed by TCP bypasses" in found["features"]["detail"]
+    run("ovs-vsctl", "del-controller", "border")
+    found = hosts.wait_for_doctor(switch="broken")
+    assert {"features", "ports", "traffic", "sensors"} <= having("unknown", found)
+    hosts.follow(5, "controller")
+    hosts.wait_for_doctor(switch="ok", features="ok", **{"fail-mode": "ok"})
+
+
+def test_a_zeek_with_wrong_settings_no_policy_or_no_package(hosts):
+    settings = hosts.zeek.prefix / "etc/zeekctl.cfg"
+    deployed = hosts.zeek.spool / "installed-scripts-do-not-touch/site/local.zeek"
+    with (
+        edited(settings, ":8653", ":8654"),
+        edited(deployed, deployed.read_text(), "@load packages"),
+    ):
+        found = hosts.doctor("zeek")
+    assert "nothing listens there" in found["zeekctl"]["detail"]
+    assert "no policy bypasses" in found["zeek"]["detail"]
+    with edited(settings, "spillway.url", "#"), edited(deployed, deployed.read_text(), ""):
+        found = hosts.doctor("zeek")
+    assert "only logs its decisions" in found["zeekctl"]["detail"]
+    assert "load no Spillway package" in found["zeek"]["detail"]
+    assert {"zeek", "zeekctl"} <= having("broken", found)
+
+
+def test_a_lost_store_a_stopped_controller_and_a_stopped_zeek(hosts):
+    Path("/var/lib/spillway/spillway.db").unlink()
+    assert "deleted" in hosts.wait_for_doctor(store="broken")["store"]["detail"]
+    controller = hosts.services["spillway.service"]
+    controller.stop()
+    found = hosts.wait_for_doctor("zeek", controller="broken", bridge="broken")
+    assert "not synchronised" in found["bridge"]["detail"]
+    hosts.run("zeek", "zeekctl stop")
+    assert "zeekctl is not running it" in hosts.doctor("zeek")["bridge"]["detail"]
+    for leftover in Path("/var/lib/spillway").iterdir():
+        leftover.unlink()
+    controller.start()
+    assert "no bridge" in hosts.wait_for_doctor(bridge="broken")["bridge"]["detail"]
