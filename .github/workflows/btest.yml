@@ -19,7 +19,7 @@ jobs:
         run: |
           apt-get update
           apt-get install -y --no-install-recommends python3-venv tzdata
-          sh zeek-pkg/install-bridge
+          sh zeek-pkg/install-programs
       - name: Run the btests
         working-directory: testing/btest
         run: btest -j -d

@@ -79,7 +79,7 @@ def test_the_services_user_can_run_what_root_installed_offline(host):
     assert "Usage" in host.run_as_nobody(target / "bin/spillway-firewall", "--help")
 
 
-@pytest.mark.parametrize("script", ["packaging/install", "zeek-pkg/install-bridge"])
+@pytest.mark.parametrize("script", ["packaging/install", "zeek-pkg/install-programs"])
 def test_with_only_an_old_python_the_error_names_the_remedy(host, script):
     said = host.run("sh", script, host.folder / "target", status=1)
     assert "needs Python 3.11 or later" in said

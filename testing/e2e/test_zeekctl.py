@@ -55,7 +55,7 @@ def test_zkg_test_passes(site):
 
 
 def test_another_user_can_load_the_package_and_run_its_bridge(site):
-    [pointer] = site.prefix.rglob("bridge-python")
+    [pointer] = site.prefix.rglob("programs-python")
     python = site.run(*AS_NOBODY, "cat", pointer, pointer.with_name("spillway_zeekctl.py")).split()[
         0
     ]

@@ -35,11 +35,11 @@ def lab():
         yield lab
 
 
-def spillway(site, *arguments):
+def spillway(site, *arguments, status=0):
     """Run the command that zkg has put beside Zeek's own."""
     token = f"SPILLWAY_TOKEN_FILE={site.spool}/spillway/admin.token"
     command = "env", "-u", "SPILLWAY_CA_FILE", token, site.prefix / "bin/spillway"
-    return json.loads(site.run(*command, *arguments, "--json"))
+    return json.loads(site.run(*command, *arguments, "--json", status=status))
 
 
 def until_ready(site):
@@ -48,6 +48,11 @@ def until_ready(site):
         return all(each["state"] == "ready" for each in domain["filters"]) and domain["filters"]
 
     return wait_for("the filters", ready, 120)
+
+
+def doctor(site, status=0):
+    links = spillway(site, "doctor", status=status)["links"]
+    return {each["link"]: each["state"] for each in links}
 
 
 def has_filter(name):
@@ -106,6 +111,15 @@ def test_a_deploy_keeps_a_shunt_and_the_filter_leaves_with_the_option(site, lab)
                 return [s for s in shunts if s["bytes_out"] > 30_000_000 and s["bytes_complete"]]
 
             assert wait_for("the count", counted)[0]["id"] == installed["shunt_id"]
+        states = doctor(site)
+        assert {states[link] for link in ("config", "zeek", "zeekctl", "bridge")} == {"ok"}
+        assert "filters" in states
+        assert not {"switch", "ports", "nodes"} & states.keys()
+        ip(None, "address add 203.0.113.1/24 dev sensor-a")
+        wait_for("the cause", lambda: "has the address" in site.run("zeekctl", "status"))
+        assert doctor(site, status=1)["filters"] == "broken"
+        ip(None, "address flush dev sensor-a")
+        until_ready(site)
         assert has_filter("sensor-a")
         site.configure(STANDALONE, "")
         site.run("zeekctl", "deploy")

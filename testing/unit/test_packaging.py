@@ -11,11 +11,17 @@ from click.testing import CliRunner
 from spillway.cli.main import main
 from spillway_bridge.cli import main as bridge
 from spillway_firewall.cli import main as agent
+from spillway_sensor.cli import main as sensor
 from support.sites import REPOSITORY
 
 PACKAGING = REPOSITORY / "packaging"
 UNITS = sorted(path.stem for path in PACKAGING.glob("systemd/*.service"))
-COMMANDS = {"spillway": main, "spillway-bridge": bridge, "spillway-firewall": agent}
+COMMANDS = {
+    "spillway": main,
+    "spillway-bridge": bridge,
+    "spillway-firewall": agent,
+    "spillway-sensor": sensor,
+}
 
 
 def text_of(unit):

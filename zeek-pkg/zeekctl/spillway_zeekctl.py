@@ -207,7 +207,7 @@ class Spillway(ZeekControl.plugin.Plugin):  # type: ignore[misc]
 
     @property
     def _python(self) -> str:
-        return Path(__file__).with_name("bridge-python").read_text().strip()
+        return Path(__file__).with_name("programs-python").read_text().strip()
 
     def _programs(self, suffix: str = ".pid") -> list[Program]:
         """Returns the programs that have been started and not stopped, or that have a log."""

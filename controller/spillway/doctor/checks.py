@@ -5,7 +5,7 @@ A check yields a finding for each thing that it looks at, and none if the site h
 
 from collections.abc import Callable, Iterator
 
-from spillway.doctor import controller, switch, zeek
+from spillway.doctor import controller, filters, switch, zeek
 from spillway.doctor.facts import Facts
 from spillway.doctor.findings import CannotLook, Finding, unknown
 
@@ -19,6 +19,7 @@ CHECKS: list[tuple[str, Callable[[Facts], Iterator[Finding]]]] = [
     ("ports", switch.ports),
     ("traffic", switch.traffic),
     ("sensors", switch.sensors),
+    ("filters", filters.filters),
     ("zeek", zeek.scripts),
     ("zeekctl", zeek.settings),
     ("nodes", zeek.node_names),

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 
+from spillway.api.client import Unreachable
 from spillway.api.holds import Target
 from spillway.api.messages import Code, Refusal
 from spillway.api.status import Status
@@ -24,6 +25,8 @@ def config(facts: Facts) -> Iterator[Finding]:
         # The controller's own user may be able to read what this one cannot.
         if os.strerror(errno.EACCES) in line:
             yield unknown(line, "run `spillway doctor` as root")
+        elif facts.zeekctl_runs_all:
+            yield broken(line, "run `zeekctl deploy`, which writes the file")
         else:
             yield broken(line, f"mend the file, and {_RELOAD}")
 
@@ -33,6 +36,8 @@ def api(facts: Facts) -> Iterator[Finding]:
         yield unknown("its address is in the config", "give --url and --token-file")
     elif facts.answer.status:
         yield ok(f"version {facts.status.version} answers at {facts.answer.login.url}")
+    elif facts.zeekctl_runs_all and isinstance(facts.answer.error, Unreachable):
+        yield broken(str(facts.answer.error), "look at `zeekctl status`, and run `zeekctl deploy`")
     else:
         yield failed_login(facts.answer, "--url, --token-file and --ca-file")
 

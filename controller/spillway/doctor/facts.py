@@ -11,7 +11,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from spillway.api.client import DEFAULT_URL, Access, Client, Unreachable
-from spillway.api.messages import Refusal
+from spillway.api.messages import DEFAULT_PORT, Refusal
 from spillway.api.queries import Path as TracedPath
 from spillway.api.queries import TraceQuery
 from spillway.api.settings import ConfigError, read_settings
@@ -91,14 +91,22 @@ class Facts:
         states = {switch.name: switch.state for switch in self.status.switches}
         return all(states.get(name) in ("ready", "degraded") for name in domain.switches)
 
+    @property
+    def switched(self) -> list[DomainStatus]:
+        return [domain for domain in self.status.domains if domain.switches]
+
+    @property
+    def zeekctl_runs_all(self) -> bool:
+        return self.zeek is not None and self.zeek.own_config is not None
+
 
 async def gather(
     config: Path | None, url: str | None, token_file: Path | None, ca_file: Path | None
 ) -> Facts:
     """Read this host's files, and ask the controller. The arguments are the user's, if given."""
     facts = Facts()
-    _read_config(facts, config)
     _find_zeek(facts)
+    _read_config(facts, config or (facts.zeek.own_config if facts.zeek else None))
     of_zeek = _login_of_zeek(facts.zeek)
     found = [each for each in (_login_beside(facts.config_path), of_zeek) if each]
     login = _choose(found, url, token_file, ca_file)
@@ -110,8 +118,8 @@ async def gather(
         # Only an operator or a reader may trace.
         with suppress(ValueError, Refusal, Unreachable):
             async with login.client() as client:
-                for domain in filter(facts.is_programmed, facts.status.domains):
-                    facts.traces[domain.name] = await _trace(client, domain, facts.site)
+                for domain in filter(facts.is_programmed, facts.switched):
+                    facts.traces[domain.name] = await _trace(client, domain)
     return facts
 
 
@@ -160,6 +168,9 @@ def _login_beside(path: Path | None) -> Login | None:
 
 def _login_of_zeek(zeek: Installation | None) -> Login | None:
     options = zeek.options if zeek else {}
+    if zeek and zeek.own_config:
+        url = f"http://127.0.0.1:{options.get('api_port', DEFAULT_PORT)}"
+        return Login(url, zeek.own_config.with_name("zeek.token"))
     if not {"url", "token_file"} <= options.keys():
         return None
     ca_file = Path(options["ca_file"]) if "ca_file" in options else None
@@ -191,12 +202,9 @@ async def _ask(login: Login) -> Answer:
         return Answer(login, error=error)
 
 
-async def _trace(client: Client, domain: DomainStatus, site: Site | None) -> list[TracedPath]:
+async def _trace(client: Client, domain: DomainStatus) -> list[TracedPath]:
     """Trace a SYN, which takes no bypass, from and to each of the domain's prefixes."""
-    if site and domain.name in site.config.domains:
-        prefixes = site.config.domains[domain.name].prefixes
-    else:
-        prefixes = [parse_network(each) for some in domain.assignment.values() for each in some]
+    prefixes = list(map(parse_network, domain.prefixes))
     paths = []
     for prefix in prefixes[:: len(prefixes) // _MOST_TRACED + 1]:
         if remote := _outside(prefixes, prefix.version):

@@ -165,8 +165,8 @@ def _sensor(domain: DomainStatus, group: GroupStatus, sensor: SensorStatus) -> F
 
 def _programmed(facts: Facts) -> Iterator[DomainStatus]:
     """Yield the domains whose switches are ready, and then raise `CannotLook` for any others."""
-    yield from filter(facts.is_programmed, facts.status.domains)
-    if others := [d.name for d in facts.status.domains if not facts.is_programmed(d)]:
+    yield from filter(facts.is_programmed, facts.switched)
+    if others := [d.name for d in facts.switched if not facts.is_programmed(d)]:
         raise CannotLook(f"a switch of {', '.join(others)} is not ready")
 
 

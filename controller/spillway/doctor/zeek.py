@@ -53,11 +53,14 @@ def settings(facts: Facts) -> Iterator[Finding]:
     if answer is None:
         yield broken(
             "spillway.url or spillway.token_file is not set, so Zeek only logs its decisions",
-            f"append the zeekctl.cfg that `spillway init` wrote to Zeek's own, and {_DEPLOY}",
+            "append the zeekctl.cfg that `spillway init` wrote to Zeek's own, or with no switch "
+            f"set spillway.sensor_only = 1, and {_DEPLOY}",
         )
+    elif facts.zeekctl_runs_all and answer.status is None:
+        yield unknown("it runs the controller itself, and that has not answered")
     elif relative := [k for k in files if not Path(options[k.partition(".")[2]]).is_absolute()]:
         yield broken(f"{relative[0]} is a relative path", f"make it absolute, and {_DEPLOY}")
-    elif os.path.lexists(token := options["token_file"]) and not os.access(token, os.R_OK):
+    elif os.path.lexists(token := str(answer.login.token_file)) and not os.access(token, os.R_OK):
         yield unknown(f"this user cannot read {token}", ON_MANAGER)
     elif answer.status is None:
         yield failed_login(answer, _SETTINGS)
@@ -66,6 +69,8 @@ def settings(facts: Facts) -> Iterator[Finding]:
 
 
 def node_names(facts: Facts) -> Iterator[Finding]:
+    if not facts.switched:
+        return
     try:
         nodes = facts.manager.sensor_nodes()
     except ZeekError as error:

@@ -32,6 +32,12 @@ class Installation:
     def spool(self) -> Path:
         return self.deployed.parent
 
+    @property
+    def own_config(self) -> Path | None:
+        """The config of the controller that zeekctl itself runs, on a sensor-only site."""
+        is_on = self.options.get("sensor_only", "").lower() in ("1", "true")
+        return self.spool / "spillway/spillway.toml" if is_on else None
+
     def sensor_nodes(self) -> list[str]:
         """Return the names under which the nodes that read packets report, by default."""
         nodes = configparser.ConfigParser(strict=False, interpolation=None)
