@@ -236,7 +236,9 @@ async def test_the_agent_works_as_its_units_user_and_has_an_interface_to_itself(
     await site.until_filters("disconnected", "ready")
     # The checkout and its Python may be in root's home.
     keys = f"{_CAPABILITIES},+dac_read_search"
-    under = *AS_NOBODY, f"--inh-caps={keys}", f"--ambient-caps={keys}"
+    mount = 'mount -t proc -o subset=pid proc /proc && exec "$@"'
+    bare_proc = "unshare", "--mount", "sh", "-c", mount, "sh"
+    under = *bare_proc, *AS_NOBODY, f"--inh-caps={keys}", f"--ambient-caps={keys}"
     agent = start_agent(site.folder, "sensor-1", "capture-1", under=under)
     try:
         await site.until_filters("ready", "ready")

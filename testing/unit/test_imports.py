@@ -28,6 +28,7 @@ def imports_under(folder):
         ("controller", ("spillway.",)),
         ("broker-bridge", ("spillway.api.", "spillway.util.", "spillway_bridge.")),
         ("firewall-agent", ("spillway.api.", "spillway.util.", "spillway_firewall.")),
+        ("sensor-agent", ("spillway.api.", "spillway.util.", "spillway_sensor.")),
         ("zeek-pkg/zeekctl", ()),
     ],
 )
@@ -61,9 +62,9 @@ def test_the_model_has_no_io_and_no_clock():
 @pytest.mark.parametrize(
     ("part", "absent"),
     [
-        # zkg installs only aiohttp, click and pydantic for the bridge.
         ("bridge", ["os_ken", "prometheus_client", "rich", "defusedxml", "tomli_w"]),
         ("firewall", ["os_ken"]),
+        ("sensor", ["os_ken"]),
     ],
 )
 def test_the_bridge_and_the_agent_run_without_the_controllers_libraries(part, absent):

@@ -5,10 +5,8 @@ import shlex
 import sysconfig
 from pathlib import Path
 
-import spillway
-
 # A wheel has its own copy of these files. Otherwise they are in the checkout.
-_PACKAGE = Path(spillway.__file__).parent
+_PACKAGE = Path(__file__).parents[2]
 PACKAGING = _PACKAGE / "packaging"
 if not PACKAGING.is_dir():
     PACKAGING = _PACKAGE.parents[1] / "packaging"
