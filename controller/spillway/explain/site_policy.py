@@ -14,6 +14,7 @@ from spillway.explain.zeekctl import ZeekError, find_installation
 
 TRIGGERS = ("ftp", "dtn", "gridftp-data", "xrootd", "iperf3", "threshold", "handshake", "scitag")
 TIMEOUT = 120.0
+_PRELUDE = Path(__file__).with_name("question.zeek")
 _DRIVER = Path(__file__).with_name("what-if.zeek")
 _LAST_LINES = 5
 
@@ -62,6 +63,15 @@ class Decisions:
 
 def ask_policy(case: Case, scripts: Sequence[Path] = ()) -> Decisions:
     """Judge the case by these scripts or, with none, by those that zeekctl last deployed."""
+    with TemporaryDirectory(prefix="spillway-") as folder:
+        found = run_driver(_DRIVER, _question(case), scripts, Path(folder))
+    return Decisions([_decision(answer) for answer in found["answers"]], found["problems"])
+
+
+def run_driver(
+    driver: Path, question: str, scripts: Sequence[Path], folder: Path, timeout: float = TIMEOUT
+) -> Any:
+    """Run a Zeek script after the site's, in `folder`. Return what it gives to `reply`."""
     site = find_installation()
     folders, loads = [site.zeekpath], [str(path.absolute()) for path in scripts]
     if not scripts:
@@ -76,11 +86,9 @@ def ask_policy(case: Case, scripts: Sequence[Path] = ()) -> Decisions:
     environment = {name: value for name, value in os.environ.items() if name != "CLUSTER_NODE"} | {
         "ZEEKPATH": ":".join(folders),
         "ZEEKCTL_DISABLE_LISTEN": "1",
-        "SPILLWAY_QUESTION": _question(case),
+        "SPILLWAY_QUESTION": question,
     }
-    with TemporaryDirectory(prefix="spillway-") as folder:
-        found = _run([str(site.zeek), *loads, str(_DRIVER)], environment, Path(folder))
-    return Decisions([_decision(answer) for answer in found["answers"]], found["problems"])
+    return _run([str(site.zeek), *loads, str(_PRELUDE), str(driver)], environment, folder, timeout)
 
 
 def _question(case: Case) -> str:
@@ -90,7 +98,9 @@ def _question(case: Case) -> str:
     return json.dumps(fields | {"hosts": hosts, "triggers": triggers}, ensure_ascii=False)
 
 
-def _run(command: list[str], environment: dict[str, str], folder: Path) -> Any:
+def _run(command: list[str], environment: dict[str, str], folder: Path, timeout: float) -> Any:
+    answers = folder / "answers.json"
+    answers.unlink(missing_ok=True)
     try:
         done = subprocess.run(
             command,
@@ -100,15 +110,16 @@ def _run(command: list[str], environment: dict[str, str], folder: Path) -> Any:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=TIMEOUT,
+            timeout=timeout,
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        why = error.strerror if isinstance(error, OSError) else f"no answer in {TIMEOUT:g} s"
+        why = error.strerror if isinstance(error, OSError) else f"no answer in {timeout:.0f} s"
         raise ZeekError(f"cannot run {command[0]}: {why}") from None
-    if (answers := folder / "answers.json").exists():
+    if answers.exists():
         return json.loads(answers.read_text(errors="backslashreplace"), strict=False)
-    if (errors := done.stderr.strip().splitlines()) and _DRIVER.name in errors[0]:
+    errors = done.stderr.strip().splitlines()
+    if errors and any(ours in errors[0] for ours in command[-2:]):
         raise ZeekError("the site's scripts load no Spillway package, or an older one than this")
     said = "; ".join(errors[-_LAST_LINES:])
     hint = "; install the package, or name its folder in ZEEKPATH" * ("find spillway" in said)

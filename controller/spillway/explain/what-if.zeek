@@ -1,5 +1,5 @@
 ##! Answers the question in the environment variable SPILLWAY_QUESTION by the site's policies,
-##! and writes the answers to answers.json. site_policy.py loads this after the site's scripts.
+##! for `spillway why --what-if`. site_policy.py loads this after question.zeek.
 
 module SpillwayWhatIf;
 
@@ -28,33 +28,7 @@ type Answer: record {
 	hosts_of: string;
 };
 
-redef exit_only_after_terminate = T;
-redef Log::default_writer = Log::WRITER_NONE;
-redef Spillway::Bridge::expected = F;
-
 global answers: vector of Answer;
-global problems: vector of string;
-
-hook Notice::policy(n: Notice::Info) &priority=100
-	{
-	if ( n$note == Spillway::Bad_List )
-		problems += n$msg;
-
-	# The site's actions, such as mail, are not for a question.
-	break;
-	}
-
-event reporter_error(t: time, msg: string, location: string)
-	{
-	problems += fmt("%s %s", location, msg);
-	}
-
-# Zeek only warns of a line that it skips in a config file or a feed.
-event reporter_warning(t: time, msg: string, location: string)
-	{
-	if ( /^Spillway cannot use the list/ !in msg )
-		problems += "Zeek warned: " + msg;
-	}
 
 function ask(q: Question, sender: addr, receiver: addr, hosts_of: string)
 	{
@@ -115,14 +89,6 @@ function ask_for_policy(q: Question, name: string, p: Spillway::Policy)
 		}
 	}
 
-event write_answers()
-	{
-	local f = open("answers.json");
-	write_file(f, fmt("{\"answers\": %s, \"problems\": %s}", to_json(answers), to_json(problems)));
-	close(f);
-	exit(0);
-	}
-
 event Spillway::policy_ready() &priority=-10
 	{
 	local q = from_json(getenv("SPILLWAY_QUESTION"), Question)$v as Question;
@@ -138,5 +104,5 @@ event Spillway::policy_ready() &priority=-10
 # A script error in a site's hook ends only that handler, and is reported by an event.
 event Spillway::policy_ready() &priority=-1000
 	{
-	event write_answers();
+	event SpillwayQuestion::reply(to_json(answers));
 	}

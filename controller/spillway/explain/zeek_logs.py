@@ -19,9 +19,13 @@ T = TypeVar("T")
 Row = Mapping[str, Any]
 
 MAX_LINE_BYTES = 1_000_000
+READ_ERRORS = (OSError, EOFError, zlib.error)
 _MOST_PROBLEMS = 10
-# The tools that rotate logs put a date or a time between the log's name and its extension.
-_NAME = re.compile(r"(spillway|spillway_status|conn)(?:[._-]+\d.*)?\.(?:log|json)(\.\w+)?")
+# The tools that rotate logs put a date or a time between the log's name and its extension, or
+# a number after both.
+_NAME = re.compile(
+    r"(spillway|spillway_status|conn)(?:[._-]+\d.*)?\.(?:log|json)(?:[._-]\d[\d_-]*)?(\.\w+)?"
+)
 _ESCAPE = re.compile(rb"\\(\\|x[0-9a-fA-F]{2})")
 _YEAR_5000 = 1e11
 # The one column that is read as a list.
@@ -46,7 +50,7 @@ class ZeekLogs:
         self._starts: dict[Path, float | None] = {}
         self._files: dict[str, set[Path]] = defaultdict(set)
         for path in (each for place in places for each in self._walk(place)):
-            if named := _NAME.fullmatch(path.name):
+            if named := _NAME.fullmatch(path.name.lower()):
                 if named[2] in (None, ".gz"):
                     self._files[named[1]].add(path.resolve())
                 else:
@@ -54,6 +58,12 @@ class ZeekLogs:
 
     def has(self, log: str) -> bool:
         return bool(self._files[log])
+
+    def paths(self, log: str) -> list[Path]:
+        return sorted(self._files[log])
+
+    def note(self, path: Path, problem: str) -> None:
+        self._problems[path] = problem
 
     def problems(self) -> list[str]:
         found = [f"{path}: {problem}" for path, problem in sorted(self._problems.items())]
@@ -76,7 +86,7 @@ class ZeekLogs:
         self._on_read(path)
         damaged, first = 0, ""
         try:
-            with _open(path) as file:
+            with io.BufferedReader(open_log(path)) as file:
                 decoder = _Decoder(only)
                 for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES), b""), 1):
                     try:
@@ -87,9 +97,8 @@ class ZeekLogs:
                         if line.endswith(b"\n"):
                             damaged, first = damaged + 1, first or _describe(number, error)
                             self._problems[path] = f"damaged lines were skipped: {damaged}; {first}"
-        except (OSError, EOFError, zlib.error) as error:
-            why = getattr(error, "strerror", None) or error
-            self._problems[path] = f"it could not be read to its end: {why}"
+        except READ_ERRORS as error:
+            self._problems[path] = describe_read_error(error)
 
     def _start(self, path: Path) -> float | None:
         if path not in self._starts:
@@ -98,7 +107,7 @@ class ZeekLogs:
 
     def _walk(self, place: Path) -> Iterator[Path]:
         if not place.is_dir():
-            if not _NAME.fullmatch(place.name):
+            if not _NAME.fullmatch(place.name.lower()):
                 self._problems[place] = "its name is not that of a spillway or conn log"
             yield place
             return
@@ -108,7 +117,8 @@ class ZeekLogs:
             if (real := os.path.realpath(folder)) in seen:
                 below.clear()
             seen.add(real)
-            yield from (Path(folder, name) for name in names if name.startswith(("spill", "conn")))
+            ours = (name for name in names if name.lower().startswith(("spill", "conn")))
+            yield from (Path(folder, name) for name in ours)
 
     def _unlisted(self, error: OSError) -> None:
         self._problems[Path(error.filename)] = f"it cannot be listed: {error.strerror}"
@@ -121,6 +131,10 @@ def parse_time(value: str | float) -> float:
     if not 0 <= (number := float(value)) < _YEAR_5000 * 1000:
         raise ValueError(f"{number} is not a time")
     return number / 1000 if number > _YEAR_5000 else number
+
+
+def describe_read_error(error: Exception) -> str:
+    return f"it could not be read to its end: {getattr(error, 'strerror', None) or error}"
 
 
 def _describe(number: int, error: Exception) -> str:
@@ -136,8 +150,8 @@ def _changed(path: Path, since: float) -> bool:
         return True
 
 
-def _open(path: Path) -> io.BufferedReader:
-    return io.BufferedReader(gzip.open(path)) if path.suffix == ".gz" else path.open("rb")
+def open_log(path: Path) -> io.BufferedIOBase:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
 class _Decoder:
@@ -172,7 +186,7 @@ class _Decoder:
 
     def _read_header(self, line: bytes) -> None:
         if line.startswith(b"separator "):
-            self._separator = _unescape(line.removeprefix(b"separator "))
+            self._separator = unescape(line.removeprefix(b"separator "))
             return
         name, _, value = line.partition(self._separator)
         if name in self._header:
@@ -201,9 +215,9 @@ class _Decoder:
         return row
 
 
-def _unescape(cell: bytes) -> bytes:
+def unescape(cell: bytes) -> bytes:
     return _ESCAPE.sub(lambda m: b"\\" if m[1] == b"\\" else bytes([int(m[1][1:], 16)]), cell)
 
 
 def _text(cell: bytes) -> str:
-    return _unescape(cell).decode(errors="backslashreplace")
+    return unescape(cell).decode(errors="backslashreplace")
