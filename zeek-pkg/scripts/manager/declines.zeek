@@ -16,6 +16,9 @@ export {
 # Runs before a connection is declined for good. A handler breaks if it should have no row.
 global declining_flow: hook(f: Flow, v: Verdict);
 
+# The codes of a policy that would grant if the site let it.
+const veto_codes = set("hook", "disabled");
+
 # The transfer nodes that have reported a session. The controller's config bounds their number.
 global reporting_hosts: set[addr];
 
@@ -64,6 +67,15 @@ function explain_queue(decisive: Verdict, verdicts: vector of Verdict, channels:
 function mark_flow_explained(f: Flow, v: Verdict, channels: vector of DataChannel): bool
 	{
 	local unlogged = v$channel != "" ? mark_explained(v, channels) : |f$report$triggers| > 0 && ! f$explained;
+
+	# A policy that staff are trying out may apply only from the threshold on, after a row that said
+	# otherwise. A second row shows that it would have taken the connection.
+	if ( v$code in veto_codes )
+		{
+		unlogged = unlogged || ( f$explained && ! f$vetoed && THRESHOLD in f$report$triggers );
+		f$vetoed = T;
+		}
+
 	f$explained = f$explained || |f$report$triggers| > 0 || v$channel != "";
 	return unlogged;
 	}

@@ -57,6 +57,10 @@ function explain_service(s: Service, v: Verdict)
 	local uid = s$transfer$uid;
 	local has_own_row = uid in flows && |flows[uid]$report$triggers| > 0 && v$code != "shared_port";
 
+	# A short connection's row cannot say that its service has passed the threshold.
+	if ( has_own_row && v$code in veto_codes && THRESHOLD in s$transfer$triggers )
+		has_own_row = flows[uid]$vetoed || THRESHOLD in flows[uid]$report$triggers;
+
 	if ( v$code != s$explained && v$code != "min_size" && ! has_own_row && ! has_shunt(s$target) && |s$flows| > 0 )
 		write_declined(v);
 

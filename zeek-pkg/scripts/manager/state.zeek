@@ -81,6 +81,8 @@ type Flow: record {
 	idle_channels: set[string] &default=set();
 	# The log shows why the connection has no shunt.
 	explained: bool &default=F;
+	# A verdict has said that only a veto or `disabled_policies` keeps it from a shunt.
+	vetoed: bool &default=F;
 	undecided: Undecided &optional;
 	# The shunt that the worker has been told carries the connection.
 	active_shunt: Shunt &optional;
