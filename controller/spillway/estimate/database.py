@@ -60,12 +60,11 @@ _LOAD = f"""
 _KEEP = """
     INSERT INTO connections
     SELECT hash(orig_h, resp_h, resp_p), orig_h, resp_h, resp_p, proto = 'tcp', start, lasts,
-        sent + received, greatest(sent, received), sent >= received, orig_p, left(service, 100),
+        sent + received, greatest(sent, received), sent >= received, orig_p, service,
         local_orig, local_resp
     FROM block
-    WHERE fault IS NULL AND CASE proto
-        WHEN 'tcp' THEN greatest(sent, received) >= $least
-        WHEN 'udp' THEN greatest(sent, received) >= $threshold END"""
+    WHERE fault IS NULL
+        AND (proto = 'tcp' OR proto = 'udp' AND greatest(sent, received) >= $threshold)"""
 
 _TABLE = """
     CREATE TABLE connections (
@@ -140,8 +139,8 @@ class Database:
         db, totals, threshold = self._db, self.totals, self._limits.threshold_bytes
         self._file.write_bytes(block.text)
         query, parameters = typed_rows(block.layout)
-        parameters["file"] = str(self._file)
-        db.execute(f"CREATE OR REPLACE TABLE block AS {query}", parameters)
+        parameters |= {"file": str(self._file), "least": max(self._limits.least_bytes, 1)}
+        db.execute(f"CREATE OR REPLACE TEMP TABLE block AS {query}", parameters)
         damaged = 0
         for fault, size_class, rows, *sums in self._all(_TOTALS, threshold=threshold):
             if fault:
@@ -159,7 +158,7 @@ class Database:
             self._note_damage(block, damaged)
         for minute, change in self._all(_LOAD):
             totals.load.change(minute, change)
-        db.execute(_KEEP, {"least": max(self._limits.least_bytes, 1), "threshold": threshold})
+        db.execute(_KEEP, {"threshold": threshold})
 
     def _note_damage(self, block: Block, lines: int) -> None:
         self.totals.damaged_lines += lines

@@ -22,7 +22,7 @@ from spillway.explain.zeek_logs import (
     unescape,
 )
 
-BLOCK_BYTES = 16_000_000
+BLOCK_BYTES = 32_000_000
 _PIECE_BYTES = 256_000
 _HEAD_BYTES = 4096
 _MAX_COLUMNS = 1000
@@ -134,8 +134,9 @@ def _texts(path: Path, done: int, on_progress: Callable[[int], object]) -> Itera
                     text[line_start:] = b"?"
                 if line_start >= BLOCK_BYTES:
                     on_progress(done + os.lseek(file.fileno(), 0, os.SEEK_CUR))
-                    yield _tidy(bytes(memoryview(text)[:line_start]))
+                    whole = bytes(memoryview(text)[:line_start])
                     text, line_start = text[line_start:], 0
+                    yield _tidy(whole)
             on_progress(done + os.lseek(file.fileno(), 0, os.SEEK_CUR))
     except READ_ERRORS:
         yield _tidy(bytes(text) + b"\n")

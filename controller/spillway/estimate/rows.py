@@ -12,6 +12,8 @@ MAX_DURATION = 366 * 86400
 _YEAR_5000 = 10**11
 # Zeek's two counts of one direction disagree if one is twice the other, and this much more.
 _SLACK_BYTES = 100_000
+_MOST_SERVICE_LETTERS = 100
+# The bytes of headers in one packet.
 _LEAST_HEADERS, _MOST_HEADERS = 40, 100
 
 _COUNTS = (
@@ -66,6 +68,7 @@ def typed_rows(layout: Layout | None) -> tuple[str, dict[str, object]]:
     """Return a query for the rows of the file `$file`, and its other parameters.
 
     The query keeps the order of the rows. `fault` says why a row is damaged, and is otherwise null.
+    A row with fewer than `$least` bytes in each direction has no strings, which saves time.
     """
     source, parameters = _tsv(layout) if layout else _json()
     numbers = ", ".join(f"TRY_CAST({name} AS DOUBLE) AS n_{name}" for name in _COUNTS)
@@ -84,7 +87,8 @@ def typed_rows(layout: Layout | None) -> tuple[str, dict[str, object]]:
         sizes AS (
             SELECT *,
                 bytes_of(n_orig_bytes, n_orig_ip_bytes, n_orig_pkts) AS sent,
-                bytes_of(n_resp_bytes, n_resp_ip_bytes, n_resp_pkts) AS received
+                bytes_of(n_resp_bytes, n_resp_ip_bytes, n_resp_pkts) AS received,
+                greatest(sent, received) >= $least AS wanted
             FROM numbers)
         SELECT
             CASE
@@ -107,9 +111,10 @@ def typed_rows(layout: Layout | None) -> tuple[str, dict[str, object]]:
             greatest(TRY_CAST(n_duration * 1e6 AS BIGINT) // 1000, 1) * 1000 AS lasts,
             TRY_CAST(sent AS BIGINT) AS sent,
             TRY_CAST(received AS BIGINT) AS received,
-            lower(id_orig_h) AS orig_h, orig_p, lower(id_resp_h) AS resp_h, resp_p,
-            lower(proto) AS proto,
-            coalesce(service, '') AS service,
+            if(wanted, lower(id_orig_h), NULL) AS orig_h, orig_p,
+            if(wanted, lower(id_resp_h), NULL) AS resp_h, resp_p,
+            if(wanted, lower(proto), NULL) AS proto,
+            if(wanted, left(coalesce(service, ''), {_MOST_SERVICE_LETTERS}), NULL) AS service,
             TRY_CAST(local_orig AS BOOLEAN) AS local_orig,
             TRY_CAST(local_resp AS BOOLEAN) AS local_resp,
             duration IS NOT NULL AS timed,
