@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 # DuckDB moves what does not fit into the temporary folder. Each thread needs memory of its own.
-MEMORY_LIMIT = "200MB"
+MEMORY_LIMIT = "160MB"
 THREADS = 2
 MOST_DAMAGED_FILES = 10
 # The lower bounds of the classes of connections, in bytes.
