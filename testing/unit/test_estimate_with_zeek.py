@@ -37,7 +37,7 @@ def zeek(folder, *arguments):
 
 
 def judged(folder, rows, policies, more=""):
-    """Return the estimate's `policy` for these policies, each of which has its own remote host."""
+    """Return the estimate's `policy` for these policies, and check that it misses no byte."""
     entries = "".join(f'["{name}"] = Spillway::Policy({p}),\n' for name, p in policies.items())
     script = folder / "site.zeek"
     script.write_text(f"@load spillway\nredef Spillway::policies += {{\n{entries}}};\n{more}")

@@ -29,6 +29,7 @@ _MAX_COLUMNS = 1000
 _REQUIRED = ("ts", "id.orig_h", "id.resp_h", "id.resp_p", "proto")
 _BYTE_COLUMN = re.compile(r"(orig|resp)_(ip_)?bytes")
 _CONN_KEY = re.compile(rb'"((orig|resp)_(ip_)?bytes|conn_state)"')
+_HEADER = re.compile(rb"#((set_)?separator|(empty|unset)_field|path|open|fields|types|close)\b")
 _JSON_ROW = re.compile(rb"^[ \t]*\{", re.MULTILINE)
 
 
@@ -147,14 +148,15 @@ def _texts(path: Path, done: int, on_progress: Callable[[int], object]) -> Itera
 def _tidy(text: bytes) -> bytes:
     if not text.isascii():
         text = text.replace(codecs.BOM_UTF8, b"").decode(errors="replace").encode()
-    return text.replace(b"\r", b"") if b"\r" in text else text
+    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
 
 
 def _blocks(path: Path, texts: Iterator[bytes]) -> Iterator[Block]:
     layout, line, is_json = Layout(), 1, False
     for text in texts:
         for part in _split_at_headers(text):
-            if part.startswith(b"#"):
+            # Any other line that begins with `#` is a comment, unless it is among TSV rows.
+            if _HEADER.match(part) or (part.startswith(b"#") and not layout.columns):
                 layout = _read_header(part[1:-1].decode(), layout)
             elif not part.isspace():
                 if layout.columns and not part.startswith(b'{"'):

@@ -20,6 +20,7 @@ _COUNTS = (
     *("duration", "orig_bytes", "resp_bytes", "orig_ip_bytes", "resp_ip_bytes"),
     *("orig_pkts", "resp_pkts"),
 )
+_PROTOCOLS = ("tcp", "udp", "icmp", "unknown_transport")
 _IDS = ("id_orig_h", "id_orig_p", "id_resp_h", "id_resp_p")
 _COLUMNS = ("ts", *_IDS, "proto", "service", "local_orig", "local_resp", *_COUNTS)
 
@@ -101,7 +102,8 @@ def typed_rows(layout: Layout | None) -> tuple[str, dict[str, object]]:
                     THEN 'id.resp_h is not an address'
                 WHEN resp_p IS NULL THEN 'id.resp_p is not a port'
                 WHEN orig_p IS NULL AND id_orig_p IS NOT NULL THEN 'id.orig_p is not a port'
-                WHEN proto IS NULL THEN 'proto is unset'
+                WHEN NOT coalesce(lower(proto) IN {_PROTOCOLS}, false)
+                    THEN 'proto is not one of {", ".join(_PROTOCOLS)}'
                 WHEN duration IS NOT NULL AND NOT coalesce(abs(n_duration) <= {MAX_DURATION}, false)
                     THEN 'duration is not a number of seconds up to a year'
                 {bad_counts}
