@@ -1,13 +1,15 @@
 """Sums up the rows in DuckDB, and keeps those that may be part of a large transfer."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from tempfile import NamedTemporaryFile
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spillway.api.values import printable
 from spillway.estimate.files import Block
@@ -37,6 +39,8 @@ _TOTALS = f"""
             if(fault IS NULL, lasts, 0) AS lasts)
         FROM block)
     GROUP BY ALL"""
+
+_FIRST_FAULT = "SELECT rowid + 1, fault FROM block WHERE fault <> 'empty' ORDER BY 1 LIMIT 1"
 
 # This is `Load.add` for a whole block.
 _LOAD = f"""
@@ -127,58 +131,76 @@ class Totals:
     damage: dict[Path, Damage] = field(default_factory=dict)
 
 
+class _Parsed(NamedTuple):
+    path: Path
+    # These are the rows of `_TOTALS` that have no fault, and those of `_LOAD`.
+    sums: list[Any]
+    load: list[Any]
+    damage: Damage | None
+
+
 class Database:
     def __init__(self, db: "DuckDBPyConnection", folder: Path, limits: Thresholds) -> None:
         self._db = db
-        self._file = folder / "block"
+        self._folder = folder
         self._limits = limits
         self.totals = Totals()
         db.execute(MACROS + _TABLE)
 
-    def add(self, block: Block) -> None:
-        db, totals, threshold = self._db, self.totals, self._limits.threshold_bytes
-        self._file.write_bytes(block.text)
+    def read(self, blocks: Iterable[Block]) -> None:
+        """Parse some blocks at a time, since DuckDB keeps only one thread busy with each."""
+        with ThreadPoolExecutor(THREADS) as parsers:
+            parsing = deque[Future[_Parsed]]()
+            for block in blocks:
+                parsing.append(parsers.submit(self._parse, block))
+                if len(parsing) > THREADS:
+                    self._add(parsing.popleft().result())
+            for each in parsing:
+                self._add(each.result())
+
+    def _parse(self, block: Block) -> _Parsed:
         query, parameters = typed_rows(block.layout)
-        parameters |= {"file": str(self._file), "least": max(self._limits.least_bytes, 1)}
-        db.execute(f"CREATE OR REPLACE TEMP TABLE block AS {query}", parameters)
-        damaged = 0
-        for fault, size_class, rows, *sums in self._all(_TOTALS, threshold=threshold):
-            if fault:
-                damaged += rows * (fault != "empty")
-                continue
-            size, since, until, corrected, crossing, untimed = sums
-            totals.files.add(block.path)
+        threshold = {"threshold": self._limits.threshold_bytes}
+        with self._db.cursor() as db, NamedTemporaryFile(dir=self._folder) as file:
+            file.write(block.text)
+            file.flush()
+            parameters |= {"file": file.name, "least": max(self._limits.least_bytes, 1)}
+            db.execute("SET enable_progress_bar = false")
+            db.execute(f"CREATE TEMP TABLE block AS {query}", parameters)
+            db.execute(_KEEP, threshold)
+            sums = db.execute(_TOTALS, threshold).fetchall()
+            damage = None
+            if lines := sum(rows for fault, _, rows, *_ in sums if fault not in (None, "empty")):
+                [(row, fault)] = db.execute(_FIRST_FAULT).fetchall()
+                name, line = printable(str(block.path)), block.line_of(row)
+                damage = Damage(file=name, lines=lines, first_line=line, fault=fault)
+            good = [each[1:] for each in sums if each[0] is None]
+            return _Parsed(block.path, good, db.execute(_LOAD).fetchall(), damage)
+
+    def _add(self, parsed: _Parsed) -> None:
+        totals = self.totals
+        for size_class, rows, size, since, until, corrected, crossing, untimed in parsed.sums:
+            totals.files.add(parsed.path)
             totals.connections[size_class] += rows
             totals.bytes[size_class] += size
             totals.since, totals.until = min(totals.since, since), max(totals.until, until)
             totals.corrected += corrected
             totals.crossing += crossing
             totals.untimed += untimed
-        if damaged:
-            self._note_damage(block, damaged)
-        for minute, change in self._all(_LOAD):
+        for minute, change in parsed.load:
             totals.load.change(minute, change)
-        db.execute(_KEEP, {"threshold": threshold})
-
-    def _note_damage(self, block: Block, lines: int) -> None:
-        self.totals.damaged_lines += lines
-        damage = self.totals.damage
-        if known := damage.get(block.path):
-            damage[block.path] = known.model_copy(update={"lines": known.lines + lines})
-        elif len(damage) < MOST_DAMAGED_FILES:
-            first = "SELECT rowid + 1, fault FROM block WHERE fault <> 'empty' ORDER BY 1 LIMIT 1"
-            [(row, fault)] = self._all(first)
-            damage[block.path] = Damage(
-                file=printable(str(block.path)),
-                lines=lines,
-                first_line=block.line_of(row),
-                fault=fault,
-            )
+        if damage := parsed.damage:
+            totals.damaged_lines += damage.lines
+            if known := totals.damage.get(parsed.path):
+                more = {"lines": known.lines + damage.lines}
+                totals.damage[parsed.path] = known.model_copy(update=more)
+            elif len(totals.damage) < MOST_DAMAGED_FILES:
+                totals.damage[parsed.path] = damage
 
     def narrow(self) -> int:
         """Keep only the connections that may be in large transfers, and return their number."""
         limits = self._limits
-        self._db.execute("DROP TABLE block; SET preserve_insertion_order = false")
+        self._db.execute("SET preserve_insertion_order = false")
         [(count,)] = self._all(
             _NARROW, threshold=limits.threshold_bytes, window=limits.threshold_time
         )
@@ -226,7 +248,7 @@ def open_database(folder: Path, limits: Thresholds) -> Iterator[Database]:
             db.execute("SET allowed_directories = [$folder]", {"folder": str(folder)})
             db.execute(
                 "SET enable_external_access = false; SET enable_progress_bar = false;"
-                "SET TimeZone = 'UTC'"
+                "SET GLOBAL TimeZone = 'UTC'"
             )
             yield Database(db, folder, limits)
     except (duckdb.IOException, duckdb.OutOfMemoryException) as error:

@@ -22,7 +22,7 @@ from spillway.explain.zeek_logs import (
     unescape,
 )
 
-BLOCK_BYTES = 24_000_000
+BLOCK_BYTES = 20_000_000
 _PIECE_BYTES = 256_000
 _HEAD_BYTES = 4096
 _MAX_COLUMNS = 1000

@@ -1,7 +1,6 @@
 """Make an estimate: read the logs, find the large transfers, and add up what they would gain."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
@@ -65,15 +64,7 @@ def make_estimate(question: Question, progress: Progress) -> Estimate:
 
 
 def _read(logs: ConnLogs, database: Database, progress: Progress) -> None:
-    # One block is unpacked while DuckDB parses the one before it.
-    with ThreadPoolExecutor(1) as parser:
-        parsing: Future[None] | None = None
-        for block in logs.blocks(lambda done: progress("Reading the logs", done, logs.size)):
-            if parsing:
-                parsing.result()
-            parsing = parser.submit(database.add, block)
-        if parsing:
-            parsing.result()
+    database.read(logs.blocks(lambda done: progress("Reading the logs", done, logs.size)))
     if not database.totals.connections:
         damage = [each.describe() for each in database.totals.damage.values()]
         raise _error("the logs have no connections", logs.problems() + damage)
