@@ -67,7 +67,11 @@ LAST_KEY = "{ zeek-2 = 7 }\n"
         (LAST_KEY, LAST_KEY + 'default_group = "c"', "default_group: no such sensor group"),
         (LAST_KEY, LAST_KEY + 'sensor_groups.a.capacity = "1GB"', "expected bits a second"),
         (LAST_KEY, LAST_KEY + "sensor_groups.a.capacity = 10", "did you leave out the M or G"),
-        (LAST_KEY, LAST_KEY + 'mode = "tap"', "mode: expected 'science-dmz', 'inline', 'passive' or"),
+        (
+            LAST_KEY,
+            LAST_KEY + 'mode = "tap"',
+            "mode: expected 'science-dmz', 'inline', 'passive' or",
+        ),
         (LAST_KEY, LAST_KEY + 'mode = "inline"', 'firewall: mode "inline" has none'),
         (LAST_KEY, LAST_KEY + 'mode = "passive"', 'lan: mode "passive" has none'),
         (LAST_KEY, LAST_KEY + "tap_ports = [9]", 'tap_ports: mode "science-dmz" has none'),

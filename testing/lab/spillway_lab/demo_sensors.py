@@ -13,6 +13,7 @@ from spillway_lab.zeek_logs import Row
 
 FILE_BYTES = 1_000_000_000
 STREAMS = 2
+_ETHERNET = 14
 
 
 class Result(NamedTuple):
@@ -21,7 +22,7 @@ class Result(NamedTuple):
     tapped_bytes: int
     # The bytes that the filter has counted, by spillway.log.
     dropped_bytes: int
-    # The IP bytes of the transfer that Zeek has read, by conn.log.
+    # The bytes of the transfer that Zeek has read, by conn.log.
     zeek_bytes: int
     small_flows: int
     small_flows_whole: int
@@ -40,7 +41,9 @@ def data_connections(lab: TappedLab) -> list[Row]:
 
 
 def seen_bytes(rows: list[Row]) -> int:
-    return sum(row["orig_ip_bytes"] + row["resp_ip_bytes"] for row in rows)
+    """Return the bytes of the frames that Zeek has read."""
+    packets = sum(row["orig_pkts"] + row["resp_pkts"] for row in rows)
+    return sum(row["orig_ip_bytes"] + row["resp_ip_bytes"] for row in rows) + _ETHERNET * packets
 
 
 def run(lab: TappedLab) -> Result:

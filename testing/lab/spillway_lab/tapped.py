@@ -72,7 +72,9 @@ class TappedLab(BaseLab):
         self.agent.wait_until("the sensor's filter", ready)
 
     def tapped_bytes(self) -> int:
-        return int(Path("/sys/class/net/tap/statistics/tx_bytes").read_text())
+        """Return the bytes of all frames to and from the transfer node. The tap gets each."""
+        counters = Path("/sys/class/net/dtn/statistics")
+        return sum(int((counters / name).read_text()) for name in ("rx_bytes", "tx_bytes"))
 
     def _plug_in(self, port: str) -> None:
         # A bridge that learns no address sends every frame to all its other ports.
