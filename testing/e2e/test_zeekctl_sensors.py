@@ -1,6 +1,7 @@
 """What a site with only taps does: `zkg install`, one line in zeekctl.cfg, and `zeekctl deploy`."""
 
 import json
+import re
 import shutil
 import socket
 
@@ -12,13 +13,15 @@ from spillway_lab.network import DTN, REMOTE
 from spillway_lab.processes import run, wait_for
 from spillway_lab.tapped import running_tapped
 from spillway_sensor import libbpf
+from support.sites import REPOSITORY
 from support.transfers import slow_download, wait_for_row
-from support.zeekctl import CLUSTER, LOCAL, SETTINGS, STANDALONE, installed_site
+from support.zeekctl import CLUSTER, SETTINGS, STANDALONE, WITHOUT_POLICY, installed_site
 
 pytestmark = [pytest.mark.lab, pytest.mark.zeek, pytest.mark.slow]
 
-SENSOR_ONLY = "spillway.sensor_only = 1\n"
-BY_HOSTS = LOCAL.replace('$paths=set("/run/lab/data/project-x/")', '$note="any file"')
+GUIDE = (REPOSITORY / "docs/how-to/shunt-on-the-sensors.md").read_text()
+SENSOR_ONLY = re.search(r"```ini\n +(.*\n)", GUIDE)[1]
+BY_HOSTS = WITHOUT_POLICY + re.search(r"(?s)```zeek\n(.*?)```", GUIDE)[1]
 MANAGER, WORKER = "10.254.0.1", "10.254.0.2"
 
 
@@ -76,9 +79,12 @@ def test_a_cluster_is_spared_an_approved_transfer_and_says_why(site, lab):
         assert row["spillway_bytes"] == ended["bytes"] > 15_000_000 > row["orig_ip_bytes"]
         [answer] = spillway(site, "why", "whole")["answers"]
         assert (answer["outcome"], answer["bypassed"]) == ("whitelisted", False)
-        assert answer["bytes"] == ended["bytes"]
+        assert (answer["bytes"], answer["advice"]) == (ended["bytes"], "")
         report = spillway(site, "report")
         assert (report["bytes"], report["whitelisted_bytes"]) == (0, ended["bytes"])
+        assert [each["name"] for each in report["whitelisted_by_peer"]] == [REMOTE.ipv4]
+        estimate = spillway(site, "estimate", site.folder / "logs/current", "--deployed")
+        assert [(each["local"], each["bytes"]) for each in estimate["pairs"]] == [("client", 20e6)]
         ends = DTN.ipv4, REMOTE.ipv4, ALLOWED / "later"
         assert spillway(site, "why", "--what-if", *ends)["answers"][0]["outcome"] == "whitelisted"
 
@@ -99,7 +105,8 @@ def test_a_cluster_is_spared_an_approved_transfer_and_says_why(site, lab):
 def test_a_deploy_keeps_a_shunt_and_the_filter_leaves_with_the_option(site, lab):
     with site.deployed(STANDALONE, SENSOR_ONLY, BY_HOSTS):
         until_ready(site)
-        with slow_download(ALLOWED / "kept", 40_000_000) as download:
+        with slow_download(ALLOWED / "kept", 60_000_000) as download:
+            download.read_until(12_000_000)
             installed = wait_for_row(site.log, "installed", resp_p=download.port)
             site.deploy(workers=False)
             assert wait_for_row(site.log, "kept")["shunt_id"] == installed["shunt_id"]

@@ -150,6 +150,17 @@ def test_a_payload_that_the_ip_bytes_contradict_is_replaced(of):
     assert "IP bytes" in found["notes"][0]
 
 
+def test_a_shunted_connection_counts_by_its_payload(of):
+    seen = {"orig_pkts": 7000, "orig_ip_bytes": 10 * MB}
+    rows = [
+        row(0, 9, GB, **seen, spillway_shunt="S1"),
+        row(0, 9, GB, port=22, **seen, spillway_shunt=None),
+        row(0, 9, 0, port=23, orig_bytes=2**64 - 1, **seen, spillway_shunt="S2"),
+    ]
+    found = of(rows)
+    assert (found["bytes"], found["corrected_connections"]) == (GB + 2 * 9_720_000, 2)
+
+
 def test_a_connection_without_a_duration_is_noted(of):
     found = of([row(0, None, GB)])
     assert outcomes(found["possible"]) == {"bypass": 990 * MB, "before_threshold": 10 * MB}

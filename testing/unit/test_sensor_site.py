@@ -8,7 +8,8 @@ from pydantic import ValidationError
 from spillway.api import sensor
 from spillway.api.settings import ConfigError
 from spillway.config.load import load
-from spillway.sensor_site.config import read_networks, write_config
+from spillway.config.networks import read_networks
+from spillway.sensor_site.config import write_config
 from spillway.sensor_site.hosts import HostError, interface_of
 from spillway_sensor.attachment import OBJECT
 from support import sites

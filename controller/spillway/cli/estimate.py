@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
@@ -11,15 +11,17 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.console import Console
 from rich.progress import Progress as ProgressBar
 
+from spillway.api.settings import ConfigError
 from spillway.api.values import IPNetwork, parse_network, printable
 from spillway.cli.common import Parsed, json_option, print_json, print_table
+from spillway.config.networks import read_networks
 from spillway.estimate.page import estimate_page
 from spillway.estimate.result import Estimate, EstimateError
 from spillway.estimate.rows import MAX_BYTES
 from spillway.estimate.run import Progress, Question, make_estimate
 from spillway.estimate.tables import NO_POLICY, sections, summary, tables, warnings
 from spillway.estimate.transfers import Thresholds
-from spillway.explain.zeekctl import ZeekError
+from spillway.explain.zeekctl import ZeekError, find_installation
 
 # Where there is no terminal, a line of progress is printed this often, in seconds.
 PROGRESS_INTERVAL = 5.0
@@ -39,6 +41,13 @@ def _parse_prefixes(text: str) -> list[IPNetwork]:
     return [parse_network(each.strip()) for each in text.split(",")]
 
 
+def _deployed_networks(deployed: bool) -> list[IPNetwork]:
+    """Zeek's own columns count all private address space as local, which Spillway does not."""
+    with suppress(ZeekError, ConfigError):
+        return read_networks(find_installation().config_dir / "networks.cfg") if deployed else []
+    return []
+
+
 @click.command()
 @click.argument(
     "places",
@@ -51,7 +60,8 @@ def _parse_prefixes(text: str) -> list[IPNetwork]:
     "--local",
     type=Parsed("prefixes", _parse_prefixes),
     multiple=True,
-    help="The site's prefixes. Repeat it, or use commas.  [default: local_orig and local_resp]",
+    help="The site's prefixes. Repeat it, or use commas.  "
+    "[default: networks.cfg with --deployed, or else local_orig and local_resp]",
 )
 @click.option(
     "--threshold",
@@ -110,7 +120,7 @@ def estimate(
         )
     question = Question(
         places,
-        local=[prefix for each in local for prefix in each],
+        local=[prefix for each in local for prefix in each] or _deployed_networks(deployed),
         limits=Thresholds(threshold) if threshold else Thresholds(),
         scripts=scripts if scripts or deployed else None,
         limit=limit,

@@ -6,6 +6,8 @@ from spillway.doctor.facts import Facts
 from spillway.doctor.findings import Finding, broken, ok, unknown
 from spillway.model.units import format_rate
 
+_QUIET = "try again; if it stays so, check the tap"
+
 
 def filters(facts: Facts) -> Iterator[Finding]:
     log = "zeekctl status" if facts.zeekctl_runs_all else "systemctl status spillway-sensor"
@@ -16,7 +18,7 @@ def filters(facts: Facts) -> Iterator[Finding]:
         elif each.state != "ready" or each.passed is None or each.dropped is None:
             yield unknown(f"{name} has only just connected", "try again in a few seconds")
         elif not each.passed + each.dropped:
-            yield unknown(f"{name} is ready, but has had no frame lately", "check the tap")
+            yield unknown(f"{name} is ready, but had no frame in the last second", _QUIET)
         else:
             passed, dropped = format_rate(each.passed), format_rate(each.dropped)
             yield ok(f"{name} passes {passed}b/s to Zeek, and keeps {dropped}b/s from it")

@@ -22,7 +22,8 @@ _COUNTS = (
 )
 _PROTOCOLS = ("tcp", "udp", "icmp", "unknown_transport")
 _IDS = ("id_orig_h", "id_orig_p", "id_resp_h", "id_resp_p")
-_COLUMNS = ("ts", *_IDS, "proto", "service", "local_orig", "local_resp", *_COUNTS)
+_LABELS = "proto", "service", "local_orig", "local_resp", "spillway_shunt"
+_COLUMNS = ("ts", *_IDS, *_LABELS, *_COUNTS)
 
 _OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _GROUP = "[0-9a-fA-F]{1,4}"
@@ -54,12 +55,13 @@ CREATE MACRO time_of(text) AS CASE
     ELSE microseconds(TRY_CAST(text AS DOUBLE)) END // 1000 * 1000;
 
 -- Zeek takes the payload from sequence numbers, which can be far off. It counts IP bytes itself.
-CREATE MACRO disagree(payload, ip, packets) AS coalesce(
-    payload > 2 * ip + {_SLACK_BYTES}
+-- It has not seen the middle of a shunted connection, where sequence numbers may go once around.
+CREATE MACRO disagree(payload, ip, packets, shunt) AS coalesce(
+    payload > 2 * ip + if(shunt <> '', {2**32}, {_SLACK_BYTES})
     OR ip - {_MOST_HEADERS} * packets > 2 * payload + {_SLACK_BYTES}, false);
 
-CREATE MACRO bytes_of(payload, ip, packets) AS CASE
-    WHEN payload IS NULL OR disagree(payload, ip, packets)
+CREATE MACRO bytes_of(payload, ip, packets, shunt) AS CASE
+    WHEN payload IS NULL OR disagree(payload, ip, packets, shunt)
     THEN greatest(ip - {_LEAST_HEADERS} * coalesce(packets, 0), 0)
     ELSE payload END;
 """
@@ -87,8 +89,8 @@ def typed_rows(layout: Layout | None) -> tuple[str, dict[str, object]]:
             FROM texts),
         sizes AS (
             SELECT *,
-                bytes_of(n_orig_bytes, n_orig_ip_bytes, n_orig_pkts) AS sent,
-                bytes_of(n_resp_bytes, n_resp_ip_bytes, n_resp_pkts) AS received,
+                bytes_of(n_orig_bytes, n_orig_ip_bytes, n_orig_pkts, spillway_shunt) AS sent,
+                bytes_of(n_resp_bytes, n_resp_ip_bytes, n_resp_pkts, spillway_shunt) AS received,
                 greatest(sent, received) >= $least AS wanted
             FROM numbers)
         SELECT
@@ -120,8 +122,8 @@ def typed_rows(layout: Layout | None) -> tuple[str, dict[str, object]]:
             TRY_CAST(local_orig AS BOOLEAN) AS local_orig,
             TRY_CAST(local_resp AS BOOLEAN) AS local_resp,
             duration IS NOT NULL AS timed,
-            disagree(n_orig_bytes, n_orig_ip_bytes, n_orig_pkts)
-                OR disagree(n_resp_bytes, n_resp_ip_bytes, n_resp_pkts) AS corrected
+            disagree(n_orig_bytes, n_orig_ip_bytes, n_orig_pkts, spillway_shunt)
+                OR disagree(n_resp_bytes, n_resp_ip_bytes, n_resp_pkts, spillway_shunt) AS corrected
         FROM sizes"""
     return query, parameters
 

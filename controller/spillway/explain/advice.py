@@ -43,12 +43,12 @@ _ZEEK = {
     "windows": "Run the transfer within the policy's windows, or widen them.",
     "expires": "Give the policy a later day in expires.",
     "disabled": "Take the policy out of Spillway::disabled_policies.",
-    "hook": "Change the site's handler of the hook Spillway::approve.",
+    "hook": "Change the site's handler of the hook Spillway::approve. In a starting policy from "
+    "`spillway estimate`, take the policy's name out of spillway_observed_policies.",
     "inspect": "Narrow or remove that policy. One that inspects overrules any that grants.",
     "may_withhold": "That policy might apply, and Zeek lacks a fact to rule it out. "
     "Narrow the policy's hosts, or let Zeek learn the fact.",
-    "whitelist": "Only a policy with the action BYPASS also skips the firewall, and only where a "
-    "switch leads around one.",
+    "whitelist": "To skip the firewall too, give the policy the action BYPASS.",
     "block": "Narrow or remove the policy that blocks it.",
     "no_policy": "Write a policy that grants this transfer a bypass.",
     "intel": "If the indicator is wrong, remove it from Zeek's intelligence or whitelist it there.",

@@ -14,6 +14,10 @@ _IMPLIED = {
 }
 
 
+# These are the facts of a bypass that became a whitelist. There is nothing to change.
+NO_FIREWALL = {"reason": "it skips the sensors, and its domain has no firewall to go around"}
+
+
 class Event(Outbound):
     """One step in a transfer's story."""
 
@@ -89,9 +93,9 @@ def answer_about(ends: Ends, at: float, outcome: Outcome, facts: Mapping[str, ob
     hosts = {"orig_h": str(ends.orig_h), "resp_h": str(ends.resp_h)}
     bypassed = outcome in (Outcome.BYPASSED, Outcome.PARTLY_BYPASSED)
     fields = {**ends._asdict(), **hosts, "at": at, "outcome": outcome, "bypassed": bypassed}
-    # A whitelist that was held, revoked or late has a cause of its own, as a bypass would.
-    has_cause = outcome is Outcome.WHITELISTED and facts.get("code")
-    fields |= {**facts, **({} if has_cause else _IMPLIED.get(outcome, {}))}
+    # A whitelist that was held, revoked or late has a reason of its own, as a bypass would.
+    has_reason = outcome is Outcome.WHITELISTED and facts.get("reason")
+    fields |= {**facts, **({} if has_reason else _IMPLIED.get(outcome, {}))}
     return Answer.model_validate(fields | {"advice": ADVICE.get(str(fields.get("code")), "")})
 
 
@@ -106,6 +110,8 @@ def answer_for(transfer: Transfer) -> Answer:
         distinct = {(step.code, step.reason): step for step in transfer.causes}
         earlier = (step for step in distinct.values() if step != cause)
         facts["earlier_causes"] = [Event.model_validate(step._asdict()) for step in earlier]
+    elif outcome is Outcome.WHITELISTED and any(s.action == "bypass" for s in transfer.named):
+        facts |= NO_FIREWALL
     if shunts := transfer.installed:
         facts["files"] = len({each for shunt in shunts for each in shunt.transfers})
         facts["bytes_complete"] = all(shunt.bytes_complete for shunt in shunts)

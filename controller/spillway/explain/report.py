@@ -25,7 +25,7 @@ _MOST_PERIODS = 100
 
 
 class Total(Outbound):
-    """The transfers that went around the firewall under one policy, peer or user."""
+    """The transfers that were bypassed, or whitelisted, under one policy, peer or user."""
 
     name: str
     transfers: int
@@ -74,11 +74,13 @@ class Report(Outbound):
     bytes_complete: bool
     """False if the switch may have carried more."""
     whitelisted_bytes: int
-    """The bytes that skipped only the sensors. They are in none of the other totals."""
+    """The bytes that skipped only the sensors. The totals around the firewall lack them."""
     transfers: dict[Outcome, int]
     by_policy: list[Total]
     by_peer: list[Total]
     by_user: list[Total]
+    whitelisted_by_policy: list[Total]
+    whitelisted_by_peer: list[Total]
     over_time: list[Period]
     revokes: list[Revoke]
     holds: list[HoldEvent] | None
@@ -118,6 +120,8 @@ def make_report(records: Records, holds: list[HoldEvent] | None, misses: int) ->
     note_closes(records, transfers)
     bypassed = [each for each in transfers if each.action == "bypass"]
     shares, whitelists = _shares(records, "bypass"), _shares(records, "whitelist")
+    whitelisted = [each for each in transfers if each.action == "whitelist"]
+    spared = {shunt: round((shunt.bytes or 0) * share) for shunt, share in whitelists.items()}
     octets = {shunt: round((shunt.bytes or 0) * share) for shunt, share in shares.items()}
     notes = []
     if partial := sum(share < 1 for share in shares.values()):
@@ -137,13 +141,15 @@ def make_report(records: Records, holds: list[HoldEvent] | None, misses: int) ->
         until=records.until,
         bytes=sum(octets.values()),
         bytes_complete=not uncounted,
-        whitelisted_bytes=round(sum((s.bytes or 0) * share for s, share in whitelists.items())),
+        whitelisted_bytes=sum(spared.values()),
         transfers={
             outcome: counts[outcome] for outcome in Outcome if outcome is not Outcome.UNKNOWN
         },
         by_policy=_totals(bypassed, octets, lambda step: step.policy),
         by_peer=_totals(bypassed, octets, _peer_namer(records)),
         by_user=_totals(bypassed, octets, lambda step: step.user),
+        whitelisted_by_policy=_totals(whitelisted, spared, lambda step: step.policy),
+        whitelisted_by_peer=_totals(whitelisted, spared, _peer_namer(records)),
         over_time=_over_time(records, shares),
         revokes=_revokes(records),
         holds=holds,

@@ -55,10 +55,12 @@ def summary(report: Report) -> list[str]:
 
 def tables(report: Report) -> list[Table]:
     misses = report.largest_misses
+    bypassed = {"policy": report.by_policy, "peer": report.by_peer, "user": report.by_user}
+    whitelisted = {"policy": report.whitelisted_by_policy, "peer": report.whitelisted_by_peer}
+    only_whitelists = report.whitelisted_by_policy and not report.by_policy
     return [
-        _totals("policy", report.by_policy),
-        _totals("peer", report.by_peer),
-        _totals("user", report.by_user),
+        *(_totals("the firewall", *each) for each in bypassed.items() if not only_whitelists),
+        *(_totals("the sensors only", *each) for each in whitelisted.items() if each[1]),
         Table(
             "Largest transfers that missed",
             ["time", "bytes", "connection", "user", "path", "policy", "reason"],
@@ -100,10 +102,10 @@ def tables(report: Report) -> list[Table]:
     ]
 
 
-def _totals(kind: str, totals: Iterable[Total]) -> Table:
+def _totals(skipped: str, kind: str, totals: Iterable[Total]) -> Table:
     rows = [(each.name or "(unknown)", decimal(each.bytes), each.transfers) for each in totals]
     bars = [each.bytes for each in totals]
-    return Table(f"Around the firewall, by {kind}", [kind, "bytes", "transfers"], rows, bars=bars)
+    return Table(f"Around {skipped}, by {kind}", [kind, "bytes", "transfers"], rows, bars=bars)
 
 
 def _minute(at: float) -> str:

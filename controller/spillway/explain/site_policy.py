@@ -120,7 +120,10 @@ def _run(command: list[str], environment: dict[str, str], folder: Path, timeout:
         return json.loads(answers.read_text(errors="backslashreplace"), strict=False)
     errors = done.stderr.strip().splitlines()
     if errors and any(ours in errors[0] for ours in command[-2:]):
-        raise ZeekError("the site's scripts load no Spillway package, or an older one than this")
+        raise ZeekError(
+            "the site's scripts load no Spillway package, or an older one than this; "
+            "check that they are not empty, and have `@load spillway` or `@load packages`"
+        )
     said = "; ".join(errors[-_LAST_LINES:])
     hint = "; install the package, or name its folder in ZEEKPATH" * ("find spillway" in said)
     raise ZeekError(f"Zeek could not run the site's scripts: {said}{hint}")

@@ -6,7 +6,7 @@ from spillway.api.holds import HoldView, parse_target
 from spillway.api.messages import Action, Flow, ShuntRequest
 from spillway.api.status import DomainStatus, Status
 from spillway.api.values import parse_network
-from spillway.explain.answers import Answer, Explanation, answer_about
+from spillway.explain.answers import NO_FIREWALL, Answer, Explanation, answer_about
 from spillway.explain.rows import Ends
 from spillway.explain.site_policy import Case, Decision, Decisions
 from spillway.explain.transfers import Outcome
@@ -61,11 +61,11 @@ def _answer(
 ) -> Answer:
     ends = Ends(decision.sender, case.from_port, decision.receiver, case.to_port)
     outcome = _OUTCOMES.get(decision.action, Outcome.NOT_BYPASSED)
-    modes = {domain.mode for domain in domains if _is_in(domain, ends)}
-    if outcome is Outcome.BYPASSED and modes and "science-dmz" not in modes:
-        outcome = Outcome.WHITELISTED
     facts: dict[str, object] = {"user": case.user or "", "path": case.path or ""}
     facts |= {"trigger": decision.trigger, "policy": decision.policy}
+    modes = {domain.mode for domain in domains if _is_in(domain, ends)}
+    if outcome is Outcome.BYPASSED and modes and "science-dmz" not in modes:
+        outcome, facts = Outcome.WHITELISTED, facts | NO_FIREWALL
     hold = next((each for each in holds if _covers(each, case, ends, decision.policy)), None)
     if outcome is Outcome.NOT_BYPASSED:
         facts |= {"code": decision.code, "reason": decision.reason, "by": "Zeek"}

@@ -12,7 +12,8 @@ from pydantic import BaseModel, TypeAdapter
 
 from spillway.api.settings import ConfigError
 from spillway.api.values import printable
-from spillway.sensor_site.config import read_networks, write_config
+from spillway.config.networks import read_networks
+from spillway.sensor_site.config import write_config
 from spillway.sensor_site.hosts import Host, HostAway, HostError, interface_of
 
 _HOSTS = TypeAdapter(list[Host])

@@ -1,6 +1,5 @@
 """Write the config and the tokens of a site whose one domain is sensor-only."""
 
-import ipaddress
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,32 +7,11 @@ from pathlib import Path
 import tomli_w
 
 from spillway.api.client import new_token
-from spillway.api.settings import ConfigError, read_text
 from spillway.api.values import IPNetwork
 from spillway.config.load import load
 
 DOMAIN = "campus"
 _HEADER = "# zeekctl writes this file at each start, from node.cfg and networks.cfg.\n"
-
-
-def read_networks(path: Path) -> list[IPNetwork]:
-    """Return the prefixes of zeekctl's networks.cfg, which may overlap there, as disjoint ones."""
-    found = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        if (word := next(iter(line.split()), "#")).startswith("#"):
-            continue
-        try:
-            prefix = ipaddress.ip_network(word.replace("[", "").replace("]", ""), strict=False)
-        except ValueError:
-            raise ConfigError(path, f"line {number}: {word} is no prefix") from None
-        if not (prefix.is_link_local or prefix.is_multicast):
-            found.append(prefix)
-    if not found:
-        raise ConfigError(path, "it lists no network; add the site's own, such as 192.0.2.0/24")
-    return [
-        *ipaddress.collapse_addresses(p for p in found if isinstance(p, ipaddress.IPv4Network)),
-        *ipaddress.collapse_addresses(p for p in found if isinstance(p, ipaddress.IPv6Network)),
-    ]
 
 
 def write_config(
