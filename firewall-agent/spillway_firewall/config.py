@@ -48,7 +48,8 @@ class ClusterConfig(Section):
 
 class Config(Section):
     url: Annotated[str, AfterValidator(check_url)] | None = None
-    """The URL of the controller's API. The default is `SPILLWAY_URL`."""
+    """The URL of the controller's API. With a standby, give each one's, with commas between. The
+    default is `SPILLWAY_URL`."""
     token_file: Path | None = None
     """A file with the agent's token. The default is `SPILLWAY_TOKEN`, or the file that
     `SPILLWAY_TOKEN_FILE` names."""

@@ -10,6 +10,7 @@ import signal
 import ssl
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 from urllib.parse import quote, urlsplit
@@ -21,6 +22,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from spillway.api import firewall, reports, sensor
 from spillway.api import messages as m
 from spillway.api.holds import HoldList, HoldPreview, HoldRequest, HoldView
+from spillway.api.leader import LeaderSearch, NoLeader
+from spillway.api.leader import Unreachable as Unreachable
 from spillway.api.queries import (
     AuditPage,
     AuditQuery,
@@ -31,20 +34,26 @@ from spillway.api.queries import (
     Trace,
     TraceQuery,
 )
+from spillway.api.standby import Elsewhere, Handover, HandoverRequest, Health
 from spillway.api.status import Status, SwitchStatus
 
 DEFAULT_URL = f"http://127.0.0.1:{m.DEFAULT_PORT}"
 TIMEOUT = 15.0
 HEARTBEAT = 4.0
+MAX_CONTROLLERS = 8
+# A standby answers "421 Misdirected Request".
+STANDBY_STATUS = 421
+_GIVE_ALL = "give the URLs of all the controllers, with commas between them"
 
+T = TypeVar("T")
 Reply = TypeVar("Reply", bound=BaseModel)
 Page = TypeVar("Page", m.ShuntPage, AuditPage)
 Op = TypeVar("Op", bound=BaseModel)
 Event = TypeVar("Event")
 
 
-class Unreachable(Exception):
-    """No controller answered. The request may or may not have taken effect; a retry is safe."""
+class _NotLeader(Unreachable):
+    """A standby has refused the request, which has therefore changed nothing."""
 
 
 class Credentials(NamedTuple):
@@ -94,14 +103,22 @@ def find_token(path: Path | None, environment: Mapping[str, str]) -> str:
 
 
 def check_url(url: str) -> str:
+    """Check one controller's URL, or those of several with commas between them."""
+    urls = list(dict.fromkeys(each.rstrip("/") for each in url.replace(",", " ").split()))
+    if not 1 <= len(urls) <= MAX_CONTROLLERS or not all(map(_is_url, urls)):
+        raise ValueError(
+            f"the controller's URL must be like {DEFAULT_URL}, "
+            f"or up to {MAX_CONTROLLERS} of them with commas between"
+        )
+    return ",".join(urls)
+
+
+def _is_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        return bool(parts.scheme in ("http", "https") and parts.hostname and parts.port != 0)
     except ValueError:
-        valid = False
-    if not valid:
-        raise ValueError(f"the controller's URL must be like {DEFAULT_URL}")
-    return url.rstrip("/")
+        return False
 
 
 class Socket(Generic[Op, Event]):
@@ -148,6 +165,7 @@ class Client:
     """Use as `async with Client(url, token) as client`.
 
     Every call raises `Refusal` if the controller says no, and `Unreachable` if it says nothing.
+    Given several URLs with commas between them, the client finds the leader and follows it.
     """
 
     def __init__(
@@ -158,7 +176,8 @@ class Client:
         *,
         reread: Callable[[], Credentials] | None = None,
     ) -> None:
-        self._url = check_url(url)
+        self.urls = check_url(url).split(",")
+        self._search = LeaderSearch(self.urls, partial(self._ask, Health, "GET", "healthz"))
         self._trust = trust
         self._reread = reread
         self._session = aiohttp.ClientSession(
@@ -179,7 +198,16 @@ class Client:
             self._session.headers["Authorization"] = f"Bearer {token}"
 
     async def status(self) -> Status:
-        return await self._call(Status, "GET", "status")
+        """Return the leader's status, or a standby's while there is no leader."""
+        try:
+            return await self._call(Status, "GET", "status")
+        except NoLeader as error:
+            if not error.standbys:
+                raise
+            return await self._ask(Status, "GET", "api/v1/status", error.standbys[0])
+
+    async def hand_over(self, request: HandoverRequest) -> Handover:
+        return await self._call(Handover, "POST", "handover", body=request)
 
     async def shunts(self, **filters: str) -> list[m.ShuntView]:
         """List the live shunts that the token may see, by `client`, `id`, `domain` or `action`."""
@@ -217,15 +245,23 @@ class Client:
     async def release_hold(self, hold_id: str) -> HoldView:
         return await self._call(HoldView, "DELETE", f"holds/{quote(hold_id, safe='')}")
 
-    async def history(self, wanted: HistoryQuery) -> AsyncIterator[m.ShuntView]:
-        """Yield the matching shunts of every page, newest first."""
+    async def history(
+        self, wanted: HistoryQuery, gaps: set[Elsewhere] | None = None
+    ) -> AsyncIterator[m.ShuntView]:
+        """Yield the matching shunts, newest first. `gaps` gets the spans that are elsewhere."""
         async for page in self._pages(m.ShuntPage, "history", _query(wanted)):
+            if gaps is not None:
+                gaps.update(page.elsewhere)
             for shunt in page.shunts:
                 yield shunt
 
-    async def audit(self, wanted: AuditQuery) -> AsyncIterator[AuditView]:
-        """Yield the matching events of every page, newest first."""
+    async def audit(
+        self, wanted: AuditQuery, gaps: set[Elsewhere] | None = None
+    ) -> AsyncIterator[AuditView]:
+        """Yield the matching events, newest first. `gaps` gets the spans that are elsewhere."""
         async for page in self._pages(AuditPage, "audit", _query(wanted)):
+            if gaps is not None:
+                gaps.update(page.elsewhere)
             for event in page.events:
                 yield event
 
@@ -275,39 +311,56 @@ class Client:
 
     @asynccontextmanager
     async def _open(self, route: str, events: TypeAdapter[Any]) -> AsyncIterator[Socket[Any, Any]]:
+        async def close_when_replaced() -> None:
+            await self._search.replaced(url)
+            await socket.close()
+
+        url, socket = await self._at_leader(partial(self._connect, route))
+        closing = asyncio.create_task(close_when_replaced())
+        try:
+            async with socket:
+                yield Socket(socket, events)
+        finally:
+            closing.cancel()
+            self._search.forget(url)
+
+    async def _connect(self, route: str, url: str) -> tuple[str, aiohttp.ClientWebSocketResponse]:
         try:
             async with asyncio.timeout(TIMEOUT):
-                socket = await self._session.ws_connect(
-                    f"{self._url}/api/v1/{route}",
+                return url, await self._session.ws_connect(
+                    f"{url}/api/v1/{route}",
                     ssl=self._trust or True,
                     heartbeat=HEARTBEAT,
                     timeout=aiohttp.ClientWSTimeout(ws_close=1.0),
                 )
         except (aiohttp.ClientError, OSError) as error:
             status = error.status if isinstance(error, aiohttp.WSServerHandshakeError) else None
-            if status == 401 or isinstance(error, aiohttp.ClientConnectorCertificateError):
-                # The credentials may have been rotated. The next attempt then has the new ones.
-                with suppress(ValueError):
-                    self.reread()
+            if status == 401:
+                self._try_rereading()
+                reason = f"the controller at {url} does not know this token"
+                raise m.Refusal(m.Code.UNAUTHORIZED, reason) from None
             if status == 403:
                 role = {"stream": "client", "reports": "reporter"}.get(route, route)
                 reason = f'this token has the wrong role; give its client role = "{role}"'
                 raise m.Refusal(m.Code.FORBIDDEN, reason) from None
-            if status == 401:
-                reason = f"the controller at {self._url} does not know this token"
-                raise m.Refusal(m.Code.UNAUTHORIZED, reason) from None
-            raise self._unreachable(error) from None
-        async with socket:
-            yield Socket(socket, events)
+            if status == STANDBY_STATUS:
+                raise _NotLeader(f"{url} is a standby; {_GIVE_ALL}") from None
+            raise self._unreachable(url, error) from None
 
     async def _pages(
         self, kind: type[Page], route: str, query: dict[str, str]
     ) -> AsyncIterator[Page]:
-        while True:
-            yield (page := await self._call(kind, "GET", route, query=query))
-            if page.next is None:
-                return
-            query = query | {"after": page.next}
+        # A cursor means something only to the controller that gave it.
+        url, page = await self._at_leader(partial(self._ask_first_page, kind, route, query))
+        yield page
+        while page.next is not None:
+            after = query | {"after": page.next}
+            yield (page := await self._ask(kind, "GET", f"api/v1/{route}", url, query=after))
+
+    async def _ask_first_page(
+        self, kind: type[Page], route: str, query: dict[str, str], url: str
+    ) -> tuple[str, Page]:
+        return url, await self._ask(kind, "GET", f"api/v1/{route}", url, query=query)
 
     async def _call(
         self,
@@ -318,10 +371,46 @@ class Client:
         query: dict[str, str] | None = None,
         body: BaseModel | None = None,
     ) -> Reply:
+        ask = partial(self._ask, reply, method, f"api/v1/{route}", query=query, body=body)
+        return await self._at_leader(ask)
+
+    async def _at_leader(self, call: Callable[[str], Coroutine[Any, Any, T]]) -> T:
+        """Make a call at the leader's URL. One that a standby has refused is made once more."""
+        if len(self.urls) == 1:
+            return await call(self.urls[0])
+        with suppress(_NotLeader):
+            return await self._until_replaced(await self._search.find(), call)
+        return await self._until_replaced(await self._search.find(), call)
+
+    async def _until_replaced(self, url: str, call: Callable[[str], Coroutine[Any, Any, T]]) -> T:
+        calling = asyncio.create_task(call(url))
+        watching = asyncio.create_task(self._search.replaced(url))
+        try:
+            await asyncio.wait([calling, watching], return_when=asyncio.FIRST_COMPLETED)
+            if not calling.done():
+                raise Unreachable(f"{url} did not answer, and another controller has taken over")
+            return calling.result()
+        except Unreachable:
+            self._search.forget(url)
+            raise
+        finally:
+            calling.cancel()
+            watching.cancel()
+
+    async def _ask(
+        self,
+        reply: type[Reply],
+        method: str,
+        path: str,
+        url: str,
+        *,
+        query: dict[str, str] | None = None,
+        body: BaseModel | None = None,
+    ) -> Reply:
         try:
             async with self._session.request(
                 method,
-                f"{self._url}/api/v1/{route}",
+                f"{url}/{path}",
                 ssl=self._trust or True,
                 params={key: value for key, value in (query or {}).items() if value},
                 json=body.model_dump(mode="json") if body else None,
@@ -331,25 +420,33 @@ class Client:
                 return reply.model_validate_json(content)
             refused = m.Refused.model_validate_json(content)
         except (aiohttp.ClientError, OSError) as error:
-            raise self._unreachable(error) from None
+            raise self._unreachable(url, error) from None
         except ValidationError:
             raise Unreachable(
-                f"{self._url} answered HTTP {response.status}, but not as a controller does"
+                f"{url} answered HTTP {response.status}, but not as a controller does"
             ) from None
+        if refused.code == m.Code.STANDBY:
+            raise _NotLeader(f"{refused.reason}; {_GIVE_ALL}")
         raise m.Refusal(refused.code, refused.reason)
 
-    def _unreachable(self, error: Exception) -> Unreachable:
+    def _try_rereading(self) -> None:
+        """The credentials may have been rotated. The next attempt then has the new ones."""
+        with suppress(ValueError):
+            self.reread()
+
+    def _unreachable(self, url: str, error: Exception) -> Unreachable:
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            self._try_rereading()
             why = getattr(error.certificate_error, "verify_message", error.certificate_error)
             return Unreachable(
-                f"the certificate of {self._url} is refused: {why}; it must name that host, "
+                f"the certificate of {url} is refused: {why}; it must name that host, "
                 "and a private CA must be given, as with --ca-file"
             )
         if isinstance(error, aiohttp.ClientConnectorError) and error.errno == errno.ECONNREFUSED:
-            return Unreachable(f"no controller at {self._url}: nothing listens there")
-        if isinstance(error, aiohttp.ServerDisconnectedError) and self._url.startswith("http:"):
-            return Unreachable(f"no controller at {self._url}: it hung up; does it need https?")
-        return Unreachable(f"no controller at {self._url}: {str(error) or 'timed out'}")
+            return Unreachable(f"no controller at {url}: nothing listens there")
+        if isinstance(error, aiohttp.ServerDisconnectedError) and url.startswith("http:"):
+            return Unreachable(f"no controller at {url}: it hung up; does it need https?")
+        return Unreachable(f"no controller at {url}: {str(error) or 'timed out'}")
 
 
 def _query(fields: BaseModel) -> dict[str, str]:
@@ -381,8 +478,9 @@ class Access:
     def __init__(self, url: str, token_file: Path | None, ca_file: Path | None) -> None:
         """Read the credentials, or raise a `ValueError` that says what to mend."""
         self._url, self._token_file, self._ca_file = check_url(url), token_file, ca_file
-        if ca_file is not None and not url.lower().startswith("https:"):
-            raise ValueError(f"a CA is given, but {url} would not be encrypted; use https://")
+        for each in self._url.split(",") if ca_file is not None else ():
+            if not each.lower().startswith("https:"):
+                raise ValueError(f"a CA is given, but {each} would not be encrypted; use https://")
         self._first = self._read()
 
     def client(self) -> Client:

@@ -16,7 +16,7 @@ url_option = click.option(
     default=DEFAULT_URL,
     show_default=True,
     show_envvar=True,
-    help="The URL of the controller's API.",
+    help="The URL of the controller's API. With a standby, give each one's, with commas between.",
 )
 token_option = click.option(
     "--token-file",

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
 
 from spillway.api.reports import FeedLost, Relayed
+from spillway.api.standby import Gaps
 from spillway.api.values import Address, Id, Network, Port, Seconds, Share, Text, Vlan, spell
 from spillway.api.values import Inbound as Inbound
 from spillway.api.values import Outbound as Outbound
@@ -59,6 +60,8 @@ class Code(StrEnum):
     """The switch refused an entry."""
     UNAVAILABLE = "unavailable"
     """The switch or the store cannot be used at the moment. Try again."""
+    STANDBY = "standby"
+    """This controller does not lead. Ask the leader, which the reason names."""
 
 
 class Refusal(Exception):
@@ -230,7 +233,7 @@ class Done(Outbound):
     """The answer to a change."""
 
     confirmed: bool = True
-    """False if the change is stored but has not yet reached the switch."""
+    """False if the change is stored but has not yet reached the switch, or etcd."""
 
 
 class ShuntView(Outbound):
@@ -306,7 +309,7 @@ class Outcome(Outbound):
     """Why the connections of an ended bypass may stall at the firewall, if they may."""
     confirmed: bool = True
     """False for an end that has not yet reached the switch or the store, and for a live shunt
-    that the switch is not known to have."""
+    that the switch is not known to have. An end or a block must also have reached etcd."""
     shunt: ShuntView | None = None
     """The shunt. Null for an id that was revoked before it was requested."""
 
@@ -318,6 +321,8 @@ class ShuntPage(Outbound):
     """The shunts on this page."""
     next: str | None
     """The value of `after` for the next page. Null on the last page."""
+    elsewhere: Gaps = ()
+    """In the history, the parts of the period that another controller has. Left out if none."""
 
 
 class RequestOp(Inbound):

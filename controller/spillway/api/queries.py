@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from spillway.api.messages import MAX_PAGE, Action, ShuntView
+from spillway.api.standby import Gaps
 from spillway.api.values import Address, Id, Network, Outbound, Params, Port, Text, Vlan
 
 Time = Annotated[float, Field(allow_inf_nan=False)]
@@ -81,6 +82,8 @@ class AuditPage(Outbound):
     """The events on this page, newest first."""
     next: str | None
     """The value of `after` for the next page. Null on the last page."""
+    elsewhere: Gaps = ()
+    """The parts of the period that another controller has. Left out if there are none."""
 
 
 MAX_FOUND = 100

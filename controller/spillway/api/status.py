@@ -1,10 +1,12 @@
 """The controller's status, as the API shows it. Rates are bits a second."""
 
 from enum import StrEnum
+from typing import Annotated
 
 from pydantic import Field
 
 from spillway.api.holds import HoldView
+from spillway.api.standby import ElectionStatus
 from spillway.api.values import Outbound
 
 
@@ -300,3 +302,6 @@ class Status(Outbound):
     """The number of open streams of each connected client."""
     holds: list[HoldView] = Field(default_factory=list)
     """The holds in force."""
+    election: Annotated[ElectionStatus | None, Field(exclude_if=lambda it: it is None)] = None
+    """The controllers and their leader. It is left out without `[etcd]`. A standby lists no
+    switches, domains, streams or holds."""

@@ -3,17 +3,21 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import asdict
 from importlib.metadata import version
 
 from spillway.api.messages import Code, Load, Outcome, Refusal
 from spillway.api.status import Fault, Status
+from spillway.app import terms
 from spillway.app.domain import Domain
+from spillway.app.standby import REVIEW_INTERVAL, Standby
 from spillway.config.load import Site
 from spillway.firewalls.cluster import ClusterManager
 from spillway.interfaces.backend import FilterBackend, SwitchBackend
+from spillway.interfaces.leadership import Leadership
 from spillway.interfaces.store import StateStore, StoredDomain
+from spillway.model.shunt import ShuntRecord
 from spillway.shunts import limits
 from spillway.shunts.hold_service import HoldService
 from spillway.shunts.service import ShuntService
@@ -27,11 +31,21 @@ STORE_CHECK_INTERVAL = 2.0
 
 
 class Controller:
-    """What the HTTP API talks to. `spillway.app.wiring` makes it, and a reload reconfigures it."""
+    """What the HTTP API talks to. `spillway.app.wiring` makes it, and a reload reconfigures it.
+
+    It has no domains until `lead` is called. Without a `leadership`, that happens at the start.
+    """
 
     def __init__(
-        self, site: Site, store: StateStore, backend: SwitchBackend, filters: FilterBackend
+        self,
+        site: Site,
+        store: StateStore,
+        backend: SwitchBackend,
+        filters: FilterBackend,
+        leadership: Leadership | None,
     ) -> None:
+        self.standby = Standby(leadership, store, backend) if leadership else None
+        self.leads = self._has_domains = False
         self.site, self.config = site, site.config
         self.store, self.backend, self.filters = store, backend, filters
         self.domains: dict[str, Domain] = {}
@@ -47,6 +61,16 @@ class Controller:
         self.faults = faults_of_loop()
         self._version = version("spillway")
         self.jobs = Tasks()
+
+    async def lead(self, shunts: Collection[ShuntRecord]) -> None:
+        """Make the domains from the store, and only then begin to change the devices."""
+        self._has_domains = True
+        await self.configure(self.site)
+        # This comes before any device is reconciled, which would otherwise delete every shunt.
+        await self.shunts.restore(shunts)
+        await terms.begin_term(self.store, self.standby.url if self.standby else "")
+        await self.backend.lead(self.store, self.standby.leadership if self.standby else None)
+        self.leads = True
 
     async def configure(self, site: Site, on_change: Callable[[], None] = lambda: None) -> None:
         """Take up a config, at start or on a reload. `on_change` runs as it comes into force."""
@@ -80,7 +104,7 @@ class Controller:
         self.backend.configure(site)
         self.filters.configure(site)
         self.shunts.configure(site.config)
-        names = site.config.domains
+        names = site.config.domains if self._has_domains else {}
         self.domains = {name: self.domains[name] for name in names if name in self.domains}
         for name in names:
             if name in self.domains:
@@ -94,6 +118,9 @@ class Controller:
         on_change()
         self.jobs.keep(Job("checkpoints", self.keep_checkpoints, CHECKPOINT_INTERVAL))
         self.jobs.keep(Job("store check", self.watch_store, STORE_CHECK_INTERVAL))
+        if self.standby:
+            self.standby.configure(site)
+            self.jobs.keep(Job("review of the standbys", self.standby.review, REVIEW_INTERVAL))
         for job in (job for domain in self.domains.values() for job in domain.jobs()):
             self.jobs.keep(job)
         for domain in self.domains.values():
@@ -105,20 +132,23 @@ class Controller:
         await self.backend.stop()
         await self.filters.stop()
         self.shunts.holds.stop()
+        self.shunts.watches.stop()
         for domain in self.domains.values():
             await domain.shunts.stop()
 
     def status(self) -> Status:
         streams = {client: len(streams) for client, streams in self.streams.items() if streams}
+        names = self.config.domains if self.leads else {}
         return Status(
             version=self._version,
             reload_problem=self.reload_problem,
             store_problem=self.store.problem,
             faults=[Fault(**asdict(fault)) for fault in self.faults.current()],
-            switches=self.backend.status(),
-            domains=[self.domains[n].status(self.filters.status(n)) for n in self.config.domains],
+            switches=self.backend.status() if self.leads else [],
+            domains=[self.domains[n].status(self.filters.status(n)) for n in names],
             streams=streams | dict.fromkeys(self.shunts.feeds.reporting(), 1),
             holds=self.holds.placed(),
+            election=self.standby.status(leads=self.leads) if self.standby else None,
         )
 
     def allows_early(self, client: str) -> bool:

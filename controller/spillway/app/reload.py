@@ -46,12 +46,18 @@ async def reload(
     return problem is None
 
 
+def _place_in_etcd(site: Site) -> tuple[str, str] | None:
+    return (site.etcd.name, site.etcd.config.prefix) if site.etcd else None
+
+
 async def _move_to(
     controller: Controller, site: Site, listeners: Listeners, on_change: Callable[[], None]
 ) -> None:
     before, shunts = controller.site, controller.shunts
     if site.store_path.resolve() != before.store_path.resolve():
         raise ConfigConflict("store.path: only a restart can change this")
+    if _place_in_etcd(site) != _place_in_etcd(before):
+        raise ConfigConflict("etcd: only a restart can add or remove it, or change name or prefix")
     for name, domain in site.config.domains.items():
         if before.config.domains.get(name, domain).sensor_only != domain.sensor_only:
             raise ConfigConflict(

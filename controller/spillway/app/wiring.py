@@ -1,28 +1,38 @@
 """Put a controller together. This is the one place that chooses its back ends and its store."""
 
 from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from spillway.app.controller import Controller
 from spillway.backends.openflow.backend import OpenFlowBackend, check_room, warm_up
 from spillway.backends.xdp.backend import XdpBackend
 from spillway.config.load import Site
+from spillway.interfaces.leadership import Leadership
 from spillway.interfaces.store import StateStore
 from spillway.model.shunt import ShuntRecord
+from spillway.storage.etcd.election import open_election
+from spillway.storage.etcd.mirror import leave_etcd
 from spillway.storage.sqlite import open_store
 from spillway.util.tasks import Faults
 
 
 @asynccontextmanager
 async def start_controller(site: Site) -> AsyncIterator[Controller]:
-    """Run a controller on the site's own store. The caller opens the listeners."""
+    """Run a controller on the site's own store. The caller opens the listeners.
+
+    With `[etcd]` the controller stands by, until the caller has it `lead`.
+    """
     for name in site.config.switches:
         check_room(site.config, name)
     with Faults().watching():
-        async with (
-            open_store(site.store_path) as store,
-            running(site, store, await store.active_shunts()) as controller,
-        ):
+        async with open_store(site.store_path) as store, AsyncExitStack() as stack:
+            if site.etcd:
+                election = await stack.enter_async_context(open_election(site, store))
+                started = _standing_by(site, store, election)
+            else:
+                await leave_etcd(store)
+                started = running(site, store, await store.active_shunts())
+            controller = await stack.enter_async_context(started)
             warm_up(site.config)
             yield controller
 
@@ -31,11 +41,20 @@ async def start_controller(site: Site) -> AsyncIterator[Controller]:
 async def running(
     site: Site, store: StateStore, shunts: Collection[ShuntRecord]
 ) -> AsyncIterator[Controller]:
-    controller = Controller(site, store, OpenFlowBackend(site), XdpBackend())
+    """Run a controller that leads at once, with no election."""
+    async with _standing_by(site, store, None) as controller:
+        await controller.lead(shunts)
+        yield controller
+
+
+@asynccontextmanager
+async def _standing_by(
+    site: Site, store: StateStore, leadership: Leadership | None
+) -> AsyncIterator[Controller]:
+    controller = Controller(site, store, OpenFlowBackend(site), XdpBackend(), leadership)
     try:
-        await controller.configure(site)
-        # This comes before any device can connect, or reconciliation would delete every shunt.
-        await controller.shunts.restore(shunts)
+        if leadership:
+            await controller.configure(site)
         yield controller
     finally:
         await controller.stop()

@@ -68,7 +68,7 @@ def _with_client(
         type=Parsed("url", check_url),
         show_default=True,
         show_envvar=True,
-        help="The controller's API.",
+        help="The controller's API. With a standby, give each one's, with commas between.",
     )
     @click.option(
         "--token-file",

@@ -44,6 +44,22 @@ class Daemon:
         self._listeners.open(self._site.endpoints)
         self._log_listeners("restored")
 
+    async def serve_term(self) -> None:
+        """Stand by until elected, and lead until the term is over. A lone controller's never is."""
+        controller = self.controller
+        if controller.standby is None:
+            return await asyncio.Future[None]()
+        election = controller.standby.leadership
+        await election.win()
+        async with controller.reload_lock.shut():
+            await controller.lead(await controller.store.active_shunts())
+        count = len(controller.shunts.active)
+        log.info("this controller leads, in generation %d; %d shunts", election.generation, count)
+        controller.store.audit(None, "elected", f"controller {election.name}")
+        await election.lose()
+        controller.leads = False
+        return None
+
     async def reload(self, path: Path) -> bool:
         """Return whether the config in this file was taken up."""
         return await reload(self.controller, path, self._listeners, self._follow_config)
@@ -66,8 +82,8 @@ class Daemon:
                 log.warning(
                     "%s.listen: %s is beyond loopback, and is not encrypted", name, endpoint.address
                 )
-        count = len(self.controller.shunts.active)
-        log.info("%s; %d shunts %s", ", ".join(places), count, shunts_were)
+        shunts = f"{len(self.controller.shunts.active)} shunts {shunts_were}"
+        log.info("%s; %s", ", ".join(places), shunts if self.controller.leads else "standing by")
 
 
 @asynccontextmanager
@@ -82,9 +98,31 @@ async def run(path: Path) -> None:
     signals = asyncio.Queue[signal.Signals]()
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    async with serving(load(path)) as daemon:
-        # A full collection would walk all that start-up made, and delay every request meanwhile.
-        gc.freeze()
-        gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_EVERY)
-        while await signals.get() is signal.SIGHUP:
+    site: Site | None = load(path)
+    gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_EVERY)
+    # A leader whose term is over starts afresh as a standby, so nothing of that term is left.
+    while site:
+        async with serving(site) as daemon:
+            # A full collection would walk all that start-up made, and delay requests meanwhile.
+            gc.freeze()
+            goes_on = await _serve(daemon, path, signals)
+            site = daemon.controller.site if goes_on else None
+        gc.unfreeze()
+
+
+async def _serve(daemon: Daemon, path: Path, signals: asyncio.Queue[signal.Signals]) -> bool:
+    """Serve one term, and return False if a signal has asked the controller to stop."""
+    term = asyncio.create_task(daemon.serve_term())
+    try:
+        while True:
+            signalled = asyncio.create_task(signals.get())
+            await asyncio.wait([term, signalled], return_when=asyncio.FIRST_COMPLETED)
+            if signalled.cancel():
+                term.result()
+                return True
+            if signalled.result() is not signal.SIGHUP:
+                return False
             await daemon.reload(path)
+    finally:
+        term.cancel()
+        await asyncio.wait([term])

@@ -16,7 +16,8 @@ from rich.filesize import decimal
 from spillway.api.client import Client
 from spillway.api.messages import MAX_PAGE, ShuntView
 from spillway.api.queries import AuditQuery, AuditView, HistoryQuery
-from spillway.api.values import format_duration, parse_network
+from spillway.api.standby import Elsewhere, describe_gaps
+from spillway.api.values import format_duration, parse_network, printable
 from spillway.cli.common import (
     ACTION,
     VLAN,
@@ -46,6 +47,7 @@ _AUDIT_COLUMNS = ("time", "actor", "event", "client", "id", "detail")
 _EVENTS = (
     *("installed", "renewed", "ended", "observed", "held", "released", "expired"),
     *("drained", "restored", "resized", "probed", "adopted", "reloaded", "refused"),
+    *("elected", "handover"),
 )
 
 
@@ -95,13 +97,14 @@ async def history(
       spillway shunts history --since 7d --user alice --csv > alice.csv
     """
     query = HistoryQuery(**_filters(options, as_csv, as_json))
-    found = client.history(query)
+    found = client.history(query, gaps := set[Elsewhere]())
     if as_json:
         await _print_json(_first(found, limit))
     elif as_csv:
         await _print_csv(_SHUNT_COLUMNS, _first(found, limit), _shunt_cells)
     else:
         await _print_shunts(found, limit or _TABLE_ROWS, query)
+    _print_gaps(gaps)
 
 
 @click.command()
@@ -113,13 +116,19 @@ async def audit(
     client: Client, limit: int | None, as_csv: bool, as_json: bool, **options: Any
 ) -> None:
     """Read the audit trail, newest first. Times are as for `spillway shunts history`."""
-    found = client.audit(AuditQuery(**_filters(options, as_csv, as_json)))
+    found = client.audit(AuditQuery(**_filters(options, as_csv, as_json)), gaps := set[Elsewhere]())
     if as_json:
         await _print_json(_first(found, limit))
     elif as_csv:
         await _print_csv(_AUDIT_COLUMNS, _first(found, limit), _audit_cells)
     else:
         await _print_events(found, limit or _TABLE_ROWS)
+    _print_gaps(gaps)
+
+
+def _print_gaps(gaps: set[Elsewhere]) -> None:
+    for line in describe_gaps(gaps):
+        click.echo(printable(f"Note: {line}"), err=True)
 
 
 def _filters(options: dict[str, Any], as_csv: bool, as_json: bool) -> dict[str, Any]:

@@ -186,12 +186,14 @@ async def release(client: Client, name: str, as_json: bool) -> None:
     released = [await client.release_hold(each) for each in ids]
     if as_json:
         print_json(released)
-        return
-    for each in released:
-        click.echo(printable(f"Released {each.id}: {each.target}"))
-    if others := [each for each in holds if each.id not in ids]:
-        click.echo("Still in force:")
-        print_holds(others)
+    else:
+        for each in released:
+            click.echo(printable(f"Released {each.id}: {each.target}"))
+        if others := [each for each in holds if each.id not in ids]:
+            click.echo("Still in force:")
+            print_holds(others)
+    if not all(each.confirmed for each in released):
+        raise click.ClickException("this has not reached the store yet; see `spillway status`")
 
 
 def print_holds(holds: Sequence[HoldView]) -> None:

@@ -17,6 +17,7 @@ from spillway.cli.hold import hold
 from spillway.cli.init import import_site, init, token
 from spillway.cli.report import report
 from spillway.cli.shunts import shunts, trace
+from spillway.cli.standby import handover
 from spillway.cli.status import adopt, firewalls, sensors, status
 from spillway.cli.why import why
 
@@ -51,7 +52,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(estimate, init, token, import_site, check, doctor, controller),
-        *(status, trace, shunts, hold, audit, sensors, firewalls, adopt),
+        *(status, trace, shunts, hold, audit, sensors, firewalls, adopt, handover),
         *(why, report),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

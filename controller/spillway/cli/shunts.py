@@ -33,6 +33,9 @@ from spillway.cli.history import history
 from spillway.model.shunt import End
 from spillway.model.units import format_rate
 
+_UNCONFIRMED = (
+    "this has not reached every device or the store yet; see `spillway status` and the log"
+)
 _DURATION = Parsed("duration", parse_duration)
 
 
@@ -142,6 +145,8 @@ async def add(
         click.echo(f"Installed {name}: {shunt.action} {shunt.match}, left: {_left(shunt)}")
         if outcome.reason:
             click.echo(f"It is installed {outcome.reason}.")
+    if not outcome.confirmed:
+        raise click.ClickException(_UNCONFIRMED)
 
 
 @shunts.command()
@@ -172,9 +177,7 @@ async def remove(client: Client, name: str, reason: str, as_json: bool) -> None:
     if outcome.warning:
         click.echo(f"Warning: {outcome.warning}.", err=True)
     if not outcome.confirmed:
-        raise click.ClickException(
-            "this has not reached every device or the store yet; see `spillway status` and the log"
-        )
+        raise click.ClickException(_UNCONFIRMED)
 
 
 def _match(

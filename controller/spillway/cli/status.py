@@ -13,6 +13,7 @@ from spillway.api.status import DomainStatus, Fault, PathRates, SwitchStatus
 from spillway.api.values import printable
 from spillway.cli.common import format_time, json_option, print_json, print_table, with_client
 from spillway.cli.hold import print_holds
+from spillway.cli.standby import print_controllers
 from spillway.model.units import format_rate
 
 _PATHS = [name for name in PathRates.model_fields if name != "groups"]
@@ -34,6 +35,10 @@ async def status(client: Client, as_json: bool) -> None:
     if now.reload_problem:
         click.echo("Warning: the last reload failed, and the old config is still in force:")
         click.echo("".join(f"  {printable(line)}\n" for line in now.reload_problem.splitlines()))
+    if now.election:
+        print_controllers(now.election)
+        if not now.election.leads:
+            return
     if now.switches:
         _print_switches(now.switches)
     if any(domain.filters for domain in now.domains):
@@ -412,5 +417,5 @@ def _report_done(done: Done, message: str, as_json: bool) -> None:
         click.echo(message)
     if not done.confirmed:
         raise click.ClickException(
-            "this is stored, but has not reached the switch; see `spillway status`"
+            "this is stored, but has not reached the switch or etcd; see `spillway status`"
         )

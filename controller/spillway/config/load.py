@@ -7,6 +7,7 @@ from pathlib import Path
 from spillway.api.client import read_token, token_digest
 from spillway.api.firewall import MAX_RULESET
 from spillway.api.settings import BadKey, ConfigError, read_settings, read_text
+from spillway.config.etcd import EtcdAccess, read_access
 from spillway.config.listening import Endpoint, read_endpoint
 from spillway.config.schema import Config
 
@@ -26,6 +27,7 @@ class Site:
     rulesets: Mapping[str, str] = field(default_factory=dict)
     # The listeners that are enabled, by the name of their section.
     endpoints: Mapping[str, Endpoint] = field(default_factory=dict)
+    etcd: EtcdAccess | None = None
 
 
 def load(path: Path) -> Site:
@@ -37,6 +39,7 @@ def load(path: Path) -> Site:
             client_by_digest=_read_tokens(config, path.parent),
             rulesets=_read_rulesets(config, path.parent),
             endpoints=_read_endpoints(config, path.parent),
+            etcd=read_access(config.etcd, config.api, path.parent) if config.etcd else None,
         )
     except BadKey as error:
         raise ConfigError(path, f"{error.key}: {error}") from None

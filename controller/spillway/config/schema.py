@@ -10,6 +10,7 @@ from spillway.api.messages import DEFAULT_PORT
 from spillway.api.settings import BadKey, Duration, Section
 from spillway.api.values import Id
 from spillway.config.clients import ONE_TOKEN, ClientConfig, Role
+from spillway.config.etcd import EtcdConfig
 from spillway.config.listening import Listening, MutualTls
 from spillway.model.links import Side, why_not_both
 from spillway.model.topology import DomainConfig, SwitchConfig
@@ -156,6 +157,8 @@ class Config(Section):
     """The listener for switches. It is closed if there are none."""
     store: StoreConfig = StoreConfig()
     """The store of shunts, holds and the audit trail."""
+    etcd: EtcdConfig | None = None
+    """The etcd through which several controllers elect a leader. The default is one controller."""
     scipass: SciPassConfig = SciPassConfig()
     """The routes for SciPass's clients. They are off by default."""
     switches: Annotated[dict[Id, SwitchConfig], Field(max_length=64, default_factory=dict)]

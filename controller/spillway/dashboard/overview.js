@@ -47,6 +47,10 @@ function keptFromSensors(domains, operator) {
 
 function* problems(status) {
   if (status.store_problem) yield `The store cannot be written: ${status.store_problem}`;
+  if (status.election?.problem) yield `${status.election.problem}. No block, hold or revoke is confirmed`;
+  for (const { name, problem } of status.election?.controllers ?? []) {
+    if (problem) yield `Controller ${name}: ${problem}`;
+  }
   for (const { name, domain, error, retried } of status.faults) {
     const then = retried ? "It is being started again" : "Its work may be undone";
     yield `Background task ${name}${domain ? ` of ${domain}` : ""} has failed: ${error}. ${then}`;

@@ -13,6 +13,7 @@ CHECKS: list[tuple[str, Callable[[Facts], Iterator[Finding]]]] = [
     ("config", controller.config),
     ("controller", controller.api),
     ("reload", controller.running_config),
+    ("standby", controller.standby),
     ("switch", switch.connection),
     ("fail-mode", switch.fail_mode),
     ("features", switch.capabilities),

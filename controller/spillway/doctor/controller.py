@@ -35,7 +35,7 @@ def api(facts: Facts) -> Iterator[Finding]:
     if facts.answer is None:
         yield unknown("its address is in the config", "give --url and --token-file")
     elif facts.answer.status:
-        yield ok(f"version {facts.status.version} answers at {facts.answer.login.url}")
+        yield ok(f"version {facts.answer.status.version} answers at {facts.answer.login.url}")
     elif facts.zeekctl_runs_all and isinstance(facts.answer.error, Unreachable):
         yield broken(str(facts.answer.error), "look at `zeekctl status`, and run `zeekctl deploy`")
     else:
@@ -67,6 +67,22 @@ def running_config(facts: Facts) -> Iterator[Finding]:
         yield broken(f"the file differs from what runs, in {', '.join(changed)}", _RELOAD)
     else:
         yield ok("the controller runs the file's switches, modes and sensors")
+
+
+def standby(facts: Facts) -> Iterator[Finding]:
+    if not (facts.answer and facts.answer.status and (election := facts.answer.status.election)):
+        return
+    if election.problem:
+        yield broken(election.problem, "run `etcdctl endpoint health`, and check [etcd]")
+        return
+    for each in (each for each in election.controllers if each.problem):
+        yield broken(f"{each.name}: {each.problem}", 'see "Run a standby" in the manual')
+    if election.leader is None:
+        yield broken("no controller leads", "try again in a few seconds, and read the log")
+    elif ready := ", ".join(election.ready_standbys):
+        yield ok(f"{election.leader} leads, and {ready} could take over")
+    elif len(election.controllers) == 1:
+        yield broken(f"{election.leader} has no standby", "start the other controller")
 
 
 def _differences(config: Config, status: Status) -> Iterator[str]:

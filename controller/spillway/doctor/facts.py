@@ -78,6 +78,8 @@ class Facts:
     def status(self) -> Status:
         if self.answer is None or self.answer.status is None:
             raise CannotLook("the controller has not answered")
+        if (election := self.answer.status.election) and not election.leads:
+            raise CannotLook("only the leader knows", "give --url with every controller's URL")
         return self.answer.status
 
     @property
@@ -116,7 +118,7 @@ async def gather(
         facts.answer_to_zeek = facts.answer if of_zeek == login else await _ask(of_zeek)
     if facts.answer and facts.answer.status:
         # Only an operator or a reader may trace.
-        with suppress(ValueError, Refusal, Unreachable):
+        with suppress(CannotLook, ValueError, Refusal, Unreachable):
             async with login.client() as client:
                 for domain in filter(facts.is_programmed, facts.switched):
                     facts.traces[domain.name] = await _trace(client, domain)

@@ -8,6 +8,7 @@ from itertools import islice
 from spillway.api.client import Client, Unreachable
 from spillway.api.messages import MAX_PAGE, Refusal, ShuntView
 from spillway.api.queries import HistoryQuery
+from spillway.api.standby import Elsewhere, describe_gaps
 from spillway.api.status import Status as ControllerStatus
 from spillway.explain.coverage import Gap, find_gaps
 from spillway.explain.rows import Connection, Step, parse_connection, parse_status, parse_step
@@ -125,10 +126,12 @@ async def _read_history(records: Records, client: Client) -> list[ShuntView]:
     since, until = records.since - MARGIN, records.until
     history: list[ShuntView] = []
     try:
-        async for view in client.history(HistoryQuery(since=since, until=until, limit=MAX_PAGE)):
+        query, gaps = HistoryQuery(since=since, until=until, limit=MAX_PAGE), set[Elsewhere]()
+        async for view in client.history(query, gaps):
             history.append(view)
             if len(history) > MAX_ROWS:
                 raise TooManyRows
+        records.notes += describe_gaps(gaps)
         records.controller = await client.status()
     except (Refusal, Unreachable) as error:
         records.notes.append(f"The controller was not read: {error}.")

@@ -169,7 +169,7 @@ class ClusterManager:
             self.membership.record_beat(name, op, now, active=name in self.active, synced=synced)
 
     async def drain(self, member: str, actor: str, *, drained: bool) -> bool:
-        """Take a member out of service or put it back. Return whether the switch has followed."""
+        """Take a member out of service or put it back. Return whether that is confirmed."""
         if member not in self.config.members:
             known = ", ".join(self.config.members)
             raise Refusal(Code.NOT_FOUND, f"there is no member {member}; {self.name} has {known}")
@@ -236,7 +236,7 @@ class ClusterManager:
 
     async def _is_confirmed(self) -> bool:
         confirmed = self._confirmation is None or await asyncio.shield(self._confirmation)
-        return confirmed and self._steering.ready
+        return await self._store.sync() and confirmed and self._steering.ready
 
     def review(self) -> None:
         """Bring the slots, the agents' configs and the members' state up to date.

@@ -175,6 +175,7 @@ class _Middleware:
         request[CALLER] = caller = self._identify(request)
         _check_role(controller.config.clients[caller].role, roles)
         if request.method in _READS:
+            _check_leads(request, declared)
             return await handler(request)
         site = controller.site
         # The body is read outside the lock, or a slow sender could delay a reload.
@@ -183,6 +184,7 @@ class _Middleware:
         async with controller.reload_lock if waits else nullcontext():
             if controller.site is not site and _has_changed(request, site, controller.site):
                 raise Refusal(Code.UNAVAILABLE, "a reload has changed this client; ask again")
+            _check_leads(request, declared)
             return await handler(request)
 
     def _refuse(
@@ -193,6 +195,12 @@ class _Middleware:
         if code == Code.UNAUTHORIZED:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
+
+
+def _check_leads(request: web.Request, declared: Route | None) -> None:
+    controller = request.app[CONTROLLER]
+    if controller.standby and not controller.leads and not (declared and declared.on_standby):
+        raise controller.standby.refusal()
 
 
 def _check_role(role: Role, allowed: Collection[Role]) -> None:

@@ -1,12 +1,15 @@
 """The routes for monitors: health, readiness, and metrics for Prometheus."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from pydantic import Field
 
+from spillway.api.standby import ElectionStatus, Health
 from spillway.api.status import ClusterStatus, DomainStatus, SwitchStatus
 from spillway.api.values import Outbound
 from spillway.app.controller import Controller
@@ -18,28 +21,26 @@ from spillway.util import metrics
 
 
 # The health routes need no token, so they must name nothing of the site.
-class Health(Outbound):
-    alive: bool
-    """Always true."""
-    ready: bool
-    """As in `/readyz`. The status stays 200, because a restart would not mend it."""
-
-
 class Readiness(Outbound):
     ready: bool
     """Whether all of the following are true."""
     switches: bool
-    """Every switch and every sensor's filter is connected, reconciled and not degraded."""
+    """Every switch and every sensor's filter is connected, reconciled and not degraded. On a
+    standby, every switch is connected."""
     store: bool
     """The store can be written, and lacks no change."""
     tasks: bool
     """No background work has failed."""
+    etcd: Annotated[bool | None, Field(exclude_if=lambda etcd: etcd is None)] = None
+    """The controller takes part in the election. It is left out without `[etcd]`."""
 
 
 @route("GET", "/healthz", roles=NO_TOKEN)
 async def get_health(call: Call) -> Health:
     """Answer for as long as the controller's event loop runs."""
-    return Health(alive=True, ready=_readiness(call.controller).ready)
+    controller = call.controller
+    role = controller.standby.candidacy(leads=controller.leads) if controller.standby else None
+    return Health(alive=True, ready=_readiness(controller).ready, election=role)
 
 
 @route("GET", "/readyz", roles=NO_TOKEN, otherwise=(503, "ready"))
@@ -49,13 +50,16 @@ async def get_readiness(call: Call) -> Readiness:
 
 
 def _readiness(controller: Controller) -> Readiness:
-    filters = (each for name in controller.domains for each in controller.filters.status(name))
-    switches = all(switch.state == "ready" for switch in controller.backend.status())
-    switches &= all(each.state == "ready" for each in filters)
     store, tasks = controller.store.problem is None, not controller.faults.current()
-    return Readiness(
-        ready=switches and store and tasks, switches=switches, store=store, tasks=tasks
-    )
+    if controller.leads:
+        filters = (each for name in controller.domains for each in controller.filters.status(name))
+        switches = all(switch.state == "ready" for switch in controller.backend.status())
+        switches &= all(each.state == "ready" for each in filters)
+    else:
+        switches = len(controller.backend.connected()) == len(controller.config.switches)
+    etcd = controller.standby.takes_part if controller.standby else None
+    ready = switches and store and tasks and etcd is not False
+    return Readiness(ready=ready, switches=switches, store=store, tasks=tasks, etcd=etcd)
 
 
 _SWITCH_STATES = ("disconnected", "disputed", "reconciling", "degraded", "ready")
@@ -68,6 +72,10 @@ GAUGES = {
     "store_unsaved_changes": ("", "Changes that are in force, but that the store still lacks."),
     "store_failing": ("", "1 while the store cannot be written."),
     "failed_tasks": ("", "Kinds of background work that have failed, and not worked since."),
+    "leader": ("controller", "With `[etcd]`: 1 for the leader, among the running controllers."),
+    "leading": ("", "With `[etcd]`: 1 while this controller leads."),
+    "etcd_failing": ("", "With `[etcd]`: 1 while this controller cannot use etcd."),
+    "standbys_ready": ("", "With `[etcd]`: the standbys that have no problem."),
     "holds": ("", "Operators' holds in force."),
     "client_streams": ("client role", "A client's open streams."),
     "switch_state": ("switch state", "1 for the state that a switch is in."),
@@ -133,6 +141,10 @@ def _of_controller(controller: Controller, scope: Scope) -> Iterator[Sample]:
     yield "store_unsaved_changes", (), controller.store.unsaved
     yield "store_failing", (), status.store_problem is not None
     yield "failed_tasks", (), len(status.faults)
+    if status.election:
+        yield from _of_election(status.election)
+    if not controller.leads:
+        return
     yield "holds", (), len(status.holds)
     for name, client in controller.config.clients.items():
         if client.role in (Role.CLIENT, Role.REPORTER) and scope.shares_domain_with(name):
@@ -143,6 +155,14 @@ def _of_controller(controller: Controller, scope: Scope) -> Iterator[Sample]:
         yield from _of_domain(domain)
         if domain.cluster:
             yield from _of_cluster(domain.name, domain.cluster)
+
+
+def _of_election(election: ElectionStatus) -> Iterator[Sample]:
+    yield "leading", (), election.leads
+    yield "etcd_failing", (), election.problem is not None
+    yield "standbys_ready", (), None if election.problem else len(election.ready_standbys)
+    for each in election.controllers:
+        yield "leader", (each.name,), each.name == election.leader
 
 
 def _of_switch(switch: SwitchStatus) -> Iterator[Sample]:
@@ -186,7 +206,7 @@ def _of_cluster(domain: str, cluster: ClusterStatus) -> Iterator[Sample]:
         yield "member_bits_per_second", (domain, member.name), member.rate
 
 
-@route("GET", "/metrics", roles=READERS, media=["text/plain"])
+@route("GET", "/metrics", roles=READERS, media=["text/plain"], on_standby=True)
 async def get_metrics(call: Call) -> web.Response:
     """Return the metrics, for Prometheus."""
     body = generate_latest(_Snapshot(call.controller, call.scope))

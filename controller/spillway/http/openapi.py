@@ -30,7 +30,7 @@ _JSON = "application/json"
 _REF = "#/components/schemas/{model}"
 
 
-@route("GET", "/api/v1/openapi.json", roles=READERS, media=[_JSON])
+@route("GET", "/api/v1/openapi.json", roles=READERS, media=[_JSON], on_standby=True)
 async def get_description(call: Call) -> web.Response:
     """Describe the API in OpenAPI 3.1."""
     return web.json_response(text=description_text())
@@ -171,6 +171,8 @@ def _refusals(declared: Route, schemas: _Schemas) -> Json:
             codes.add(Code.FORBIDDEN)
     if declared.urgent != declared.roles:
         codes.add(Code.RATE_LIMITED)
+    if not declared.on_standby:
+        codes.add(Code.STANDBY)
     if declared.body:
         codes.add(Code.TOO_LARGE)
     if "{" in declared.path:

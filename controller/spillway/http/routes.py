@@ -30,8 +30,10 @@ from spillway.api.queries import (
     Trace,
     TraceQuery,
 )
+from spillway.api.standby import Elsewhere, Handover, HandoverRequest
 from spillway.api.status import Status, SwitchStatus
 from spillway.api.values import Id, Params, Text
+from spillway.app.terms import led_by_others
 from spillway.http.routing import (
     NO_TOKEN,
     OPERATORS,
@@ -44,6 +46,7 @@ from spillway.http.routing import (
 )
 from spillway.inspect.switches import Switch, openflow, table_view
 from spillway.inspect.trace import trace
+from spillway.interfaces.store import StoreError
 from spillway.model.shunt import Key
 from spillway.shunts.search import search
 from spillway.shunts.views import view
@@ -64,6 +67,7 @@ _NOT_GRANTED = [
     Code.UNAVAILABLE,
 ]
 _NOT_CHANGED = [Code.CONFLICT, Code.UNAVAILABLE]
+_NOT_HANDED_OVER = [Code.NOT_FOUND, *_NOT_CHANGED]
 
 
 class _OwnShunt(Params):
@@ -116,7 +120,7 @@ class _ShuntFilters(Params):
     """The most shunts on a page."""
 
 
-@route("GET", "/api/v1/status", roles=READERS)
+@route("GET", "/api/v1/status", roles=READERS, on_standby=True)
 async def get_status(call: Call) -> Status:
     """Return the state of the switches, the domains and the connected clients."""
     return call.scope.status(call.controller.status())
@@ -246,7 +250,7 @@ def _if_live(outcome: m.Outcome) -> m.Outcome:
     return outcome
 
 
-@route("GET", "/api/v1/whoami", roles=READERS)
+@route("GET", "/api/v1/whoami", roles=READERS, on_standby=True)
 async def get_identity(call: Call) -> Identity:
     """Return the name and the role of the caller's token."""
     return Identity(name=call.name, role=call.client.role)
@@ -258,7 +262,7 @@ async def search_shunts(call: Call, params: Search) -> Found:
     return await search(call.controller.shunts, params, call.client)
 
 
-@route("GET", "/api/v1/history", roles=READERS, refusals=[Code.UNAVAILABLE])
+@route("GET", "/api/v1/history", roles=READERS, refusals=[Code.UNAVAILABLE], on_standby=True)
 async def get_history(call: Call, params: HistoryQuery) -> m.ShuntPage:
     """List shunts that were live at some time, newest first. Only a null `next` ends the list."""
     if not call.client.role.sees_all:
@@ -270,13 +274,31 @@ async def get_history(call: Call, params: HistoryQuery) -> m.ShuntPage:
         service.view(active) if (active := service.active.get(record.key)) else view(record)
         for record in records
     ]
-    return m.ShuntPage(shunts=shunts, next=after)
+    return m.ShuntPage(shunts=shunts, next=after, elsewhere=await _elsewhere(call, params))
 
 
-@route("GET", "/api/v1/audit", roles=OVERSEERS, refusals=[Code.UNAVAILABLE])
+@route("GET", "/api/v1/audit", roles=OVERSEERS, refusals=[Code.UNAVAILABLE], on_standby=True)
 async def get_audit(call: Call, params: AuditQuery) -> AuditPage:
     """Read the audit trail, newest first. Only a null `next` ends it."""
-    return await call.controller.store.audit_trail(params, call.client.domains, call.name)
+    page = await call.controller.store.audit_trail(params, call.client.domains, call.name)
+    return page.model_copy(update={"elsewhere": await _elsewhere(call, params)})
+
+
+async def _elsewhere(call: Call, query: HistoryQuery | AuditQuery) -> tuple[Elsewhere, ...]:
+    try:
+        return await led_by_others(call.controller.store, query.since, query.until)
+    except StoreError as error:
+        raise Refusal(Code.UNAVAILABLE, f"the store cannot be read: {error.__cause__}") from None
+
+
+@route("POST", "/api/v1/handover", roles=OPERATORS, refusals=_NOT_HANDED_OVER, urgent=OPERATORS)
+async def hand_over(call: Call, body: HandoverRequest) -> Handover:
+    """Have the leader hand over to a standby. The answer comes before the standby leads."""
+    if not call.scope.is_whole:
+        raise Refusal(Code.FORBIDDEN, "this takes a token with every domain")
+    if (standby := call.controller.standby) is None:
+        raise Refusal(Code.CONFLICT, "there is no standby, as the config has no [etcd]")
+    return Handover(to=await standby.hand_over(body, call.name))
 
 
 _HOLD = "/api/v1/holds/{id}"
@@ -326,7 +348,7 @@ async def put_hold(call: Call, params: _Hold, body: HoldRequest) -> HoldView:
     return await call.controller.holds.place(call.name, call.client, params.id, body)
 
 
-@route("DELETE", _HOLD, roles=OPERATORS, refusals=[Code.UNAVAILABLE])
+@route("DELETE", _HOLD, roles=OPERATORS, refusals=[Code.UNAVAILABLE], otherwise=UNCONFIRMED)
 async def release_hold(call: Call, params: _Hold) -> HoldView:
     """Release a hold, or let a revoked shunt be asked for again."""
     return await call.controller.holds.release(call.name, call.client, params.id)

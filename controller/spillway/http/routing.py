@@ -25,9 +25,10 @@ from typing import Any, get_type_hints
 from aiohttp import web
 from pydantic import BaseModel, TypeAdapter
 
-from spillway.api.client import token_digest
+from spillway.api.client import STANDBY_STATUS, token_digest
 from spillway.api.holds import HoldView
 from spillway.api.messages import Code, Outcome, Refusal, Refused, ShuntRequest
+from spillway.api.standby import ControllerStatus
 from spillway.api.status import Status
 from spillway.api.values import printable
 from spillway.app.controller import Controller
@@ -53,6 +54,7 @@ HTTP_STATUS: dict[str, int] = {
     Code.RATE_LIMITED: 429,
     Code.SWITCH_ERROR: 502,
     Code.UNAVAILABLE: 503,
+    Code.STANDBY: STANDBY_STATUS,
 }
 
 CONTROLLER = web.AppKey("controller", Controller)
@@ -121,8 +123,12 @@ class Scope:
             for fault in status.faults
             if fault.domain in (None, *self.domains)
         ]
+        election = status.election and status.election.model_copy(
+            update={"controllers": list(map(self._controller, status.election.controllers))}
+        )
         return status.model_copy(
             update={
+                "election": election,
                 "reload_problem": status.reload_problem and _WITHHELD,
                 "faults": faults,
                 "switches": [each for each in status.switches if each.name in switches],
@@ -133,6 +139,11 @@ class Scope:
                 "holds": self.holds(status.holds),
             }
         )
+
+    def _controller(self, status: ControllerStatus) -> ControllerStatus:
+        switches = [name for name in status.switches if name in self.switches]
+        hidden = {"switches": switches, "differences": [], "problem": status.problem and _WITHHELD}
+        return status.model_copy(update=hidden)
 
     def shares_domain_with(self, name: str) -> bool:
         """Return whether the named client has one of this token's domains."""
@@ -198,6 +209,7 @@ class Route:
     messages: Messages | None
     urgent: Collection[Role]
     waits_for_reload: bool
+    on_standby: bool
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         given: dict[str, BaseModel] = {}
@@ -228,6 +240,7 @@ def route(
     messages: Messages | None = None,
     urgent: Collection[Role] = (),
     waits_for_reload: bool = True,
+    on_standby: bool = False,
 ) -> Callable[[Handler], Route]:
     """Declare a route.
 
@@ -235,6 +248,7 @@ def route(
     added by themselves. `otherwise` is a status and a field: the answer gets that status if the
     field is false. For the roles in `urgent`, the route is neither slowed nor refused because of
     their client's load. Without `waits_for_reload`, a change must be safe in the middle of one.
+    A standby answers only the routes that are `on_standby`, and those that need no token.
     """
 
     def declare(handler: Handler) -> Route:
@@ -259,6 +273,7 @@ def route(
             messages,
             urgent,
             waits_for_reload,
+            on_standby or roles is None,
         )
 
     return declare
@@ -320,8 +335,8 @@ def audit_refusal(
 
     `shunt_id` names one of the caller's own shunts.
     """
-    # The shunt service records an observed request itself.
-    if refused.code == Code.OBSERVED:
+    # The shunt service records an observed request itself, and a standby decides nothing.
+    if refused.code in (Code.OBSERVED, Code.STANDBY):
         return
     controller = request.app[CONTROLLER]
     what = refused.op or f"{request.method} {request.path[:150]}"

@@ -13,7 +13,9 @@ from spillway.api.status import FilterStatus, SwitchStatus
 from spillway.config.load import Site
 from spillway.config.schema import Config
 from spillway.interfaces.enforcer import Enforcer
+from spillway.interfaces.leadership import Term
 from spillway.interfaces.steering import Steering
+from spillway.interfaces.store import StateStore
 from spillway.model.crossings import Frame
 from spillway.model.shunt import Key, Shunt
 
@@ -66,6 +68,15 @@ class SwitchBackend(Backend, Protocol):
 
         `configure` is called only in such a block.
         """
+
+    async def lead(self, store: StateStore, term: Term | None) -> None:
+        """Begin to change the devices. With `[etcd]`, they connect and wait until this is called.
+
+        From then on each device must refuse the changes of every earlier term.
+        """
+
+    def connected(self) -> list[str]:
+        """Return the devices that this controller changes, or could change as the leader."""
 
     def status(self) -> list[SwitchStatus]: ...
 

@@ -18,6 +18,8 @@ from spillway.model.shunt import Key, ShuntRecord
 EVERY_DOMAIN = ("*",)
 # The end of a shunt and the move of a prefix wait this long for the store, and then go ahead.
 STORE_WAIT = 0.5
+# A note whose name begins with this is not passed on to other controllers.
+OWN_NOTE = "own."
 
 
 class StoreError(Exception):
@@ -98,6 +100,11 @@ class StateStore(Protocol):
 
     async def domain(self, name: str) -> StoredDomain: ...
 
+    async def note(self, name: str) -> str | None:
+        """Return the text that was last saved under this name."""
+
+    def save_note(self, name: str, text: str) -> None: ...
+
     async def find_ended(self, key: Key) -> ShuntRecord | None:
         """Return the shunt with this id if it has ended. Raise `Refusal` if the store fails."""
 
@@ -131,7 +138,10 @@ class StateStore(Protocol):
         """Delete a hold for an operator, or raise `Refusal`."""
 
     def has_stored(self, hold: Hold) -> bool:
-        """Return False while a change of this hold is queued or has failed."""
+        """Return False while a change of this hold is queued, has failed, or is not in etcd."""
+
+    def has_replicated(self, key: Key) -> bool:
+        """Return False while a takeover would undo this shunt's last change."""
 
     def save_domain(self, record: SensorRecord | ClusterRecord) -> Awaitable[object]:
         """Store a change that the controller has made by itself."""
@@ -150,7 +160,10 @@ class StateStore(Protocol):
         """Add a refused request to the audit trail. A flood of them shares rows."""
 
     async def sync(self) -> bool:
-        """Wait until all earlier writes would survive a power cut. Return whether they would."""
+        """Wait until all earlier writes would survive a power cut, and a takeover.
+
+        Return whether they would.
+        """
 
     async def probe(self) -> None:
         """Try a write, and retry what has failed, so that `problem` is right on an idle store."""

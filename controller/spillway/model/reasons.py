@@ -34,6 +34,8 @@ class EndCode(StrEnum):
     """The firewall was seen to do what a bypass cannot, such as NAT, or what the config denies."""
     OBSERVED = "observed"
     """It was never installed, because its domain is observe-only."""
+    ELSEWHERE = "elsewhere"
+    """It ended while another controller led. That one's history has the reason and the bytes."""
     UNKNOWN = "unknown"
     """An earlier version stored it with a reason that has no code."""
 

@@ -158,6 +158,9 @@ class Flows:
         # Without the lock, one request could rely on a shunt that another is about to revoke.
         async with self._locks.take((caller, frozenset((body.nw_src, body.nw_dst)))):
             await self._install(caller, requests)
+        # SciPass's answer cannot say "unconfirmed". Asking again changes nothing.
+        if action is Action.BLOCK and not await self._controller.store.sync():
+            raise Refusal(Code.UNAVAILABLE, "the block is in force, but not stored yet; ask again")
 
     async def _install(self, caller: str, requests: list[ShuntRequest]) -> None:
         live, added = self._shunts.active, list[Key]()

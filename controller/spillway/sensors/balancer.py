@@ -146,7 +146,7 @@ class Balancer:
             self._store.save_domain(self._record())
 
     async def drain(self, group: str, actor: str, *, drained: bool) -> bool:
-        """Take a group out of service or put it back. Return whether the switch has followed."""
+        """Take a group out of service or put it back. Return whether that is confirmed."""
         if group not in self.domain.sensor_groups:
             known = ", ".join(self.domain.sensor_groups)
             raise Refusal(
@@ -173,7 +173,8 @@ class Balancer:
             # A step or a first report may have stored a record without this change meanwhile.
             await self._store.save_domain(self._record())
         async with self._step_lock:
-            return await self._converge()
+            followed = await self._converge()
+        return await self._store.sync() and followed
 
     def status(self) -> SensorsStatus:
         assignment, default_group = self.coverage.coverage

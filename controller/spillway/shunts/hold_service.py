@@ -102,17 +102,21 @@ class HoldService:
         ):
             raise Refusal(Code.FORBIDDEN, f"hold {hold_id} reaches beyond this token's domains")
         await self._holds.release(hold, actor)
-        return self._view(hold).model_copy(update={"confirmed": True})
+        return self._view(hold).model_copy(update={"confirmed": await self._store.sync()})
 
     async def _sync(self) -> None:
         if not await self._store.sync():
-            raise StoreError("the hold is not on the disk")
+            raise StoreError("the hold is not stored")
+
+    def _stands(self, result: object) -> bool:
+        """Return whether a result is a failure that has not been made up for since."""
+        if isinstance(result, StoreError):
+            return self._store.problem is not None
+        return isinstance(result, BaseException)
 
     def _view(self, hold: Hold, *, with_request: bool = False) -> HoldView:
         work = self._work.get(hold.id)
-        finished = work is None or (
-            work.done() and not any(isinstance(each, BaseException) for each in work.result())
-        )
+        finished = work is None or (work.done() and not any(map(self._stands, work.result())))
         # A device that is away, or refuses to delete, keeps its entries until it is reconciled.
         domains = self._shunts.domains.values()
         settled = all(domain.enforcer.settled for domain in domains if hold.reaches(domain.name))

@@ -66,12 +66,13 @@ class ShuntService:
                     if reason := self.holds.why_held(active.as_last_requested):
                         return await self._end(active, Ending(EndCode.HELD, reason), stream)
             elif record := await self._store.find_ended(key):
-                return await self._once_durable(self._ended(record), request)
+                return _confirmed_if(await self._is_durable(request), self._ended(record))
             else:
                 await self._install(key, request)
             if request.watched:
                 self.watches.adopt(key, stream)
-            return await self._once_durable(await self.find(key), request)
+            is_durable = await self._is_durable(request)
+            return _confirmed_if(is_durable, await self.find(key))
 
     async def renew(self, key: Key, lifetime: float) -> Outcome:
         """Set a shunt's deadline to `lifetime` seconds from now."""
@@ -86,7 +87,8 @@ class ShuntService:
             domain.enforcer.check_ready()
             self._check_rate(active.shunt)
             await domain.renew(active, total, format_duration(lifetime))
-            return await self._once_durable(views.outcome(active.record), active.shunt.request)
+            is_durable = await self._is_durable(active.shunt.request)
+            return views.outcome(active.record, confirmed=is_durable)
 
     async def revoke(self, key: Key, actor: str, why: str, stream: Hashable = None) -> Outcome:
         """End a shunt. An operator's revoke of another client's shunt keeps it from coming back."""
@@ -102,12 +104,17 @@ class ShuntService:
                 # The request may still be on its way, and must then find its id used up.
                 record = ShuntRecord(key, None, ByteCounters(), time.time(), ending)
                 await self._store.begin_ends([record])
-                return self._ended(record)
-            return await self.find(key)
+                outcome = self._ended(record)
+            else:
+                outcome = await self.find(key)
+            # A later leader may have the shunt, which only etcd can rule out.
+            return _confirmed_if(outcome.confirmed and await self._store.sync(), outcome)
 
     async def find(self, key: Key) -> Outcome:
         if active := self.active.get(key):
             confirmed = self._domain_of(active).enforcer.is_installed(key)
+            if active.shunt.action is Action.BLOCK:
+                confirmed &= self._store.has_replicated(key)
             return views.outcome(active.record, confirmed=confirmed, rate=self.rate(active))
         if record := await self._store.find_ended(key):
             return self._ended(record)
@@ -214,11 +221,9 @@ class ShuntService:
         if not limit.allow(monotonic()):
             raise Refusal(Code.RATE_LIMITED, f"more than {limit.rate:g} requests a second")
 
-    async def _once_durable(self, outcome: Outcome, request: ShuntRequest) -> Outcome:
-        """Confirm a block only once it is on the disk. Losing a bypass to a power cut is safe."""
-        if request.action is not Action.BLOCK or await self._store.sync():
-            return outcome
-        return outcome.model_copy(update={"confirmed": False})
+    async def _is_durable(self, request: ShuntRequest) -> bool:
+        """Wait until a block is on the disk and in etcd. Losing a bypass is safe."""
+        return request.action is not Action.BLOCK or await self._store.sync()
 
     def _ended(self, record: ShuntRecord) -> Outcome:
         """Confirm an end only if the device is known to have nothing left of the shunt."""
@@ -228,7 +233,7 @@ class ShuntService:
             for name, domain in self.domains.items()
             if record.shunt is None or record.shunt.domain == name
         )
-        return views.outcome(record, confirmed=confirmed)
+        return views.outcome(record, confirmed=confirmed and self._store.has_replicated(record.key))
 
     async def _unless_overdue(self, key: Key) -> ActiveShunt | None:
         """Return the active shunt. One that is past its deadline, and queued to end, ends now."""
@@ -256,6 +261,10 @@ class ShuntService:
     def _holds_changed(self) -> None:
         for domain in self.domains.values():
             domain.follow_holds()
+
+
+def _confirmed_if(is_durable: bool, outcome: Outcome) -> Outcome:
+    return outcome if is_durable else outcome.model_copy(update={"confirmed": False})
 
 
 def _forbidden(reason: str) -> Ending:

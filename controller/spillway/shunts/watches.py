@@ -47,6 +47,10 @@ class Watches:
         if timer := self._orphans.pop(key, None):
             timer.cancel()
 
+    def stop(self) -> None:
+        for key in [*self._watchers, *self._orphans]:
+            self.forget(key)
+
     def stream_closed(self, stream: Hashable) -> None:
         for key in [key for key, watcher in self._watchers.items() if watcher == stream]:
             self.orphan(key)

@@ -1,4 +1,4 @@
-"""The store's SQL: how records become rows, and which rows are deleted. One thread uses it."""
+"""The store's SQL: how rows are written, read and deleted. One thread uses it."""
 
 import json
 import os
@@ -6,24 +6,27 @@ import shutil
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from ipaddress import ip_network
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import TypeAdapter
-
-from spillway.api.holds import parse_target
-from spillway.api.messages import ShuntRequest
-from spillway.api.values import spell_prefix
 from spillway.interfaces.store import Audit, ClusterRecord, SensorRecord
-from spillway.model.assignment import Assignment, Coverage, Piece
-from spillway.model.crossings import Crossing
 from spillway.model.hold import Hold
-from spillway.model.reasons import EndCode, Ending
-from spillway.model.shunt import ByteCounters, Key, Shunt, ShuntRecord
+from spillway.model.shunt import Key, ShuntRecord
 from spillway.storage import formats
-from spillway.util.clock import Uptime
+from spillway.storage.rows import (
+    DECODERS,
+    SHUNT_COLUMNS,
+    Change,
+    HoldState,
+    Record,
+    cluster_of,
+    hold_of,
+    kind_of,
+    record_of,
+    row_of,
+    sensors_of,
+    shunt_values,
+)
 
 # With less free space, writes fail or soon will, though some still fit into the WAL's old pages.
 LEAST_FREE_BYTES = 256 * 1024
@@ -37,41 +40,7 @@ MAX_REFUSED_ROWS = 100_000
 DELETED_AT_ONCE = 200
 _INSERTED_AT_ONCE = 50
 
-# The type of a record, and its name or key.
-Subject = tuple[type, str | Key]
-Row = tuple[object, ...]
-
-
-@dataclass(frozen=True)
-class HoldState:
-    id: str
-    # None once the hold has expired or been released.
-    hold: Hold | None
-
-
-class Change(NamedTuple):
-    """A record's new value, if there is one, and the audit rows that are written with it."""
-
-    value: ShuntRecord | HoldState | SensorRecord | ClusterRecord | None
-    audits: tuple[Audit, ...] = ()
-
-    @property
-    def subject(self) -> Subject | None:
-        """What the change sets. An active shunt has none, because it never waits for a retry."""
-        value = self.value
-        if isinstance(value, ShuntRecord):
-            return None if value.ended_at is None else (ShuntRecord, value.key)
-        if isinstance(value, HoldState):
-            return HoldState, value.id
-        return None if value is None else (type(value), value.name)
-
-
-def end_change(record: ShuntRecord, at: float) -> Change:
-    """Return the change that ends a shunt. An id that was never requested gets no audit row."""
-    if (shunt := record.shunt) is None or (ending := record.ending) is None:
-        return Change(record)
-    audit = Audit(at, ending.actor, "ended", ending.text, (shunt.domain,), record.key)
-    return Change(record, (audit,))
+Values = tuple[object, ...]
 
 
 class _Quota(NamedTuple):
@@ -103,13 +72,7 @@ def _last_ordinal(table: str, prefix: str) -> str:
     return f"(SELECT coalesce(max(ordinal), 0) FROM {table} WHERE {rows})"
 
 
-_SHUNT_COLUMNS = (
-    *("client", "id", "kind", "request", "domain", "sensor_group", "requested_at", "installed_at"),
-    *("lifetime", "idle_timeout", "downgraded", "observed", "boot", "uptime", "crossings"),
-    *("bytes_out", "bytes_in", "bytes_complete", "readings"),
-    *("ended_at", "end_reason", "end_code", "end_actor", "end_note", "warning"),
-)
-_CHANGING_COLUMNS = [name for name in (*_SHUNT_COLUMNS[3:], "ordinal") if name != "lifetime"]
+_CHANGING_COLUMNS = [name for name in (*SHUNT_COLUMNS[3:], "ordinal") if name != "lifetime"]
 _AUDIT_COLUMNS = "owner", "event", "at", "actor", "client", "id", "detail", "domains"
 
 # Rows are inserted into these views, whose triggers handle them one by one. A whole batch thus
@@ -119,10 +82,10 @@ _AUDIT_COLUMNS = "owner", "event", "at", "actor", "client", "id", "detail", "dom
 # Only a grant sets its lifetime, since a checkpoint may be queued while a renewal is under way.
 # An ended row takes only what is learned while its entries leave the switch.
 _VIEWS = f"""
-    CREATE TEMP VIEW shunt_changes AS SELECT {", ".join(_SHUNT_COLUMNS)}, 0 AS is_grant FROM shunts;
+    CREATE TEMP VIEW shunt_changes AS SELECT {", ".join(SHUNT_COLUMNS)}, 0 AS is_grant FROM shunts;
     CREATE TEMP TRIGGER change_shunt INSTEAD OF INSERT ON shunt_changes BEGIN
-        INSERT INTO shunts ({", ".join(_SHUNT_COLUMNS)}, ordinal) VALUES (
-            {", ".join(f"new.{name}" for name in _SHUNT_COLUMNS)},
+        INSERT INTO shunts ({", ".join(SHUNT_COLUMNS)}, ordinal) VALUES (
+            {", ".join(f"new.{name}" for name in SHUNT_COLUMNS)},
             CASE WHEN new.ended_at IS NOT NULL THEN {_last_ordinal("shunts", "new.")} + 1 END
         )
         ON CONFLICT (client, id) DO UPDATE
@@ -152,8 +115,6 @@ _EXPIRED = (
     ("shunts", "requested_at IS NULL AND ended_at < :before"),
     ("audit", "seq IN (SELECT seq FROM audit ORDER BY seq LIMIT 10 * :few) AND at < :before"),
 )
-_HOLD = TypeAdapter(Hold)
-_CROSSINGS = TypeAdapter(tuple[Crossing, ...])
 
 
 class Database:
@@ -161,7 +122,7 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._db = db = formats.open_to_write(path, _DECODERS)
+        self._db = db = formats.open_to_write(path, DECODERS)
         try:
             self._file = path.stat()
             db.executescript(
@@ -213,28 +174,43 @@ class Database:
         return record_of(row) if row else None
 
     def holds(self) -> list[Hold]:
-        return [_hold(row) for row in self._db.execute("SELECT * FROM holds ORDER BY rowid")]
+        states = map(hold_of, self._db.execute("SELECT * FROM holds ORDER BY rowid"))
+        return [state.hold for state in states if state.hold]
+
+    def note(self, name: str) -> str | None:
+        row = self._db.execute("SELECT text FROM notes WHERE name = ?", (name,)).fetchone()
+        return str(row["text"]) if row else None
+
+    def live_records(self) -> list[Record]:
+        """Return all but the history."""
+        return [
+            decode(row)
+            for table, decode in DECODERS.items()
+            for row in self._db.execute(formats.live_rows(table))
+        ]
 
     def sensors(self, domain: str) -> SensorRecord | None:
         row = self._db.execute("SELECT * FROM domains WHERE name = ?", (domain,)).fetchone()
-        return _sensor_record(row) if row else None
+        return sensors_of(row) if row else None
 
     def cluster(self, domain: str) -> ClusterRecord | None:
         row = self._db.execute("SELECT * FROM clusters WHERE domain = ?", (domain,)).fetchone()
-        return _cluster_record(row) if row else None
+        return cluster_of(row) if row else None
 
-    def write(self, changes: Sequence[Change]) -> None:
-        """Write all of these changes, or none."""
+    def write(self, changes: Sequence[Change], replaced: Sequence[Key] = ()) -> None:
+        """Write all of these changes, or none. The `replaced` shunts lose their old rows first."""
         if not changes:
             return
-        shunts: list[Row] = []
-        audits: list[Row] = []
+        shunts: list[Values] = []
+        audits: list[Values] = []
         ended: list[ShuntRecord] = []
         with self._transaction():
+            if replaced:
+                self._db.executemany("DELETE FROM shunts WHERE client = ? AND id = ?", replaced)
             for value, rows in changes:
                 audits += map(_audit_row, rows)
                 if isinstance(value, ShuntRecord):
-                    shunts.append((*_shunt_row(value), bool(rows) and value.ended_at is None))
+                    shunts.append((*shunt_values(value), bool(rows) and value.ended_at is None))
                     if value.ended_at is not None:
                         ended.append(value)
                 elif value is not None:
@@ -247,7 +223,7 @@ class Database:
                 raise ValueError(f"it has another shunt {key}; choose a new id") from error
             self._insert("audit_rows", audits)
         self._ended.update(hash(record.key) for record in ended)
-        self._grown.update(_Quota("shunts", each.key.client, _kind(each)) for each in ended)
+        self._grown.update(_Quota("shunts", each.key.client, kind_of(each)) for each in ended)
         self._grown.update(_Quota("audit", str(row[0]), str(row[1])) for row in audits)
 
     def prune(self, before: float) -> bool:
@@ -276,7 +252,7 @@ class Database:
                 self._ended.difference_update(hash(tuple(row[1:])) for row in rows)
         return bool(rows)
 
-    def _insert(self, view: str, rows: list[Row]) -> None:
+    def _insert(self, view: str, rows: list[Values]) -> None:
         for start in range(0, len(rows), _INSERTED_AT_ONCE):
             some = rows[start : start + _INSERTED_AT_ONCE]
             marks = ",".join([f"(?{',?' * (len(some[0]) - 1)})"] * len(some))
@@ -290,115 +266,16 @@ class Database:
             yield
 
 
-def _statement_for(value: HoldState | SensorRecord | ClusterRecord) -> tuple[str, Row]:
-    if isinstance(value, SensorRecord):
-        return "REPLACE INTO domains VALUES (?, ?, ?, ?, ?, ?)", _sensors_row(value)
-    if isinstance(value, ClusterRecord):
-        return "REPLACE INTO clusters VALUES (?, ?)", (value.name, value.model_dump_json())
-    if value.hold is None:
+def _statement_for(value: Record) -> tuple[str, Values]:
+    if isinstance(value, HoldState) and value.hold is None:
         return "DELETE FROM holds WHERE id = ?", (value.id,)
-    state = _HOLD.dump_json(value.hold, exclude_defaults=True).decode()
-    return "REPLACE INTO holds VALUES (?, ?)", (value.id, state)
+    table, row = row_of(value)
+    return f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", tuple(row.values())
 
 
-def _audit_row(audit: Audit) -> Row:
+def _audit_row(audit: Audit) -> Values:
     client, shunt_id = audit.key or (None, None)
     domains = " ".join(audit.domains) or None
     # A shunt's events count against its client's quota, whoever brings them about.
     owner = client or audit.actor or ""
     return owner, audit.event, audit.at, audit.actor, client, shunt_id, audit.detail, domains
-
-
-def _kind(record: ShuntRecord) -> str:
-    shunt = record.shunt
-    return "unrequested" if shunt is None else "observed" if shunt.observed else "installed"
-
-
-def _shunt_row(record: ShuntRecord) -> Row:
-    """Return a record's values in the order of `_SHUNT_COLUMNS`."""
-    shunt, counters, ending = record.shunt, record.counters, record.ending
-    requested: Row = (*[None] * 7, False, False, None, None, None)
-    if shunt is not None:
-        requested = (
-            shunt.request.model_dump_json(exclude_defaults=True),
-            *(shunt.domain, shunt.sensor_group, shunt.requested_at, shunt.installed_at),
-            *(shunt.lifetime, shunt.idle_timeout, shunt.downgraded, shunt.observed),
-            *(shunt.requested_uptime or (None, None)),
-            _CROSSINGS.dump_json(shunt.crossings).decode() if shunt.crossings else None,
-        )
-    readings = json.dumps({f"{cookie:x}": count for cookie, count in counters.readings.items()})
-    counted = counters.bytes_out, counters.bytes_in, counters.complete, readings
-    why = (
-        (ending.text, ending.code.value, ending.actor, ending.note)
-        if ending
-        else ("", None, None, "")
-    )
-    return *record.key, _kind(record), *requested, *counted, record.ended_at, *why, record.warning
-
-
-def record_of(row: sqlite3.Row) -> ShuntRecord:
-    key, shunt, ending = Key(row["client"], row["id"]), None, None
-    if row["request"] is not None:
-        # The check for damage reads rows before they are migrated.
-        crossings = row["crossings"] if "crossings" in row.keys() else None  # noqa: SIM118
-        shunt = Shunt(
-            key,
-            ShuntRequest.model_validate_json(row["request"]),
-            domain=row["domain"],
-            sensor_group=row["sensor_group"],
-            requested_at=row["requested_at"],
-            lifetime=row["lifetime"],
-            idle_timeout=row["idle_timeout"],
-            installed_at=row["installed_at"],
-            downgraded=bool(row["downgraded"]),
-            observed=bool(row["observed"]),
-            requested_uptime=Uptime(row["boot"], float(row["uptime"])) if row["boot"] else None,
-            crossings=_CROSSINGS.validate_json(crossings) if crossings else (),
-        )
-    if row["ended_at"] is not None:
-        code = EndCode(row["end_code"])
-        ending = Ending(code, row["end_reason"], row["end_actor"], row["end_note"])
-    readings = {int(cookie, 16): count for cookie, count in json.loads(row["readings"]).items()}
-    counters = ByteCounters(
-        row["bytes_out"], row["bytes_in"], bool(row["bytes_complete"]), readings
-    )
-    return ShuntRecord(key, shunt, counters, row["ended_at"], ending, row["warning"])
-
-
-def _sensors_row(record: SensorRecord) -> tuple[object, ...]:
-    assignment, default_group = record.coverage
-    pieces = json.dumps({spell_prefix(prefix): group for prefix, group in assignment.pieces})
-    names = json.dumps(record.drained), json.dumps(record.reporting)
-    return record.name, pieces, default_group, record.moved_at, *names
-
-
-def _sensor_record(row: sqlite3.Row) -> SensorRecord:
-    pieces = (Piece(ip_network(net), group) for net, group in json.loads(row["assignment"]).items())
-    return SensorRecord(
-        row["name"],
-        Coverage(Assignment.of(pieces), row["default_group"]),
-        row["moved_at"],
-        json.loads(row["drained"]),
-        json.loads(row["reporting"]),
-    )
-
-
-def _cluster_record(row: sqlite3.Row) -> ClusterRecord:
-    return ClusterRecord.model_validate_json(row["state"])
-
-
-def _hold(row: sqlite3.Row) -> Hold:
-    hold = _HOLD.validate_json(row["state"])
-    if hold.revoked is None:
-        parse_target(hold.target)
-    elif not hold.domains:
-        raise ValueError("a lasting revoke must have a domain")
-    return hold
-
-
-_DECODERS: formats.Decoders = {
-    "shunts": record_of,
-    "domains": _sensor_record,
-    "clusters": _cluster_record,
-    "holds": _hold,
-}

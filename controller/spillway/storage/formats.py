@@ -92,6 +92,7 @@ FORMATS = {
         end_note = old_ending(end_reason, 'note')
         WHERE ended_at IS NOT NULL;
     """,
+    9: "CREATE TABLE notes (name TEXT PRIMARY KEY, text TEXT NOT NULL);",
 }
 
 # How the reasons began that formats 6 and 7 stored without a code.
@@ -153,6 +154,11 @@ def open_to_write(path: Path, decoders: Decoders) -> sqlite3.Connection:
         raise
     db.row_factory = sqlite3.Row
     return db
+
+
+def live_rows(table: str) -> str:
+    """Return the query for those of a table's rows that are not history."""
+    return f"SELECT rowid, * FROM {table}" + " WHERE ended_at IS NULL" * (table == "shunts")
 
 
 @lru_cache(maxsize=256)
@@ -255,10 +261,10 @@ def _shape(db: sqlite3.Connection) -> dict[str, list[str]]:
 def _check_rows(db: sqlite3.Connection, decoders: Decoders) -> None:
     if odd := db.execute(_ODD_SHUNTS).fetchone():
         raise _Damage(f"row {odd[0]} of table shunts cannot be read")
-    for table, decode in decoders.items():
-        active = " WHERE ended_at IS NULL" if table == "shunts" else ""
-        for row in db.execute(f"SELECT rowid, * FROM {table}{active}"):
+    # An older format has fewer tables.
+    for table in filter(_shape(db).__contains__, decoders):
+        for row in db.execute(live_rows(table)):
             try:
-                decode(row)
+                decoders[table](row)
             except (ValueError, TypeError, AttributeError):
                 raise _Damage(f"row {row[0]} of table {table} cannot be read") from None

@@ -11,7 +11,7 @@ from spillway.api.queries import AuditPage, AuditQuery, AuditView, HistoryQuery
 from spillway.api.values import IPNetwork, parse_network
 from spillway.interfaces.store import EVERY_DOMAIN
 from spillway.model.shunt import Key, ShuntRecord
-from spillway.storage.database import record_of
+from spillway.storage.rows import record_of
 
 MAX_SCANNED = 20_000
 

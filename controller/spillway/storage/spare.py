@@ -10,8 +10,8 @@ from pydantic import BaseModel, ValidationError
 
 from spillway.model.reasons import EndCode, Ending
 from spillway.model.shunt import Key, ShuntRecord
-from spillway.storage.database import HoldState
 from spillway.storage.formats import old_ending
+from spillway.storage.rows import HoldState
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from spillway.api.messages import Code, Refusal
 from spillway.api.queries import AuditPage, AuditQuery, HistoryQuery
@@ -30,13 +30,14 @@ from spillway.interfaces.store import (
 )
 from spillway.model.hold import Hold
 from spillway.model.shunt import ByteCounters, Key, ShuntRecord
-from spillway.storage.database import Change, HoldState, end_change
 from spillway.storage.formats import open_to_read
 from spillway.storage.history import read_audit, read_shunts
+from spillway.storage.rows import Change, HoldState, Note, Record, Subject, end_change
 from spillway.storage.writer import Writer
 from spillway.util import clock
 from spillway.util.rate_limit import RateLimit
 from spillway.util.recent import Recent
+from spillway.util.tasks import Tasks
 
 log = logging.getLogger(__name__)
 audit_log = logging.getLogger("spillway.audit")
@@ -90,6 +91,18 @@ def _copy_files(path: Path, copy: Path) -> None:
         shutil.copyfile(spare, f"{copy}.spare")
 
 
+class Replica(Protocol):
+    """A copy of the live records, from which another controller can take over."""
+
+    def take(self, changes: list[Change]) -> None: ...
+
+    def has(self, subject: Subject) -> bool:
+        """Return whether the last change of this subject has arrived."""
+
+    async def flush(self) -> bool:
+        """Wait a while for the changes so far, and return whether they have all arrived."""
+
+
 class SqliteStore:
     """Implements `StateStore`, which documents the methods. `open_store` makes one."""
 
@@ -97,6 +110,8 @@ class SqliteStore:
         self.path = path
         self._writer = writer
         self._refusals = _Refusals()
+        self._replica: Replica | None = None
+        self._tasks = Tasks()
         # One page is read at a time, since more threads would only compete with the loop.
         self._history_lock = asyncio.Lock()
         self._clock_at_start = time.time() - time.monotonic()
@@ -105,6 +120,19 @@ class SqliteStore:
         self._refusals.summarise()
         self._save_refusals()
         await self._writer.close()
+        await self._tasks.cancel()
+
+    def replicate_to(self, replica: Replica) -> None:
+        """Pass every later change on to a replica, for which `sync` then waits too."""
+        self._replica, self._writer.on_changes = replica, replica.take
+
+    async def live_records(self) -> list[Record]:
+        """Return all but the history, or raise `StoreError`."""
+        return await self._writer.call(self._writer.live_records)
+
+    async def copy_in(self, records: list[Record]) -> None:
+        """Write another controller's records over this one's, all or none. Nothing is audited."""
+        await self._writer.call(lambda: self._writer.copy_in(records))
 
     @property
     def problem(self) -> str | None:
@@ -123,6 +151,12 @@ class SqliteStore:
 
     async def domain(self, name: str) -> StoredDomain:
         return await self._writer.call(lambda: self._writer.domain(name))
+
+    async def note(self, name: str) -> str | None:
+        return await self._writer.call(lambda: self._writer.note(name))
+
+    def save_note(self, name: str, text: str) -> None:
+        self._writer.write_or_keep([Change(Note(name, text))])
 
     async def find_ended(self, key: Key) -> ShuntRecord | None:
         if not self._writer.may_have_ended(key):
@@ -190,10 +224,22 @@ class SqliteStore:
         return self._write_or_refuse(change, lambda: _log_hold(audit, hold))
 
     def has_stored(self, hold: Hold) -> bool:
-        return not self._writer.is_pending((HoldState, hold.id))
+        subject = HoldState, hold.id
+        return not self._writer.is_pending(subject) and self._is_replicated(subject)
+
+    def has_replicated(self, key: Key) -> bool:
+        return self._is_replicated((ShuntRecord, key))
+
+    def _is_replicated(self, subject: Subject) -> bool:
+        return self._replica is None or self._replica.has(subject)
 
     def save_domain(self, record: SensorRecord | ClusterRecord) -> Awaitable[object]:
-        return self._writer.write_or_keep([Change(record)])
+        async def replicate(replica: Replica) -> None:
+            await written
+            await replica.flush()
+
+        written = self._writer.write_or_keep([Change(record)])
+        return self._tasks.start(replicate(self._replica)) if self._replica else written
 
     def change_domain(
         self, record: SensorRecord | ClusterRecord, actor: str, event: str, what: str
@@ -220,7 +266,7 @@ class SqliteStore:
         except StoreError as error:
             log.error("%s", error)
             return False
-        return all_saved
+        return (self._replica is None or await self._replica.flush()) and all_saved
 
     async def probe(self) -> None:
         before = self._writer.problem

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 from spillway.interfaces.store import ClusterRecord, SensorRecord, StoredDomain, StoreError
 from spillway.model.hold import Hold
 from spillway.model.shunt import Key, ShuntRecord
-from spillway.storage.database import Change, Database, HoldState, Subject, end_change
+from spillway.storage.database import Database
+from spillway.storage.rows import Change, HoldState, Note, Record, Subject, end_change
 from spillway.storage.spare import End, SpareFile
 from spillway.util import metrics
 
@@ -60,6 +61,8 @@ class Writer:
         self._loop = loop
         # Why the last use of the database failed. A probe that succeeds clears it.
         self.problem: str | None = None
+        # The loop calls this with each job's changes, in order, once they are written or kept.
+        self.on_changes: Callable[[list[Change]], None] | None = None
         self._unsaved: dict[Subject, Change] = {}
         self._spare = SpareFile(path)
         # The loop collects the jobs of one pass, and hands them over together. None means stop.
@@ -149,6 +152,8 @@ class Writer:
                 ) > 1:
                     self._queued_subjects[subject] = count - 1
             try:
+                if self.on_changes and (job.keep or job.error is None):
+                    self.on_changes(job.changes)
                 result = finish(job)
             except Exception as error:
                 if not future.cancelled():
@@ -203,6 +208,23 @@ class Writer:
             self._find_unsaved(SensorRecord, name) or self._db.sensors(name),
             self._find_unsaved(ClusterRecord, name) or self._db.cluster(name),
         )
+
+    def note(self, name: str) -> str | None:
+        unsaved = self._find_unsaved(Note, name)
+        return unsaved.text if unsaved else self._db.note(name)
+
+    def live_records(self) -> list[Record]:
+        self._check_all_saved()
+        return self._db.live_records()
+
+    def copy_in(self, records: list[Record]) -> None:
+        self._check_all_saved()
+        live = [r.key for r in records if isinstance(r, ShuntRecord) and r.ended_at is None]
+        self._db.write(list(map(Change, records)), replaced=live)
+
+    def _check_all_saved(self) -> None:
+        if self._unsaved:
+            raise OSError(f"{self.unsaved} changes are waiting for it")
 
     def probe(self) -> None:
         self._db.probe()
@@ -274,7 +296,8 @@ class Writer:
                 names.append(f"hold {value.id}")
                 spared &= self._spare.add(value)
             elif not isinstance(value, ShuntRecord):
-                names.append(f"the assignment of {subject[1]}")
+                what = "the note" if isinstance(value, Note) else "the assignment of"
+                names.append(f"{what} {subject[1]}")
             elif old is None:
                 names.append(f"the end of {value.key}")
                 # Only `begin_ends` brings an audit row. Without one, only the last counts are lost.

@@ -15,8 +15,9 @@ from spillway.api.status import SwitchStatus
 from spillway.backends.openflow.codec import SwitchError
 from spillway.backends.openflow.enforcer import OpenFlowEnforcer
 from spillway.backends.openflow.groups import aggregate_groups
+from spillway.backends.openflow.identity import Identity
 from spillway.backends.openflow.listener import Listener
-from spillway.backends.openflow.ownership import Identity
+from spillway.backends.openflow.roles import Fence
 from spillway.backends.openflow.shunt_entries import block_layout, guard_of, shunt_entries
 from spillway.backends.openflow.steering import OpenFlowSteering
 from spillway.backends.openflow.switch import Switch
@@ -25,6 +26,8 @@ from spillway.backends.openflow.v1_3 import OpenFlow13
 from spillway.config.load import ConfigConflict, Site
 from spillway.config.schema import Config
 from spillway.interfaces.backend import DeviceListener
+from spillway.interfaces.leadership import Term
+from spillway.interfaces.store import StateStore
 from spillway.model.capabilities import Capabilities, check_switch
 from spillway.model.crossings import Frame
 from spillway.model.links import UNTAGGED
@@ -85,6 +88,7 @@ class OpenFlowBackend:
         self.domains: dict[str, AttachedDomain] = {}
         self._site = site
         self._identity = Identity(site.store_path)
+        self._fence = Fence(is_needed=site.etcd is not None)
         self._listener = Listener(site)
 
     def protocols(self) -> Mapping[str, Callable[[], asyncio.BaseProtocol]]:
@@ -92,6 +96,15 @@ class OpenFlowBackend:
 
     def status(self) -> list[SwitchStatus]:
         return [switch.status() for switch in self.switches.values()]
+
+    def connected(self) -> list[str]:
+        return [name for name, switch in self.switches.items() if switch.is_usable]
+
+    async def lead(self, store: StateStore, term: Term | None) -> None:
+        await self._identity.load(store, is_elected=term is not None)
+        self._fence.term = term
+        for switch in self.switches.values():
+            switch.take_over()
 
     async def stop(self) -> None:
         await self._listener.stop()
@@ -141,7 +154,7 @@ class OpenFlowBackend:
     def configure(self, site: Site) -> None:
         self._site, config = site, site.config
         self.switches = {
-            name: self._with_dpid(each.dpid) or Switch(each, self._identity)
+            name: self._with_dpid(each.dpid) or Switch(each, self._identity, self._fence)
             for name, each in config.switches.items()
         }
         for name, switch in self.switches.items():

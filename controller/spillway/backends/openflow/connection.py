@@ -53,6 +53,8 @@ MAX_UNSENT_BYTES = 16 * 1024 * 1024
 # A table is parsed this many rows at a time. A client's request needs several passes of the event
 # loop, and waits for one such step in each.
 _ROWS_AT_ONCE = 32
+# The type and the code of the error OFPBRC_IS_SLAVE.
+_NOT_MASTER = 1, 10
 
 # For each cookie, the entry to add and its hard timeout, or the place to delete it from.
 Changes = Mapping[int, tuple[Entry, int] | Place]
@@ -180,8 +182,13 @@ class Connection(asyncio.Protocol):
 
     async def read_config(self) -> tuple[int, int] | None:
         """Return the switch's flags and packet-in length, or None if it does not tell them."""
-        reply = await self._ask(self.codec.config_request, CONFIG_REPLY, True).reply()
-        return unpack(TLV, reply.bodies[0]) if reply.bodies else None
+        body = await self.try_asking(self.codec.config_request, CONFIG_REPLY)
+        return None if body is None else unpack(TLV, body)
+
+    async def try_asking(self, request: Callable[[int], bytes], reply_type: int) -> bytes | None:
+        """Return the body of the switch's reply, or None if it answers with an error."""
+        reply = await self._ask(request, reply_type, True).reply()
+        return reply.bodies[0] if reply.bodies else None
 
     async def read_table(self, entries: int) -> AsyncIterator[list[Row]]:
         """Yield every row of a table of about this size, in steps that stall neither end."""
@@ -291,6 +298,8 @@ class Connection(asyncio.Protocol):
 
     def _answer(self, exchange: _Exchange, message: Message) -> None:
         if message.kind == ERROR:
+            if self.codec.modern and unpack(TLV, message.body) == _NOT_MASTER:
+                raise ProtocolError("it has another controller as its master")
             error = self.codec.parse_error(message.body)
             if message.xid in exchange.cookies:
                 exchange.reply.errors[exchange.cookies[message.xid]] = error

@@ -5,17 +5,10 @@ that it is pointed at. So the controller remembers the MAC addresses of the swit
 `.identity` file beside the store, and writes its own id into the table as a marker.
 """
 
-import hashlib
 import math
-import os
-import secrets
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from ipaddress import ip_network
-from pathlib import Path
 from time import monotonic
-
-from pydantic import BaseModel, Field, ValidationError
 
 from spillway.api.values import IPAddress
 from spillway.backends.openflow.actions import GroupPorts
@@ -30,73 +23,7 @@ from spillway.backends.openflow.entries import (
     Match,
     with_cookie,
 )
-from spillway.interfaces.store import StoreError
-
-_MACHINE_ID = Path("/etc/machine-id")
-
-
-class KnownSwitch(BaseModel, frozen=True):
-    # The MAC addresses of its ports tell it from another device with the same datapath id.
-    macs: frozenset[str] = frozenset()
-    # The ids of the groups that this controller has written to it.
-    groups: frozenset[int] = frozenset()
-    # The controller that it was found to belong to, if that is another one.
-    owner: int | None = None
-
-
-class _Contents(BaseModel):
-    seed: str = Field(default_factory=secrets.token_hex)
-    # The switches, by datapath id.
-    switches: dict[int, KnownSwitch] = {}
-
-
-class Identity:
-    """The `.identity` file: who this controller is, and which switches it has met."""
-
-    def __init__(self, store: Path) -> None:
-        self._path = Path(f"{store.resolve()}.identity")
-        self._saved: _Contents | None = None
-        try:
-            self._contents = _Contents.model_validate_json(self._path.read_bytes())
-            self._saved = self._contents.model_copy(deep=True)
-        except FileNotFoundError:
-            self._contents = _Contents()
-        except (OSError, ValidationError) as error:
-            why = error.strerror if isinstance(error, OSError) else "it is damaged"
-            raise StoreError(
-                f"{self._path}: {why}; restore it, or delete it and run `spillway adopt`"
-            ) from None
-        # A copy of the files, in another folder or on another host, is another controller.
-        digest = hashlib.blake2b(self._contents.seed.encode() + bytes(self._path), digest_size=6)
-        with suppress(OSError):
-            digest.update(_MACHINE_ID.read_bytes())
-        self.controller = int.from_bytes(digest.digest())
-
-    @property
-    def is_lasting(self) -> bool:
-        """Whether the controller would have the same id after a restart."""
-        return self._saved is not None
-
-    def switch(self, dpid: int) -> KnownSwitch:
-        return self._contents.switches.get(dpid, KnownSwitch())
-
-    def remember(self, dpid: int, switch: KnownSwitch) -> str | None:
-        """Write the file if it is out of date. Return why that failed, if it did."""
-        self._contents.switches[dpid] = switch
-        if self._contents == self._saved:
-            return None
-        draft = Path(f"{self._path}.new")
-        try:
-            with draft.open("w") as file:
-                file.write(self._contents.model_dump_json())
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
-        except OSError as error:
-            return f"cannot write {self._path}: {error.strerror}"
-        self._saved = self._contents.model_copy(deep=True)
-        return None
-
+from spillway.backends.openflow.identity import Identity, KnownSwitch
 
 # A second controller or switch is reported for this long after it was last seen. Open vSwitch
 # tries to connect at least every 8 s.
@@ -174,19 +101,20 @@ class Ownership:
         marker = _owner_marker(me)
         cookies = [row.cookie for row in await connection.read(marker, MARKER_MASK)]
         known, owner = self._known, _marked_by(cookies, OWNER_MARK)
+        is_own = owner in (me, self._identity.former)
         self._waiting = _marked_by(cookies, WAITING_MARK)
         # Addresses are added and not replaced, since a switch that shuts down may drop its ports.
         macs = known.macs if self.stranger else known.macs | _macs(connection)
         self._remember(
             macs=macs if len(macs) <= MAX_PORTS else _macs(connection),
             # A switch that has restarted has no marker, and is still the other controller's.
-            owner=known.owner if owner is None else None if owner == me else owner,
+            owner=known.owner if owner is None else None if is_own else owner,
         )
         if self._known.owner is not None:
             waiting = _waiting_marker(me)
             await connection.change({waiting.cookie: (waiting, _REPORTED_FOR)}).reply()
             return False
-        if owner is None and self._identity.is_lasting:
+        if owner != me and self._identity.is_lasting:
             # A switch that refuses the marker refuses other entries too, and status shows that.
             await connection.change({marker.cookie: (marker, 0)}).reply()
         return True

@@ -23,9 +23,11 @@ from spillway.backends.openflow.codec import Codec, ProtocolError, SwitchError
 from spillway.backends.openflow.connection import Changes, Connection, Pending
 from spillway.backends.openflow.entries import Entry, Place
 from spillway.backends.openflow.groups import group_conflict
-from spillway.backends.openflow.ownership import Identity, Ownership
+from spillway.backends.openflow.identity import Identity
+from spillway.backends.openflow.ownership import Ownership
 from spillway.backends.openflow.packet_in import parse_frame
 from spillway.backends.openflow.reconciler import Reconciler
+from spillway.backends.openflow.roles import Fence
 from spillway.backends.openflow.table import Table, count_entries
 from spillway.backends.openflow.trials import Trials
 from spillway.backends.openflow.writer import OVERDUE, Errors, Lane
@@ -60,12 +62,15 @@ class SwitchObserver(Protocol):
 class Switch:
     """A switch is known by its datapath id, and stays the same object across reloads."""
 
-    def __init__(self, config: SwitchConfig, identity: Identity) -> None:
+    def __init__(self, config: SwitchConfig, identity: Identity, fence: Fence) -> None:
         self.config = config
+        self._fence = fence
         self.table = Table(config)
         self.ownership = Ownership(config.dpid, identity)
         self.observers: list[SwitchObserver] = []
         self.connection: Connection | None = None
+        # Whether that connection answers, and could be or is the master's.
+        self.is_usable = False
         # What its last connection spoke and could do, and which of that the config allows.
         self.codec: Codec | None = None
         self.found = self.capabilities = Capabilities()
@@ -113,6 +118,12 @@ class Switch:
             finally:
                 self._paused = False
                 self._stop_writing()
+
+    def take_over(self) -> None:
+        """Begin to write, on the connection that has been waiting while the controller stood by."""
+        if self.connection is not None and self.connection.ports:
+            self.ownership.meet(self.connection)
+        self._restart_passes()
 
     def _restart_passes(self) -> None:
         if self._interrupt is not None and not self._interrupt.expired():
@@ -258,10 +269,11 @@ class Switch:
         try:
             async with self._pass_lock:
                 disputed = self.ownership.dispute
+                await self._fence.claim(connection)
                 await self.ownership.adopt(connection)
                 if disputed:
                     self._stop_writing()
-        except DeviceLost as error:
+        except (DeviceLost, ProtocolError) as error:
             raise Refusal(Code.UNAVAILABLE, f"lost switch {self.name}: {error}") from None
 
     async def probe(self) -> Probe:
@@ -310,6 +322,7 @@ class Switch:
             log.warning("lost switch %s: %s", self.name, error)
         finally:
             self.connection, self._interrupt, self.ownership.stranger = None, None, False
+            self.is_usable = False
             self._stop_writing()
 
     async def _reconcile_forever(self, connection: Connection) -> None:
@@ -324,6 +337,9 @@ class Switch:
             await asyncio.wait([connection.closed], timeout=min(pause, 10 * interval))
 
     async def _run_pass(self, connection: Connection, began: float) -> None:
+        may_write, self.is_usable = await self._fence.claim(connection), True
+        if not may_write:
+            return
         if self.ownership.stranger and self.ownership.recognises(connection):
             # It connected before its ports were there.
             self.ownership.meet(connection)

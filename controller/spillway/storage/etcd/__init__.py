@@ -1,0 +1,1 @@
+"""The election of a leader through etcd, and the copy of its live records there."""
