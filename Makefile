@@ -4,6 +4,7 @@
 PYTHON ?= $(shell for each in python3 python3.14 python3.13 python3.12 python3.11 python3; do \
 	$$each -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break; done; echo $$each)
 BIN := .venv/bin
+ETCD := $(BIN)/etcd $(BIN)/etcdctl
 # The lab makes namespaces, which takes root. PATH is kept so that it finds Zeek.
 ROOT := $(shell [ "$$(id -u)" = 0 ] || echo 'sudo --preserve-env=REQUIRE_ZEEK,FUZZ,SPILLWAY_COMMIT env "PATH=$$PATH" PYTHONDONTWRITEBYTECODE=1')
 # Root may write no bytecode into the checkout. Compiling first saves each program in the lab that work.
@@ -17,12 +18,12 @@ TEST_PACKAGES := chromium curl libfaketime \
 .NOTPARALLEL:
 .PHONY: demo test check docs filter record lint zeek-syntax packages
 
-demo: packages .venv/installed
+demo: packages .venv/installed $(ETCD)
 	@$(COMPILE)
 	@$(ROOT) $(BIN)/spillway demo $(ARGS)
 
 test: EXTRA_PACKAGES = $(TEST_PACKAGES)
-test: packages lint zeek-syntax .venv/wheels $(BIN)/promtool
+test: packages lint zeek-syntax .venv/wheels $(BIN)/promtool $(ETCD)
 	@$(COMPILE)
 	$(ROOT) $(BIN)/python -m pytest -n auto $(ARGS)
 
@@ -88,9 +89,13 @@ $(BIN)/pip:
 	@rm -rf $@
 	SPILLWAY_PYTHON=$(BIN)/python sh packaging/download-wheels $@
 
-# promtool tests the example alerts. It is only unpacked, since installing it would start a Prometheus server.
-$(BIN)/promtool: | $(BIN)/pip
+# These programs are only unpacked from Debian's packages, since installing those would start servers.
+# promtool tests the example alerts, and etcd elects the leader in the lab with a standby.
+$(BIN)/promtool: FROM := promtool prometheus
+$(BIN)/etcd: FROM := etcd-server
+$(BIN)/etcdctl: FROM := etcd-client
+$(BIN)/promtool $(ETCD): | $(BIN)/pip
 	@folder=$$(mktemp -d) && cd "$$folder" && { $(ROOT) apt-get update -qq; \
-	for name in promtool prometheus; do apt-get download -qq $$name 2>/dev/null && break; done; \
-	dpkg-deb --extract *.deb . && cp usr/bin/promtool $(CURDIR)/$@ || \
-	echo "promtool cannot be had, so its test will be skipped" >&2; rm -r "$$folder"; }
+	for name in $(FROM); do apt-get download -qq $$name 2>/dev/null && break; done; \
+	dpkg-deb --extract *.deb . && cp usr/bin/$(@F) $(CURDIR)/$@ || \
+	echo "$(@F) cannot be had, so what needs it will be skipped" >&2; rm -r "$$folder"; }

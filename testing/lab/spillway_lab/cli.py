@@ -17,10 +17,11 @@ import click
 from rich.console import Console
 
 from spillway_lab import demo as the_demo
-from spillway_lab import demo_failover, demo_sensors, gridftp, sandbox
+from spillway_lab import demo_failover, demo_sensors, demo_standby, gridftp, sandbox
 from spillway_lab.encrypted import POLICY, TIMED_LOG, Encrypted
 from spillway_lab.lab import ALLOWED, DOWNLOADS, FOLDER, OTHER, Settings, running
-from spillway_lab.requirements import LabError, check_machine, find_zeek
+from spillway_lab.requirements import ETCD_PACKAGES, LabError, check_machine, find_zeek
+from spillway_lab.standby import running_with_standby
 from spillway_lab.tapped import running_tapped
 from spillway_lab.topologies import TOPOLOGIES
 
@@ -107,7 +108,7 @@ def _settings(early: bool, detector: str, topology: str) -> Settings:
 @_detector_option
 @click.option(
     "--scenario",
-    type=click.Choice(["bypass", "encrypted", "failover", "routed", "sensors"]),
+    type=click.Choice(["bypass", "encrypted", "failover", "routed", "sensors", "standby"]),
     default="bypass",
     show_default=True,
     help="The demo to run.",
@@ -123,6 +124,9 @@ def demo(early: bool, detector: str | None, scenario: str, as_json: bool) -> Non
         if scenario == "sensors":
             find_zeek()
             enter("sensors", *["--json"] * as_json)
+        if scenario == "standby":
+            check_machine(ETCD_PACKAGES)
+            enter("standby", *_sandbox_options(early, detector), *["--json"] * as_json)
         if scenario == "encrypted":
             enter("demo", "--encrypted", *_sandbox_options(early, "zeek"), *["--json"] * as_json)
         topology = "--topology=routed" if scenario == "routed" else "--topology=bridge"
@@ -203,6 +207,22 @@ def _sensors_inside(as_json: bool) -> None:
     else:
         demo_sensors.show(result, console)
     sys.exit(0 if result.checksum_ok and result.small_flows_whole == result.small_flows else 1)
+
+
+@inside.command("standby")
+@_early_option
+@_detector_option
+@click.option("--json", "as_json", is_flag=True)
+def _standby_inside(early: bool, detector: str, as_json: bool) -> None:
+    console = Console(stderr=as_json)
+    console.print("Starting a switch, a firewall, a WAN, GridFTP, etcd and two controllers.\n")
+    with plain_errors(), running_with_standby(_settings(early, detector, "bridge")) as the_lab:
+        result = demo_standby.run(the_lab, console)
+    if as_json:
+        click.echo(json.dumps(result._asdict(), indent=2))
+    else:
+        demo_standby.show(result, console)
+    sys.exit(0 if result.ok else 1)
 
 
 @inside.command("lab")

@@ -34,6 +34,7 @@ FOLDER = Path("/run/lab")
 ALLOWED = FOLDER / "data/project-x"
 OTHER = FOLDER / "data/private"
 DOWNLOADS = FOLDER / "downloads"
+OPENFLOW_PORT = 6653
 AGENT = sys.executable, "-m", "spillway_firewall"
 
 
@@ -53,6 +54,7 @@ class BaseLab:
     controller: Daemon
     zeek: Daemon
     bridge: Daemon
+    url = DEFAULT_URL
 
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
@@ -67,11 +69,11 @@ class BaseLab:
 
     @property
     def environment(self) -> dict[str, str]:
-        return {**os.environ, "SPILLWAY_URL": DEFAULT_URL, "SPILLWAY_TOKEN": self.token}
+        return {**os.environ, "SPILLWAY_URL": self.url, "SPILLWAY_TOKEN": self.token}
 
     def api(self, call: Callable[[Client], Awaitable[T]]) -> T:
         async def ask() -> T:
-            async with Client(DEFAULT_URL, self.token) as client:
+            async with Client(self.url, self.token) as client:
                 return await call(client)
 
         return asyncio.run(ask())
@@ -124,9 +126,8 @@ class BaseLab:
         self.zeek = self.spawn("zeek", find_zeek(), *options, *scripts)
 
     def start_bridge(self) -> None:
-        self.bridge = self.spawn(
-            "bridge", sys.executable, "-m", "spillway_bridge", "--token-file", "zeek.token"
-        )
+        options = "--url", self.url, "--token-file", "zeek.token"
+        self.bridge = self.spawn("bridge", sys.executable, "-m", "spillway_bridge", *options)
 
     def start_controller(self) -> None:
         self.controller = self.spawn(
@@ -143,6 +144,9 @@ class BaseLab:
 class Lab(BaseLab):
     """A running lab with a switch, as made by `running`."""
 
+    agents_url = f"http://{CONTROLLER_ADDRESS}:{DEFAULT_PORT}"
+    openflow = f"127.0.0.1:{OPENFLOW_PORT}"
+
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
         super().__init__(cleanup)
         self.settings = settings
@@ -150,11 +154,11 @@ class Lab(BaseLab):
         self.agents: dict[str, Daemon] = {}
         self._first_config = run_init(FOLDER)
         self.write_config(settings)
-        self.start_controller()
         self.network = Network(
             FOLDER, settings.layout, settings.rtt_ms, self.firewalls, settings.firewall_mbps
         )
         cleanup.callback(self.network.stop)
+        self.start_controller()
         if settings.zeek:
             self.start_zeek(settings.policy)
             self.start_bridge()
@@ -190,8 +194,8 @@ class Lab(BaseLab):
 
     def add_switch(self, switch: Switch) -> None:
         """Start one of the topology's switches, with an empty table."""
-        controller = "127.0.0.1:6653"
-        self.ovs.add_bridge(switch.name, switch.dpid, switch.ports, controller, bonds=switch.bonds)
+        ports, bonds = switch.ports, switch.bonds
+        self.ovs.add_bridge(switch.name, switch.dpid, ports, self.openflow, bonds=bonds)
 
     def wait_for_switch(self) -> None:
         def ready() -> bool:
@@ -238,7 +242,7 @@ class Lab(BaseLab):
                 token.write_text(secrets.token_hex(16))
 
     def _write_agent_config(self, firewall: Firewall, keys: str) -> Path:
-        name, url = firewall.name, f"http://{CONTROLLER_ADDRESS}:{DEFAULT_PORT}"
+        name, url = firewall.name, self.agents_url
         if self.settings.layout.links:
             keys = f"routed = true\n{keys}"
         if self.settings.members:

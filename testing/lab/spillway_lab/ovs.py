@@ -44,10 +44,11 @@ class OpenVSwitch:
         name: str,
         dpid: int,
         ports: Mapping[str, int],
-        controller: str,
+        controllers: str,
         protocols: str = "OpenFlow13",
         bonds: Mapping[str, Sequence[str]] = {},
     ) -> None:
+        """Add a switch. `controllers` has their addresses and ports, with commas between them."""
         bonded = {member for members in bonds.values() for member in members}
         steps = [
             f"add-br {name}",
@@ -56,11 +57,12 @@ class OpenVSwitch:
             *(f"add-port {name} {port}" for port in ports if port not in bonded),
             *(_add_bond(name, bond, members) for bond, members in bonds.items()),
             *(f"set interface {port} ofport_request={number}" for port, number in ports.items()),
-            f"set-controller {name} tcp:{controller}",
-            # In-band control would add hidden entries that forward ARP past the firewall.
-            f"set controller {name} connection_mode=out-of-band max_backoff=1000",
+            *_set_controllers(name, controllers),
         ]
         _configure(steps)
+
+    def set_controllers(self, bridge: str, controllers: str) -> None:
+        _configure(_set_controllers(bridge, controllers))
 
     def add_adapter(self, adapter: Adapter) -> None:
         """Add a learning bridge with no controller, which tags or bonds for a host."""
@@ -123,10 +125,20 @@ def without_samples(listing: str) -> str:
     return _SAMPLE_ENTRY.sub("", listing)
 
 
+def _set_controllers(bridge: str, controllers: str) -> list[str]:
+    targets = {f"@c{number}": each for number, each in enumerate(controllers.split(","))}
+    # In-band control would add hidden entries that forward ARP past the firewall.
+    settings = "connection_mode=out-of-band max_backoff=1000"
+    return [
+        *(f'--id={k} create controller target="tcp:{v}" {settings}' for k, v in targets.items()),
+        f"set bridge {bridge} controller={','.join(targets)}",
+    ]
+
+
 def _add_bond(bridge: str, name: str, members: Sequence[str]) -> str:
     options = "lacp=active bond_mode=balance-tcp other_config:lacp-time=fast"
     return f"add-bond {bridge} {name} {' '.join(members)} {options}"
 
 
 def _configure(steps: Sequence[str]) -> None:
-    run("ovs-vsctl", "--timeout=30", *" -- ".join(steps).split())
+    run("ovs-vsctl", "--timeout=30", "--", *" -- ".join(steps).split())

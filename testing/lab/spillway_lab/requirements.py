@@ -42,6 +42,8 @@ COVERAGE_PACKAGES = {
     "xrdcp": "xrootd-client",
     "xrootd": "xrootd-server",
 }
+# A lab with a standby needs these too. `make` unpacks them, since the package would start a server.
+ETCD_PACKAGES = {"etcd": "etcd-server", "etcdctl": "etcd-client"}
 
 
 class LabError(Exception):
@@ -49,8 +51,9 @@ class LabError(Exception):
 
 
 def search_path() -> str:
-    """Return PATH, extended by the usual folders of system programs and of Zeek."""
+    """Return PATH, extended by the usual folders of system programs, of Zeek and of Python."""
     extra = ["/usr/sbin", "/sbin", "/opt/zeek/bin", "/usr/local/zeek/bin"]
+    extra.append(str(Path(sys.executable).parent))
     return os.pathsep.join([os.environ.get("PATH", os.defpath), *extra])
 
 

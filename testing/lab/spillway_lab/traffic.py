@@ -25,6 +25,7 @@ DATAGRAM_INTERVAL = 0.001
 BULK_MBPS = 100
 
 _PORT = 50950
+_LAST_DATAGRAM_WAIT = 0.5
 # The kernel might choose one of the firewall's open ports, on which a flow needs no state.
 _udp_ports = cycle(range(20_000, 30_000))
 _SO_TIMESTAMP, _SO_RCVBUFFORCE = 29, 33
@@ -99,6 +100,7 @@ class UdpStream:
     """One inbound datagram each millisecond, on a flow that the inside host has opened."""
 
     gap_ms = 0.0
+    sent = 0
     # These are the datagrams' arrival times, by the wall clock.
     arrivals: Sequence[float] = ()
 
@@ -114,17 +116,24 @@ class UdpStream:
             near.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 26)
             near.sendto(b"open", far.getsockname())
             far.connect(far.recvfrom(10)[1])
-            with repeating(lambda: far.send(b"probe"), DATAGRAM_INTERVAL):
+
+            def send() -> None:
+                far.send(b"probe")
+                self.sent += 1
+
+            self.sent = 0
+            with repeating(send, DATAGRAM_INTERVAL):
                 yield
                 ended = time.time()
-            near.setblocking(False)
-            times = []
-            with suppress(BlockingIOError):
-                while True:
+            near.settimeout(_LAST_DATAGRAM_WAIT)
+            times = list[float]()
+            with suppress(TimeoutError):
+                while len(times) < self.sent:
                     seconds, microseconds = struct.unpack("ll", near.recvmsg(10, 64)[1][0][2])
                     times.append(seconds + microseconds / 1e6)
         self.arrivals = times
-        self.gap_ms = 1000 * max(later - earlier for earlier, later in pairwise([*times, ended]))
+        moments = [*(at for at in times if at < ended), ended]
+        self.gap_ms = 1000 * max(later - earlier for earlier, later in pairwise(moments))
 
 
 class BulkTransfer:

@@ -18,6 +18,7 @@ import click
 
 from spillway.cli.common import json_option, print_json
 from spillway_lab.bench.common import print_markdown, quick_option, sandboxed
+from spillway_lab.bench.faults import standby
 from spillway_lab.bench.faults.checks import Harm
 from spillway_lab.bench.faults.environment import fault_lab, find_libfaketime
 from spillway_lab.bench.faults.kinds import KINDS, Fault, FaultContext
@@ -150,12 +151,13 @@ def _check_checkout(_context: click.Context, _option: object, path: Path | None)
 @click.option(
     "--count",
     type=click.IntRange(1, MAX_COUNT),
-    help=f"How many faults.  [default: {DEFAULT_COUNT}; with --quick, each kind at least once]",
+    help=f"How many faults.  [default: {DEFAULT_COUNT}, or {standby.DEFAULT_COUNT} with --standby; "
+    "with --quick, each kind at least once]",
 )
 @click.option(
     "--kind",
     "chosen",
-    type=click.Choice(list(KINDS)),
+    type=click.Choice([*KINDS, *standby.KINDS]),
     multiple=True,
     help="Inject only this kind of fault. This may be repeated.",
 )
@@ -173,6 +175,12 @@ def _check_checkout(_context: click.Context, _option: object, path: Path | None)
     show_default=True,
     help="The border. With two switches, the firewall routes.",
 )
+@click.option(
+    "--standby",
+    "with_standby",
+    is_flag=True,
+    help="Run two controllers and etcd, and inject the faults that a takeover must survive.",
+)
 @quick_option
 @json_option
 def faults(
@@ -181,15 +189,24 @@ def faults(
     chosen: tuple[str, ...],
     source: Path | None,
     topology: str,
+    with_standby: bool,
     quick: bool,
     as_json: bool,
 ) -> None:
     """Break several parts at once, under load, and check the switch's table and real packets.
 
     The exit status is 1 if a forbidden packet got through, a confirmation was false, a block was
-    lost, a bypass was overdue, or the table stayed wrong.
+    lost, a bypass was overdue, or the table stayed wrong. With --standby it is also 1 if two
+    controllers both changed the switch, or a hold was lost.
     """
     progress = partial(click.echo, err=True)
+    if with_standby or standby.KINDS.keys() & chosen:
+        if source or topology != "bridge" or KINDS.keys() & chosen:
+            raise click.UsageError(
+                f"a standby goes only with a bridge, and the kinds {', '.join(standby.KINDS)}"
+            )
+        kinds = list(dict.fromkeys(chosen or standby.KINDS))
+        standby.run(kinds, count or (len(kinds) if quick else standby.DEFAULT_COUNT), seed, as_json)
     possible = [name for name, kind in KINDS.items() if topology != "bridge" or not kind.routed]
     if impossible := [name for name in chosen if name not in possible]:
         raise click.UsageError(f"--kind {impossible[0]} needs --topology two-switches")

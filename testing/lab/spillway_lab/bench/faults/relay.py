@@ -5,7 +5,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 
 CONTROLLER_PORT = 6653
@@ -23,7 +23,11 @@ _NOT_PERMITTED = 5, 4
 
 
 class Relay:
-    def __init__(self, ports: Sequence[int]) -> None:
+    def __init__(self, ports: Sequence[int], controller: str = "127.0.0.1") -> None:
+        self._controller = controller
+        # These see each message as it passes, with the switch's socket, which names the session.
+        self.on_request: Callable[[object, bytes], None] = lambda *_: None
+        self.on_reply: Callable[[object, bytes], None] = lambda *_: None
         # While this is clear, nothing passes either way. What was sent meanwhile arrives later,
         # even if its sender has gone.
         self.flowing = threading.Event()
@@ -70,7 +74,7 @@ class Relay:
                 self.flowing.wait()
                 if self.refusing:
                     return
-                controller.connect(("127.0.0.1", CONTROLLER_PORT))
+                controller.connect((self._controller, CONTROLLER_PORT))
                 for end in ends:
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 arguments = switch, controller, writing
@@ -88,6 +92,8 @@ class Relay:
         self, switch: socket.socket, controller: socket.socket, writing: threading.Lock
     ) -> None:
         for messages in _receive(switch):
+            for message in messages:
+                self.on_reply(switch, message)
             self.flowing.wait()
             with writing, suppress(OSError):
                 controller.sendall(b"".join(messages))
@@ -110,6 +116,7 @@ class Relay:
                         controller.sendall(_HEADER.pack(version, _ERROR, 8 + len(body), xid) + body)
                 else:
                     passed.append(message)
+                    self.on_request(switch, message)
             if self.limited:
                 time.sleep(INSTALL_SECONDS * sum(message[1] == _FLOW_MOD for message in passed))
             switch.sendall(b"".join(passed))
