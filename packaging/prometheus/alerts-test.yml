@@ -29,12 +29,14 @@ tests:
       - { series: 'spillway_cluster_members{domain="d",state="active"}', values: 2x30 0x30 }
       - { series: 'spillway_cluster_members_needed{domain="d"}', values: -1x30 1x30 }
       - { series: 'spillway_domain_problem{domain="d"}', values: 0x30 1x30 }
+      - { series: spillway_leading, values: 1x30 0x30 }
+      - { series: spillway_standbys_ready, values: 1x30 0x30 }
       - { series: spillway_holds, values: 0x30 1x1500 }
     promql_expr_test:
       - { expr: ALERTS, eval_time: 30m, exp_samples: [] }
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 60m
-        exp_samples: [{ labels: "{}", value: 16 }]
+        exp_samples: [{ labels: "{}", value: 18 }]
       - expr: count(ALERTS{alertname="SpillwayLongHold",alertstate="firing"})
         eval_time: 25h
         exp_samples: [{ labels: "{}", value: 1 }]

@@ -9,6 +9,20 @@ groups:
         annotations:
           summary: The controller does not answer. The switch still forwards, but nothing new is bypassed or blocked.
 
+      - alert: SpillwayNoLeader
+        expr: max by (job) (spillway_leading) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: No controller leads. The switch still forwards, but nothing new is bypassed or blocked.
+
+      - alert: SpillwayNoStandby
+        expr: spillway_standbys_ready == 0 or spillway_etcd_failing == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: No standby could take over, and spillway status says why.
+
       - alert: SpillwaySwitchNotReady
         expr: spillway_switch_state{state="ready"} == 0
         for: 1m

@@ -1,6 +1,9 @@
 """Fixtures with a real switch: the controller in the test's process, or the whole lab."""
 
 import subprocess
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -10,6 +13,7 @@ from spillway_lab.processes import on, run, wait_for
 from spillway_lab.traffic import OpenConnections
 from support.cables import Cables
 from support.clusters import COUNT, PORT, replicas
+from support.controllers import Controllers
 from support.daemons import reload
 from support.harness import Harness
 from support.proxy import proxied
@@ -27,6 +31,13 @@ async def harness(ovs, tmp_path):
     made = Harness(ovs, tmp_path)
     yield made
     await made.close()
+
+
+@pytest.fixture
+def controllers(ovs):
+    # This is in memory, since a disk that other tests keep busy would make etcd miss its deadlines.
+    with TemporaryDirectory(dir="/run") as folder, closing(Controllers(ovs, Path(folder))) as made:
+        yield made
 
 
 @pytest.fixture

@@ -79,6 +79,17 @@ def test_the_sensors_demo_keeps_a_transfer_from_zeek_with_no_switch():
     assert {row["action"] for row in result["log"] if row["status"] == "installed"} == {"whitelist"}
 
 
+@pytest.mark.needs("etcd")
+def test_the_standby_demo_kills_the_leader_and_loses_nothing():
+    result = json.loads(output_of("spillway", "demo", "--scenario", "standby", "--json"))
+    assert result["checksum_ok"]
+    assert result["block_kept"]
+    assert {result["old_leader"], result["new_leader"]} == {"a", "b"}
+    assert result["lost_packets"] == 0 < result["sent_packets"]
+    assert result["firewall_share"] < 0.1
+    assert result["takeover_ms"] > 0
+
+
 @pytest.mark.zeek
 @pytest.mark.parametrize("topology", ["one-armed", "two-uplinks"])
 def test_zeek_has_a_transfer_bypassed_on_the_other_borders(topology):

@@ -36,6 +36,7 @@ _SECTIONS = (
     "domains.NAME.links.NAME.",
     "clients.NAME.",
     "scipass.",
+    "etcd.",
 )
 # These Zeek types are described on the page of the policy language.
 _POLICY_TYPES = ("Spillway::Policy", "Spillway::Info", "Spillway::Status")

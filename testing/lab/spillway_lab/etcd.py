@@ -10,6 +10,7 @@ from spillway_lab.processes import Daemon, run, wait_for
 from spillway_lab.requirements import LabError
 
 _NEW = "openssl req -x509 -config /dev/null -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+_AS_CA = "-addext basicConstraints=critical,CA:true -addext keyUsage=keyCertSign"
 PORT = 2379
 
 
@@ -21,7 +22,7 @@ class Etcd:
         self._peers = [f"https://{address}:2380" for address in addresses]
         self._cluster = ",".join(f"m{number}={url}" for number, url in enumerate(self._peers))
         folder.mkdir()
-        self._issue("etcd-ca", "-addext", "basicConstraints=critical,CA:true")
+        self._issue("etcd-ca", *_AS_CA.split())
         signed = "-CA", folder / "etcd-ca.pem", "-CAkey", folder / "etcd-ca.key"
         names = ",".join(f"IP:{address}" for address in addresses)
         self._issue("etcd", *signed, "-addext", f"subjectAltName={names}")

@@ -13,6 +13,8 @@ from spillway.config.etcd import EtcdAccess
 # This is the default of etcd's --max-txn-ops.
 MAX_OPERATIONS = 128
 TIMEOUT = 1.0
+# A change also waits for the members' disks.
+WRITE_TIMEOUT = 2.0
 # This is for reading every record, and for the check of a password, which is slow by design.
 LONG_TIMEOUT = 10.0
 # These gRPC codes say that the token is missing, stale or unknown.
@@ -115,7 +117,8 @@ class Gateway:
         success = [self._change(key, value, leases.get(key, 0)) for key, value in changes.items()]
         # With no operation at all, a member would answer by itself, even from a minority.
         success = success or [{"request_range": {"key": self._key(key)}} for key in expected]
-        answer = await self._call("kv/txn", {"compare": compare, "success": success})
+        body = {"compare": compare, "success": success}
+        answer = await self._call("kv/txn", body, WRITE_TIMEOUT)
         return bool(answer.get("succeeded"))
 
     def _change(self, key: str, value: bytes | None, lease: int) -> Json:
