@@ -42,6 +42,9 @@ class SlowStore:
             raise Refusal(Code.UNAVAILABLE, "the disk is full")
         return self.save_domain(record)
 
+    async def sync(self):
+        return await self.working.wait()
+
     async def stall(self, *changes):
         """Start these changes, and return once the first is waiting for the store."""
         self.working.clear()

@@ -286,6 +286,7 @@ def test_every_code_has_advice():
         re.findall(r"\w+", re.search(r"condition_names = vector\((.*?)\)", scripts, re.S)[1])
     )
     never_logged = {"idle", "unknown", "unauthorized", "not_found", "ended", "too_large"}
+    never_logged.add("standby")
     assert len(zeeks) > 25
     assert (zeeks | set(Code) | set(EndCode)) - ADVICE.keys() == never_logged
     manual = (REPOSITORY / "docs/reference/policy.md").read_text()

@@ -33,12 +33,23 @@ class LeaderSearch:
         self._leader: str | None = None
         # The number of the last leader that was used. A lower one needs etcd to vouch for it.
         self._generation = 0
+        self._searching = asyncio.Lock()
+        self._failure: NoLeader | None = None
 
     async def find(self) -> str:
         """Return the leader's URL, or raise `NoLeader`."""
-        if self._leader is None:
-            self._leader, self._generation = await self._search()
-        return self._leader
+        failure = self._failure
+        # Calls that wait together share one search, and its failure too.
+        async with self._searching:
+            if self._leader is None:
+                if self._failure is not None and self._failure is not failure:
+                    raise self._failure
+                try:
+                    self._leader, self._generation = await self._search()
+                except NoLeader as error:
+                    self._failure = error
+                    raise
+            return self._leader
 
     def forget(self, url: str) -> None:
         if self._leader == url:

@@ -46,8 +46,8 @@ _AUDIT_COLUMNS = ("time", "actor", "event", "client", "id", "detail")
 # The option offers a choice, because a misspelt event would seem never to have happened.
 _EVENTS = (
     *("installed", "renewed", "ended", "observed", "held", "released", "expired"),
-    *("drained", "restored", "resized", "probed", "adopted", "reloaded", "refused"),
-    *("elected", "handover"),
+    *("drained", "restored", "resized", "probed", "adopted", "reloaded"),
+    *("elected", "handover", "refused"),
 )
 
 

@@ -95,6 +95,7 @@ _CONTROLLER = {
     "reporter_lost": "Check the transfer node's reporter, and start a new session.",
     "config": "Undo the change to the controller's config.",
     "clock": "Check the controller's clock. " + _ASKS_AGAIN,
+    "elsewhere": "Ask the controller that led at that time. " + _ASKS_AGAIN,
     "topology": "See `spillway status` for what the firewall does to this traffic.",
 }
 

@@ -135,15 +135,18 @@ class ShuntService:
         _check_blocks_have_domains(self._config, (shunt for shunt, _ in shunts))
         await self.holds.restore()
         ended = []
-        for shunt, counters in shunts:
-            age = clock.since(shunt.requested_at, shunt.requested_uptime)
-            if ending := self._why_not_restored(shunt, age):
-                counters = replace(counters, complete=False)
-                ended.append(ShuntRecord(shunt.key, shunt, counters, time.time(), ending))
-                continue
-            self.domains[shunt.domain].restore(shunt, max(0.0, age), counters)
-            if shunt.request.watched:
-                self.watches.orphan(shunt.key)
+        # A new leader must go on renewing its lease meanwhile.
+        async for batch in in_batches(shunts):
+            for shunt, counters in batch:
+                age = clock.since(shunt.requested_at, shunt.requested_uptime)
+                if ending := self._why_not_restored(shunt, age):
+                    counters = replace(counters, complete=False)
+                    ended.append(ShuntRecord(shunt.key, shunt, counters, time.time(), ending))
+                else:
+                    self.domains[shunt.domain].restore(shunt, max(0.0, age), counters)
+        for key, active in self.active.items():
+            if active.shunt.request.watched:
+                self.watches.orphan(key)
         if ended:
             await self._store.begin_ends(ended)
             await self._store.finish_ends(ended)

@@ -55,7 +55,7 @@ def run(lab: StandbyLab, console: Console) -> Result:
     run_command("tc", *shaping.split(), host=DTN.name)
     if not lab.api(lambda api: api.request("scanner", _BLOCK)).confirmed:
         raise LabError("the leader did not confirm a block")
-    copy = lab.download(source, ports=gridftp.MARKED_PORTS)
+    copy = lab.download(source, "-p", "2", ports=gridftp.MARKED_PORTS)
     target = DOWNLOADS / source.name
     wait_for("the transfer's bypass", lambda: lab.api(lambda api: api.shunts(action="bypass")))
     wait_for("the transfer", lambda: target.exists() and target.stat().st_size > _FILE_BYTES / 10)

@@ -10,7 +10,8 @@
 module Spillway;
 
 # The codes of the refusals and ends that may pass at any time.
-const passing_codes = set("held", "revoked", "table_full", "switch_error", "switch", "unwatched", "clock", "limit");
+const passing_codes = set("held", "revoked", "table_full", "switch_error", "switch", "unwatched", "clock", "limit",
+	"elsewhere");
 
 redef record Shunt += {
 	# The wall-clock time from which the shunt may be asked for again.
