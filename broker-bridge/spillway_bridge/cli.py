@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from spillway.api.client import Access, ca_option
+from spillway.api.access import Access, ca_option
 from spillway.api.daemons import token_option, url_option
 from spillway.util.logs import log_option, start_logging
 from spillway_bridge import native, websocket

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import click
 
-from spillway.api.client import DEFAULT_URL, Access, ca_option
+from spillway.api.access import Access, ca_option
+from spillway.api.client import DEFAULT_URL
 from spillway.api.settings import ConfigError, read_settings
 from spillway.api.values import parse_dpid, parse_network, printable
 from spillway.util.logs import log_option, start_logging

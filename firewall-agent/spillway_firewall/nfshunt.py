@@ -10,8 +10,8 @@ from typing import Annotated
 import tomli_w
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from spillway.api.client import new_token, token_digest
 from spillway.api.settings import ConfigError, describe_all, read_text
+from spillway.api.tokens import new_token, token_digest
 from spillway.api.values import IPNetwork, Seconds
 from spillway_firewall.config import Config, Verdict
 

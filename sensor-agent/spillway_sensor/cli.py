@@ -6,7 +6,8 @@ from pathlib import Path
 
 import click
 
-from spillway.api.client import Access, Unreachable, ca_option
+from spillway.api.access import Access, ca_option
+from spillway.api.client import Unreachable
 from spillway.api.daemons import token_option, url_option
 from spillway.api.messages import Refusal
 from spillway.api.sensor import MAX_INTERFACES

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from spillway.api.client import new_token, token_digest
 from spillway.api.firewall import digest_of
+from spillway.api.tokens import new_token, token_digest
 from spillway_lab.firewall import CONTROLLER_ADDRESS, RULES
 from spillway_lab.lab import AGENT, FOLDER, running
 from spillway_lab.processes import run, wait_for

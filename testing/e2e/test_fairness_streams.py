@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from spillway.api import messages as m
-from spillway.api.client import token_digest
+from spillway.api.tokens import token_digest
 from spillway.http import server, streams
 from spillway.http.server import Connection
 from support import sites

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from spillway.api.client import read_token
 from spillway.api.messages import Code, Refusal
+from spillway.api.tokens import read_token
 from spillway.storage.database import Database
 from support import sites
 from support.commands import spillway

@@ -110,14 +110,16 @@ def test_a_takeover_keeps_all_that_was_confirmed_and_leaves_the_entries_alone(co
 def test_each_controller_says_where_the_rest_of_the_history_is(controllers):
     controllers.start_both()
     controllers.api(lambda api: api.request("first", block()))
+    controllers.spillway("hold", "198.51.100.99", "--yes", "--reason", "drill")
     controllers.spillway("handover", "b")
+    assert "drill" in controllers.spillway("report", "--logs", str(controllers.folder))
     began = time.time()
     controllers.spillway("shunts", "remove", "first", "--reason", "false alarm")
 
     at_b = controllers.spillway("audit")
     assert "false alarm" in at_b
     assert "installed" not in at_b
-    assert f"has those records. Ask it with --url {url_of('a')}" in at_b
+    assert f"It has those records: ask it with --url {url_of('a')}" in at_b
     controllers.settled()
 
     async def history(api, since=None):
@@ -142,17 +144,21 @@ def test_a_config_that_differs_is_named_and_stops_a_handover_but_not_a_takeover(
         "handover", status=1
     )
     assert "a leads already" in controllers.spillway("handover", "a", status=1)
-    assert "these are: b" in controllers.spillway("handover", "z", status=1)
+    assert "named z is running, only b" in controllers.spillway("handover", "z", status=1)
     with pytest.raises(Refusal, match="operator"):
         controllers.api(lambda api: api.hand_over(HandoverRequest()), token=ZEEK)
     controllers.reload("a", name="renamed")
     assert "only a restart" in controllers.status("a").reload_problem
+    controllers.until(
+        "b", lambda it: it.election.controllers[0].problem == "its last reload failed"
+    )
 
     controllers.spillway("handover", "--force")
     assert controllers.status("b").domains[0].early_bypass
     controllers.until("a", lambda status: status.election.leader == "b")
     controllers.kill("b")
-    assert controllers.settled() == "a"
+    controllers.spillway("shunts", "add", "block", "198.51.100.66")
+    assert controllers.status("a").election.leads
 
 
 def test_without_etcd_the_leader_goes_on_and_confirms_no_block_or_hold(controllers):
@@ -160,13 +166,15 @@ def test_without_etcd_the_leader_goes_on_and_confirms_no_block_or_hold(controlle
     [member] = controllers.etcd.members
     member.stop()
     controllers.until("a", lambda status: not status.election.has_lease)
-    assert "FAULT: etcd cannot be reached" in controllers.spillway("status")
+    assert "FAULT: etcd cannot be used" in controllers.spillway("status")
     assert get(f"{url_of('a')}/readyz")[0] == get(f"{url_of('b')}/readyz")[0] == 503
 
     assert controllers.api(lambda api: api.request("brief", bypass(lifetime=2))).confirmed
     wait_for("its deadline", lambda: not controllers.entries())
     assert controllers.api(lambda api: api.request("running", bypass())).confirmed
-    assert "has not reached" in controllers.spillway("hold", "all", "--yes", status=1)
+    assert "in force, but a takeover would undo it" in controllers.spillway(
+        "hold", "all", "--yes", status=1
+    )
     assert not controllers.entries()
     for ask in (
         lambda api: api.request("scanner", block()),
@@ -184,6 +192,15 @@ def test_without_etcd_the_leader_goes_on_and_confirms_no_block_or_hold(controlle
     assert controllers.settled() == "b"
     assert [hold.target for hold in controllers.api(Client.holds).holds] == ["all"]
     assert [shunt.id for shunt in controllers.api(Client.shunts)] == ["scanner"]
+
+
+def test_an_endpoint_that_does_not_answer_is_passed_over_and_named(controllers):
+    endpoints = ["https://127.0.0.1:2397", *controllers.etcd.endpoints]
+    controllers.start("a", sites.SENSOR_ONLY, endpoints=endpoints)
+    controllers.until(
+        "a", lambda it: it.election.leads and it.election.unreachable == endpoints[:1]
+    )
+    assert f"etcd does not answer at {endpoints[0]}." in controllers.spillway("status")
 
 
 def test_a_switch_without_roles_is_not_served(controllers):

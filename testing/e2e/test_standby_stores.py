@@ -132,9 +132,10 @@ def test_with_no_etcd_and_no_leader_one_controller_runs_alone_and_then_returns(c
     controllers.kill("a")
     said = controllers.spillway("hold", "all", "--yes", status=1)
     assert (
-        f"no controller leads: no controller at {A}: nothing listens there; {B} stands by" in said
+        f"no leader was found: no controller at {A}: nothing listens there; {B} stands by" in said
     )
     assert "This controller cannot take over" in controllers.spillway("status")
+    assert "etcd cannot be used" in controllers.spillway("doctor", status=1)
 
     controllers.stop("b")
     controllers.start("b", alone=True)
@@ -153,24 +154,31 @@ def test_with_no_etcd_and_no_leader_one_controller_runs_alone_and_then_returns(c
     assert [shunt.id for shunt in controllers.api(Client.shunts, A)] == ["scanner"]
 
 
-def test_a_store_with_a_hold_that_etcd_never_had_is_not_overwritten(controllers):
-    hold = HoldRequest(target="all", duration=600)
-    controllers.start("a", sites.SENSOR_ONLY, alone=True)
-    controllers.api(lambda api: api.hold("precious", hold), A)
+@pytest.mark.parametrize("was_in_etcd", [False, True])
+def test_what_was_made_alone_is_brought_in_though_another_has_led(controllers, was_in_etcd):
+    if was_in_etcd:
+        controllers.start_both()
+        add_block(controllers, "removed", "198.51.100.1")
+        controllers.stop("b", "a")
+    else:
+        controllers.add_switch()
+    controllers.start("a", alone=True)
+    controllers.until("a", is_ready)
+    add_block(controllers, "precious", "198.51.100.2", A)
+    controllers.api(lambda api: api.hold("incident", HoldRequest(target="all", duration=600)), A)
     controllers.stop("a")
-    controllers.start("b", sites.SENSOR_ONLY)
-    assert controllers.settled() == "b"
-    controllers.start("a", sites.SENSOR_ONLY)
 
-    def refuses(status):
-        return any(
-            "has hold precious, which etcd" in str(c.problem) for c in status.election.controllers
-        )
-
-    controllers.until("b", refuses)
-    assert "a cannot take over" in controllers.spillway("handover", "--force", status=1)
-    controllers.api(lambda api: api.hold("precious", hold), B)
+    controllers.start("b")
+    controllers.until("b", lambda it: it.switches and it.switches[0].state == "disputed")
+    controllers.api(lambda api: api.revoke("removed"))
+    controllers.api(lambda api: api.hold("other", HoldRequest(target="all", duration=600)))
+    controllers.start("a")
+    controllers.until("a", is_ready)
+    assert controllers.settled() == "a"
+    controllers.spillway("handover")
     assert controllers.settled() == "b"
+    assert controllers.blocks() == {"precious"}
+    assert {hold.id for hold in controllers.api(Client.holds).holds} == {"incident", "other"}
 
 
 def test_more_blocks_than_one_transaction_takes_all_reach_the_standby(controllers):

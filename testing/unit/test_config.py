@@ -7,7 +7,7 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from spillway.api.client import token_digest
+from spillway.api.tokens import token_digest
 from spillway.api.values import format_duration, parse_dpid, parse_duration
 from spillway.cli.main import main
 from spillway.inspect.needs import load_site

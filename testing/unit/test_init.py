@@ -9,8 +9,8 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from spillway.api.client import find_token, read_token, token_digest
 from spillway.api.settings import ConfigError
+from spillway.api.tokens import find_token, read_token, token_digest
 from spillway.cli.main import main
 from spillway.config.load import load
 from spillway.util.logs import JsonFormatter

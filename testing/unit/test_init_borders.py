@@ -11,8 +11,8 @@ import tomllib
 import pytest
 from click.testing import CliRunner
 
-from spillway.api.client import read_token, token_digest
 from spillway.api.settings import read_settings
+from spillway.api.tokens import read_token, token_digest
 from spillway.cli.main import main
 from spillway.config.load import load
 from spillway_firewall.config import Config as AgentConfig

@@ -7,8 +7,8 @@ import tomllib
 import pytest
 from click.testing import CliRunner
 
-from spillway.api.client import read_token, token_digest
 from spillway.api.settings import MAX_FILE_BYTES, ConfigError
+from spillway.api.tokens import read_token, token_digest
 from spillway.api.values import parse_network
 from spillway.cli.main import main
 from spillway.inspect.needs import count_entries, load_site

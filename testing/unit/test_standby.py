@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from spillway.api import leader
-from spillway.api.client import Access, check_url
+from spillway.api.access import Access
+from spillway.api.client import check_url
 from spillway.api.leader import LeaderSearch, NoLeader, Unreachable
 from spillway.api.settings import ConfigError
 from spillway.api.standby import Candidacy, Health
@@ -18,6 +19,7 @@ from spillway.config.load import load
 from spillway.storage.sqlite import open_store
 from spillway_lab.bench.faults.standby.witness import Witness
 from support import sites
+from support.certificates import issue
 
 ETCD = '[etcd]\nendpoints = ["https://10.0.0.1:2379"]\n'
 
@@ -28,7 +30,7 @@ ETCD = '[etcd]\nendpoints = ["https://10.0.0.1:2379"]\n'
         ("[etcd]\n", "etcd.endpoints: missing"),
         ('[etcd]\nendpoints = "https://a:1"\n', "expected a list"),
         ('[etcd]\nendpoints = ["10.0.0.1:2379"]\n', "expected a URL with a port"),
-        ('[etcd]\nendpoints = ["https://a:1,https://b:1"]\n', "etcd.endpoints"),
+        ('[etcd]\nendpoints = ["https://a:1,https://b:1"]\n', "its own quotes"),
         ('[etcd]\nendpoints = ["https://me:secret@a:1"]\n', "only a scheme, a host and a port"),
         (ETCD.replace("https", "http"), "would not be encrypted"),
         (ETCD.replace("https", "http") + 'ca = "ca.pem"\n', "would not use the certificates"),
@@ -44,6 +46,15 @@ ETCD = '[etcd]\nendpoints = ["https://10.0.0.1:2379"]\n'
 def test_a_bad_section_is_refused_with_its_key(tmp_path, section, message):
     with pytest.raises(ConfigError, match=message):
         load(sites.write_site(tmp_path, section + sites.TOML))
+
+
+def test_a_certificate_that_was_made_for_another_controller_is_refused(tmp_path):
+    issue(tmp_path, "ca")
+    issue(tmp_path, "a", "ca", ["127.0.0.1"])
+    api = '[api]\ntls = { certificate = "a.pem", key = "a.key" }\n'
+    assert load(sites.write_site(tmp_path, ETCD + api + sites.TOML)).etcd.url.startswith("https:")
+    with pytest.raises(ConfigError, match=r"api.tls.certificate: it does not name 127\.0\.0\.2"):
+        load(sites.write_site(tmp_path, ETCD + api + 'listen = "127.0.0.2:1"\n' + sites.TOML))
 
 
 def test_configs_differ_only_in_what_changes_the_border(tmp_path):

@@ -1,22 +1,15 @@
-"""An asyncio client for the controller's API, and the tokens and CAs with which it connects."""
+"""An asyncio client for the controller's API."""
 
 import asyncio
 import errno
-import hashlib
-import logging
-import os
-import secrets
-import signal
 import ssl
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 from urllib.parse import quote, urlsplit
 
 import aiohttp
-import click
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from spillway.api import firewall, reports, sensor
@@ -36,6 +29,7 @@ from spillway.api.queries import (
 )
 from spillway.api.standby import Elsewhere, Handover, HandoverRequest, Health
 from spillway.api.status import Status, SwitchStatus
+from spillway.api.tokens import check_token
 
 DEFAULT_URL = f"http://127.0.0.1:{m.DEFAULT_PORT}"
 TIMEOUT = 15.0
@@ -60,46 +54,6 @@ class Credentials(NamedTuple):
     token: str
     # The CAs to trust for https. None stands for the system's.
     trust: ssl.SSLContext | None
-
-
-def new_token() -> str:
-    return secrets.token_hex(24)
-
-
-def token_digest(token: str) -> bytes:
-    """Return the digest that a config holds. A long random token needs no salt or slow hash."""
-    return hashlib.sha256(token.encode(errors="replace")).digest()
-
-
-def check_token(token: str) -> str:
-    if not 16 <= len(token) <= 256 or not all("!" <= c <= "~" for c in token):
-        raise ValueError("a token is one word of 16 to 256 printable ASCII characters")
-    return token
-
-
-def read_token(path: Path) -> str:
-    try:
-        return check_token(path.read_text(encoding="utf-8-sig", errors="replace").strip())
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-def find_token(path: Path | None, environment: Mapping[str, str]) -> str:
-    """Find a command's token. It is never an argument, because other users can read those."""
-    if path is not None:
-        return read_token(path)
-    if "SPILLWAY_TOKEN" not in environment:
-        if environment.get("SPILLWAY_TOKEN_FILE"):
-            return read_token(Path(environment["SPILLWAY_TOKEN_FILE"]))
-        raise ValueError(
-            "no token: set SPILLWAY_TOKEN or SPILLWAY_TOKEN_FILE, or give --token-file"
-        )
-    try:
-        return check_token(environment["SPILLWAY_TOKEN"].strip())
-    except ValueError as error:
-        raise ValueError(f"SPILLWAY_TOKEN: {error}") from None
 
 
 def check_url(url: str) -> str:
@@ -439,8 +393,8 @@ class Client:
             self._try_rereading()
             why = getattr(error.certificate_error, "verify_message", error.certificate_error)
             return Unreachable(
-                f"the certificate of {url} is refused: {why}; it must name that host, "
-                "and a private CA must be given, as with --ca-file"
+                f"the certificate of {url} is refused: {str(why).rstrip('.')}; "
+                "it must name that host, and a private CA must be given, as with --ca-file"
             )
         if isinstance(error, aiohttp.ClientConnectorError) and error.errno == errno.ECONNREFUSED:
             return Unreachable(f"no controller at {url}: nothing listens there")
@@ -459,63 +413,3 @@ def _route(shunt_id: str) -> str:
 
 def _drain_route(domain: str, name: str, kind: str = "groups") -> str:
     return f"domains/{quote(domain, safe='')}/{kind}/{quote(name, safe='')}/drain"
-
-
-log = logging.getLogger(__name__)
-
-ca_option = click.option(
-    "--ca-file",
-    envvar="SPILLWAY_CA_FILE",
-    show_envvar=True,
-    type=click.Path(path_type=Path),
-    help="For https: trust only the CAs in this PEM file. Default: the system's.",
-)
-
-
-class Access:
-    """The URL, token and CA with which a command or a daemon reaches the controller."""
-
-    def __init__(self, url: str, token_file: Path | None, ca_file: Path | None) -> None:
-        """Read the credentials, or raise a `ValueError` that says what to mend."""
-        self._url, self._token_file, self._ca_file = check_url(url), token_file, ca_file
-        for each in self._url.split(",") if ca_file is not None else ():
-            if not each.lower().startswith("https:"):
-                raise ValueError(f"a CA is given, but {each} would not be encrypted; use https://")
-        self._first = self._read()
-
-    def client(self) -> Client:
-        return Client(self._url, *self._first, reread=self._read)
-
-    def serve(self, job: Callable[[Client], Coroutine[Any, Any, object]]) -> None:
-        """Run a daemon's job until SIGINT or SIGTERM. SIGHUP has it read its credentials again."""
-
-        async def run() -> None:
-            async with self.client() as client:
-                loop, task = asyncio.get_running_loop(), asyncio.create_task(job(client))
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    loop.add_signal_handler(number, task.cancel)
-                loop.add_signal_handler(signal.SIGHUP, _reload, client)
-                with suppress(asyncio.CancelledError):
-                    await task
-
-        asyncio.run(run())
-
-    def _read(self) -> Credentials:
-        token = find_token(self._token_file, os.environ)
-        if self._ca_file is None:
-            return Credentials(token, None)
-        try:
-            return Credentials(token, ssl.create_default_context(cafile=self._ca_file))
-        except ssl.SSLError:
-            raise ValueError(f"{self._ca_file} holds no certificate in PEM format") from None
-        except OSError as error:
-            raise ValueError(f"cannot read {self._ca_file}: {error.strerror}") from None
-
-
-def _reload(client: Client) -> None:
-    try:
-        client.reread()
-    except ValueError as error:
-        log.error("the reload failed, and the old credentials stay: %s", error)
-    else:
-        log.info("the token and the CA are reloaded")

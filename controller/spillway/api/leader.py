@@ -13,6 +13,7 @@ _SEARCH_INTERVAL = 0.05
 ANSWER_TIMEOUT = 2.0
 # While the leader is in use, the others are asked this often whether one has taken over.
 WATCH_INTERVAL = 0.5
+_SEE_STATUS = "; see `spillway status`"
 _ALONE = Candidacy(leads=True, generation=0, has_lease=True)
 
 
@@ -101,7 +102,9 @@ class LeaderSearch:
                     return max(leaders)[::-1]
                 if have_all and (not roles or monotonic() > deadline):
                     said = "; ".join(_describe(url, answers[url]) for url in self._urls)
-                    raise NoLeader(f"no controller leads: {said}", list(roles))
+                    raise NoLeader(
+                        f"no leader was found: {said}{_SEE_STATUS * bool(roles)}", list(roles)
+                    )
         finally:
             for each in asking:
                 each.cancel()

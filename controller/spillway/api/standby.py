@@ -51,6 +51,8 @@ class ElectionStatus(Candidacy):
     """The leader's name. Null if there is none, or if this controller cannot know."""
     problem: str | None
     """Why this controller cannot use etcd, if it cannot."""
+    unreachable: list[str]
+    """Those of `etcd.endpoints` that this controller did not reach when it last tried each."""
     controllers: list[ControllerStatus]
     """The running controllers. Without etcd, only the one that answers is known."""
 
@@ -95,11 +97,11 @@ _SPANS_NAMED = 3
 def describe_gaps(gaps: Collection[Elsewhere]) -> Iterator[str]:
     """Yield a sentence for each controller that has some of the records."""
     for name, url in sorted({(gap.controller, gap.url) for gap in gaps}):
-        own = sorted((g for g in gaps if g.controller == name), key=lambda g: -(g.since or 0))
+        own = sorted((g for g in gaps if g.controller == name), key=lambda g: g.since or 0)
         spans = [f"{_moment('from', g.since)} {_moment('until', g.until)}".strip() for g in own]
-        more = f" and {len(spans) - _SPANS_NAMED} more times" if spans[_SPANS_NAMED:] else ""
-        when = ", ".join(spans[:_SPANS_NAMED]) or "so far"
-        yield f"Controller {name} led {when}{more}, and has those records. Ask it with --url {url}."
+        when = ", and ".join(spans[-_SPANS_NAMED:]) or "so far"
+        times = f"{len(spans)} times, most recently " if spans[_SPANS_NAMED:] else ""
+        yield f"Controller {name} led {times}{when}. It has those records: ask it with --url {url}."
 
 
 def _moment(word: str, at: float | None) -> str:

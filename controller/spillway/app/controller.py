@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT_INTERVAL = 30.0
 STORE_CHECK_INTERVAL = 2.0
+_FIRST_READING = 2.0
 
 
 class Controller:
@@ -70,6 +72,11 @@ class Controller:
         await self.shunts.restore(shunts)
         await terms.begin_term(self.store, self.standby.url if self.standby else "")
         await self.backend.lead(self.store, self.standby.leadership if self.standby else None)
+        # Clients wait for a leader, but would be refused by one that is still reading its switches.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_READING):
+                while any(each.state == "reconciling" for each in self.backend.status()):  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
         self.leads = True
 
     async def configure(self, site: Site, on_change: Callable[[], None] = lambda: None) -> None:

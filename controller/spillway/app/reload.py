@@ -37,6 +37,8 @@ async def reload(
         log.exception("a reload has met a fault in the controller")
         problem = f"{path}: a fault in the controller: {error!r}"
     controller.reload_problem = problem
+    if controller.standby:
+        controller.standby.reload_failed = problem is not None
     if problem:
         log.error("the reload failed, and the old config stays: %s", printable(problem))
     else:

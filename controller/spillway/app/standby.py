@@ -20,8 +20,8 @@ from spillway.interfaces.store import StateStore
 log = logging.getLogger(__name__)
 
 REVIEW_INTERVAL = 0.25
-# A leader hands over once a standby has had a switch for this long that it lacks itself.
-CUT_OFF_AFTER = 3.0
+# A leader hands over once a standby has had a switch or a record for this long that it lacks.
+HANDOVER_AFTER = 3.0
 # Deadlines pass from one controller to the next by the wall clock.
 MAX_CLOCK_SKEW = 2.0
 
@@ -30,6 +30,7 @@ class Standby:
     def __init__(self, leadership: Leadership, store: StateStore, backend: SwitchBackend) -> None:
         self.leadership = leadership
         self._store, self._backend = store, backend
+        self.reload_failed = False
         self._version = version("spillway")
         leadership.describe = self._profile
         terms.note_name(store, leadership.name)
@@ -60,6 +61,7 @@ class Standby:
             name=election.name,
             leader=election.leader,
             problem=election.problem,
+            unreachable=election.unreachable,
             controllers=list(self._controllers()),
         )
 
@@ -84,8 +86,9 @@ class Standby:
             raise Refusal(Code.CONFLICT, f"{request.to} leads already")
         standbys = [each for each in self._controllers() if each.name != election.name]
         if not (named := [each for each in standbys if request.to in (None, each.name)]):
-            running = ", ".join(each.name for each in standbys) or "none"
-            raise Refusal(Code.NOT_FOUND, f"no such standby is running; these are: {running}")
+            running = ", ".join(each.name for each in standbys)
+            others = f" named {request.to} is running, only {running}" if running else " is running"
+            raise Refusal(Code.NOT_FOUND, f"no standby{others}")
         best = min(named, key=lambda each: (self._is_unfit(each), bool(each.problem)))
         if self._is_unfit(best):
             raise Refusal(Code.CONFLICT, f"{best.name} cannot take over: {best.problem}")
@@ -98,7 +101,7 @@ class Standby:
         return best
 
     async def review(self) -> None:
-        """Log each problem of a controller, and hand over to one that has more of the switches."""
+        """Log each problem of a controller, and hand over to one that would lead better."""
         logged: set[tuple[str, str]] = set()
         since = math.inf
         while True:
@@ -107,17 +110,23 @@ class Standby:
             problems = {(each.name, each.problem) for each in controllers if each.problem}
             for name, problem in sorted(problems - logged):
                 log.warning("controller %s: %s", name, printable(problem))
-            logged, own = problems, set(self._backend.connected())
-            better = [
-                each.name
-                for each in controllers
-                if own < set(each.switches) and not each.differences and not self._is_unfit(each)
-            ]
+            logged = problems
+            better = [(each.name, why) for each in controllers if (why := self._advantage(each))]
             since = min(since, monotonic()) if better and self.leadership.has_lease else math.inf
-            if monotonic() - since > CUT_OFF_AFTER:
-                detail = f"from {self.leadership.name}, which has lost a switch, to {better[0]}"
+            if monotonic() - since > HANDOVER_AFTER:
+                name, why = better[0]
+                detail = f"from {self.leadership.name} to {name}, which has {why}"
                 self._store.audit(None, "handover", detail)
-                self.leadership.hand_over(better[0])
+                self.leadership.hand_over(name)
+
+    def _advantage(self, other: ControllerStatus) -> str | None:
+        """Return what a standby has that this controller lacks, if it lacks nothing else."""
+        own, theirs = set(self._backend.connected()), set(other.switches)
+        if other.differences or self._is_unfit(other) or not own <= theirs:
+            return None
+        if self.leadership.profiles[other.name].brings:
+            return "blocks or holds that etcd lacks"
+        return f"switch {min(theirs - own)}" if theirs - own else None
 
     def _profile(self) -> Profile:
         problem = self._store.problem
@@ -126,6 +135,7 @@ class Standby:
             version=self._version,
             config=self._digests,
             switches=self._backend.connected(),
+            reload_failed=self.reload_failed,
             problem=problem and f"its store cannot be written: {problem}",
         )
 
@@ -138,6 +148,13 @@ class Standby:
         for name, profile in profiles.items():
             differing = differences(profile.config, leader.config) if leader else []
             problems = [profile.problem]
+            if profile.brings:
+                problems.append(
+                    f"it takes over next, to bring in the blocks and holds ({profile.brings}) that "
+                    "were made without etcd"
+                )
+            if profile.reload_failed:
+                problems.append("its last reload failed")
             if differing:
                 problems.append(f"its config differs from the leader's in {', '.join(differing)}")
             if lacking := [each for each in self._switches if each not in profile.switches]:

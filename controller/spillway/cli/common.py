@@ -5,7 +5,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -16,7 +16,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from spillway.api.client import DEFAULT_URL, Access, Unreachable, ca_option, check_url
+from spillway.api.access import Access, ca_option
+from spillway.api.client import DEFAULT_URL, Client, Unreachable, check_url
 from spillway.api.messages import Action, Code, Flow, Prefix, Refusal
 from spillway.api.values import explain, printable
 
@@ -97,6 +98,15 @@ def _with_client(
             raise click.ClickException(printable(str(error))) from None
 
     return run
+
+
+async def unconfirmed(client: Client, message: str) -> click.ClickException:
+    """Return the error for a change that is not confirmed. It names etcd if that is a cause."""
+    with suppress(Refusal, Unreachable):
+        now = await client.status()
+        if now.election and now.election.problem and all(s.state == "ready" for s in now.switches):
+            message = f"this is in force, but a takeover would undo it, as {now.election.problem}"
+    return click.ClickException(printable(message))
 
 
 def to_json(value: object) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from spillway.api.client import Access, Client, Unreachable
+from spillway.api.access import Access
+from spillway.api.client import Client, Unreachable
 from spillway.api.messages import Code, Refusal
 from spillway.api.settings import ConfigError
 from spillway.api.values import printable

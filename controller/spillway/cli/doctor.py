@@ -7,7 +7,8 @@ from pathlib import Path
 
 import click
 
-from spillway.api.client import ca_option, check_url
+from spillway.api.access import ca_option
+from spillway.api.client import check_url
 from spillway.api.values import printable
 from spillway.cli.common import PATH, Parsed, json_option, print_json
 from spillway.doctor.checks import CHECKS, examine

@@ -20,6 +20,7 @@ from spillway.cli.common import (
     json_option,
     print_json,
     print_table,
+    unconfirmed,
     with_client,
 )
 from spillway.model.units import format_rate
@@ -151,9 +152,10 @@ async def add(
         click.echo(printable(f"Holding {target}{where} until {format_time(placed.until)}."))
         click.echo(f"To end it sooner: spillway hold release {placed.id}")
     if placed and not placed.confirmed:
-        raise click.ClickException(
+        raise await unconfirmed(
+            client,
             "new shunts are refused, but the hold has not reached every device, or the store; "
-            "see `spillway status` and the log"
+            "see `spillway status` and the log",
         )
 
 
@@ -193,7 +195,7 @@ async def release(client: Client, name: str, as_json: bool) -> None:
             click.echo("Still in force:")
             print_holds(others)
     if not all(each.confirmed for each in released):
-        raise click.ClickException("this has not reached the store yet; see `spillway status`")
+        raise await unconfirmed(client, "this has not reached the store yet; see `spillway status`")
 
 
 def print_holds(holds: Sequence[HoldView]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from spillway.api.client import new_token, read_token, token_digest
 from spillway.api.settings import ConfigError
+from spillway.api.tokens import new_token, read_token, token_digest
 from spillway.api.values import IPNetwork, parse_network, printable
 from spillway.cli.border_options import border_options, read_border
 from spillway.cli.common import (

@@ -27,6 +27,7 @@ from spillway.cli.common import (
     match_cells,
     print_json,
     print_table,
+    unconfirmed,
     with_client,
 )
 from spillway.cli.history import history
@@ -146,7 +147,7 @@ async def add(
         if outcome.reason:
             click.echo(f"It is installed {outcome.reason}.")
     if not outcome.confirmed:
-        raise click.ClickException(_UNCONFIRMED)
+        raise await unconfirmed(client, _UNCONFIRMED)
 
 
 @shunts.command()
@@ -177,7 +178,7 @@ async def remove(client: Client, name: str, reason: str, as_json: bool) -> None:
     if outcome.warning:
         click.echo(f"Warning: {outcome.warning}.", err=True)
     if not outcome.confirmed:
-        raise click.ClickException(_UNCONFIRMED)
+        raise await unconfirmed(client, _UNCONFIRMED)
 
 
 def _match(

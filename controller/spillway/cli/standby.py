@@ -54,13 +54,17 @@ def print_controllers(election: ElectionStatus) -> None:
         then = (
             "This controller goes on, but confirms no block, hold or revoke"
             if election.leads
-            else "This controller cannot take over"
+            else "This controller cannot take over. If none leads, run one without [etcd]"
         )
         click.echo(printable(f"FAULT: {election.problem}. {then}."))
     elif election.leader is None:
         click.echo("FAULT: no controller leads.")
     elif not election.ready_standbys:
         click.echo("Warning: no standby is ready to take over.")
+    if election.unreachable and not election.problem:
+        click.echo(
+            printable(f"Warning: etcd does not answer at {', '.join(election.unreachable)}.")
+        )
     print_table(
         ["controller", "role", "url", "version", "problem"],
         (

@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from pathlib import Path
@@ -12,15 +13,20 @@ from pydantic import AfterValidator, Field, StrictBool, model_validator
 
 from spillway.api.settings import BadKey, ConfigError, Duration, Listed, Section, read_text
 from spillway.api.values import Id
-from spillway.config.listening import Listening
+from spillway.config.listening import Endpoint, Listening
+
+# These are OpenSSL's codes for a certificate that lacks a host's name, or its address.
+_WRONG_HOST = 62, 64
 
 
 def _check_url(url: str) -> str:
     parts = urlsplit(url)
+    if "," in url:
+        raise ValueError("expected one URL; give each its own quotes")
     if parts.scheme not in ("http", "https") or not parts.hostname or not parts.port:
         raise ValueError('expected a URL with a port, such as "https://10.255.0.251:2379"')
-    if parts.username is not None or "," in url or parts.path.strip("/"):
-        raise ValueError("expected one URL, with only a scheme, a host and a port")
+    if parts.username is not None or parts.path.strip("/"):
+        raise ValueError("expected a URL with only a scheme, a host and a port")
     return f"{parts.scheme}://{parts.netloc}"
 
 
@@ -95,7 +101,7 @@ class EtcdAccess:
     password: str | None = field(repr=False)
 
 
-def read_access(config: EtcdConfig, api: Listening, folder: Path) -> EtcdAccess:
+def read_access(config: EtcdConfig, api: Listening, endpoint: Endpoint, folder: Path) -> EtcdAccess:
     def read(key: str) -> str | None:
         try:
             return read_text(folder / path) if (path := getattr(config, key)) else None
@@ -123,4 +129,28 @@ def read_access(config: EtcdConfig, api: Listening, folder: Path) -> EtcdAccess:
     host = socket.gethostname()
     address = f"{host}:{api.listen.port}" if api.listen.host.is_unspecified else api.listen
     url = config.url or f"{'https' if api.tls else 'http'}://{address}"
+    if api.tls and endpoint.context and url.startswith("https:"):
+        named = urlsplit(url).hostname or ""
+        if _lacks_name(endpoint.context, folder / api.tls.certificate, named):
+            raise BadKey(
+                "api.tls.certificate",
+                f"it does not name {named}, so clients would refuse this controller; "
+                "give each controller its own certificate, or set etcd.url to a name that it has",
+            )
     return EtcdAccess(config, config.name or host, url, context, password)
+
+
+def _lacks_name(listener: ssl.SSLContext, certificate: Path, host: str) -> bool:
+    """Shake hands with the listener in memory, as a client that trusts its certificate."""
+    trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trust.load_verify_locations(certificate)
+    trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client = trust.wrap_bio(back, there, server_hostname=host)
+    try:
+        for end in (client, listener.wrap_bio(there, back, server_side=True), client):
+            with suppress(ssl.SSLWantReadError):
+                end.do_handshake()
+    except ssl.SSLCertVerificationError as error:
+        return error.verify_code in _WRONG_HOST
+    return False

@@ -1,12 +1,12 @@
 """Read a config file and the tokens and certificates that it names."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from spillway.api.client import read_token, token_digest
 from spillway.api.firewall import MAX_RULESET
 from spillway.api.settings import BadKey, ConfigError, read_settings, read_text
+from spillway.api.tokens import read_token, token_digest
 from spillway.config.etcd import EtcdAccess, read_access
 from spillway.config.listening import Endpoint, read_endpoint
 from spillway.config.schema import Config
@@ -33,14 +33,17 @@ class Site:
 def load(path: Path) -> Site:
     config = read_settings(path, Config)
     try:
-        return Site(
+        site = Site(
             config,
             store_path=_store_path(config, path.parent),
             client_by_digest=_read_tokens(config, path.parent),
             rulesets=_read_rulesets(config, path.parent),
             endpoints=_read_endpoints(config, path.parent),
-            etcd=read_access(config.etcd, config.api, path.parent) if config.etcd else None,
         )
+        if config.etcd is None:
+            return site
+        access = read_access(config.etcd, config.api, site.endpoints["api"], path.parent)
+        return replace(site, etcd=access)
     except BadKey as error:
         raise ConfigError(path, f"{error.key}: {error}") from None
 

@@ -75,6 +75,8 @@ def standby(facts: Facts) -> Iterator[Finding]:
     if election.problem:
         yield broken(election.problem, "run `etcdctl endpoint health`, and check [etcd]")
         return
+    for url in election.unreachable:
+        yield broken(f"etcd does not answer at {url}", "start that member, or mend etcd.endpoints")
     for each in (each for each in election.controllers if each.problem):
         yield broken(f"{each.name}: {each.problem}", 'see "Run a standby" in the manual')
     if election.leader is None:

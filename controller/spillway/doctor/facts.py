@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from ipaddress import ip_address
 from pathlib import Path
 
-from spillway.api.client import DEFAULT_URL, Access, Client, Unreachable
+from spillway.api.access import Access
+from spillway.api.client import DEFAULT_URL, Client, Unreachable
+from spillway.api.leader import SEARCH_TIMEOUT
 from spillway.api.messages import DEFAULT_PORT, Refusal
 from spillway.api.queries import Path as TracedPath
 from spillway.api.queries import TraceQuery
@@ -79,7 +81,8 @@ class Facts:
         if self.answer is None or self.answer.status is None:
             raise CannotLook("the controller has not answered")
         if (election := self.answer.status.election) and not election.leads:
-            raise CannotLook("only the leader knows", "give --url with every controller's URL")
+            urls = ",".join(each.url for each in election.controllers)
+            raise CannotLook("only the leader knows", f"give --url {urls}" * bool(election.leader))
         return self.answer.status
 
     @property
@@ -195,11 +198,13 @@ def _has_token_variable() -> bool:
 
 
 async def _ask(login: Login) -> Answer:
+    # Among several controllers, a standby answers only once the search for a leader has failed.
+    wait = _TIMEOUT + SEARCH_TIMEOUT * ("," in login.url)
     try:
-        async with asyncio.timeout(_TIMEOUT), login.client() as client:
+        async with asyncio.timeout(wait), login.client() as client:
             return Answer(login, await client.status())
     except TimeoutError:
-        return Answer(login, error=Unreachable(f"no answer from {login.url} in {_TIMEOUT:g} s"))
+        return Answer(login, error=Unreachable(f"no answer from {login.url} in {wait:g} s"))
     except (ValueError, Refusal, Unreachable) as error:
         return Answer(login, error=error)
 

@@ -92,16 +92,10 @@ class Report(Outbound):
 
 
 async def read_holds(records: Records, client: Client | None) -> list[HoldEvent] | None:
-    """Return the span's events of holds, and the older holds that are still in force."""
+    """Return the span's events of holds, and the other holds that are still in force."""
     if client is None or records.controller is None:
         return None
-    events = [
-        HoldEvent(
-            at=h.since, event="held", by=h.actor, detail=f"{h.target} (hold {h.id}): {h.reason}"
-        )
-        for h in records.controller.holds
-        if h.since < records.since
-    ]
+    events: list[HoldEvent] = []
     try:
         for kind in ("held", "released", "expired"):
             query = AuditQuery(since=records.since, until=records.until, event=kind, limit=MAX_PAGE)
@@ -112,6 +106,12 @@ async def read_holds(records: Records, client: Client | None) -> list[HoldEvent]
     except (Refusal, Unreachable) as error:
         records.notes.append(f"The audit trail was not read: {error}.")
         return None
+    for hold in (each for each in records.controller.holds if each.since < records.until):
+        what = f"{hold.target} (hold {hold.id})"
+        # The audit trail lacks a hold that was placed under another leader.
+        if hold.since < records.since or not any(e.detail.startswith(what) for e in events):
+            detail = f"{what}: {hold.reason}"
+            events.append(HoldEvent(at=hold.since, event="held", by=hold.actor, detail=detail))
     return sorted(events, key=lambda event: -event.at)
 
 

@@ -25,11 +25,12 @@ from typing import Any, get_type_hints
 from aiohttp import web
 from pydantic import BaseModel, TypeAdapter
 
-from spillway.api.client import STANDBY_STATUS, token_digest
+from spillway.api.client import STANDBY_STATUS
 from spillway.api.holds import HoldView
 from spillway.api.messages import Code, Outcome, Refusal, Refused, ShuntRequest
 from spillway.api.standby import ControllerStatus
 from spillway.api.status import Status
+from spillway.api.tokens import token_digest
 from spillway.api.values import printable
 from spillway.app.controller import Controller
 from spillway.config.clients import ClientConfig, Role

@@ -19,6 +19,9 @@ class Profile(BaseModel, frozen=True):
     switches: list[str]
     # Why it could not take over, if it could not.
     problem: str | None = None
+    reload_failed: bool = False
+    # How many blocks and holds it has made without etcd, and would bring in as the leader.
+    brings: int = 0
 
 
 class Term(Protocol):
@@ -61,6 +64,10 @@ class Leadership(Term, Protocol):
     @property
     def profiles(self) -> Mapping[str, Profile]:
         """The running controllers, by name. While there is a `problem`, only this one."""
+
+    @property
+    def unreachable(self) -> list[str]:
+        """Those of etcd's endpoints that did not answer when each was last tried."""
 
     def clock_ahead(self, name: str) -> float | None:
         """Return how far another controller's wall clock is ahead of this one's, if it is known."""

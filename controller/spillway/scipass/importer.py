@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import tomli_w
 from pydantic import ValidationError
 
-from spillway.api.client import token_digest
 from spillway.api.settings import BadKey, ConfigError, describe_all
+from spillway.api.tokens import token_digest
 from spillway.api.values import MAX_SECONDS, IPNetwork, parse_dpid, parse_network, printable
 from spillway.config.schema import SCIPASS_PORT, Config
 from spillway.inspect.needs import ingress_paths, most_entries

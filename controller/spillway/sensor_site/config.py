@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tomli_w
 
-from spillway.api.client import new_token
+from spillway.api.tokens import new_token
 from spillway.api.values import IPNetwork
 from spillway.config.load import load
 

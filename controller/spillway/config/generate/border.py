@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import tomli_w
 
-from spillway.api.client import token_digest
+from spillway.api.tokens import token_digest
 from spillway.api.values import IPAddress, IPNetwork
 from spillway.config.schema import ApiConfig, OpenFlowConfig
 from spillway.model.units import Listen

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tomli_w
 
-from spillway.api.client import new_token
+from spillway.api.tokens import new_token
 from spillway.config.generate import services
 from spillway.config.generate.border import Border, config_text
 from spillway.config.generate.certificates import fingerprint, make_certificates

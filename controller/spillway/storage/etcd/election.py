@@ -38,6 +38,7 @@ COPY_INTERVAL, _COPYING_SHARE = 1.0, 0.2
 _PATIENCE = 2
 # A restored snapshot may name an old leader. Its key is gone within this many leases.
 _GHOST = 3
+_MEMBERS_INTERVAL = 5.0
 
 
 class _Holder(BaseModel):
@@ -100,6 +101,7 @@ class Election:
         self.name = access.name
         self.generation = 0
         self.leader: str | None = None
+        self.unreachable: list[str] = []
         self._etcd, self._store, self._mirror = etcd, store, mirror
         self._presence = Presence(etcd, access.name, access.config.lease)
         # The replica exists from the moment of winning.
@@ -140,6 +142,7 @@ class Election:
     async def win(self) -> None:
         self._tasks.keep(Job("etcd lease", self._presence.keep, self._presence.seconds))
         self._tasks.keep(Job("election", self._take_part, LOOK_INTERVAL))
+        self._tasks.keep(Job("check of etcd's members", self._try_each_member, _MEMBERS_INTERVAL))
         await self._won.wait()
 
     async def lose(self) -> None:
@@ -181,8 +184,14 @@ class Election:
         return _Holder(name=self.name, lease=self._presence.lease).encoded()
 
     def _profile(self) -> Profile:
-        profile = self.describe()
-        return profile.model_copy(update={"problem": self._unfit}) if self._unfit else profile
+        profile, brings = self.describe(), 0 if self._replica else len(self._mirror.local.kept)
+        problem = self._unfit or profile.problem
+        return profile.model_copy(update={"problem": problem, "brings": brings})
+
+    async def _try_each_member(self) -> None:
+        while True:
+            self.unreachable = await self._etcd.unreachable()
+            await asyncio.sleep(_MEMBERS_INTERVAL)
 
     def _end_term(self, why: str) -> None:
         if not self._lost.is_set():
@@ -194,7 +203,7 @@ class Election:
             try:
                 problem = await self._look()
             except EtcdError as error:
-                problem = f"etcd cannot be reached: {error}"
+                problem = f"etcd cannot be used: {error}"
             except ValueError as error:
                 why = explain(error) if isinstance(error, ValidationError) else error
                 problem = f"the keys below etcd.prefix are not Spillway's: {why}"
@@ -296,7 +305,7 @@ class Election:
         generation = max(view.generation, own.generation if own else 0) + 1
         if not await self._campaign(view, generation):
             return
-        self._replica = replica = EtcdReplica(self._store, self._etcd, values, own)
+        self._replica = replica = EtcdReplica(self._store, self._etcd, values, self._mirror.local)
         replica.leader, replica.generation = self._own_key, generation
         self.generation, self.leader = generation, self.name
         self._store.replicate_to(replica)

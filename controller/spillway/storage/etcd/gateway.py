@@ -76,6 +76,16 @@ class Gateway:
     async def revoke(self, lease: int) -> None:
         await self._call("lease/revoke", {"ID": str(lease)})
 
+    async def unreachable(self) -> list[str]:
+        """Try each member. A call goes only to the first that answers, and would hide the rest."""
+        found = []
+        for endpoint in self._access.config.endpoints:
+            try:
+                await self._call_member(endpoint, "kv/range", {"key": self._key("")}, WRITE_TIMEOUT)
+            except EtcdError:
+                found.append(endpoint)
+        return found
+
     async def read(
         self, *listings: Listing, timeout: float = TIMEOUT
     ) -> tuple[int, list[dict[str, Entry]]]:
@@ -183,7 +193,7 @@ class Gateway:
         except (aiohttp.ClientError, OSError) as error:
             raise EtcdError(_describe(error)) from None
         if response.status == 404 and not text.startswith(b"{"):
-            raise EtcdError("it has no JSON gateway; start etcd with --enable-grpc-gateway")
+            raise EtcdError("this is not its client port, or it lacks --enable-grpc-gateway")
         try:
             answer = dict(json.loads(text))
         except (ValueError, TypeError):
@@ -209,9 +219,9 @@ def _describe(error: Exception) -> str:
         return "it does not answer in time, as when etcd has lost its quorum"
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         why = getattr(error.certificate_error, "verify_message", error.certificate_error)
-        return f"its certificate is refused: {why}; check etcd.ca"
+        return f"its certificate is refused: {str(why).rstrip('.')}; check etcd.ca"
     if isinstance(error, aiohttp.ClientConnectorError) and not isinstance(
         error, aiohttp.ClientSSLError
     ):
         return "it cannot be connected to"
-    return f"it hung up; check https and etcd.certificate ({error})"
+    return "it hung up; check https and etcd.certificate"

@@ -57,8 +57,10 @@ class LocalPosition(BaseModel, frozen=True):
     position: Position | None = None
     # Whether its last changes were its own, and not copied from a leader.
     led: bool = False
-    # Whether a controller has since used it without etcd.
-    alone: bool = False
+    # When a controller began to use it without etcd, if one has since that position.
+    alone_since: float | None = None
+    # The keys of the blocks and holds that were made then, and that etcd still lacks.
+    kept: frozenset[str] = frozenset()
 
 
 def key_of(subject: Subject) -> str:

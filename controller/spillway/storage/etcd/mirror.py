@@ -1,12 +1,13 @@
 """`Mirror`: keeps a standby's store equal to the live records in etcd.
 
 So a takeover starts from the local store as a restart does, and each controller's store is a
-backup of etcd. The store is never set back to an older position.
+backup of etcd. The store is never set back to an older position. It keeps the blocks and holds
+that were made without etcd, which reach etcd when its controller next leads.
 """
 
 import asyncio
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Self
 
@@ -20,7 +21,6 @@ from spillway.storage.rows import HoldState, Note, Record
 from spillway.storage.sqlite import SqliteStore
 
 _ELSEWHERE = Ending(EndCode.ELSEWHERE, "ended while another controller led")
-_NAMED = 3
 
 
 async def read_position(store: SqliteStore) -> LocalPosition | None:
@@ -30,8 +30,8 @@ async def read_position(store: SqliteStore) -> LocalPosition | None:
 
 async def leave_etcd(store: SqliteStore) -> None:
     """Record that a store which has followed etcd is about to be changed without it."""
-    if (local := await read_position(store)) and not local.alone:
-        alone = LocalPosition(position=local.position, led=True, alone=True)
+    if (local := await read_position(store)) and local.alone_since is None:
+        alone = local.model_copy(update={"led": True, "alone_since": time.time()})
         store.save_note(POSITION_NOTE, alone.model_dump_json())
 
 
@@ -47,7 +47,7 @@ class Mirror:
     @classmethod
     async def open(cls, store: SqliteStore, etcd: Gateway, domains: Iterable[str]) -> Self:
         used = any([(await store.domain(name)).sensors for name in domains])
-        return cls(store, etcd, await read_position(store) or LocalPosition(led=used, alone=True))
+        return cls(store, etcd, await read_position(store) or LocalPosition(led=used))
 
     async def values(self) -> dict[str, bytes]:
         if self._values is None:
@@ -94,18 +94,26 @@ class Mirror:
             raise ValueError("a later version of Spillway has written etcd's records; upgrade")
         changed = {key: e.value for key, e in newer.items() if values.get(key) != e.value}
         gone = {key: values[key] for key in values.keys() - present.keys()}
-        records, ended = await asyncio.to_thread(lambda: (_decode(changed), _decode(gone)))
-        own = self.local.position
-        if self.local.alone or (own and own.site != position.site):
-            _check_nothing_is_lost(ended)
-        local = LocalPosition(position=position)
+        records, missing = await asyncio.to_thread(lambda: (_decode(changed), _decode(gone)))
+        kept = frozenset(key for key, each in missing.items() if self._is_own(key, each, position))
+        ended = [record for key, record in missing.items() if key not in kept]
+        local = LocalPosition(position=position, kept=kept)
         note = Note(POSITION_NOTE, local.model_dump_json())
-        await self._store.copy_in([*records, *await self._ends_of(ended), note])
+        await self._store.copy_in([*records.values(), *await self._ends_of(ended), note])
         self.local, self._revision = local, revision
         values |= changed
-        for key in gone:
+        for key in gone.keys() - kept:
             del values[key]
         return None
+
+    def _is_own(self, key: str, record: Record, position: Position) -> bool:
+        """Return whether a record is a block or a hold that this etcd has never had."""
+        local, made_at = self.local, _protects_since(record)
+        if made_at is None:
+            return False
+        if local.position is None or local.position.site != position.site or key in local.kept:
+            return True
+        return local.alone_since is not None and made_at >= local.alone_since
 
     async def _ends_of(self, records: Collection[Record]) -> list[Record]:
         ends: list[Record] = [HoldState(r.id, None) for r in records if isinstance(r, HoldState)]
@@ -120,10 +128,10 @@ class Mirror:
         return ends
 
 
-def _decode(values: dict[str, bytes]) -> list[Record]:
-    records = [keys.decode(key, value) for key, value in values.items()]
+def _decode(values: dict[str, bytes]) -> dict[str, Record]:
+    records = ((key, keys.decode(key, value)) for key, value in values.items())
     # The store lists holds in the order in which it got them.
-    return sorted(records, key=lambda r: r.hold.since if isinstance(r, HoldState) and r.hold else 0)
+    return dict(sorted(records, key=lambda pair: _protects_since(pair[1]) or 0))
 
 
 def _end_of(record: ShuntRecord) -> float:
@@ -131,20 +139,10 @@ def _end_of(record: ShuntRecord) -> float:
     return record.shunt.requested_at + (record.shunt.lifetime or float("inf"))
 
 
-def _protections(records: Collection[Record]) -> Iterator[str]:
-    now = time.time()
-    for each in records:
-        if isinstance(each, HoldState) and each.hold and each.hold.until > now:
-            yield f"hold {each.id}"
-        elif isinstance(each, ShuntRecord) and each.shunt and _end_of(each) > now:
-            yield from [f"block {each.key}"] * (each.shunt.action is Action.BLOCK)
-
-
-def _check_nothing_is_lost(records: Collection[Record]) -> None:
-    """Refuse to drop blocks and holds that were made without this etcd."""
-    if lost := sorted(_protections(records)):
-        more = f" and {len(lost) - _NAMED} more" if lost[_NAMED:] else ""
-        raise ValueError(
-            f"its store has {', '.join(lost[:_NAMED])}{more}, which etcd lacks; make them again "
-            "at the leader with the same ids, or move this store aside"
-        )
+def _protects_since(record: Record) -> float | None:
+    """Return when a block or a hold was made, or None unless the record is one that still lasts."""
+    if isinstance(record, HoldState) and record.hold and record.hold.until > time.time():
+        return record.hold.since
+    if isinstance(record, ShuntRecord) and record.shunt and _end_of(record) > time.time():
+        return record.shunt.requested_at if record.shunt.action is Action.BLOCK else None
+    return None

@@ -37,14 +37,17 @@ class EtcdReplica:
     """
 
     def __init__(
-        self, store: SqliteStore, etcd: Gateway, values: dict[str, bytes], start: Position | None
+        self, store: SqliteStore, etcd: Gateway, values: dict[str, bytes], start: LocalPosition
     ) -> None:
         # The election keeps these two up to date. Every write depends on the value of `LEADER`.
         self.leader: bytes | None = None
         self.generation = 0
         # Why etcd has refused the last write, if it has.
         self.problem: str | None = None
-        self.position = start or Position(site=secrets.token_hex(8), generation=0, serial=0)
+        self.position = start.position or Position(
+            site=secrets.token_hex(8), generation=0, serial=0
+        )
+        self._kept = start.kept
         self._store, self._etcd, self._values = store, etcd, values
         # The keys that etcd may lack the last change of, oldest first, each with a number.
         self._unsent: dict[str, int] = {}
@@ -169,7 +172,8 @@ class EtcdReplica:
             ahead = {"generation": self.generation, "serial": self.position.serial + 1}
             self.position = self.position.model_copy(update=ahead)
             changes[keys.POSITION] = self.position.encoded()
-            local = LocalPosition(position=self.position, led=True)
+            kept = frozenset() if self._is_whole else self._kept
+            local = LocalPosition(position=self.position, led=True, kept=kept)
             self._store.save_note(POSITION_NOTE, local.model_dump_json())
         self._sent.update(batch)
         expected = {keys.LEADER: self.leader, keys.POSITION: self._head}
