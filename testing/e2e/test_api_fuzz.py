@@ -146,7 +146,7 @@ async def test_every_answer_is_as_described_and_none_is_a_server_error(descripti
             for name, shunt in zip(LIKELY["id"], SHUNTS, strict=False):
                 await check((operation.Case(path_parameters={"id": name}, body=shunt), "operator"))
         # Most calls have an allowed role, and most of those an operator's, which gets furthest.
-        allowed = declared.get("x-roles", [])
+        allowed = [role for role in declared.get("x-roles", []) if role in CLIENTS]
         roles = st.sampled_from(
             ["operator"] * 8 * ("operator" in allowed) + allowed * 2 + [*CLIENTS]
         )

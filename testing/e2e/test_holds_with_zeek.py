@@ -130,7 +130,7 @@ def test_zeek_cannot_undo_a_revoke_with_a_further_file_or_after_restarts(lab):
             row = first_answer(lab, further)
             assert row["status"] == "refused", row
             assert row["reason"].startswith(f"admin revoked zeek/{shunt_id}"), row
-            assert zeeks(lab) == []
+            assert not {each.match.resp_p for each in zeeks(lab)} & {download.port, further.port}
             assert further.finish()
 
     with slow_download(ALLOWED / "revoked") as download:

@@ -9,7 +9,7 @@ from spillway.api.tokens import read_token
 from spillway.storage.database import Database
 from support import sites
 from support.commands import spillway
-from support.monitoring import get, scrape, total, unready
+from support.monitoring import ONLY_WITH_ETCD, get, scrape, total, unready
 from support.sites import REPOSITORY, block, bypass
 
 pytestmark = pytest.mark.lab
@@ -90,6 +90,8 @@ async def test_the_alerts_and_the_manual_name_what_is_exported(harness):
     for rule in rules:
         for name, selector in re.findall(r"(spillway_\w+)(\{.*?\})?", rule):
             found = [sample.labels for sample in samples if sample.name == name]
+            if name in ONLY_WITH_ETCD:
+                continue
             assert found, name
             assert set(re.findall(r"\$labels\.(\w+)", rule)) <= found[0].keys(), rule
             for label, negated, values in re.findall(r'(\w+)(!?)[=~]+"(.*?)"', selector):
@@ -98,7 +100,8 @@ async def test_the_alerts_and_the_manual_name_what_is_exported(harness):
 
     manual = (REPOSITORY / "docs/reference/metrics.md").read_text()
     described = set(re.findall(r"`spillway_(\w+)`", manual))
-    assert described == {re.sub("^spillway_|_(bucket|count|sum)$", "", s.name) for s in samples}
+    exported = {sample.name for sample in samples} | ONLY_WITH_ETCD
+    assert described == {re.sub("^spillway_|_(bucket|count|sum)$", "", name) for name in exported}
 
 
 async def test_the_config_and_the_tokens_of_init_work_as_they_are(harness):

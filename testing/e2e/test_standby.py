@@ -1,6 +1,7 @@
 """Two controllers and a real etcd: what a standby answers, and what a takeover keeps."""
 
 import json
+import re
 import time
 import urllib.error
 import urllib.request
@@ -17,6 +18,7 @@ from spillway_lab.processes import wait_for
 from spillway_lab.standby import paused
 from support import sites
 from support.controllers import ADMIN, BOTH, url_of
+from support.monitoring import ONLY_WITH_ETCD
 from support.sensors import capture, start_agent
 from support.sites import block, bypass, flow
 
@@ -43,6 +45,7 @@ def test_a_standby_answers_for_itself_and_names_the_leader(controllers):
     assert get(f"{a}/readyz")[0] == get(f"{b}/readyz")[0] == 200
     metrics = get(f"{b}/metrics")[1].splitlines()
     assert {'spillway_leader{controller="a"} 1.0', "spillway_leading 0.0"} <= set(metrics)
+    assert {re.split("[ {]", line)[0] for line in metrics} > ONLY_WITH_ETCD
     assert not [line for line in metrics if line.startswith(("spillway_switch_", "spillway_holds"))]
 
     code, refused = get(f"{b}/api/v1/shunts")

@@ -6,7 +6,10 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from spillway.api.client import DEFAULT_URL
+from spillway.http.monitoring import GAUGES
 from support import sites
+
+ONLY_WITH_ETCD = {f"spillway_{name}" for name, (_, text) in GAUGES.items() if "[etcd]" in text}
 
 
 async def get(path, client=None):

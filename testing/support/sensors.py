@@ -13,7 +13,7 @@ from spillway_sensor import libbpf
 from support.hosts import Tap
 
 AGENT = sys.executable, "-m", "spillway_sensor"
-_MARKER = bytes.fromhex("020000000002 020000000001 88b5")
+_MARKER = bytes.fromhex("060000000002 020000000001 88b5")
 _numbers = itertools.count()
 
 

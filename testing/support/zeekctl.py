@@ -9,7 +9,7 @@ import pytest
 
 from spillway_lab.lab import FOLDER, HERE
 from spillway_lab.processes import run, wait_for
-from spillway_lab.requirements import find_zeek
+from spillway_lab.requirements import LabError, find_zeek
 from spillway_lab.zeek_logs import read_log
 from support.installs import NO_INDEX, download_wheels, snapshot
 from support.sites import REPOSITORY
@@ -119,8 +119,11 @@ class Site:
         log.unlink(missing_ok=True)
         self.run("zeekctl", "deploy")
         wait_for("the bridge", lambda: "in step" in log.read_text())
-        if workers:
-            wait_for("the workers to join", self._workers_have_joined)
+        try:
+            wait_for("the workers to join", lambda: not workers or self._workers_have_joined(), 120)
+        except LabError as error:
+            error.add_note(f"cluster.log has: {self.log('cluster')}")
+            raise
 
     def _workers_have_joined(self):
         # The workers' own rows cannot show it, since they are lost until the logger is reached.
