@@ -6,6 +6,7 @@ import pytest
 
 from spillway.api.messages import Code, Refusal
 from spillway.api.tokens import read_token
+from spillway.http.monitoring import GAUGES
 from spillway.storage.database import Database
 from support import sites
 from support.commands import spillway
@@ -101,6 +102,8 @@ async def test_the_alerts_and_the_manual_name_what_is_exported(harness):
     manual = (REPOSITORY / "docs/reference/metrics.md").read_text()
     described = set(re.findall(r"`spillway_(\w+)`", manual))
     exported = {sample.name for sample in samples} | ONLY_WITH_ETCD
+    # The tests of a sensor-only domain scrape these.
+    exported |= {name for name in GAUGES if name.startswith("filter_")}
     assert described == {re.sub("^spillway_|_(bucket|count|sum)$", "", name) for name in exported}
 
 

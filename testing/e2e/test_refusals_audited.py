@@ -11,7 +11,7 @@ from spillway.api import messages as m
 from spillway.api.client import DEFAULT_URL
 from spillway.api.messages import Refusal
 from spillway.api.queries import AuditQuery
-from spillway.storage import sqlite
+from spillway.storage import audit as audit_rows
 from support import sites
 from support.commands import spillway
 from support.sites import block
@@ -62,8 +62,8 @@ async def test_each_way_in_leaves_a_row_and_no_token(harness):
 
 
 async def test_a_flood_is_counted_in_full_and_hides_no_other_refusal(harness, monkeypatch):
-    monkeypatch.setattr(sqlite, "REFUSALS_AT_ONCE", 5)
-    monkeypatch.setattr(sqlite, "REFUSALS_A_SECOND", 1e-6)
+    monkeypatch.setattr(audit_rows, "REFUSALS_AT_ONCE", 5)
+    monkeypatch.setattr(audit_rows, "REFUSALS_A_SECOND", 1e-6)
     await harness.start()
     async with harness.zeek.stream() as stream:
         await stream.receive()

@@ -1,11 +1,8 @@
 """The API's plain routes. `routing.py` shows how to add one."""
 
 import heapq
-from functools import cache
-from pathlib import Path
 from typing import Annotated
 
-from aiohttp import web
 from pydantic import Field
 
 from spillway.api import messages as m
@@ -35,7 +32,6 @@ from spillway.api.status import Status, SwitchStatus
 from spillway.api.values import Id, Params, Text
 from spillway.app.terms import led_by_others
 from spillway.http.routing import (
-    NO_TOKEN,
     OPERATORS,
     OVERSEERS,
     READERS,
@@ -416,53 +412,3 @@ def _whole_switch(call: Call, name: str) -> Switch:
 def _audit_switch(call: Call, event: str, switch: Switch) -> None:
     domains = call.controller.config.domains_on(switch.name)
     call.controller.store.audit(call.name, event, f"switch {switch.name}", domains)
-
-
-# The dashboard's own files need no token, so they must contain nothing about the site.
-_MEDIA = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
-_DASHBOARD_HEADERS = {
-    # With Trusted Types and no policy, the browser refuses to make markup of any string.
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-        "require-trusted-types-for 'script'; trusted-types 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",
-}
-
-
-class _File(Params):
-    name: Id
-    """The file's name."""
-
-
-@route("GET", "/", roles=NO_TOKEN, media=["text/html"])
-async def get_dashboard(call: Call) -> web.Response:
-    """Return the dashboard's page."""
-    return _serve_file("index.html")
-
-
-@route("GET", "/dashboard/{name}", roles=NO_TOKEN, media=list(_MEDIA.values()))
-async def get_dashboard_file(call: Call, params: _File) -> web.Response:
-    """Return one of the dashboard's scripts, styles or images."""
-    return _serve_file(params.name)
-
-
-def _serve_file(name: str) -> web.Response:
-    if (body := _dashboard_files().get(name)) is None:
-        raise Refusal(Code.NOT_FOUND, f"the dashboard has no file {name}")
-    media = _MEDIA[Path(name).suffix]
-    return web.Response(body=body, content_type=media, charset="utf-8", headers=_DASHBOARD_HEADERS)
-
-
-@cache
-def _dashboard_files() -> dict[str, bytes]:
-    folder = Path(__file__).parents[1] / "dashboard"
-    return {file.name: file.read_bytes() for file in folder.iterdir() if file.suffix in _MEDIA}

@@ -9,17 +9,16 @@ import logging
 import shutil
 import sqlite3
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Protocol, TypeVar
 
 from spillway.api.messages import Code, Refusal
 from spillway.api.queries import AuditPage, AuditQuery, HistoryQuery
-from spillway.api.values import format_duration, printable
+from spillway.api.values import format_duration
 from spillway.interfaces.store import (
     EVERY_DOMAIN,
     Audit,
@@ -30,27 +29,17 @@ from spillway.interfaces.store import (
 )
 from spillway.model.hold import Hold
 from spillway.model.shunt import ByteCounters, Key, ShuntRecord
+from spillway.storage.audit import Refusals, hold_audit, log_audit, log_hold, log_shunt
 from spillway.storage.formats import open_to_read
 from spillway.storage.history import read_audit, read_shunts
 from spillway.storage.rows import Change, HoldState, Note, Record, Subject, end_change
 from spillway.storage.writer import Writer
 from spillway.util import clock
-from spillway.util.rate_limit import RateLimit
-from spillway.util.recent import Recent
 from spillway.util.tasks import Tasks
 
 log = logging.getLogger(__name__)
-audit_log = logging.getLogger("spillway.audit")
 
 T = TypeVar("T")
-
-# How many refusals of one token and one code get an audit row each. The rest share a row.
-REFUSALS_AT_ONCE = 100
-REFUSALS_A_SECOND = 1.0
-# How many such rows may wait while the store fails. Further refusals share a row too.
-REMEMBERED_REFUSALS = 20_000
-MAX_WAITING_REFUSALS = 10_000
-MAX_REFUSAL_DETAIL = 600
 
 
 @asynccontextmanager
@@ -109,7 +98,7 @@ class SqliteStore:
     def __init__(self, path: Path, writer: Writer) -> None:
         self.path = path
         self._writer = writer
-        self._refusals = _Refusals()
+        self._refusals = Refusals()
         self._replica: Replica | None = None
         self._tasks = Tasks()
         # One page is read at a time, since more threads would only compete with the loop.
@@ -181,7 +170,7 @@ class SqliteStore:
         record = _snapshot(record)
         domains = (record.shunt.domain,) if record.shunt else ()
         audit = Audit(time.time(), record.key.client, event, detail, domains, record.key)
-        return self._write_or_refuse(Change(record, (audit,)), lambda: _log_shunt(audit, record))
+        return self._write_or_refuse(Change(record, (audit,)), lambda: log_shunt(audit, record))
 
     def begin_ends(self, records: Collection[ShuntRecord]) -> Awaitable[bool]:
         now = time.time()
@@ -196,7 +185,7 @@ class SqliteStore:
         now = time.time()
         for record in records:
             for audit in end_change(record, now).audits:
-                _log_shunt(audit, record)
+                log_shunt(audit, record)
             if record.warning:
                 log.warning("ended %s: %s", record.key, record.warning)
         return self._writer.write_or_keep([Change(_snapshot(record)) for record in records])
@@ -208,20 +197,20 @@ class SqliteStore:
     def save_hold(self, hold: Hold) -> None:
         left = hold.until - time.time()
         why = f": {hold.reason}" if hold.reason else ""
-        audit = _hold_audit(hold, hold.actor, "held", f" for {format_duration(left)}{why}")
-        _log_hold(audit, hold)
+        audit = hold_audit(hold, hold.actor, "held", f" for {format_duration(left)}{why}")
+        log_hold(audit, hold)
         state = HoldState(hold.id, replace(hold, until_uptime=clock.uptime(left)))
         self._writer.write_or_keep([Change(state, (audit,))])
 
     def expire_hold(self, hold: Hold) -> None:
-        audit = _hold_audit(hold, None, "expired")
-        _log_hold(audit, hold)
+        audit = hold_audit(hold, None, "expired")
+        log_hold(audit, hold)
         self._writer.write_or_keep([Change(HoldState(hold.id, None), (audit,))])
 
     def release_hold(self, hold: Hold, actor: str) -> Awaitable[None]:
-        audit = _hold_audit(hold, actor, "released")
+        audit = hold_audit(hold, actor, "released")
         change = Change(HoldState(hold.id, None), (audit,))
-        return self._write_or_refuse(change, lambda: _log_hold(audit, hold))
+        return self._write_or_refuse(change, lambda: log_hold(audit, hold))
 
     def has_stored(self, hold: Hold) -> bool:
         subject = HoldState, hold.id
@@ -246,13 +235,13 @@ class SqliteStore:
     ) -> Awaitable[None]:
         audit = Audit(time.time(), actor, event, f"{what} of domain {record.name}", (record.name,))
         change = Change(record, (audit,))
-        return self._write_or_refuse(change, lambda: _log_audit(audit, domain=record.name))
+        return self._write_or_refuse(change, lambda: log_audit(audit, domain=record.name))
 
     def audit(
         self, actor: str | None, event: str, detail: str, domains: Iterable[str] = EVERY_DOMAIN
     ) -> None:
         audit = Audit(time.time(), actor, event, detail, tuple(domains))
-        _log_audit(audit)
+        log_audit(audit)
         self._write_or_log([Change(None, (audit,))], f"the event {event} is in the log only")
 
     def audit_refusal(self, code: str, audit: Audit) -> None:
@@ -334,55 +323,6 @@ class SqliteStore:
             raise Refusal(Code.UNAVAILABLE, f"the store cannot be read: {why}") from None
 
 
-@dataclass
-class _Flood:
-    """Refusals of one token and one code that will share an audit row."""
-
-    since: float
-    count: int
-    last: Audit
-
-
-class _Refusals:
-    """Collects audit rows for refused requests, so that no refusal costs a write of its own."""
-
-    def __init__(self) -> None:
-        self.waiting: list[Audit] = []
-        self._limits: dict[tuple[str | None, str], RateLimit] = defaultdict(
-            lambda: RateLimit(REFUSALS_A_SECOND, REFUSALS_AT_ONCE)
-        )
-        self._floods: dict[tuple[str | None, str], _Flood] = {}
-        self._last_of_shunt = Recent[Key, int](REMEMBERED_REFUSALS)
-
-    def add(self, code: str, audit: Audit) -> None:
-        if audit.key is not None:
-            # Zeek repeats a refused request every few seconds, for as long as its transfer runs.
-            repeated = self._last_of_shunt.get(audit.key) == hash(audit.detail)
-            self._last_of_shunt.put(audit.key, hash(audit.detail))
-            if repeated:
-                return
-        kind = audit.actor, code
-        if self._limits[kind].allow(time.monotonic()) and len(self.waiting) < MAX_WAITING_REFUSALS:
-            self._add_row(audit)
-        elif flood := self._floods.get(kind):
-            flood.count, flood.last = flood.count + 1, audit
-        else:
-            self._floods[kind] = _Flood(audit.at, 1, audit)
-
-    def summarise(self) -> None:
-        """Turn each flood into one row, as far as there is room."""
-        while self._floods and len(self.waiting) < MAX_WAITING_REFUSALS:
-            _, flood = self._floods.popitem()
-            seconds = flood.last.at - flood.since
-            detail = f"{flood.count} more in {seconds:.1f} s; the last: {flood.last.detail}"
-            self._add_row(replace(flood.last, at=time.time(), detail=detail, key=None))
-
-    def _add_row(self, audit: Audit) -> None:
-        detail = printable(audit.detail[:MAX_REFUSAL_DETAIL])[:MAX_REFUSAL_DETAIL]
-        self.waiting.append(audit := replace(audit, detail=detail))
-        _log_audit(audit)
-
-
 def _snapshot(record: ShuntRecord, *, complete: bool = True) -> ShuntRecord:
     """Copy a record's counters, which its enforcer goes on changing while the write is queued."""
     now = record.counters
@@ -397,41 +337,3 @@ def _snapshot(record: ShuntRecord, *, complete: bool = True) -> ShuntRecord:
 def _unavailable(error: StoreError) -> Refusal:
     log.error("%s", error)
     return Refusal(Code.UNAVAILABLE, f"the controller's store failed: {error.__cause__}")
-
-
-def _hold_audit(hold: Hold, actor: str | None, event: str, more: str = "") -> Audit:
-    domains = EVERY_DOMAIN if hold.domains is None else hold.domains
-    return Audit(time.time(), actor, event, f"{hold.target} (hold {hold.id}){more}", domains)
-
-
-def _log_audit(audit: Audit, about: str = "", /, **more: object) -> None:
-    fields = {"event": audit.event, "actor": audit.actor, "detail": audit.detail} | more
-    message = printable(f"{audit.event} {about}{audit.detail}")
-    by = f" [by {audit.actor}]" if audit.actor else ""
-    audit_log.info("%s%s", message, by, extra={"fields": fields})
-
-
-def _log_hold(audit: Audit, hold: Hold) -> None:
-    _log_audit(audit, hold=hold.id, target=hold.target, until=hold.until, reason=hold.reason)
-
-
-def _log_shunt(audit: Audit, record: ShuntRecord) -> None:
-    if (shunt := record.shunt) is None or not audit_log.isEnabledFor(logging.INFO):
-        return
-    request, counters = shunt.request, record.counters
-    _log_audit(
-        audit,
-        f"{record.key}: ",
-        client=record.key.client,
-        id=record.key.id,
-        domain=shunt.domain,
-        action=str(shunt.action),
-        match=str(request.match),
-        policy=request.policy,
-        user=request.user,
-        path=request.path,
-        note=request.note,
-        bytes_out=counters.bytes_out,
-        bytes_in=counters.bytes_in,
-        bytes_complete=counters.complete,
-    )

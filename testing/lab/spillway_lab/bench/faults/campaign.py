@@ -2,7 +2,6 @@
 
 import math
 import random
-import statistics
 import sys
 import time
 from collections import Counter
@@ -17,13 +16,14 @@ from typing import Any
 import click
 
 from spillway.cli.common import json_option, print_json
-from spillway_lab.bench.common import print_markdown, quick_option, sandboxed
+from spillway_lab.bench.common import quick_option, sandboxed
 from spillway_lab.bench.faults import standby
 from spillway_lab.bench.faults.checks import Harm
 from spillway_lab.bench.faults.environment import fault_lab, find_libfaketime
 from spillway_lab.bench.faults.kinds import KINDS, Fault, FaultContext
 from spillway_lab.bench.faults.observer import Load, Observer
 from spillway_lab.bench.faults.schedule import Step, faults_of, plan
+from spillway_lab.bench.faults.summary import print_kinds, summary_of
 from spillway_lab.processes import wait_for
 from spillway_lab.requirements import LabError, find_zeek
 
@@ -99,7 +99,7 @@ def measure(
         "topology": topology,
         "seed": seed,
         "seconds": round(monotonic() - began),
-        "kinds": {name: _summary(times) for name, times in recoveries.items()},
+        "kinds": {name: summary_of("recovery", times) for name, times in recoveries.items()},
         "confirmed": {step: observer.churn.answers[step] for step in _STEPS},
         "confirmations": {name: counts[name] for name in ("checked", "excused")},
         "packets": {name: counts[name] for name in ("forbidden_sent", "allowed_passed")},
@@ -127,15 +127,6 @@ def _run_round(steps: Sequence[Step], observer: Observer, rng: random.Random) ->
                 context = FaultContext(observer, own, switch, first=not number)
                 active[name] = cleanup.enter_context(closing(KINDS[name].inject(context)))
             next(active[name], None)
-
-
-def _summary(recoveries: Sequence[float]) -> dict[str, float | None]:
-    times = [each for each in recoveries if each < math.inf]
-    return {
-        "faults": len(recoveries),
-        "median_recovery_s": round(statistics.median(times), 2) if times else None,
-        "worst_recovery_s": round(max(times), 2) if times else None,
-    }
 
 
 def _check_checkout(_context: click.Context, _option: object, path: Path | None) -> Path | None:
@@ -232,14 +223,7 @@ def faults(
 
 
 def _show(result: dict[str, Any]) -> None:
-    print_markdown(
-        ["Fault", "Times", "Median recovery", "Worst"],
-        (
-            (name, faults, *("never" if s is None else f"{s:.1f} s" for s in seconds))
-            for name, summary in result["kinds"].items()
-            for faults, *seconds in [summary.values()]
-        ),
-    )
+    print_kinds("recovery", result["kinds"], "never")
     click.echo(
         "\n{faults} faults, {overlapping_faults} of them beside another, in {seconds} s with seed "
         "{seed} and up to {most_entries} entries:\n"

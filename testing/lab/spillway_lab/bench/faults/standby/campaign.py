@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import random
 import re
-import statistics
 import sys
 import threading
 import time
@@ -20,12 +19,13 @@ import click
 from spillway.api.client import Client, Unreachable
 from spillway.api.queries import AuditQuery
 from spillway.cli.common import print_json
-from spillway_lab.bench.common import print_markdown, sandboxed
+from spillway_lab.bench.common import sandboxed
 from spillway_lab.bench.faults.checks import GRACE, SWEEP
 from spillway_lab.bench.faults.relay import Relay
 from spillway_lab.bench.faults.standby.clients import LONG_LIFETIME, Clients, bypass_of
 from spillway_lab.bench.faults.standby.kinds import KINDS
 from spillway_lab.bench.faults.standby.witness import Witness
+from spillway_lab.bench.faults.summary import print_kinds, summary_of
 from spillway_lab.lab import Settings
 from spillway_lab.network import BRIDGE
 from spillway_lab.processes import wait_for
@@ -173,21 +173,12 @@ def measure(kinds: Sequence[str], count: int, seed: int) -> dict[str, Any]:
         **{harm: len(addresses) for harm, addresses in campaign.harms.items()},
         "seed": seed,
         "seconds": round(monotonic() - began),
-        "kinds": {kind: _summary(takeovers[kind]) for kind in kinds if kind in takeovers},
+        "kinds": {kind: summary_of("takeover", takeovers[kind]) for kind in kinds if kind in order},
         "changes_by_the_leader": changes["by_master"],
         "changes_fenced": changes["fenced"],
         "answers": dict(campaign.clients.answers),
         "table_readings": campaign.readings,
         "findings": {harm: sorted(found) for harm, found in campaign.harms.items() if found},
-    }
-
-
-def _summary(takeovers: Sequence[float | None]) -> dict[str, float | None]:
-    times = [each for each in takeovers if each is not None]
-    return {
-        "faults": len(takeovers),
-        "median_takeover_s": round(statistics.median(times), 2) if times else None,
-        "worst_takeover_s": round(max(times), 2) if times else None,
     }
 
 
@@ -203,14 +194,7 @@ def run(kinds: Sequence[str], count: int, seed: int, as_json: bool) -> NoReturn:
 
 
 def _show(result: dict[str, Any]) -> None:
-    print_markdown(
-        ["Fault", "Times", "Median takeover", "Worst"],
-        (
-            (name, faults, *("none" if s is None else f"{s:.1f} s" for s in seconds))
-            for name, summary in result["kinds"].items()
-            for faults, *seconds in [summary.values()]
-        ),
-    )
+    print_kinds("takeover", result["kinds"], "none")
     click.echo(
         "\n{faults} faults in {seconds} s with seed {seed}:\n"
         "{changes_by_two_controllers} changes of the switch by a replaced leader, "
