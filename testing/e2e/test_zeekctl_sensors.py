@@ -42,7 +42,8 @@ def spillway(site, *arguments, status=0):
     """Run the command that zkg has put beside Zeek's own."""
     token = f"SPILLWAY_TOKEN_FILE={site.spool}/spillway/admin.token"
     command = "env", "-u", "SPILLWAY_CA_FILE", token, site.prefix / "bin/spillway"
-    return json.loads(site.run(*command, *arguments, "--json", status=status))
+    # Standard error follows the JSON, and has a slow run's progress.
+    return json.JSONDecoder().raw_decode(site.run(*command, *arguments, "--json", status=status))[0]
 
 
 def until_ready(site):
