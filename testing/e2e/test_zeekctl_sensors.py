@@ -179,8 +179,10 @@ def test_a_worker_on_another_host_gets_its_agent_through_ssh(site):
     nodes = CLUSTER.replace(
         "host=localhost\ninterface=sensor-a", f"host={WORKER}\ninterface=capture"
     )
-    # The hosts share Zeek's own folders.
-    with site.deployed(nodes.replace("localhost", MANAGER), f"{SENSOR_ONLY}HaveNFS = 1\n"):
+    # The hosts share Zeek's own folders. Each node then copies Zeek's binary, and two that start
+    # together would overwrite each other's copy unless each uses its own working folder.
+    shared = "HaveNFS = 1\nTmpExecDir = .\n"
+    with site.deployed(nodes.replace("localhost", MANAGER), SENSOR_ONLY + shared):
         assert [each["name"] for each in until_ready(site)] == [f"sensor-{WORKER}"]
         with slow_download(ALLOWED / "far") as download:
             wait_for_row(site.log, "installed", resp_p=download.port)
